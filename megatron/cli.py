@@ -1,0 +1,50 @@
+"""The `megatron` command. `pretrain_gpt.py` and the scripts in `tools/` call it too."""
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from megatron.core._errors import ConfigError, RunError, UserError
+
+__all__ = ["main"]
+
+_JOBS = {
+    "pretrain": ("_pretrain", "train a GPT or Mixture-of-Experts model"),
+    "preprocess": ("_tools.preprocess", "tokenize JSON lines into a .bin/.idx pair"),
+    "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
+    "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
+    "generate": ("_tools.generate", "sample text from a checkpoint"),
+}
+_USAGE = "usage: megatron JOB [flags]   (megatron JOB --help lists a job's flags)\n\n" + "\n".join(
+    f"  {name:<17}{purpose}" for name, (_, purpose) in _JOBS.items()
+)
+_SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the job that `argv` names, by default from the process's arguments."""
+    job, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if job in ("-h", "--help"):
+        print(_USAGE)
+        return
+    if job not in _JOBS:
+        sys.exit(f"error: there is no job named {job!r}.\n{_USAGE}")
+    try:
+        importlib.import_module(f"megatron.training.{_JOBS[job][0]}").main(flags)
+    except ConfigError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Every rank finds the same problems. torchrun ends the rest once the first has printed them.
+            time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (UserError, RunError, OSError) as error:
+        where = f" on rank {os.environ.get('RANK')}" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+        sys.exit(f"error{where}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The library: models, parallelism, optimizers, datasets and checkpoints."""

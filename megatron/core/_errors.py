@@ -1,0 +1,34 @@
+"""Failures whose message is all a user needs. The command line prints them without a traceback."""
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """Bad input or a missing prerequisite. The message names the cause and a way out."""
+
+
+class ConfigError(UserError):
+    """Everything that is wrong with a set of flags or config fields."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(list(problems))
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  - ".join([f"{len(self.problems)} problems with the settings:", *self.problems])
+
+
+class RunError(RuntimeError):
+    """A valid run that cannot go on, such as a non-finite loss or a rank that has gone."""
+
+
+def require(module: str, *, needed_for: str, install: str) -> ModuleType:
+    """Import an optional or compiled module, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{needed_for} needs {module} ({error}). Install it with: {install}") from None

@@ -1,0 +1,1 @@
+"""The trainer behind `pretrain_gpt.py`, and the other command-line jobs."""

@@ -1,0 +1,1 @@
+"""The jobs of the `megatron` command other than training. Each has `main(argv)`."""

@@ -1,0 +1,11 @@
+"""Concatenate .bin/.idx pairs. The same as `megatron merge`."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from megatron.cli import main
+
+if __name__ == "__main__":
+    main(["merge", *sys.argv[1:]])
