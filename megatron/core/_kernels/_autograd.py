@@ -1,0 +1,40 @@
+"""Conventions shared by the hand-written autograd functions: autocast and `main_grad`."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+def _autocasting(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """`x` in the dtype that a matrix product would use here."""
+    if _autocasting(x) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def no_autocast(x: Tensor) -> AbstractContextManager:
+    return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
+
+
+def gradient_buffer(weight: Tensor) -> Tensor:
+    """Where to add the gradient of `weight`: its `main_grad` if it has one, else fresh zeros."""
+    main_grad = getattr(weight, "main_grad", None)
+    return weight.new_zeros(weight.shape) if main_grad is None else main_grad
+
+
+def for_autograd(weight: Tensor | None, buffer: Tensor | None) -> Tensor | None:
+    """What backward returns for a weight once its `gradient_buffer` is filled."""
+    return None if buffer is getattr(weight, "main_grad", None) else buffer
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` may have a wider dtype."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)

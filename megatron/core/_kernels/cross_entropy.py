@@ -1,0 +1,133 @@
+"""Cross-entropy over a vocabulary that may be split across ranks, alone or fused with the output layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.core import _comm
+from megatron.core._comm import Group
+from megatron.core._kernels._autograd import (
+    add_product,
+    autocast_input,
+    for_autograd,
+    gradient_buffer,
+    no_autocast,
+)
+
+_BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, valid_rows: int, first_row: int = 0, group: Group = None
+) -> Tensor:
+    """The loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
+
+    `weight` is this rank's slice of a vocabulary split over `group`, from id `first_row` on. Its rows from
+    `valid_rows` on are padding. The gradient of `hidden` is this rank's partial sum. That of `weight` goes to
+    its `main_grad` if it has one.
+    """
+    return _LinearCrossEntropy.apply(autocast_input(hidden), weight, labels - first_row, valid_rows, group)
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, first_row: int = 0, group: Group = None, label_smoothing: float = 0.0
+) -> Tensor:
+    """The loss [T], in at least fp32, of `logits` [T, V]: one of `group`'s equal slices, from `first_row` on.
+
+    As in Megatron, `label_smoothing` is the probability shared among the wrong labels only.
+    """
+    return _CrossEntropy.apply(logits, labels - first_row, group, label_smoothing)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _softmax_(logits: Tensor) -> Tensor:
+    """Replace each row by its softmax; return its log-sum-exp. A row of -inf gives zeros and -inf."""
+    sums = []
+    for rows in logits.split(max(1, _BLOCK_ELEMENTS // logits.shape[1])):
+        wide = rows.to(_wide(rows.dtype))
+        peak = wide.amax(1, keepdim=True).clamp_(min=torch.finfo(wide.dtype).min)
+        total = wide.sub_(peak).exp_().sum(1, keepdim=True)
+        torch.div(wide, total.clamp(min=1), out=rows)
+        sums.append(peak + total.log())
+    return torch.cat(sums).flatten()
+
+
+def _loss_and_gradient_(logits: Tensor, labels: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """Turn `logits` into softmax - one_hot in place; return the loss and the label's logit.
+
+    `labels` count from this rank's first column. One all-gather on `group`.
+    """
+    wide = _wide(logits.dtype)
+    columns = logits.shape[1]
+    here = (labels >= 0) & (labels < columns)
+    index = torch.where(here, labels, 0).long()[:, None]
+    if columns:
+        target = torch.where(here, logits.gather(1, index).flatten().to(wide), 0)
+        log_sum = _softmax_(logits)
+    else:
+        target = logits.new_zeros(len(logits), dtype=wide)
+        log_sum = torch.full_like(target, -math.inf)
+    if _comm.size(group) > 1:
+        local = log_sum
+        log_sums, targets = _comm.all_gather(torch.stack([local, target])[None], group).unbind(1)
+        log_sum, target = log_sums.logsumexp(0), targets.sum(0)
+        logits.mul_((local - log_sum).exp_()[:, None])
+    loss = log_sum - target
+    if columns:  # Subtracting 1 from a rounded probability would lose the gradient of confident tokens.
+        at_label = torch.expm1(-loss).to(logits.dtype)
+        logits.scatter_(1, index, torch.where(here, at_label, logits[:, 0])[:, None])
+    return loss, target
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, group: Group) -> Tensor:
+        with no_autocast(hidden):
+            buffer = hidden @ weight[:rows].to(hidden.dtype).T
+            loss, _ = _loss_and_gradient_(buffer, labels, group)
+        ctx.weight = weight  # A saved tensor can come back as a copy that lacks `main_grad`.
+        ctx.save_for_backward(hidden, weight, buffer)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, d_logits = ctx.saved_tensors
+        rows = d_logits.shape[1]
+        d_hidden = d_weight = None
+        with no_autocast(hidden):  # `grad` scales the two [T, h] operands, not the [T, V] one.
+            if ctx.needs_input_grad[0]:
+                d_hidden = (d_logits @ weight[:rows].to(hidden.dtype)).mul_(grad[:, None])
+            if ctx.needs_input_grad[1]:
+                d_weight = gradient_buffer(ctx.weight)
+                add_product(d_weight[:rows], d_logits.T, (hidden * grad[:, None]).to(hidden.dtype))
+        return d_hidden, for_autograd(ctx.weight, d_weight), None, None, None
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, group: Group, label_smoothing: float) -> Tensor:
+        buffer = logits.clone(memory_format=torch.contiguous_format)
+        loss, target = _loss_and_gradient_(buffer, labels, group)
+        if label_smoothing:
+            vocabulary = logits.shape[1] * _comm.size(group)
+            each = label_smoothing / (vocabulary - 1)  # Moved from the label to every id, itself included.
+            total = _comm.all_reduce(logits.sum(1, dtype=loss.dtype), group)
+            loss += each * (vocabulary * target - total)
+            here = (labels >= 0) & (labels < logits.shape[1])
+            returned = (here.to(loss.dtype) * (each * vocabulary)).to(buffer.dtype)
+            buffer.sub_(each).scatter_add_(1, torch.where(here, labels, 0).long()[:, None], returned[:, None])
+        ctx.save_for_backward(buffer)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (d_logits,) = ctx.saved_tensors
+        return torch.mul(d_logits, grad[:, None], out=torch.empty_like(d_logits)), None, None, None
