@@ -1,0 +1,270 @@
+"""Megatron's getters over one default `ProcessGroupCollection`.
+
+Before `initialize_model_parallel`, sizes are 1 and ranks 0. In a process without `torch.distributed`,
+every group is None.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron.core import _comm
+from megatron.core._comm import Group
+from megatron.core._errors import ConfigError, UserError
+from megatron.core._layout import DEFAULT_ORDER, Layout, full_order, layout_problems, partition
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+__all__ = [
+    "RankGenerator", "create_group", "destroy_model_parallel",
+    "get_context_parallel_group", "get_context_parallel_rank", "get_context_parallel_world_size",
+    "get_data_parallel_group", "get_data_parallel_rank", "get_data_parallel_src_rank",
+    "get_data_parallel_world_size", "get_embedding_group",
+    "get_expert_data_parallel_group", "get_expert_data_parallel_rank", "get_expert_data_parallel_world_size",
+    "get_expert_model_parallel_group", "get_expert_model_parallel_rank",
+    "get_expert_model_parallel_world_size",
+    "get_expert_tensor_and_model_parallel_group", "get_expert_tensor_and_model_parallel_rank",
+    "get_expert_tensor_and_model_parallel_world_size", "get_expert_tensor_model_pipeline_parallel_group",
+    "get_expert_tensor_parallel_group", "get_expert_tensor_parallel_rank",
+    "get_expert_tensor_parallel_world_size", "get_model_parallel_group",
+    "get_pipeline_model_parallel_first_rank", "get_pipeline_model_parallel_group",
+    "get_pipeline_model_parallel_last_rank", "get_pipeline_model_parallel_next_rank",
+    "get_pipeline_model_parallel_prev_rank", "get_pipeline_model_parallel_rank",
+    "get_pipeline_model_parallel_world_size", "get_position_embedding_group",
+    "get_tensor_and_context_parallel_group", "get_tensor_and_context_parallel_rank",
+    "get_tensor_and_context_parallel_world_size",
+    "get_tensor_model_parallel_group", "get_tensor_model_parallel_rank",
+    "get_tensor_model_parallel_src_rank", "get_tensor_model_parallel_world_size",
+    "get_virtual_pipeline_model_parallel_rank", "get_virtual_pipeline_model_parallel_world_size",
+    "initialize_model_parallel", "is_initialized", "is_pipeline_first_stage", "is_pipeline_last_stage",
+    "model_parallel_is_initialized", "set_virtual_pipeline_model_parallel_rank",
+]  # fmt: skip
+
+_SPEED_HINTS = {
+    "create_gloo_process_groups",
+    "hierarchical_context_parallel_sizes",
+    "high_priority_stream_groups",
+    "nccl_communicator_config_path",
+    "num_distributed_optimizer_instances",
+    "pipeline_model_parallel_comm_backend",
+    "sharp_enabled_group",
+    "use_sharp",
+}
+
+
+@dataclass
+class _VirtualPipeline:
+    size: int | None = None
+    rank: int | None = None
+
+
+_virtual = _VirtualPipeline()
+
+
+def initialize_model_parallel(
+    tensor_model_parallel_size: int = 1,
+    pipeline_model_parallel_size: int = 1,
+    virtual_pipeline_model_parallel_size: int | None = None,
+    *,
+    context_parallel_size: int = 1,
+    expert_model_parallel_size: int = 1,
+    expert_tensor_parallel_size: int | None = None,
+    distributed_timeout_minutes: float = 30,
+    order: str = DEFAULT_ORDER,
+    **others: Any,
+) -> None:
+    """Create the default groups. Every rank must call this alike.
+
+    Of Megatron's other keywords, those that only tune communication have no effect and the rest are refused.
+    """
+    if is_initialized():
+        raise UserError("Model parallelism is already initialized; call destroy_model_parallel() first.")
+    world, pp = _comm.size(_comm.world()), pipeline_model_parallel_size
+    tp, cp, ep = tensor_model_parallel_size, context_parallel_size, expert_model_parallel_size
+    chunks = virtual_pipeline_model_parallel_size
+    problems = list(layout_problems(world, tp, cp, pp, ep, expert_tensor_parallel_size, order))
+    problems += [
+        f"initialize_model_parallel does not support {name}={value!r}; leave it out."
+        for name, value in others.items()
+        if value and name not in _SPEED_HINTS
+    ]
+    if chunks is not None and (chunks < 1 or pp < 2):
+        problems.append(
+            f"virtual_pipeline_model_parallel_size={chunks} with pipeline_model_parallel_size={pp}: "
+            "interleaving needs at least 1 chunk on each of at least 2 stages; None turns it off."
+        )
+    if problems:
+        raise ConfigError(problems)
+    layout = Layout(world, tp, cp, pp, ep, expert_tensor_parallel_size, order)
+    timeout = timedelta(minutes=distributed_timeout_minutes)
+    ProcessGroupCollection._default = ProcessGroupCollection._from_layout(layout, timeout)
+    _virtual.size, _virtual.rank = chunks, None if chunks is None else 0
+
+
+def destroy_model_parallel() -> None:
+    """Forget the default groups, if any. Modules that hold one can still use it."""
+    ProcessGroupCollection._default = _virtual.size = _virtual.rank = None
+
+
+def is_initialized() -> bool:
+    return ProcessGroupCollection._default is not None
+
+
+model_parallel_is_initialized = is_initialized
+
+
+def _default_groups() -> ProcessGroupCollection:
+    """What a module uses when it is given `pg_collection=None`."""
+    return ProcessGroupCollection._default or ProcessGroupCollection()
+
+
+def _group_getter(field: str) -> Callable[..., Group]:
+    def get_group(check_initialized: bool = True) -> Group:
+        if check_initialized and not is_initialized():
+            raise UserError(f"The {field} group does not exist yet; call initialize_model_parallel() first.")
+        return getattr(_default_groups(), field)
+
+    return get_group
+
+
+def _size_getter(field: str) -> Callable[[], int]:
+    return lambda: _comm.size(getattr(_default_groups(), field))
+
+
+def _rank_getter(field: str) -> Callable[[], int]:
+    return lambda: _comm.rank(getattr(_default_groups(), field))
+
+
+get_tensor_model_parallel_group = _group_getter("tp")
+get_tensor_model_parallel_world_size = _size_getter("tp")
+get_tensor_model_parallel_rank = _rank_getter("tp")
+get_pipeline_model_parallel_group = _group_getter("pp")
+get_pipeline_model_parallel_world_size = _size_getter("pp")
+get_pipeline_model_parallel_rank = _rank_getter("pp")
+get_context_parallel_group = _group_getter("cp")
+get_context_parallel_world_size = _size_getter("cp")
+get_context_parallel_rank = _rank_getter("cp")
+get_tensor_and_context_parallel_group = _group_getter("tp_cp")
+get_tensor_and_context_parallel_world_size = _size_getter("tp_cp")
+get_tensor_and_context_parallel_rank = _rank_getter("tp_cp")
+get_expert_model_parallel_group = _group_getter("ep")
+get_expert_model_parallel_world_size = _size_getter("ep")
+get_expert_model_parallel_rank = _rank_getter("ep")
+get_expert_tensor_parallel_group = _group_getter("expt_tp")
+get_expert_tensor_parallel_world_size = _size_getter("expt_tp")
+get_expert_tensor_parallel_rank = _rank_getter("expt_tp")
+get_expert_data_parallel_group = _group_getter("expt_dp")
+get_expert_data_parallel_world_size = _size_getter("expt_dp")
+get_expert_data_parallel_rank = _rank_getter("expt_dp")
+get_expert_tensor_and_model_parallel_group = _group_getter("tp_ep")
+get_expert_tensor_and_model_parallel_world_size = _size_getter("tp_ep")
+get_expert_tensor_and_model_parallel_rank = _rank_getter("tp_ep")
+get_expert_tensor_model_pipeline_parallel_group = _group_getter("tp_ep_pp")
+get_model_parallel_group = _group_getter("mp")
+get_embedding_group = _group_getter("embd")
+get_position_embedding_group = _group_getter("pos_embd")
+
+
+def get_data_parallel_group(with_context_parallel: bool = False) -> Group:
+    return _group_getter("dp_cp" if with_context_parallel else "dp")()
+
+
+def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
+    return _size_getter("dp_cp" if with_context_parallel else "dp")()
+
+
+def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
+    return _rank_getter("dp_cp" if with_context_parallel else "dp")()
+
+
+def _global_rank(group: Group, index: int) -> int:
+    """The world rank of the group's member `index`, counted cyclically."""
+    return _comm.rank(_comm.world()) if group is None else dist.get_global_rank(group, index % group.size())
+
+
+def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
+    groups = _default_groups()
+    return _global_rank(groups.dp_cp if with_context_parallel else groups.dp, 0)
+
+
+def get_tensor_model_parallel_src_rank() -> int:
+    return _global_rank(_default_groups().tp, 0)
+
+
+def get_pipeline_model_parallel_first_rank() -> int:
+    return _global_rank(_default_groups().pp, 0)
+
+
+def get_pipeline_model_parallel_last_rank() -> int:
+    return _global_rank(_default_groups().pp, -1)
+
+
+def get_pipeline_model_parallel_next_rank() -> int:
+    return _global_rank(_default_groups().pp, get_pipeline_model_parallel_rank() + 1)
+
+
+def get_pipeline_model_parallel_prev_rank() -> int:
+    return _global_rank(_default_groups().pp, get_pipeline_model_parallel_rank() - 1)
+
+
+def get_virtual_pipeline_model_parallel_world_size() -> int | None:
+    return _virtual.size
+
+
+def get_virtual_pipeline_model_parallel_rank() -> int | None:
+    return _virtual.rank
+
+
+def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
+    _virtual.rank = rank
+
+
+def is_pipeline_first_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
+    return _is_stage(0, ignore_virtual, vp_stage)
+
+
+def is_pipeline_last_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
+    return _is_stage(-1, ignore_virtual, vp_stage)
+
+
+def _is_stage(end: int, ignore_virtual: bool, vp_stage: int | None) -> bool:
+    chunk = _virtual.rank if vp_stage is None else vp_stage
+    if not ignore_virtual and _virtual.size is not None and chunk != end % _virtual.size:
+        return False
+    return get_pipeline_model_parallel_rank() == end % get_pipeline_model_parallel_world_size()
+
+
+class RankGenerator:
+    """The groups of one grid of ranks. The first axis of `order` is the fastest."""
+
+    def __init__(self, tp: int, ep: int, dp: int, pp: int, cp: int, order: str, rank_offset: int = 0) -> None:
+        self.tp, self.ep, self.dp, self.pp, self.cp = tp, ep, dp, pp, cp
+        self.world_size, self.rank_offset = tp * ep * dp * pp * cp, rank_offset
+        sizes, named = {"tp": tp, "ep": ep, "dp": dp, "pp": pp, "cp": cp}, set(order.lower().split("-"))
+        if not {axis for axis, size in sizes.items() if size > 1} <= named <= set(sizes):
+            raise UserError(
+                f"The rank order {order!r} must name each axis in use, as {DEFAULT_ORDER!r} does."
+            )
+        self._grid = {axis: sizes[axis] for axis in full_order(order)}
+        self.order = "-".join(self._grid)
+
+    def get_ranks(self, token: str) -> list[list[int]]:
+        """Every group that spans the axes in `token`, such as "tp-dp"."""
+        groups = partition(self._grid, token.split("-"))
+        return [[self.rank_offset + rank for rank in group] for group in groups]
+
+
+def create_group(
+    ranks: Sequence[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: Any = None,
+    use_local_synchronization: bool = False,
+    group_desc: str | None = None,
+) -> Group:
+    """`torch.distributed.new_group`, or None in a process without `torch.distributed`."""
+    if not dist.is_initialized():
+        return None
+    return dist.new_group(ranks, timeout, backend, pg_options, use_local_synchronization, group_desc)

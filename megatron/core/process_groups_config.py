@@ -1,0 +1,83 @@
+"""The process groups that a rank belongs to, as one value that modules take explicitly."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import ClassVar
+
+from megatron.core import _comm
+from megatron.core._comm import Group
+from megatron.core._errors import UserError
+from megatron.core._layout import Layout
+
+__all__ = ["ProcessGroupCollection"]
+
+_AXES = {
+    "tp": ("tp",),
+    "cp": ("cp",),
+    "pp": ("pp",),
+    "dp": ("dp",),
+    "dp_cp": ("dp", "cp"),
+    "tp_cp": ("tp", "cp"),
+    "tp_dp_cp": ("tp", "dp", "cp"),
+    "mp": ("tp", "pp"),
+    "ep": ("ep",),
+    "expt_tp": ("etp",),
+    "expt_dp": ("edp",),
+    "tp_ep": ("etp", "ep"),
+    "tp_ep_pp": ("etp", "ep", "pp"),
+}
+
+
+@dataclass
+class ProcessGroupCollection:
+    """Each field is the group that spans the axes in its name. None is this rank alone."""
+
+    tp: Group = None
+    cp: Group = None
+    pp: Group = None
+    dp: Group = None
+    dp_cp: Group = None
+    tp_cp: Group = None
+    tp_dp_cp: Group = None
+    mp: Group = None
+    """tp x pp."""
+    embd: Group = None
+    """The first and last stage of a pipeline; None on the stages between."""
+    pos_embd: Group = None
+    """The first stage of a pipeline; None on the others."""
+    ep: Group = None
+    expt_tp: Group = None
+    expt_dp: Group = None
+    tp_ep: Group = None
+    """expt_tp x ep."""
+    tp_ep_pp: Group = None
+    """expt_tp x ep x pp."""
+
+    _default: ClassVar["ProcessGroupCollection | None"] = None
+    """Set by `parallel_state`. It lives here so that this module need not import that one."""
+
+    @classmethod
+    def use_mpu_process_groups(cls, required_pgs: Iterable[str] | None = None) -> "ProcessGroupCollection":
+        """A copy of the groups made by `initialize_model_parallel`; all None before that call.
+
+        Every field is filled whatever `required_pgs` names, since a field left at None would silently
+        skip its collectives.
+        """
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in required_pgs or () if name not in names]:
+            raise UserError(
+                f"There is no process group {', '.join(unknown)}; choose from {', '.join(names)}."
+            )
+        return cls(**vars(cls._default)) if cls._default else cls()
+
+    @classmethod
+    def _from_layout(cls, layout: Layout, timeout: timedelta) -> "ProcessGroupCollection":
+        """Create the groups. Every rank must call this alike. Equal partitions share one communicator."""
+        partitions = {name: layout.ranks(*axes) for name, axes in _AXES.items()}
+        partitions["embd"] = [sorted({stages[0], stages[-1]}) for stages in partitions["pp"]]
+        partitions["pos_embd"] = [stages[:1] for stages in partitions["pp"]]
+        create = cache(lambda partition: _comm.new_groups(partition, timeout))
+        return cls(**{name: create(tuple(map(tuple, ranks))) for name, ranks in partitions.items()})
