@@ -1,0 +1,81 @@
+"""From a config to the train, valid and test datasets."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from megatron.core._errors import UserError
+from megatron.core.datasets.blended_dataset import BlendedDataset
+from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
+from megatron.core.datasets.utils import Split, normalize
+
+__all__ = ["BlendedMegatronDatasetBuilder"]
+
+
+class BlendedMegatronDatasetBuilder:
+    """Builds datasets of class `cls` with at least `sizes` samples (None: one epoch) for the three splits.
+
+    It makes no collective: each rank builds its indices, or finds them in its cache.
+    """
+
+    def __init__(
+        self,
+        cls: Any,
+        sizes: Sequence[int | None],
+        is_built_on_rank: Callable[[], bool],
+        config: BlendedMegatronDatasetConfig,
+    ) -> None:
+        self.cls, self.sizes, self.is_built_on_rank, self.config = cls, sizes, is_built_on_rank, config
+
+    def build(self) -> list[Any]:
+        """Train, valid and test. A split without a share is None, and so is an empty valid or test split."""
+        if not self.is_built_on_rank():
+            return [None] * len(Split)
+        open_source = cache(lambda prefix: self.cls.build_low_level_dataset(prefix, self.config))
+        return [self._build_split(split, open_source) for split in Split]
+
+    def _build_split(self, split: Split, open_source: Callable[[str | None], Any]) -> Any:
+        config, size = self.config, self.sizes[split.value]
+        span = config.split_matrix[split.value] if config.split_matrix else (0.0, 1.0)
+        own_blend = config.blend_per_split[split.value] if config.blend_per_split else None
+        blend: Any = ([None], None) if config.mock else config.blend or own_blend
+        if span is None or not blend:
+            return None
+        prefixes, weights = blend
+        sizes: list[int | None] = [size] if len(prefixes) == 1 else [None] * len(prefixes)
+        if weights is not None:
+            if size is None:
+                raise UserError(f"A weighted blend needs a number of {split.name} samples in `sizes`.")
+            weights = normalize(weights)
+            shares = [ceil(size * weight) for weight in weights]
+            sizes = [ceil(share * (1 + config.mid_level_dataset_surplus)) for share in shares]
+
+        def build_member(prefix: str | None, source: Any, samples: int | None) -> Any:
+            begin, end = (round(fraction * len(source)) for fraction in span)
+            ids = np.arange(begin, end, dtype=np.int32 if end < 2**31 else np.int64)
+            return self.cls(source, prefix, ids, samples, split, config)
+
+        with ThreadPoolExecutor(config.num_dataset_builder_threads) as threads:
+            members = list(threads.map(build_member, prefixes, map(open_source, prefixes), sizes))
+        lengths = [len(member) for member in members]
+        if not any(lengths) and (split is not Split.train or size == 0):
+            return None
+        if not any(lengths) or (weights is not None and size and not all(lengths)):
+            raise UserError(self._too_small(members[lengths.index(0)], split))
+        if weights is not None:
+            return BlendedDataset(members, weights, sum(shares), config)
+        if len(members) == 1:
+            return members[0]
+        return BlendedDataset(members, lengths, None if size is None else min(size, sum(lengths)), config)
+
+    def _too_small(self, member: Any, split: Split) -> str:
+        share = f" under --split {self.config.split}" if self.config.split else ""
+        return (
+            f"The {split.name} part of {member.dataset_path} has {len(member.indices)} of its "
+            f"{len(member.dataset)} sequences{share}, too few for one sample of --seq-length "
+            f"{self.config.sequence_length}. Add documents{' or give it a larger share' if share else ''}."
+        )

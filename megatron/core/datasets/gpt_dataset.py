@@ -1,0 +1,181 @@
+"""Fixed-length samples cut from shuffled sequences, in Megatron's order."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron.core._errors import UserError
+from megatron.core.datasets._cache import cached, fingerprint
+from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.utils import Split, _helpers
+
+__all__ = ["GPTDataset", "GPTDatasetConfig", "MockGPTDataset"]
+
+_PAST_THE_END = -1  # fills a partial sample
+
+
+@dataclass
+class GPTDatasetConfig(BlendedMegatronDatasetConfig):
+    """Adds how a sample treats the end-of-document token, EOD."""
+
+    reset_position_ids: bool = False
+    """Positions restart after an EOD."""
+    reset_attention_mask: bool = False
+    """`attention_mask` hides earlier documents."""
+    eod_mask_loss: bool = False
+    """No loss where the input token is EOD."""
+    create_attention_mask: bool = True
+    drop_last_partial_validation_sequence: bool = True
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        if self.tokenizer is None:
+            yield "GPTDatasetConfig needs a tokenizer, or any object with an `eod` id."
+
+
+class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    """At least `num_samples` samples (None: one epoch) from the sequences `indexed_indices`.
+
+    `document_index` lists the shuffled sequences of all epochs, which form one stream of tokens. Row j of
+    `sample_index` locates token j * sequence_length of it, as (place in `document_index`, offset). Item i is
+    sample `shuffle_index[i]`.
+    """
+
+    def __init__(
+        self,
+        indexed_dataset: Any,
+        dataset_path: str | None,
+        indexed_indices: np.ndarray,
+        num_samples: int | None,
+        index_split: Split,
+        config: GPTDatasetConfig,
+    ) -> None:
+        self.dataset, self.dataset_path, self.indices = indexed_dataset, dataset_path, indexed_indices
+        self.num_samples, self.index_split, self.config = num_samples, index_split, config
+        self._vocab_size = _id_of(config.tokenizer, "vocab_size")
+        self._pad = _id_of(config.tokenizer, "pad")
+        if self._pad in [_id_of(config.tokenizer, name) for name in ("eod", "eos", "bos", "unk")]:
+            self._pad = None
+        marks_documents = config.reset_position_ids or config.reset_attention_mask or config.eod_mask_loss
+        self._eod = config.tokenizer.eod if marks_documents else None
+
+        lengths = self.dataset.sequence_lengths[self.indices]
+        tokens = int(lengths.sum(dtype=np.int64))
+        keep_partial = index_split is Split.valid and not config.drop_last_partial_validation_sequence
+        self.document_index, self.sample_index, self.shuffle_index = cached(
+            config.path_to_cache or (dataset_path and Path(dataset_path, "cache", "GPTDataset_indices")),
+            f"GPTDataset-{index_split.name}",
+            {
+                "sequences": fingerprint(self.indices),
+                "lengths": fingerprint(lengths),
+                "samples": num_samples,
+                "sequence length": config.sequence_length,
+                "seed": config.random_seed,
+                "partial sample": keep_partial,
+            },
+            ["document_index", "sample_index", "shuffle_index"],
+            lambda: self._build_indices(tokens, keep_partial),
+        )
+
+    @staticmethod
+    def build_low_level_dataset(dataset_path: str, config: GPTDatasetConfig) -> Any:
+        if config.mock:
+            raise UserError("No data paths were given. Set blend or blend_per_split, or use MockGPTDataset.")
+        return IndexedDataset(dataset_path, mmap=config.mmap_bin_files)
+
+    def _build_indices(self, tokens: int, keep_partial: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if not tokens:
+            return np.empty(0, np.int32), np.zeros((1, 2), np.int32), np.empty(0, np.int32)
+        length, wanted = int(self.config.sequence_length), int(self.num_samples or 0)
+        epochs = wanted * length // tokens + 1
+        samples = (epochs * tokens - 1 + (length - 1) * keep_partial) // length
+        # If little of the last epoch is needed, it is shuffled apart, so that the others are seen in full.
+        earlier_samples = ((epochs - 1) * tokens - 1) // length
+        apart = epochs > 1 and wanted - earlier_samples < int(0.8 * ((tokens - 1) // length))
+
+        dtype = np.int32 if max(epochs * len(self.dataset), samples) < 2**31 else np.int64
+        sequences = np.tile(np.asarray(self.indices, dtype), epochs)
+        order = np.arange(samples, dtype=dtype)
+        random = np.random.RandomState(self.config.random_seed)
+        for array, cut in (sequences, len(sequences) - len(self.indices)), (order, earlier_samples):
+            for part in np.split(array, [cut] if apart else []):
+                random.shuffle(part)
+        lengths = np.require(self.dataset.sequence_lengths, np.int32, ["ALIGNED", "C"])
+        return sequences, _helpers().sample_starts(lengths, sequences, length, samples), order
+
+    def __len__(self) -> int:
+        return len(self.shuffle_index)
+
+    def __getitem__(self, idx: int) -> dict[str, torch.Tensor]:
+        """`tokens`, `labels`, `loss_mask` and `position_ids`, all [s], and `attention_mask` [1, s, s]."""
+        config, text = self.config, self._text(int(self.shuffle_index[idx]))
+        padding = (text == _PAST_THE_END) | (text == self._pad if self._pad is not None else False)
+        positions = np.arange(config.sequence_length)
+        ends = text[:-1] == self._eod if self._eod is not None else np.zeros(len(positions), bool)
+        # The position at which each token's document starts.
+        starts = np.maximum.accumulate(np.append(0, ends[:-1] * positions[1:]))
+        text[padding] = 0
+        sample = {
+            "tokens": text[:-1],
+            "labels": text[1:].copy(),
+            "loss_mask": (~(padding[1:] | (ends & config.eod_mask_loss))).astype(np.float32),
+            "position_ids": positions - starts if config.reset_position_ids else positions,
+        }
+        if config.create_attention_mask:
+            hidden = positions > positions[:, None]
+            if config.reset_attention_mask:
+                hidden |= positions < starts[:, None]
+            sample["attention_mask"] = hidden[None]
+        return {name: torch.from_numpy(array) for name, array in sample.items()}
+
+    def _text(self, sample: int) -> np.ndarray:
+        """The sequence_length + 1 ids of a sample."""
+        (first, offset), (last, end) = self.sample_index[sample : sample + 2].tolist()
+        text = np.full(self.config.sequence_length + 1, _PAST_THE_END, np.int64)
+        filled = 0
+        for place in range(first, last + 1):
+            part = self.dataset.get(
+                self.document_index[place], offset, end + 1 - offset if place == last else None
+            )
+            text[filled : filled + len(part)] = part
+            filled, offset = filled + len(part), 0
+        for token in text[:filled].min(), text[:filled].max():
+            if token < 0 or (self._vocab_size is not None and token >= self._vocab_size):
+                raise UserError(
+                    f"Dataset {self.dataset_path} holds token id {token}, outside the tokenizer's vocabulary "
+                    f"of {self._vocab_size}. Use the tokenizer that the data was preprocessed with."
+                )
+        return text
+
+
+class MockGPTDataset(GPTDataset):
+    """Samples of a synthetic corpus whose sequences count 1, 2, 3, ... and end with EOD."""
+
+    @staticmethod
+    def build_low_level_dataset(dataset_path: str, config: GPTDatasetConfig) -> Any:
+        return _CountingSequences(_id_of(config.tokenizer, "vocab_size"), config.tokenizer.eod)
+
+
+class _CountingSequences:
+    def __init__(self, vocab_size: int | None, eod: int) -> None:
+        self.sequence_lengths = np.random.default_rng(0).integers(1, 4096, size=100_000, dtype=np.int32)
+        self._counting, self._eod = np.arange(1, 4096) % (vocab_size or 4096), eod
+
+    def __len__(self) -> int:
+        return len(self.sequence_lengths)
+
+    def get(self, idx: int, offset: int, length: int | None) -> np.ndarray:
+        return np.append(self._counting[: self.sequence_lengths[idx] - 1], self._eod)[offset:][:length]
+
+
+def _id_of(tokenizer: Any, name: str) -> int | None:
+    """An attribute that a tokenizer may lack, which Megatron's own tokenizers say by raising."""
+    with suppress(AttributeError, NotImplementedError, UserError):
+        return getattr(tokenizer, name)
+    return None

@@ -1,0 +1,183 @@
+"""One class for each tokenizer library, behind one interface."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+
+from megatron.core._errors import UserError, require
+
+_HF_EXTRA = "pip install 'megatron-moe[hf]'"
+
+
+class MegatronTokenizer(ABC):
+    """What preprocessing, training and sampling need of a tokenizer."""
+
+    vocab_size: int
+    pad: int | None = None
+    """The id that marks padding, if there is one that means nothing else."""
+    _eod: int | None
+
+    @staticmethod
+    def from_pretrained(
+        tokenizer_path: str | None = None, metadata_path: dict[str, str] | None = None, **kwargs: Any
+    ) -> "MegatronTokenizer":
+        """The tokenizer of the library that `metadata_path` names, as in `{"library": "sentencepiece"}`."""
+        library = metadata_path.get("library") if isinstance(metadata_path, dict) else None
+        if library in ("null-text", "null"):
+            return NullTokenizer(**kwargs)
+        if library == "sentencepiece" and tokenizer_path:
+            return SentencePieceTokenizer(tokenizer_path, **kwargs)
+        if library == "huggingface" and tokenizer_path:
+            return HuggingFaceTokenizer(tokenizer_path, **kwargs)
+        raise UserError(
+            f'metadata_path={metadata_path!r} is not supported. Give {{"library": "null-text"}} with '
+            'vocab_size, or the library "sentencepiece" or "huggingface" with tokenizer_path.'
+        )
+
+    @property
+    def eod(self) -> int:
+        """The id that ends a document: the tokenizer's end-of-sequence token."""
+        if self._eod is None:
+            raise UserError("The tokenizer has no end-of-sequence token to end documents; use one that has.")
+        return self._eod
+
+    @abstractmethod
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of `text`, without an EOD."""
+
+    @abstractmethod
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, which may be a list, an array or a tensor."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> dict[str, str]:
+        """Write what rebuilds this tokenizer offline. Returns the path settings, relative to `folder`."""
+
+
+class NullTokenizer(MegatronTokenizer):
+    """Text that is already ids, separated by spaces. The last id of the vocabulary is EOD."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = int(vocab_size)
+        self._eod = self.vocab_size - 1
+
+    def tokenize(self, text: str) -> list[int]:
+        try:
+            ids = [int(word) for word in text.split()]
+        except ValueError as error:
+            raise UserError(f"NullTokenizer reads only whole numbers separated by spaces: {error}") from None
+        for token in min(ids, default=0), max(ids, default=0):
+            if not 0 <= token < self.vocab_size:
+                raise UserError(f"token id {token} is outside the vocabulary, --vocab-size {self.vocab_size}")
+        return ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return " ".join(str(int(token)) for token in ids)
+
+    def save(self, folder: Path) -> dict[str, str]:
+        return {}
+
+
+class SentencePieceTokenizer(MegatronTokenizer):
+    """A SentencePiece model. Encoding adds no BOS."""
+
+    def __init__(self, path: str) -> None:
+        self._model = sentencepiece.SentencePieceProcessor()
+        try:
+            self._model.LoadFromSerializedProto(Path(path).read_bytes())
+        except (OSError, RuntimeError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "Not a SentencePiece model"
+            raise UserError(
+                f"--tokenizer-model {path}: {reason}. Give a .model file, such as `megatron train-tokenizer` "
+                "writes, or use --tokenizer-type HuggingFaceTokenizer for a Hugging Face name or folder."
+            ) from None
+        self.vocab_size = self._model.vocab_size()
+        self._eod, self.pad = (id if id >= 0 else None for id in (self._model.eos_id(), self._model.pad_id()))
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._model.encode(text)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._model.decode([int(token) for token in ids])
+
+    def save(self, folder: Path) -> dict[str, str]:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.model").write_bytes(self._model.serialized_model_proto())
+        return {"tokenizer_model": "tokenizer.model"}
+
+
+class GPT2BPETokenizer(MegatronTokenizer):
+    """GPT-2's byte-level BPE. Only encoding and decoding need the `tokenizers` package."""
+
+    _END = "<|endoftext|>"
+
+    def __init__(self, vocab_file: str, merge_file: str) -> None:
+        self._source = f"--vocab-file {vocab_file} with --merge-file {merge_file}"
+        try:
+            self._vocab = json.loads(Path(vocab_file).read_text("utf-8-sig"))
+            self.vocab_size, self._eod = max(self._vocab.values()) + 1, self._vocab.get(self._END)
+            lines = Path(merge_file).read_text("utf-8-sig").splitlines()
+            pairs = (line.split() for line in lines if line.strip() and not line.startswith("#version"))
+            self._merges = [(left, right) for left, right in pairs]
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> UserError:
+        return UserError(f"Cannot read {self._source} ({error}). Give a matching vocab.json and merges.txt.")
+
+    @cached_property
+    def _codec(self) -> Any:
+        tokenizers = require("tokenizers", needed_for="Text with GPT2BPETokenizer", install=_HF_EXTRA)
+        try:
+            codec = tokenizers.Tokenizer(tokenizers.models.BPE(self._vocab, self._merges))
+        except Exception as error:  # the library raises nothing narrower
+            raise self._unreadable(error) from None
+        codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        codec.decoder = tokenizers.decoders.ByteLevel()
+        codec.add_special_tokens([self._END] if self._END in self._vocab else [])
+        return codec
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._codec.encode(text).ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._codec.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def save(self, folder: Path) -> dict[str, str]:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "vocab.json").write_text(json.dumps(self._vocab), "utf-8")
+        merges = "".join(f"{left} {right}\n" for left, right in self._merges)
+        (folder / "merges.txt").write_text(f"#version: 0.2\n{merges}", "utf-8")
+        return {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
+
+
+class HuggingFaceTokenizer(MegatronTokenizer):
+    """A `transformers` tokenizer, by name or folder. Encoding adds its special tokens, such as BOS."""
+
+    def __init__(self, path: str, trust_remote_code: bool = False) -> None:
+        transformers = require("transformers", needed_for="HuggingFaceTokenizer", install=_HF_EXTRA)
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        except Exception as error:  # the hub, the file parsers and the converters each raise their own kinds
+            raise UserError(
+                f"--tokenizer-model {path} is not a Hugging Face name or folder that loads: {error}"
+            ) from None
+        self._tokenizer, self._eod = loaded, loaded.eos_token_id
+        self.vocab_size = max(len(loaded), max(loaded.get_vocab().values()) + 1)
+        others = [token for role, token in loaded.special_tokens_map.items() if role != "pad_token"]
+        self.pad = None if loaded.pad_token in others else loaded.pad_token_id
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, verbose=False)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False)
+
+    def save(self, folder: Path) -> dict[str, str]:
+        self._tokenizer.save_pretrained(folder / "tokenizer")
+        return {"tokenizer_model": "tokenizer"}
