@@ -1,0 +1,84 @@
+"""Megatron's process-wide batch-size calculator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron.core._batch_schedule import BatchSchedule
+from megatron.core._errors import UserError
+
+__all__ = [
+    "destroy_num_microbatches_calculator",
+    "get_current_global_batch_size",
+    "get_current_running_global_batch_size",
+    "get_num_microbatches",
+    "init_num_microbatches_calculator",
+    "update_num_microbatches",
+]
+
+
+@dataclass
+class _Calculator:
+    schedule: BatchSchedule | None = None
+    consumed: int = 0
+
+
+_calculator = _Calculator()
+
+
+def init_num_microbatches_calculator(
+    rank: int = 0,
+    rampup_batch_size: Sequence[int] | None = None,
+    global_batch_size: int | None = None,
+    micro_batch_size: int = 1,
+    data_parallel_size: int = 1,
+    decrease_batch_size_if_needed: bool = False,
+    step_batch_size_schedule: str | None = None,
+    seq_length: int | None = None,
+) -> None:
+    """Start a schedule at 0 samples. Nothing is printed, so `rank` has no effect.
+
+    Unlike Megatron 0.19, which ignores `rampup_batch_size`, this ramps up as its earlier releases did.
+    """
+    if _calculator.schedule is not None:
+        raise UserError("A calculator already exists; call destroy_num_microbatches_calculator() first.")
+    _calculator.consumed = 0
+    _calculator.schedule = BatchSchedule(
+        micro_batch_size,
+        data_parallel_size,
+        global_batch_size,
+        rampup_batch_size,
+        step_batch_size_schedule,
+        seq_length,
+        decrease_batch_size_if_needed,
+    )
+
+
+def destroy_num_microbatches_calculator() -> None:
+    _calculator.schedule = None
+
+
+def update_num_microbatches(
+    consumed_samples: int, consistency_check: bool = True, verbose: bool = False
+) -> None:
+    """Move to `consumed_samples`. The switches have no effect: every size was checked at the start."""
+    _schedule()
+    _calculator.consumed = consumed_samples
+
+
+def get_num_microbatches() -> int:
+    return _schedule().microbatches(_calculator.consumed)
+
+
+def get_current_global_batch_size() -> int:
+    return _schedule().nominal(_calculator.consumed)
+
+
+def get_current_running_global_batch_size() -> int:
+    """The global batch size after `decrease_batch_size_if_needed` has rounded it down."""
+    return _schedule().running(_calculator.consumed)
+
+
+def _schedule() -> BatchSchedule:
+    if _calculator.schedule is None:
+        raise UserError("There is no batch size yet; call init_num_microbatches_calculator() first.")
+    return _calculator.schedule
