@@ -1,0 +1,60 @@
+"""Steps that all ranks take together, so that a failure on one is the same error on all, not a hang."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from megatron.core import _comm
+from megatron.core._errors import RunError, UserError
+
+T = TypeVar("T")
+
+
+class Problems(UserError):
+    """Several faults. Those of all ranks are merged into one list."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        super().__init__(list(dict.fromkeys(problems)))
+
+    def __str__(self) -> str:
+        return _listed(self.args[0])
+
+
+def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
+    """Every rank's result of `step`, which makes no collective. `failure` opens the message of an error."""
+    result, cause = None, None
+    problems: list[str] = []
+    world = _comm.world()
+    try:
+        result = step()
+    except UserError as error:
+        problems = error.args[0] if isinstance(error, Problems) else [str(error)]
+    except Exception as error:
+        where = f"rank {_comm.rank(world)}: " if _comm.size(world) > 1 else ""
+        cause, problems = error, [where + reason(error)]
+    outcomes = _comm.all_gather_objects((result, problems, cause is not None), world)
+    if problems := list(dict.fromkeys(problem for _, found, _ in outcomes for problem in found)):
+        kind = RunError if any(unforeseen for _, _, unforeseen in outcomes) else UserError
+        raise kind(f"{failure}: {_listed(problems)}") from cause
+    return [result for result, _, _ in outcomes]
+
+
+def on_first_rank(failure: str, step: Callable[[], T]) -> T:
+    """Rank 0's result of `step`, on every rank."""
+    results: list = on_every_rank(failure, step if is_first_rank() else lambda: None)
+    return results[0]
+
+
+def is_first_rank() -> bool:
+    return _comm.rank(_comm.world()) == 0
+
+
+def reason(error: BaseException) -> str:
+    """One line. `torch.save` reports a full disk as an internal error, raised while handling the real one."""
+    if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
+        error = error.__context__
+    first_line = str(error).partition("\n")[0]
+    return first_line if isinstance(error, OSError) else f"{type(error).__name__}: {first_line}"
+
+
+def _listed(problems: list[str]) -> str:
+    return problems[0] if len(problems) == 1 else "\n  - ".join([f"{len(problems)} problems", *problems])

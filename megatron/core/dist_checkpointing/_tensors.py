@@ -1,0 +1,210 @@
+"""The tensor side of a checkpoint: two planners for `torch.distributed.checkpoint`, and a safe index reader.
+
+The planners are driven from here and not by torch's `save` and `load`, whose collectives would bypass
+`_comm`, whose errors are BaseExceptions and whose reader unpickles anything.
+"""
+
+import io
+import math
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from megatron.core import _comm
+from megatron.core._errors import UserError
+from megatron.core.dist_checkpointing._boxes import Box, boxes
+from megatron.core.dist_checkpointing._ranks import Problems, on_every_rank, on_first_rank, reason
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+INDEX_FILE = ".metadata"
+_DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_ALLOWED = {
+    "torch": {"Size", *_DTYPES},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+def write(
+    tensors: list[ShardedTensor], written: list[ShardedTensor], folder: Path, *, whole: bool, failure: str
+) -> None:
+    """Store the boxes of `written`, on all ranks. With `whole`, together they must cover all `tensors`."""
+    planner, writer = _SavePlanner(tensors, written, whole), _Writer(folder)
+    plans = on_every_rank(failure, planner.create_local_plan)
+    indexes: list[dcp.Metadata] = []
+    on_first_rank(failure, lambda: indexes.append(planner.create_global_plan(plans)[1]))
+    plan = writer.prepare_global_plan(plans)[_comm.rank(_comm.world())]
+    results = on_every_rank(failure, lambda: writer.write_data(plan, planner).wait() if plan.items else [])
+
+    def finish() -> None:
+        for rank, stored in enumerate(results):
+            if stored and not (folder / stored[0].storage_data.relative_path).exists():
+                raise UserError(
+                    f"rank 0 cannot see what rank {rank} wrote; use a folder that all ranks share"
+                )
+        writer.finish(indexes[0], results)
+
+    on_first_rank(failure, finish)
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """Keep the folder's path and a random id out of the index."""
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, tensors: list[ShardedTensor], written: list[ShardedTensor], whole: bool) -> None:
+        super().__init__()
+        self.tensors, self.written, self.whole = tensors, written, whole
+        self.views: dict[MetadataIndex, Tensor] = {}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for tensor in self.written:
+            for box in boxes(tensor):
+                index = MetadataIndex(tensor.key, box.offset)
+                size, properties = torch.Size(tensor.sharding.shape), TensorProperties(box.view.dtype)
+                data = TensorWriteData(_chunk(box), properties, size)
+                items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+                self.views[index] = box.view
+        held = [(tensor.key, tuple(tensor.sharding.shape), tensor.data.dtype) for tensor in self.tensors]
+        return dcp.SavePlan(items, planner_data=held)
+
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        entries: dict[str, Any] = {}
+        problems = []
+        for key, shape, dtype in (held for plan in all_plans for held in plan.planner_data):
+            new = dcp.TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), [])
+            if (first := entries.setdefault(key, new)) != new:
+                was = f"{first.properties.dtype} {tuple(first.size)}"
+                problems.append(f"{key} is given both as {was} and as {dtype} {shape}")
+        if problems:
+            raise Problems(problems)
+        for item in (item for plan in all_plans for item in plan.items):
+            assert item.tensor_data is not None
+            entries[item.index.fqn].chunks.append(item.tensor_data.chunk)
+        for key, entry in entries.items():
+            count, total = sum(math.prod(chunk.sizes) for chunk in entry.chunks), math.prod(entry.size)
+            if len(create_read_items_for_chunk_list(key, entry, entry.chunks)) > len(entry.chunks):
+                problems.append(f"parts of {key} overlap; only one copy of each may have replica_id 0")
+            elif count > total or (self.whole and count < total):
+                problems.append(f"the parts of {key} with replica_id 0 hold {count} of its {total} elements")
+        if problems:
+            raise Problems(problems)
+        return all_plans, dcp.Metadata(entries)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        view = self.views[write_item.index].contiguous()
+        if not view.is_cpu:
+            return view
+        # The writer would copy a view of a larger buffer, and keep all its copies until the file is closed.
+        start = view.storage_offset() * view.itemsize
+        return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes]).view(view.shape)
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+            return PurePosixPath  # torch's own writer records where it wrote.
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which a checkpoint may not contain")
+        return super().find_class(module, name)
+
+
+class Reader(dcp.FileSystemReader):
+    """One rank's access to a checkpoint's tensors. It makes no collective and runs no code from the files."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder = folder
+        try:
+            index = self.read_metadata()
+            self.set_up_storage_reader(index, False)
+            self.entries: dict[str, Any] = dict(index.state_dict_metadata)
+            self.tensors = {key: (tuple(e.size), e.properties.dtype) for key, e in self.entries.items()}
+            for name in {place.relative_path for place in self.storage_data.values()}:
+                if Path(name).name != name or name == "..":
+                    raise ValueError(f"it points to {name}, outside the folder")
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise UserError(f"{folder / INDEX_FILE} is unreadable ({reason(error)})") from None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return _IndexUnpickler(io.BytesIO((self.folder / INDEX_FILE).read_bytes())).load()
+
+    def plan(self, tensors: Iterable[ShardedTensor]) -> "LoadPlanner":
+        planner = LoadPlanner()
+        for tensor in tensors:
+            planner.add(tensor, self.entries.get(tensor.key))
+        for item in planner.items:
+            place = self.storage_data[item.storage_index]
+            planner.by_file[place.relative_path].append(item)
+        for name, items in planner.by_file.items():
+            places = [self.storage_data[item.storage_index] for item in items]
+            if not (path := self.folder / name).is_file():
+                planner.problems.append(f"{path} is missing")
+            elif path.stat().st_size < max(place.offset + place.length for place in places):
+                planner.problems.append(f"{path} is cut short")
+        return planner
+
+    def fill(self, planner: "LoadPlanner") -> None:
+        for name, items in planner.by_file.items():
+            items.sort(key=lambda item: self.storage_data[item.storage_index].offset)
+            try:
+                self.read_data(dcp.LoadPlan(items), planner).wait()  # With `weights_only=True`.
+            except pickle.UnpicklingError:  # torch's own message suggests turning the protection off.
+                raise UserError(f"{self.folder / name} is damaged, or holds more than tensors") from None
+            except Exception as error:
+                raise UserError(f"{self.folder / name} is unreadable ({reason(error)})") from error
+
+
+class LoadPlanner(dcp.DefaultLoadPlanner):
+    """The reads that fill some tensors, and what stands in their way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.problems: list[str] = []
+        self.items: list[dcp.ReadItem] = []
+        self.by_file: dict[str, list[dcp.ReadItem]] = defaultdict(list)
+        self.targets: dict[int, Tensor] = {}
+        """By the identity of the read: tied weights make reads that are equal but for their targets."""
+
+    def add(self, tensor: ShardedTensor, entry: dcp.TensorStorageMetadata | None) -> None:
+        key, shape = tensor.key, tuple(tensor.sharding.shape)
+        if entry is None:
+            self.problems.append(f"{key} is not in the checkpoint")
+        elif entry.size != shape:
+            self.problems.append(f"{key} has shape {tuple(entry.size)} in the checkpoint and {shape} here")
+        else:
+            for box in boxes(tensor):
+                items = create_read_items_for_chunk_list(key, entry, [_chunk(box)])
+                if sum(math.prod(item.lengths) for item in items) != box.view.numel():
+                    self.problems.append(f"{key} is only partly in the checkpoint")
+                self.items += items
+                self.targets.update({id(item): box.view for item in items})
+
+    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
+        runs = zip(read_item.dest_offsets, read_item.lengths, strict=True)
+        return self.targets[id(read_item)][tuple(slice(start, start + length) for start, length in runs)]
+
+
+def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(box.offset), box.view.shape)
