@@ -24,7 +24,11 @@ def no_autocast(x: Tensor) -> AbstractContextManager:
 def gradient_buffer(weight: Tensor) -> Tensor:
     """Where to add the gradient of `weight`: its `main_grad` if it has one, else fresh zeros."""
     main_grad = getattr(weight, "main_grad", None)
-    return weight.new_zeros(weight.shape) if main_grad is None else main_grad
+    if main_grad is None:
+        return weight.new_zeros(weight.shape)
+    if main_grad.shape != weight.shape or main_grad.device != weight.device:
+        raise ValueError(f"main_grad must match its weight: {tuple(weight.shape)} on {weight.device}")
+    return main_grad
 
 
 def for_autograd(weight: Tensor | None, buffer: Tensor | None) -> Tensor | None:

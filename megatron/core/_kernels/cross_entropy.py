@@ -1,6 +1,5 @@
 """Cross-entropy over a vocabulary that may be split across ranks, alone or fused with the output layer."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core import _comm
 from megatron.core._comm import Group
+from megatron.core._kernels import _cpp
 from megatron.core._kernels._autograd import (
     add_product,
     autocast_input,
@@ -47,15 +47,20 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _softmax_(logits: Tensor) -> Tensor:
-    """Replace each row by its softmax; return its log-sum-exp. A row of -inf gives zeros and -inf."""
+    """Replace each row by its softmax. Returns [T, 2]: its peak, and its sum of exp(logit - peak).
+
+    A row of -inf becomes zeros, with a finite peak and a sum of 0.
+    """
+    if _cpp.unsuitable(logits.device, logits.dtype) is None:
+        return _cpp.softmax_(logits)
     sums = []
     for rows in logits.split(max(1, _BLOCK_ELEMENTS // logits.shape[1])):
         wide = rows.to(_wide(rows.dtype))
         peak = wide.amax(1, keepdim=True).clamp_(min=torch.finfo(wide.dtype).min)
         total = wide.sub_(peak).exp_().sum(1, keepdim=True)
         torch.div(wide, total.clamp(min=1), out=rows)
-        sums.append(peak + total.log())
-    return torch.cat(sums).flatten()
+        sums.append(torch.cat([peak, total], 1))
+    return torch.cat(sums)
 
 
 def _loss_and_gradient_(logits: Tensor, labels: Tensor, group: Group) -> tuple[Tensor, Tensor]:
@@ -69,16 +74,17 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, group: Group) -> tuple[T
     index = torch.where(here, labels, 0).long()[:, None]
     if columns:
         target = torch.where(here, logits.gather(1, index).flatten().to(wide), 0)
-        log_sum = _softmax_(logits)
+        peak, total = _softmax_(logits).unbind(1)
     else:
-        target = logits.new_zeros(len(logits), dtype=wide)
-        log_sum = torch.full_like(target, -math.inf)
+        target = total = logits.new_zeros(len(logits), dtype=wide)
+        peak = torch.full_like(total, torch.finfo(wide).min)
     if _comm.size(group) > 1:
-        local = log_sum
-        log_sums, targets = _comm.all_gather(torch.stack([local, target])[None], group).unbind(1)
-        log_sum, target = log_sums.logsumexp(0), targets.sum(0)
-        logits.mul_((local - log_sum).exp_()[:, None])
-    loss = log_sum - target
+        peaks, totals, targets = _comm.all_gather(torch.stack([peak, total, target])[None], group).unbind(1)
+        peak, target = peaks.amax(0), targets.sum(0)
+        shares = totals * (peaks - peak).exp()
+        total = shares.sum(0)
+        logits.mul_((shares[_comm.rank(group)] / total)[:, None])
+    loss = (peak - target) + total.log()
     if columns:  # Subtracting 1 from a rounded probability would lose the gradient of confident tokens.
         at_label = torch.expm1(-loss).to(logits.dtype)
         logits.scatter_(1, index, torch.where(here, at_label, logits[:, 0])[:, None])

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core._errors import UserError
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
+from megatron.core._kernels._cpp import CppExperts
 from megatron.core._kernels._experts_torch import GroupedMmExperts, TorchExperts
 from megatron.core._kernels._experts_types import Backend, ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels.activation import Activation
@@ -16,7 +17,7 @@ from megatron.core._kernels.activation import Activation
 __all__ = ["BACKENDS", "ExpertWeights", "choose_backend", "routed_experts"]
 
 _BACKENDS: dict[str, Backend] = {
-    "cpp": TorchExperts(),
+    "cpp": CppExperts(),
     "grouped_mm": GroupedMmExperts(),
     "torch": TorchExperts(),
 }

@@ -1,0 +1,13 @@
+// Compiles the vectorised kernels for one instruction set. The including file has opened an unnamed
+// namespace, so that the linker cannot mix up the copies, and defined:
+//   kLanes          floats in a vector register
+//   kStrip          rows of the GEMM's register tile
+//   kPanelVectors   its width in vectors
+
+#include "simd.h"
+#include "rows.h"
+#include "gemm.h"
+
+constexpr Kernels table(const char* name) {
+  return {name, gemm, read, write, add, dot, activate, activate_backward, softmax};
+}

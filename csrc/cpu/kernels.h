@@ -1,0 +1,101 @@
+// The single-threaded building blocks. They are compiled once per instruction set (isa_*.cpp) and reached
+// through a table, so everything else is ordinary portable code.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+namespace megatron {
+
+using Index = std::int64_t;
+
+// How numbers are stored; arithmetic is always fp32. Python passes both enums by position.
+enum class Dtype { float32, bfloat16, float16 };
+
+enum class Function { gelu, gelu_tanh, silu, relu, squared_relu };
+
+// A row-major matrix that someone else owns.
+struct Matrix {
+  char* data = nullptr;
+  Dtype dtype = Dtype::float32;
+  Index stride = 0;
+  const Index* gather = nullptr;  // If set, row r is row gather[r] of the data.
+
+  explicit operator bool() const { return data != nullptr; }
+  Index item_size() const { return dtype == Dtype::float32 ? 4 : 2; }
+  char* at(Index row, Index column = 0) const {
+    return data + ((gather ? gather[row] : row) * stride + column) * item_size();
+  }
+  float* floats(Index row, Index column = 0) const { return reinterpret_cast<float*>(at(row, column)); }
+  // The part of the matrix that has this element in its top left corner.
+  Matrix from(Index row, Index column = 0) const {
+    if (gather) return {data + column * item_size(), dtype, stride, gather + row};
+    return {at(row, column), dtype, stride};
+  }
+  Matrix gathered(const Index* rows) const { return {data, dtype, stride, rows}; }
+};
+
+inline Matrix float_matrix(float* data, Index stride) {
+  return {reinterpret_cast<char*>(data), Dtype::float32, stride};
+}
+
+enum class Form {
+  nn,  // C  = A B,   A [m, k], B [k, n]
+  nt,  // C  = A B',  A [m, k], B [n, k]
+  tn,  // C += A' B,  A [k, m], B [k, n]: a weight's gradient
+};
+
+struct Product {
+  Form form;
+  Matrix a, b, c;  // c is fp32.
+  Index m, n, k;   // All positive.
+
+  // The product that gives one rectangle of C.
+  Product part(Index row, Index column, Index rows, Index columns) const {
+    return {form,
+            form == Form::tn ? a.from(0, row) : a.from(row),
+            form == Form::nt ? b.from(column) : b.from(0, column),
+            c.from(row, column),
+            rows,
+            columns,
+            k};
+  }
+};
+
+// The largest C that one `gemm` call takes, and how much of k it packs at once. The packed B then fits an
+// L2 cache. Each is a multiple of every instruction set's register tile.
+constexpr Index kTileRows = 384;
+constexpr Index kTileColumns = 128;
+constexpr Index kDepth = 256;
+constexpr Index kGemmScratch = (kTileRows + kTileColumns + 48) * kDepth;  // In floats.
+
+struct Kernels {
+  const char* name;
+  // Each element is summed in an order that depends on k alone, so tiling never changes a result.
+  void (*gemm)(const Product& product, float* scratch);
+  // `n` elements as floats: where they lie if they are fp32, otherwise converted into `spare`.
+  const float* (*read)(const char* source, Dtype dtype, Index n, float* spare);
+  void (*write)(const float* source, Index n, char* target, Dtype dtype);
+  // total += scale * source
+  void (*add)(float* total, float scale, const char* source, Dtype dtype, Index n);
+  float (*dot)(const char* a, const char* b, Dtype dtype, Index n);
+  // scaled = scale * function(gate) * up. `up` is null for an ungated activation.
+  void (*activate)(Function function, const float* gate, const float* up, float scale, float* scaled,
+                   Index n);
+  // As `activate`, and the gradients of gate and up given z, that of `scaled`. Returns that of `scale`.
+  float (*activate_backward)(Function function, const float* gate, const float* up, float scale,
+                             const float* z, float* scaled, float* d_gate, float* d_up, Index n);
+  // Softmax in place; sums[0] is the peak, and sums[1] the sum of exp(x - peak). A row of -inf gives zeros.
+  void (*softmax)(float* row, Index n, float* sums);
+};
+
+extern const Kernels kBaseline;
+#ifdef __x86_64__
+extern const Kernels kAvx2;
+extern const Kernels kAvx512;
+#endif
+
+}  // namespace megatron

@@ -1,0 +1,114 @@
+// Vectors of kLanes floats, in the compiler's vector extensions. Included through isa.h only.
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+#define NOINLINE __attribute__((noinline))
+#define INLINE inline __attribute__((always_inline))
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
+
+INLINE float sum(Floats x) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+// The first `count` lanes; the others are `rest`.
+INLINE Floats load(const float* source, Index count = kLanes, float rest = 0) {
+  Floats x = splat(rest);
+  std::memcpy(&x, source, count * sizeof(float));
+  return x;
+}
+
+INLINE void store(float* target, Floats x, Index count = kLanes) {
+  std::memcpy(target, &x, count * sizeof(float));
+}
+
+// body(first, count) over 0..n. `count` is a compile-time constant in all calls but the last.
+template <class Body>
+INLINE void each_vector(Index n, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, std::integral_constant<Index, kLanes>());
+  if (i < n) body(i, n - i);
+}
+
+INLINE Floats from_float16(Words bits) {
+  const Words shifted = (bits & 0x7fffu) << 13, exponent = bits & 0x7c00u;
+  const Floats normal = (Floats)(shifted + (112u << 23));
+  const Floats subnormal = (Floats)(shifted + (113u << 23)) - 0x1p-14f;
+  const Floats non_finite = (Floats)(shifted | 0x7f800000u);
+  const Floats x = select(exponent == 0u, subnormal, select(exponent == 0x7c00u, non_finite, normal));
+  return (Floats)((Words)x | (bits & 0x8000u) << 16);
+}
+
+// Both narrowing conversions round to nearest, ties to even.
+INLINE Words to_float16(Floats x) {
+  const Floats size = magnitude(x);
+  const Words bits = (Words)size;
+  Words half = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
+  half = size < 0x1p-14f ? (Words)(size + 0.5f) - (126u << 23) : half;  // The sum's last bit is worth 2^-24.
+  half = size >= 65536.f ? Words{} + 0x7c00u : half;
+  half = x != x ? Words{} + 0x7e00u : half;
+  return half | ((Words)x >> 16 & 0x8000u);
+}
+
+INLINE Words to_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  return x != x ? Words{} + 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+
+// Elements first..first+count of an array of any dtype.
+INLINE Floats load(const char* array, Dtype dtype, Index first, Index count) {
+  if (dtype == Dtype::float32) return load(reinterpret_cast<const float*>(array) + first, count);
+  Halves halves{};
+  std::memcpy(&halves, array + 2 * first, 2 * count);
+  const Words bits = __builtin_convertvector(halves, Words);
+  return dtype == Dtype::bfloat16 ? (Floats)(bits << 16) : from_float16(bits);
+}
+
+INLINE void store(char* array, Dtype dtype, Index first, Floats x, Index count) {
+  if (dtype == Dtype::float32) return store(reinterpret_cast<float*>(array) + first, x, count);
+  const Words bits = dtype == Dtype::bfloat16 ? to_bfloat16(x) : to_float16(x);
+  const Halves halves = __builtin_convertvector(bits, Halves);
+  std::memcpy(array + 2 * first, &halves, 2 * count);
+}
+
+// e^x for x <= 0, within two units in the last place. NaN stays NaN. Results below 4e-31 become zero, which
+// keeps subnormal numbers, slow on some CPUs, out of the products that follow.
+INLINE Floats exp_negative(Floats x) {
+  constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  const Floats rounded = x * 1.44269504f + kRound, power = rounded - kRound;
+  const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
+  Floats series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  return select(x < -70.f, Floats{}, series * (Floats)(((Words)rounded + 127u) << 23));
+}
+
+// One round of a transposition: swaps the off-diagonal Size x Size blocks of two rows that are Size apart.
+template <int Size, int... Lane>
+INLINE void swap_blocks(Floats& a, Floats& b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+#define SHUFFLE(lanes) __builtin_shufflevector(a, b, (lanes)...)
+#else
+#define SHUFFLE(lanes) __builtin_shuffle(a, b, Ints{(lanes)...})
+#endif
+  const Floats upper = SHUFFLE(Lane & Size ? kLanes + Lane - Size : Lane);
+  b = SHUFFLE(Lane & Size ? kLanes + Lane : Lane + Size);
+  a = upper;
+#undef SHUFFLE
+}
+
+template <int Size = kLanes / 2>
+INLINE void transpose(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if (!(row & Size))
+      swap_blocks<Size>(rows[row], rows[row | Size], std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(rows);
+}

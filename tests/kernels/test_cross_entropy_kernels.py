@@ -1,0 +1,156 @@
+"""The fused and the plain cross-entropy against torch's own in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+
+from megatron.core import _comm
+from megatron.core._kernels import _cpp
+from megatron.core._kernels.cross_entropy import cross_entropy, linear_cross_entropy
+from support.ranks import launch
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def make_inputs(valid, rows, dtype=torch.float64, tokens=23):
+    generator = torch.Generator().manual_seed(valid)
+    hidden, weight = (
+        torch.randn(n, 8, generator=generator).to(dtype).requires_grad_() for n in (tokens, rows)
+    )
+    grad = torch.randn(tokens, generator=generator).to(torch.promote_types(dtype, torch.float32))
+    return hidden, weight, torch.randint(valid, (tokens,), generator=generator), grad
+
+
+def expected_linear(hidden, weight, labels, grad, valid):
+    hidden, weight = (t.detach().double().requires_grad_() for t in (hidden, weight))
+    loss = F.cross_entropy(hidden @ weight[:valid].T, labels, reduction="none")
+    return [loss, *torch.autograd.grad(loss, [hidden, weight], grad.double())]
+
+
+def expected_smoothed(logits, labels, grad, smoothing):
+    logits = logits.detach().double().requires_grad_()
+    targets = torch.full_like(logits, smoothing / (logits.shape[1] - 1)).scatter(
+        1, labels[:, None], 1 - smoothing
+    )
+    loss = F.cross_entropy(logits, targets, reduction="none")
+    return [loss, *torch.autograd.grad(loss, logits, grad.double())]
+
+
+def assert_matches(actual, expected, dtype):
+    for got, want in zip(actual, expected, strict=True):
+        assert_close(got.double(), want, rtol=0, atol=TOLERANCE[dtype] * want.abs().max().item())
+
+
+@pytest.fixture(params=["torch", "baseline", "avx2", "avx512"])
+def row_kernel(request, monkeypatch, use_isa):
+    if request.param == "torch":
+        monkeypatch.setattr(_cpp, "unsuitable", lambda device, dtype: "switched off")
+    else:
+        use_isa(request.param)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("valid", "rows"), [(3, 3), (50, 64)])
+def test_linear(row_kernel, dtype, valid, rows):
+    hidden, weight, labels, grad = make_inputs(valid, rows, dtype)
+    weight.data[valid:] = torch.nan
+    loss = linear_cross_entropy(hidden, weight, labels, valid)
+    assert loss.dtype == grad.dtype
+    results = [loss, *torch.autograd.grad(loss, [hidden, weight], grad)]
+    assert_matches(results, expected_linear(hidden, weight, labels, grad, valid), dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_a_large_vocabulary(row_kernel, dtype, monkeypatch):
+    """On logits, since an fp32 GEMM that sums this many terms is less exact than the softmax."""
+    monkeypatch.setattr("megatron.core._kernels.cross_entropy._BLOCK_ELEMENTS", 100_000)
+    hidden, weight, labels, grad = make_inputs(20011, 20011, dtype)
+    logits = hidden @ weight.T
+    loss = cross_entropy(logits, labels)
+    results = [loss, *torch.autograd.grad(loss, logits, grad)]
+    assert_matches(results, expected_smoothed(logits, labels, grad, 0), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_main_grad_and_a_second_backward(dtype):
+    hidden, weight, labels, grad = make_inputs(50, 64, dtype)
+    weight.main_grad = torch.ones(weight.shape)
+    loss = linear_cross_entropy(hidden, weight, labels, 50)
+    loss.backward(grad, retain_graph=True)
+    loss.backward(grad)
+    _, d_hidden, d_weight = expected_linear(hidden, weight, labels, grad, 50)
+    assert weight.grad is None
+    assert_matches([hidden.grad, weight.main_grad], [2 * d_hidden, 1 + 2 * d_weight], dtype)
+
+
+def test_autocast_with_a_frozen_weight():
+    hidden, weight, labels, grad = make_inputs(50, 64, torch.float32)
+    weight.requires_grad_(False).main_grad = torch.zeros(weight.shape)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        loss = linear_cross_entropy(hidden, weight, labels, 50)
+        loss.backward(grad)
+    assert loss.dtype == torch.float32 and not weight.main_grad.any()
+    assert_matches([loss, hidden.grad], expected_linear(hidden, weight, labels, grad, 50)[:2], torch.bfloat16)
+
+
+def test_no_tokens(row_kernel):
+    hidden, weight, labels, _ = make_inputs(50, 64, torch.float32, tokens=0)
+    linear_cross_entropy(hidden, weight, labels, 50).sum().backward()
+    assert_close(weight.grad, torch.zeros_like(weight))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_logits_are_left_alone(row_kernel, smoothing):
+    hidden, weight, labels, grad = make_inputs(50, 50, torch.float32)
+    logits = (weight @ hidden.T).T
+    before = logits.clone()
+    loss = cross_entropy(logits, labels, label_smoothing=smoothing)
+    results = [loss, *torch.autograd.grad(loss, logits, grad)]
+    assert_matches(results, expected_smoothed(logits, labels, grad, smoothing), torch.float32)
+    assert torch.equal(logits, before)
+
+
+def test_extreme_logits(row_kernel):
+    logits = torch.tensor([[1e4, -1e4, 0], [-torch.inf, 1, 2], [-1e4, -1e4, -2e4], [0, torch.nan, 0]])
+    labels = torch.tensor([1, 2, 0, 0])
+    expected = F.cross_entropy(logits, labels, reduction="none")
+    assert_close(cross_entropy(logits, labels), expected, equal_nan=True)
+
+
+def split_vocabulary():
+    """Three ranks of 16 rows for 20 ids: the second is partly padding, the third wholly."""
+    group = _comm.world()
+    first = 16 * _comm.rank(group)
+    mine = slice(first, first + 16)
+    for dtype in (torch.float64, torch.float32):
+        hidden, weight, labels, grad = make_inputs(20, 48, dtype)
+        expected = expected_linear(hidden, weight, labels, grad, 20)
+        loss = linear_cross_entropy(hidden, weight[mine], labels, min(max(20 - first, 0), 16), first, group)
+        sums = [_comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
+        assert_matches([loss, *sums], expected, dtype)
+
+        logits = hidden @ weight.T
+        masked = logits.masked_fill(torch.arange(48) >= 20, -torch.inf)
+        assert_matches([cross_entropy(masked[:, mine], labels, first, group)], expected[:1], dtype)
+        loss = cross_entropy(logits[:, mine], labels, first, group, label_smoothing=0.2)
+        d_logits = _comm.all_reduce(torch.autograd.grad(loss, logits, grad)[0], group)
+        assert_matches([loss, d_logits], expected_smoothed(logits, labels, grad, 0.2), dtype)
+
+
+def test_split_vocabulary():
+    launch(3, split_vocabulary)
+
+
+def test_never_reads_a_value_back():
+    with FakeTensorMode():
+        hidden, weight = (
+            torch.empty(n, 8, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (23, 64)
+        )
+        labels = torch.zeros(23, dtype=torch.long, device="meta")
+        smoothed = cross_entropy(hidden @ weight.T, labels, label_smoothing=0.1)
+        (linear_cross_entropy(hidden, weight, labels, 50) + smoothed).sum().backward()
+    assert weight.grad.shape == weight.shape
