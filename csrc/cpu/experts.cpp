@@ -12,8 +12,6 @@ namespace {
 // A wave's buffers should stay in the last-level cache, yet have enough rows to repay packing the weights.
 constexpr Index kWaveFloats = 2 << 20;
 constexpr Index kLeastWaveRows = 1024;
-constexpr Index kTileFloats = kTileRows * kTileColumns;
-constexpr Index kThreadFloats = kGemmScratch + 2 * kTileFloats;
 constexpr Index kLine = 16;  // Floats in a cache line.
 
 Index whole_lines(Index floats) { return ceil_div(floats, kLine) * kLine; }
@@ -46,26 +44,46 @@ class WavePass {
     input_ = layer.input.gathered(token_.data());
     if (layer.pre) pre_ = layer.pre.from(wave.first);
     scratch_ = machine.workspace;
-    float* free = scratch_ + threads_ * kThreadFloats;
+    float* free = scratch_ + threads_ * kGemmScratch;
     const auto take = [&](Index stride) {
       return float_matrix(std::exchange(free, free + wave.rows * stride), stride);
     };
     result_ = take(whole_lines(s_.hidden));
     scaled_ = take(whole_lines(s_.ffn));
-    d_pre_ = take(whole_lines(s_.width()));
+    wide_ = take(whole_lines(s_.width()));
     d_scale_ = take(ceil_div(s_.ffn, kTileColumns));
   }
 
   void forward(Matrix output) {
-    each_tile(s_.ffn, s_.hidden, [&](auto... where) { up_and_activate(where...); });
-    each_tile(s_.hidden, s_.ffn, [&](auto... where) { down(where...); });
-    each_row_by_token([&](Index, Index row) { add_result(output, row); });
+    // H is computed in its final place if that holds floats.
+    const Matrix pre = pre_ && pre_.dtype == Dtype::float32 ? pre_ : wide_;
+    const Index halves = s_.gated ? 2 : 1;
+    std::vector<Product> up, down;
+    for (const auto [e, first, rows] : wave_.spans) {
+      for (Index column = 0; column < s_.width(); column += s_.ffn) {
+        const Matrix w1 = w_.w1.from(e * s_.width() + column);
+        up.push_back({Form::nt, input_.from(first), w1, pre.from(first, column), rows, s_.ffn, s_.hidden});
+      }
+      const Matrix w2 = w_.w2.from(e * s_.hidden);
+      down.push_back({Form::nt, scaled_.from(first), w2, result_.from(first), rows, s_.hidden, s_.ffn});
+    }
+    multiply(up, halves, [&](const Tile& tile, float*) { activate(pre, tile); });
+    multiply(down, 1, [](const Tile&, float*) {});
+    each_row_by_token([&](Index expert, Index row) {
+      if (w_.b2) k_.add(result_.floats(row), scale_[row], w_.b2.at(expert), w_.b2.dtype, s_.hidden);
+      add_result(output, row);
+    });
   }
 
   void backward(Matrix d_output, Matrix d_input, float* d_probs, const Weights& d_weights) {
     d_output_ = d_output.gathered(token_.data());
-    each_tile(s_.ffn, s_.hidden, [&](auto... where) { back_through_activation(where...); });
-    multiply(gradient_products(d_weights));
+    std::vector<Product> z;
+    for (const auto [e, first, rows] : wave_.spans) {
+      const Matrix w2 = w_.w2.from(e * s_.hidden);
+      z.push_back({Form::nn, d_output_.from(first), w2, scaled_.from(first), rows, s_.ffn, s_.hidden});
+    }
+    multiply(z, 1, [&](const Tile& tile, float* scratch) { activate_backward(tile, scratch); });
+    multiply(gradient_products(d_weights), 1, [](const Tile&, float*) {});
     each_row_by_token([&](Index expert, Index row) {
       add_result(d_input, row);
       float total = w_.b2 ? k_.dot(d_output_.at(row), w_.b2.at(expert), w_.b2.dtype, s_.hidden) : 0;
@@ -75,46 +93,30 @@ class WavePass {
   }
 
  private:
-  // H = X W1' + b1 and s A, for columns of the gate and the same columns of the up half.
-  void up_and_activate(Index expert, const Tile& tile, float* scratch) {
-    const Index halves = s_.gated ? 2 : 1;
-    const Matrix pre[2] = {float_matrix(scratch + kGemmScratch, kTileColumns),
-                           float_matrix(scratch + kGemmScratch + kTileFloats, kTileColumns)};
-    for (Index half = 0; half < halves; ++half) {
-      const Matrix w1 = w_.w1.from(expert * s_.width() + half * s_.ffn + tile.column);
-      k_.gemm({Form::nt, input_.from(tile.row), w1, pre[half], tile.rows, tile.columns, s_.hidden}, scratch);
-    }
-    for (Index i = 0, row = tile.row; i < tile.rows; ++i, ++row) {
-      for (Index half = 0, column = tile.column; half < halves; ++half, column += s_.ffn) {
-        if (w_.b1) k_.add(pre[half].floats(i), 1, w_.b1.at(expert, column), w_.b1.dtype, tile.columns);
-        if (pre_) k_.write(pre[half].floats(i), tile.columns, pre_.at(row, column), pre_.dtype);
+  // From X W1' to H and s A, for columns of the gate and the same columns of the up half.
+  void activate(Matrix pre, const Tile& tile) {
+    const Span& span = wave_.spans[tile.product];
+    const Index gate = tile.column, up = s_.ffn + gate, n = tile.columns;
+    for (Index i = 0, row = span.first + tile.row; i < tile.rows; ++i, ++row) {
+      for (Index column = gate; column < s_.width(); column += s_.ffn) {
+        if (w_.b1) k_.add(pre.floats(row, column), 1, w_.b1.at(span.expert, column), w_.b1.dtype, n);
+        if (pre_ && pre_.data != pre.data)
+          k_.write(pre.floats(row, column), n, pre_.at(row, column), pre_.dtype);
       }
-      k_.activate(layer_.function, pre[0].floats(i), s_.gated ? pre[1].floats(i) : nullptr, scale_[row],
-                  scaled_.floats(row, tile.column), tile.columns);
+      k_.activate(layer_.function, pre.floats(row, gate), s_.gated ? pre.floats(row, up) : nullptr,
+                  scale_[row], scaled_.floats(row, gate), n);
     }
   }
 
-  // Y = (s A) W2' + s b2
-  void down(Index expert, const Tile& tile, float* scratch) {
-    const Matrix w2 = w_.w2.from(expert * s_.hidden + tile.column), y = result_.from(tile.row, tile.column);
-    k_.gemm({Form::nt, scaled_.from(tile.row), w2, y, tile.rows, tile.columns, s_.ffn}, scratch);
-    for (Index i = 0; w_.b2 && i < tile.rows; ++i) {
-      k_.add(y.floats(i), scale_[tile.row + i], w_.b2.at(expert, tile.column), w_.b2.dtype, tile.columns);
-    }
-  }
-
-  // Z = dO W2, and from it s A, dH and these columns' share of ds.
-  void back_through_activation(Index expert, const Tile& tile, float* scratch) {
-    const Index gate = tile.column, up = s_.ffn + tile.column, n = tile.columns;
-    const Matrix z = float_matrix(scratch + kGemmScratch, kTileColumns);
-    const Matrix w2 = w_.w2.from(expert * s_.hidden, tile.column);
-    k_.gemm({Form::nn, d_output_.from(tile.row), w2, z, tile.rows, n, s_.hidden}, scratch);
-    for (Index i = 0, row = tile.row; i < tile.rows; ++i, ++row) {
-      *d_scale_.floats(row, tile.column / kTileColumns) =
-          k_.activate_backward(layer_.function, k_.read(pre_.at(row, gate), pre_.dtype, n, scratch),
-                               s_.gated ? k_.read(pre_.at(row, up), pre_.dtype, n, scratch + n) : nullptr,
-                               scale_[row], z.floats(i), scaled_.floats(row, gate), d_pre_.floats(row, gate),
-                               s_.gated ? d_pre_.floats(row, up) : nullptr, n);
+  // From Z to s A, which takes its place, dH, and these columns' share of ds.
+  void activate_backward(const Tile& tile, float* scratch) {
+    const Index gate = tile.column, up = s_.ffn + gate, n = tile.columns;
+    for (Index i = 0, row = wave_.spans[tile.product].first + tile.row; i < tile.rows; ++i, ++row) {
+      float* z = scaled_.floats(row, gate);
+      *d_scale_.floats(row, gate / kTileColumns) = k_.activate_backward(
+          layer_.function, k_.read(pre_.at(row, gate), pre_.dtype, n, scratch),
+          s_.gated ? k_.read(pre_.at(row, up), pre_.dtype, n, scratch + n) : nullptr, scale_[row], z,
+          wide_.floats(row, gate), s_.gated ? wide_.floats(row, up) : nullptr, n);
     }
   }
 
@@ -124,7 +126,7 @@ class WavePass {
     const Index hidden = s_.hidden, width = s_.width();
     std::vector<Product> products;
     for (const auto [e, first, rows] : wave_.spans) {
-      const Matrix d_pre = d_pre_.from(first), d_output = d_output_.from(first);
+      const Matrix d_pre = wide_.from(first), d_output = d_output_.from(first);
       const Matrix ones = float_matrix(&one, 0), scale = float_matrix(&scale_[first], 1);
       products.push_back({Form::nn, d_pre, w_.w1.from(e * width), result_.from(first), rows, hidden, width});
       if (d.w1)
@@ -142,38 +144,32 @@ class WavePass {
     k_.add(total.floats(token_[row]), 1, result_.at(row), Dtype::float32, s_.hidden);
   }
 
-  void multiply(const std::vector<Product>& products) {
+  // Each `together` products in a row have one shape and share their tiles. finish(tile, scratch) follows a
+  // tile's products while they are still in the cache.
+  template <class Finish>
+  void multiply(const std::vector<Product>& products, Index together, const Finish& finish) {
     std::vector<Shape> shapes;
-    for (const Product& product : products) shapes.push_back({product.m, product.n, product.k});
-    run(shapes, [&](const Tile& tile, float* scratch) {
-      k_.gemm(products[tile.product].part(tile.row, tile.column, tile.rows, tile.columns), scratch);
-    });
-  }
-
-  // body(expert, tile, scratch) over a result of [the wave's rows, columns].
-  template <class Body>
-  void each_tile(Index columns, Index depth, const Body& body) {
-    std::vector<Shape> shapes;
-    for (const Span& span : wave_.spans) shapes.push_back({span.rows, columns, depth});
-    run(shapes, [&](Tile tile, float* scratch) {
-      const Span& span = wave_.spans[tile.product];
-      tile.row += span.first;
-      body(span.expert, tile, scratch);
-    });
-  }
-
-  template <class Body>
-  void run(const std::vector<Shape>& shapes, const Body& body) {
+    for (size_t i = 0; i < products.size(); i += together)
+      shapes.push_back({products[i].m, products[i].n, products[i].k});
     const std::vector<Tile> tiles = cut_into_tiles(shapes, threads_);
-    parallel_for(tiles.size(), threads_,
-                 [&](Index i, int worker) { body(tiles[i], scratch_ + worker * kThreadFloats); });
+    const auto part = [&](Index index, Index i) {
+      const Tile& tile = tiles[index];
+      return products[tile.product * together + i].part(tile.row, tile.column, tile.rows, tile.columns);
+    };
+    parallel_for(tiles.size(), threads_, [&](Index index, Index next, int worker) {
+      float* scratch = scratch_ + worker * kGemmScratch;
+      for (Index i = 0; i < together; ++i) {
+        k_.gemm(part(index, i), i + 1 < together ? part(index, i + 1) : part(next, 0), scratch);
+      }
+      finish(tiles[index], scratch);
+    });
   }
 
   // body(expert, row) for every row. One task takes all the rows of a token, in order.
   template <class Body>
   void each_row_by_token(const Body& body) {
     const Index share = ceil_div(s_.tokens, 8 * Index{threads_});
-    parallel_for(ceil_div(s_.tokens, share), threads_, [&](Index task, int) {
+    parallel_for(ceil_div(s_.tokens, share), threads_, [&](Index task, Index, int) {
       for (const Span& span : wave_.spans) {
         const Index *tokens = token_.data(), *end = tokens + span.first + span.rows;
         const Index* token = std::lower_bound(tokens + span.first, end, task * share);
@@ -195,7 +191,7 @@ class WavePass {
   Matrix input_, d_output_, pre_;
   Matrix result_;   // Y in forward, dH W1 in backward.
   Matrix scaled_;   // s A
-  Matrix d_pre_;    // dH
+  Matrix wide_;     // H in forward, dH in backward.
   Matrix d_scale_;  // ds, in one part for each column of tiles.
 };
 
@@ -206,7 +202,7 @@ std::vector<Wave> waves(const Layer& layer) {
 }  // namespace
 
 Index workspace_floats(const Sizes& sizes, int threads) {
-  return threads * kThreadFloats + wave_capacity(sizes) * floats_per_row(sizes);
+  return threads * kGemmScratch + wave_capacity(sizes) * floats_per_row(sizes);
 }
 
 void experts_forward(const Layer& layer, Matrix output, const Machine& machine) {

@@ -20,7 +20,11 @@ NOINLINE void pack(const Matrix source, Index depth, Index n, float* panels, flo
     float* target = panels + k * Width;
     Index column = 0;
     for (; column + Width <= n; column += Width, target += depth * Width) {
-      std::memcpy(target, row + column, Width * sizeof(float));
+      if constexpr (Width % kLanes == 0) {
+        for (int i = 0; i < Width; i += kLanes) store(target + i, load(row + column + i));
+      } else {
+        std::memcpy(target, row + column, Width * sizeof(float));
+      }
     }
     if (column < n) {
       for (int i = 0; i < Width; ++i) target[i] = column + i < n ? row[column + i] : 0;
@@ -56,18 +60,59 @@ NOINLINE void pack_transposed(const Matrix source, Index depth, Index n, float* 
   }
 }
 
-// Rows x kPanel elements of C. Element (row, k) of the strip is at a[row * RowStep + k * DepthStep].
-template <int Rows, int RowStep, int DepthStep>
-INLINE void multiply(const float* a, const float* b, Index depth, float* c, Index stride, bool accumulate) {
-  Floats sums[Rows][kPanelVectors] = {};
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k, a += DepthStep, b += kPanel) {
-#pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) sums[row][v] += a[row * RowStep] * load(b + v * kLanes);
+// Walks over a rectangle that will be needed soon, a cache line a step. Taken between multiplications, the
+// steps are free; in one burst they would stall as long as the loads that they are meant to speed up.
+class Fetcher {
+ public:
+  Fetcher(const Matrix& matrix, Index rows, Index columns)
+      : matrix_(matrix), rows_(rows), bytes_(columns * matrix.item_size()) {}
+
+  INLINE void step() {
+    if (next_ >= end_) {
+      if (row_ >= rows_) return;
+      next_ = matrix_.at(row_++);
+      end_ = next_ + bytes_;
     }
+    __builtin_prefetch(next_, 0, 2);
+    next_ += 64;
   }
+
+ private:
+  Matrix matrix_;
+  Index rows_, bytes_, row_ = 0;
+  const char *next_ = nullptr, *end_ = nullptr;
+};
+
+// What one call of multiply_strip works on.
+struct Strip {
+  const float* a;  // Element (row, k) is at a[row * RowStep + k * DepthStep].
+  const float* panels;
+  Matrix c;
+  Index rows, n, depth;
+  bool accumulate;
+};
+
+template <int Rows, int RowStep>
+INLINE void add_outer_product(Floats (&sums)[Rows][kPanelVectors], const float* a, const float* b) {
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelVectors; ++v) sums[row][v] += a[row * RowStep] * load(b + v * kLanes);
+  }
+}
+
+// Rows x kPanel elements of C.
+template <int Rows, int RowStep, int DepthStep>
+INLINE void multiply(const float* a, const float* b, Index depth, float* c, Index stride, bool accumulate,
+                     Fetcher& near, Fetcher& far) {
+  Floats sums[Rows][kPanelVectors] = {};
+  for (; depth >= 8; depth -= 8) {
+    near.step();
+    far.step();
+#pragma GCC unroll 8
+    for (int k = 0; k < 8; ++k, a += DepthStep, b += kPanel) add_outer_product<Rows, RowStep>(sums, a, b);
+  }
+  for (; depth > 0; --depth, a += DepthStep, b += kPanel) add_outer_product<Rows, RowStep>(sums, a, b);
 #pragma GCC unroll 16
   for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 4
@@ -78,55 +123,66 @@ INLINE void multiply(const float* a, const float* b, Index depth, float* c, Inde
   }
 }
 
-// One strip of C, `rows` x n, with rows <= Rows.
+// One strip of C, with strip.rows <= Rows.
 template <int Rows, int RowStep, int DepthStep>
-NOINLINE void multiply_strip(const float* a, const float* b, Index rows, Index n, Index depth, float* c,
-                             Index stride, bool accumulate) {
+NOINLINE void multiply_strip(const Strip& strip, Fetcher& near, Fetcher& far) {
   if constexpr (Rows > 1) {
-    if (rows < Rows)
-      return multiply_strip<Rows - 1, RowStep, DepthStep>(a, b, rows, n, depth, c, stride, accumulate);
+    if (strip.rows < Rows) return multiply_strip<Rows - 1, RowStep, DepthStep>(strip, near, far);
   }
-  for (Index column = 0; column < n; column += kPanel, b += kPanel * depth, c += kPanel) {
+  const Index n = strip.n, stride = strip.c.stride;
+  for (Index column = 0; column < n; column += kPanel) {
+    float* c = strip.c.floats(0, column);
     for (int row = 0; row < Rows; ++row) prefetch(reinterpret_cast<char*>(c + row * stride), 4 * kPanel + 60);
     const bool whole = column + kPanel <= n;
-    float edge[Rows][kPanel];
-    multiply<Rows, RowStep, DepthStep>(a, b, depth, whole ? c : edge[0], whole ? stride : kPanel,
-                                       whole && accumulate);
+    float edge[Rows * kPanel];
+    multiply<Rows, RowStep, DepthStep>(strip.a, strip.panels + column * strip.depth, strip.depth,
+                                       whole ? c : edge, whole ? stride : kPanel, whole && strip.accumulate,
+                                       near, far);
     if (whole) continue;
-    for (int row = 0; row < Rows; ++row) {
-      float* target = c + row * stride;
-      for (Index i = 0; i < n - column; ++i) target[i] = accumulate ? target[i] + edge[row][i] : edge[row][i];
+    for (int row = 0; row < Rows; ++row, c += stride) {
+      const float* sums = edge + row * kPanel;
+      for (Index i = 0; i < n - column; ++i) c[i] = strip.accumulate ? c[i] + sums[i] : sums[i];
     }
   }
 }
 
-void gemm(const Product& product, float* scratch) {
+// k is cut into about equal blocks of at most kDepth.
+inline Index block_depth(Index k) { return std::min(k, ceil_div(ceil_div(k, ceil_div(k, kDepth)), 16) * 16); }
+
+// For the block of B that starts at `first`. Weights come from main memory, and each is used by few rows.
+inline Fetcher fetch_b(const Product& p, Index first) {
+  const Index depth = std::min(block_depth(p.k), p.k - first);
+  return p.form == Form::nt ? Fetcher(p.b.from(0, first), p.n, depth) : Fetcher(p.b.from(first), depth, p.n);
+}
+
+void gemm(const Product& product, const Product& next, float* scratch) {
   const auto [form, a, b, c, m, n, k] = product;
   float* panels = scratch;
   float* strips = panels + kTileColumns * kDepth;
   float* spare = strips + kTileRows * kDepth;
-  const Index blocks = (k + kDepth - 1) / kDepth, step = ((k + blocks - 1) / blocks + 15) / 16 * 16;
-  for (Index first = 0; first < k; first += step) {
-    const Index depth = std::min(step, k - first);
+  for (Index first = 0; first < k; first += block_depth(k)) {
+    const Index depth = std::min(block_depth(k), k - first);
     if (form == Form::nt) {
       pack_transposed(b.from(0, first), depth, n, panels, spare);
     } else {
       pack<kPanel>(b.from(first), depth, n, panels, spare);
     }
     if (form == Form::tn) pack<kStrip>(a.from(first), depth, m, strips, spare);
+    Fetcher far = first + depth < k ? fetch_b(product, first + depth) : fetch_b(next, 0);
     for (Index row = 0; row < m; row += kStrip) {
-      const Index rows = std::min<Index>(kStrip, m - row);
+      const Index rows = std::min<Index>(kStrip, m - row),
+                  rows_after = std::min<Index>(kStrip, m - row - rows);
       if (form == Form::tn) {
-        multiply_strip<kStrip, 1, kStrip>(strips + row * depth, panels, rows, n, depth, c.floats(row),
-                                          c.stride, true);
-        continue;
+        Fetcher near(c.from(row + rows), rows_after, n);
+        multiply_strip<kStrip, 1, kStrip>({strips + row * depth, panels, c.from(row), rows, n, depth, true},
+                                          near, far);
+      } else {
+        constexpr int kRowStep = kDepth + 16;  // Not a power of two: the rows fall into different cache sets.
+        for (Index i = 0; i < rows; ++i) convert(a.at(row + i, first), a.dtype, depth, strips + i * kRowStep);
+        Fetcher near(a.from(row + rows, first), rows_after, depth);
+        multiply_strip<kStrip, kRowStep, 1>({strips, panels, c.from(row), rows, n, depth, first > 0}, near,
+                                            far);
       }
-      constexpr int kRowStep = kDepth + 16;  // Not a power of two: the rows fall into different cache sets.
-      for (Index i = 0; i < rows; ++i) {
-        convert(a.at(row + i, first), a.dtype, depth, strips + i * kRowStep);
-        if (row + kStrip + i < m) prefetch(a.at(row + kStrip + i, first), depth * a.item_size());
-      }
-      multiply_strip<kStrip, kRowStep, 1>(strips, panels, rows, n, depth, c.floats(row), c.stride, first > 0);
     }
   }
 }

@@ -12,6 +12,8 @@ namespace megatron {
 
 using Index = std::int64_t;
 
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
 // How numbers are stored; arithmetic is always fp32. Python passes both enums by position.
 enum class Dtype { float32, bfloat16, float16 };
 
@@ -68,14 +70,15 @@ struct Product {
 // The largest C that one `gemm` call takes, and how much of k it packs at once. The packed B then fits an
 // L2 cache. Each is a multiple of every instruction set's register tile.
 constexpr Index kTileRows = 384;
-constexpr Index kTileColumns = 128;
+constexpr Index kTileColumns = 256;
 constexpr Index kDepth = 256;
 constexpr Index kGemmScratch = (kTileRows + kTileColumns + 48) * kDepth;  // In floats.
 
 struct Kernels {
   const char* name;
   // Each element is summed in an order that depends on k alone, so tiling never changes a result.
-  void (*gemm)(const Product& product, float* scratch);
+  // `next` is the product that this thread will do afterwards; its B is prefetched.
+  void (*gemm)(const Product& product, const Product& next, float* scratch);
   // `n` elements as floats: where they lie if they are fp32, otherwise converted into `spare`.
   const float* (*read)(const char* source, Dtype dtype, Index n, float* spare);
   void (*write)(const float* source, Index n, char* target, Dtype dtype);
@@ -85,9 +88,9 @@ struct Kernels {
   // scaled = scale * function(gate) * up. `up` is null for an ungated activation.
   void (*activate)(Function function, const float* gate, const float* up, float scale, float* scaled,
                    Index n);
-  // As `activate`, and the gradients of gate and up given z, that of `scaled`. Returns that of `scale`.
-  float (*activate_backward)(Function function, const float* gate, const float* up, float scale,
-                             const float* z, float* scaled, float* d_gate, float* d_up, Index n);
+  // `z` holds the gradient of `scaled`, and is replaced by `scaled` itself. Returns the gradient of `scale`.
+  float (*activate_backward)(Function function, const float* gate, const float* up, float scale, float* z,
+                             float* d_gate, float* d_up, Index n);
   // Softmax in place; sums[0] is the peak, and sums[1] the sum of exp(x - peak). A row of -inf gives zeros.
   void (*softmax)(float* row, Index n, float* sums);
 };

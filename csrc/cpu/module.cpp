@@ -2,6 +2,7 @@
 // owns them, has checked their shapes and has made them contiguous. With only integers to pass, Python's own
 // C API is as short as pybind11, whose headers would double the build time.
 #include <Python.h>
+#include <sys/mman.h>
 
 #include <exception>
 
@@ -146,7 +147,7 @@ PyObject* backward(PyObject*, PyObject* args) {
 void softmax_rows(Matrix logits, Index rows, float* sums, const Machine& machine) {
   const Index columns = logits.stride, share = ceil_div(Index{1} << 17, columns);
   const bool in_place = logits.dtype == Dtype::float32;
-  parallel_for(ceil_div(rows, share), machine.threads, [&](Index task, int worker) {
+  parallel_for(ceil_div(rows, share), machine.threads, [&](Index task, Index, int worker) {
     for (Index row = task * share; row < std::min(rows, (task + 1) * share); ++row) {
       float* values = in_place ? logits.floats(row) : machine.workspace + worker * columns;
       machine.kernels->read(logits.at(row), logits.dtype, columns, values);
@@ -166,6 +167,18 @@ PyObject* softmax(PyObject*, PyObject* args) {
       [&] { softmax_rows(matrix(logits, columns, Dtype(dtype)), rows, pointer<float>(sums), machine); });
 }
 
+// Advice only, so a system without huge pages is no error.
+PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
+  Integer address, bytes;
+  if (!PyArg_ParseTuple(args, "LL", &address, &bytes)) return nullptr;
+#ifdef MADV_HUGEPAGE
+  constexpr Integer kPage = 2 << 20;
+  const Integer first = ceil_div(address, kPage) * kPage, end = (address + bytes) / kPage * kPage;
+  if (first < end) madvise(pointer<void>(first), end - first, MADV_HUGEPAGE);
+#endif
+  Py_RETURN_NONE;
+}
+
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"workspace_size", workspace_size, METH_VARARGS, nullptr},
@@ -173,6 +186,7 @@ PyMethodDef methods[] = {
     {"forward", forward, METH_VARARGS, nullptr},
     {"backward", backward, METH_VARARGS, nullptr},
     {"softmax", softmax, METH_VARARGS, nullptr},
+    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
     {},
 };
 

@@ -9,15 +9,22 @@
 
 namespace megatron {
 
-// Calls task(index, worker) for each index below `count`, with worker < threads. Whoever is free takes the
-// next task, so a result must not depend on the worker. Tasks must not throw.
+// Calls task(index, next, worker) for each index below `count`, with worker < threads. `next` is the index
+// that this worker will get afterwards or, where that is not known yet, `index` again. Whoever is free takes
+// a task, so a result must not depend on the worker. Tasks must not throw.
 template <class Task>
 void parallel_for(Index count, int threads, const Task& task) {
-  std::atomic<Index> next_task{0};
-  std::atomic<int> next_worker{0};
+  std::atomic<Index> unclaimed{0};
+  std::atomic<int> workers{0};
   const auto work = [&] {
-    const int worker = next_worker++;
-    for (Index index = next_task++; index < count; index = next_task++) task(index, worker);
+    const int worker = workers++;
+    for (Index index = unclaimed++; index < count;) {
+      // Near the end, a task claimed in advance would wait while other workers are idle.
+      const bool in_advance = unclaimed + 2 * threads < count;
+      const Index next = in_advance ? unclaimed++ : index;
+      task(index, next < count ? next : index, worker);
+      index = in_advance ? next : unclaimed++;
+    }
   };
   if (count <= 1 || threads <= 1) return work();
 #ifdef _OPENMP

@@ -74,15 +74,15 @@ void activate(Function function, const float* gate, const float* up, float scale
   });
 }
 
-float activate_backward(Function function, const float* gate, const float* up, float scale, const float* z,
-                        float* scaled, float* d_gate, float* d_up, Index n) {
+float activate_backward(Function function, const float* gate, const float* up, float scale, float* z,
+                        float* d_gate, float* d_up, Index n) {
   Floats d_scale{};
   each_vector(n, [&](Index i, auto count) {
     const Point point = evaluate(function, load(gate + i, count));
     const Floats factor = up ? load(up + i, count) : splat(1), incoming = load(z + i, count);
     const Floats active = point.value * factor, d_active = scale * incoming;
     d_scale += incoming * active;
-    store(scaled + i, scale * active, count);
+    store(z + i, scale * active, count);
     store(d_gate + i, d_active * factor * point.slope, count);
     if (up) store(d_up + i, d_active * point.value, count);
   });

@@ -41,6 +41,4 @@ struct Tile {
 // Tiles that cover the results, costliest first. They are as tall as leaves every thread several.
 std::vector<Tile> cut_into_tiles(const std::vector<Shape>& shapes, int threads);
 
-inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-
 }  // namespace megatron

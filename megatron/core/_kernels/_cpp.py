@@ -43,6 +43,14 @@ def instruction_set() -> str:
     return _native().instruction_sets()[0]
 
 
+def new_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
+    """`new_empty` for a large buffer on any device. A CPU touches fresh huge pages ten times as fast."""
+    matrix = like.new_empty(rows, columns)
+    if unsuitable(like.device, like.dtype) is None:
+        _native().prefer_huge_pages(matrix.data_ptr(), matrix.nbytes)
+    return matrix
+
+
 def softmax_(logits: Tensor) -> Tensor:
     """Replace each row of a contiguous matrix by its softmax; return its peak and sum, as [T, 2]."""
     sums = logits.new_empty(len(logits), 2, dtype=torch.float32)
@@ -68,7 +76,7 @@ class CppExperts:
         pair, ends = expert_ids.new_empty(expert_ids.numel()), expert_ids.new_empty(experts)
         _native().plan(expert_ids.data_ptr(), len(pair), experts, pair.data_ptr(), ends.data_ptr())
         rows = int(ends[-1])
-        saved = pair[:rows], ends, layer.tokens.new_empty(rows if for_backward else 0, width)
+        saved = pair[:rows], ends, new_matrix(layer.tokens, rows if for_backward else 0, width)
         output = torch.zeros_like(layer.tokens, dtype=torch.float32)
         _native().forward(*_describe(layer, saved), output.data_ptr())
         return output.to(layer.tokens.dtype), saved

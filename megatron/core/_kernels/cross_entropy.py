@@ -95,7 +95,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, group: Group) -> Tensor:
         with no_autocast(hidden):
-            buffer = hidden @ weight[:rows].to(hidden.dtype).T
+            buffer = _cpp.new_matrix(hidden, len(hidden), rows)
+            torch.mm(hidden, weight[:rows].to(hidden.dtype).T, out=buffer)
             loss, _ = _loss_and_gradient_(buffer, labels, group)
         ctx.weight = weight  # A saved tensor can come back as a copy that lacks `main_grad`.
         ctx.save_for_backward(hidden, weight, buffer)
