@@ -1,6 +1,10 @@
-"""Every collective the library makes. A group of None, or of one rank, makes none."""
+"""Every collective the library makes. A group of None, or of one rank, makes none.
 
-from collections.abc import Iterator, Sequence
+`start_x` launches a collective and returns at once; `x` also waits for it. Gathers, scatters and
+all-to-alls work on dim 0. The differentiable forms are in `_transfers`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -32,6 +36,11 @@ def rank(group: Group) -> int:
     return 0 if group is None else group.rank()
 
 
+def members(group: Group) -> list[int]:
+    """The group's ranks in the world."""
+    return [rank(world())] if group is None else dist.get_process_group_ranks(group)
+
+
 def device(group: Group) -> torch.device:
     """Where a tensor has to live to take part in the group's collectives."""
     if group is not None and "nccl" in dist.get_backend(group):
@@ -47,35 +56,90 @@ def new_groups(partition: Sequence[Sequence[int]], timeout: timedelta) -> Group:
     return group
 
 
+class Pending:
+    """A collective in flight. Leave its input unchanged and its result unread until `wait`."""
+
+    def __init__(
+        self, result: Callable[[], Any], name: str = "", group: Group = None, works: Sequence[Any] = ()
+    ) -> None:
+        self._result, self._name, self._group, self._works = result, name, group, list(works)
+
+    def wait(self) -> Any:
+        """The result. The wait is bounded by the group's timeout."""
+        works, self._works = self._works, []
+        with _collective(self._name, self._group):
+            for work in works:
+                work.wait()
+        return self._result()
+
+
+def start_all_reduce(tensor: Tensor, group: Group, op: str = "sum") -> Pending:
+    """In place."""
+    _require_contiguous(tensor)
+    return _start("all-reduce", group, lambda: tensor, dist.all_reduce, tensor, _OPS[op])
+
+
+def start_all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
+    """`tensor` may be this rank's slice of `out`."""
+    if size(group) == 1:
+        return Pending(lambda: tensor)
+    gathered = tensor.new_empty(size(group) * len(tensor), *tensor.shape[1:]) if out is None else out
+    return _start("all-gather", group, lambda: gathered, _all_gather, gathered, tensor.contiguous())
+
+
+def start_reduce_scatter(tensor: Tensor, group: Group, in_place: bool = False) -> Pending:
+    """`in_place` leaves the result in this rank's slice of `tensor`, and the other slices undefined."""
+    if size(group) == 1:
+        return Pending(lambda: tensor)
+    parts = tensor.contiguous().unflatten(0, (size(group), -1))
+    whole, own = parts.flatten(0, 1), parts[rank(group)]
+    if not tensor.is_cpu:
+        total = own if in_place else torch.empty_like(own)
+        return _start("reduce-scatter", group, lambda: total, _reduce_scatter, total, whole)
+    # gloo's own reduce-scatter is slower than either of these.
+    if in_place:
+        return _start("reduce-scatter", group, lambda: own, dist.all_reduce, whole)
+    received = torch.empty_like(parts)
+    return _start("reduce-scatter", group, lambda: received.sum(0), dist.all_to_all_single, received, parts)
+
+
+def start_all_to_all(tensor: Tensor, send_rows: list[int], receive_rows: list[int], group: Group) -> Pending:
+    """Send `send_rows[r]` consecutive rows to rank r."""
+    if size(group) == 1:
+        return Pending(lambda: tensor)
+    received = tensor.new_empty(sum(receive_rows), *tensor.shape[1:])
+    arguments = received, tensor.contiguous(), receive_rows, send_rows
+    return _start("all-to-all", group, lambda: received, dist.all_to_all_single, *arguments)
+
+
+def start_point_to_point(sends: dict[int, Tensor], receives: dict[int, Tensor], group: Group) -> Pending:
+    """One batch of transfers, each keyed by the peer's rank in `group`. The result is `receives`."""
+    peers = members(group)
+    operations = [dist.P2POp(dist.isend, t.contiguous(), peers[peer], group) for peer, t in sends.items()]
+    operations += [dist.P2POp(dist.irecv, t, peers[peer], group) for peer, t in receives.items()]
+    with _collective("send or receive", group):
+        return Pending(lambda: receives, "send or receive", group, dist.batch_isend_irecv(operations))
+
+
 def barrier(group: Group) -> None:
     if size(group) > 1:
         with _collective("barrier", group):
             dist.barrier(group)
 
 
+def broadcast(tensor: Tensor, group: Group) -> None:
+    """Overwrite `tensor` with that of the group's first rank."""
+    _require_contiguous(tensor)
+    _start("broadcast", group, lambda: None, dist.broadcast, tensor, members(group)[0]).wait()
+
+
 def all_reduce(tensor: Tensor, group: Group, op: str = "sum") -> Tensor:
     """Reduce `tensor` in place and return it."""
-    if not tensor.is_contiguous():
-        raise ValueError("all_reduce needs a contiguous tensor: gloo reduces the wrong elements of a view")
-    if size(group) > 1:
-        with _collective("all-reduce", group):
-            dist.all_reduce(tensor, _OPS[op], group)
-    return tensor
+    return start_all_reduce(tensor, group, op).wait()
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
-    """Every rank's `tensor`, joined on dim 0. The gradient is reduce-scattered."""
-    return tensor if size(group) == 1 else _AllGather.apply(tensor, group)
-
-
-def reduce_scatter(tensor: Tensor, group: Group) -> Tensor:
-    """This rank's slice on dim 0 of the sum over ranks. The gradient is all-gathered."""
-    return tensor if size(group) == 1 else _ReduceScatter.apply(tensor, group)
-
-
-def all_to_all(tensor: Tensor, send_rows: list[int], receive_rows: list[int], group: Group) -> Tensor:
-    """Send `send_rows[r]` consecutive rows to rank r. The gradient travels back the same way."""
-    return tensor if size(group) == 1 else _AllToAll.apply(tensor, send_rows, receive_rows, group)
+    return start_all_gather(tensor, group).wait()
 
 
 def all_gather_objects(value: Any, group: Group) -> list[Any]:
@@ -87,6 +151,20 @@ def all_gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
+def _start(
+    name: str, group: Group, result: Callable[[], Any], collective: Callable[..., Any], *arguments: Any
+) -> Pending:
+    if size(group) == 1:
+        return Pending(result)
+    with _collective(name, group):
+        return Pending(result, name, group, [collective(*arguments, group=group, async_op=True)])
+
+
+def _require_contiguous(tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError("an in-place collective needs a contiguous tensor: gloo misreads a strided view")
+
+
 @contextmanager
 def _collective(name: str, group: Group) -> Iterator[None]:
     try:
@@ -94,55 +172,7 @@ def _collective(name: str, group: Group) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        assert group is not None
         raise RunError(
-            f"{name} among ranks {dist.get_process_group_ranks(group)} failed. If another rank "
-            f"reported an error, that is the cause. ({error})"
+            f"{name} among ranks {members(group)} failed. If another rank reported an error, "
+            f"that is the cause. ({error})"
         ) from error
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        gathered = tensor.new_empty(size(group) * len(tensor), *tensor.shape[1:])
-        with _collective("all-gather", group):
-            _all_gather(gathered, tensor.contiguous(), group)
-        return gathered
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return reduce_scatter(grad, ctx.group), None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        ranks = size(group)
-        rows = len(tensor) // ranks
-        if tensor.is_cpu:  # gloo's own reduce-scatter takes twice as long as this.
-            parts = all_to_all(tensor, [rows] * ranks, [rows] * ranks, group)
-            return parts.unflatten(0, (ranks, rows)).sum(0)
-        total = tensor.new_empty(rows, *tensor.shape[1:])
-        with _collective("reduce-scatter", group):
-            _reduce_scatter(total, tensor.contiguous(), group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_gather(grad, ctx.group), None
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:
-        ctx.way_back = receive, send, group
-        received = tensor.new_empty(sum(receive), *tensor.shape[1:])
-        with _collective("all-to-all", group):
-            dist.all_to_all_single(received, tensor.contiguous(), receive, send, group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_to_all(grad, *ctx.way_back), None, None, None

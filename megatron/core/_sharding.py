@@ -32,6 +32,10 @@ class Piece:
     offset: tuple[int, ...]
     local: tuple[slice, ...]
 
+    @property
+    def in_whole(self) -> tuple[slice, ...]:
+        return tuple(slice(o, o + s.stop - s.start) for o, s in zip(self.offset, self.local, strict=True))
+
 
 @dataclass(frozen=True)
 class Sharding:
@@ -42,6 +46,10 @@ class Sharding:
     """Rows added to dim 0 before it is split. They belong to no piece: zero, never stored."""
     is_expert: bool = False
     """Copies live on the `expt_dp` group rather than on `dp_cp`."""
+    partial_over: tuple[str, ...] = ()
+    """Groups, beside the data-parallel one, over which the gradient is only a partial sum."""
+    copy_of: str | None = None
+    """The key of the tensor on another pipeline stage that this one is tied to."""
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -52,6 +60,19 @@ class Sharding:
         """The boxes of the whole tensor that this rank holds."""
         for runs in itertools.product(*(self._runs(dim) for dim in range(len(self.shape)))):
             yield Piece(tuple(start for start, _ in runs), tuple(local for _, local in runs))
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        """Whether `tensor` has the whole shape. A padded vocabulary may come with any padding."""
+        if self.padding_rows and tensor.ndim == len(self.shape):
+            return tensor[: self.shape[0]].shape == self.shape
+        return tensor.shape == self.shape
+
+    def local_part(self, whole: Tensor) -> Tensor:
+        """What this rank holds of `whole`."""
+        local = whole.new_zeros(self.local_shape)
+        for piece in self.pieces():
+            local[piece.local] = whole[piece.in_whole]
+        return local
 
     def _padded(self, dim: int) -> int:
         return self.shape[dim] + (self.padding_rows if dim == 0 else 0)
@@ -65,13 +86,32 @@ class Sharding:
                 yield start, slice(segment * run, segment * run + length)
 
 
-def named_shardings(root: nn.Module) -> Iterator[tuple[str, Tensor, Sharding]]:
-    """Each parameter and persistent buffer under `root`, by state-dict name.
+@dataclass(frozen=True)
+class Placed:
+    """One of a model's tensors, with its place in the whole model."""
 
-    A module lists its split tensors in a `_shardings` table; the rest are whole on every rank.
+    name: str
+    """In this rank's state dict."""
+    key: str
+    """The same in every layout: layers are numbered across the pipeline."""
+    tensor: Tensor
+    sharding: Sharding
+
+
+def placed_tensors(root: nn.Module) -> Iterator[Placed]:
+    """Each parameter and persistent buffer under `root`, once.
+
+    A module lists its split tensors in a `_shardings` table; the rest are whole on every rank. Its
+    `_key`, if it has one, replaces its own name in keys.
     """
+    seen = set()
     for name, tensor in root.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            owner, _, attribute = name.rpartition(".")
-            table = getattr(root.get_submodule(owner), "_shardings", {})
-            yield name, tensor, table.get(attribute) or Sharding(tuple(tensor.shape))
+        if isinstance(tensor, Tensor) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            *path, attribute = name.split(".")
+            owner, key = root, []
+            for part in path:
+                owner = getattr(owner, part)
+                key.append(vars(owner).get("_key", part))
+            sharding = vars(owner).get("_shardings", {}).get(attribute) or Sharding(tuple(tensor.shape))
+            yield Placed(name, sharding.copy_of or ".".join([*key, attribute]), tensor, sharding)

@@ -11,6 +11,7 @@ from megatron.core import _comm
 from megatron.core._comm import Group
 from megatron.core._errors import UserError
 from megatron.core._layout import Layout
+from megatron.core._sharding import Sharding
 
 __all__ = ["ProcessGroupCollection"]
 
@@ -29,6 +30,7 @@ _AXES = {
     "tp_ep": ("etp", "ep"),
     "tp_ep_pp": ("etp", "ep", "pp"),
 }
+_LANES = {"dp_cp": "gradients", "expt_dp": "gradients", "tp_ep": "tokens", "pp": "stages"}
 
 
 @dataclass
@@ -73,11 +75,35 @@ class ProcessGroupCollection:
             )
         return cls(**vars(cls._default)) if cls._default else cls()
 
+    def _replica(self, sharding: Sharding, count_data_parallel: bool = True) -> int:
+        """0 on exactly one of the ranks that hold the same part of a tensor."""
+        tensor_axis = "expt_tp" if sharding.is_expert else "tp"
+        is_split = any(split.axis == tensor_axis for split in sharding.splits)
+        tensor_rank = 0 if is_split else _comm.rank(getattr(self, tensor_axis))
+        data_rank = _comm.rank(self._data_parallel(sharding)) if count_data_parallel else 0
+        return tensor_rank + data_rank + (sharding.copy_of is not None)
+
+    def _data_parallel(self, sharding: Sharding) -> Group:
+        """The ranks that hold the same part of a tensor and see other tokens."""
+        return self.expt_dp if sharding.is_expert else self.dp_cp
+
+    def __deepcopy__(self, _: object) -> "ProcessGroupCollection":
+        """A copied model runs on the same groups."""
+        return self
+
     @classmethod
     def _from_layout(cls, layout: Layout, timeout: timedelta) -> "ProcessGroupCollection":
-        """Create the groups. Every rank must call this alike. Equal partitions share one communicator."""
+        """Create the groups. Every rank must call this alike.
+
+        Equal partitions share one communicator, which runs its collectives one after another. So those
+        whose traffic should overlap with the model's own get theirs to themselves.
+        """
         partitions = {name: layout.ranks(*axes) for name, axes in _AXES.items()}
         partitions["embd"] = [sorted({stages[0], stages[-1]}) for stages in partitions["pp"]]
         partitions["pos_embd"] = [stages[:1] for stages in partitions["pp"]]
-        create = cache(lambda partition: _comm.new_groups(partition, timeout))
-        return cls(**{name: create(tuple(map(tuple, ranks))) for name, ranks in partitions.items()})
+        create = cache(lambda partition, lane: _comm.new_groups(partition, timeout))
+        groups = {}
+        for name, ranks in partitions.items():
+            lane = _LANES.get(name) if len(ranks[0]) > 1 else None
+            groups[name] = create(tuple(map(tuple, ranks)), lane)
+        return cls(**groups)

@@ -26,10 +26,10 @@ _BAD_LINES_SHOWN = 5
 class CorpusConfig(Config):
     """Corpus."""
 
-    input: list[str] | None = option(  # noqa: RUF009
+    input: list[str] | None = option(
         None, "Files or patterns, read in order: one JSON object a line, in UTF-8. May be .gz.", required=True
     )
-    json_keys: list[str] | None = option(  # noqa: RUF009
+    json_keys: list[str] | None = option(
         None, "The fields that hold the text. Default: text.", derive=lambda _: ["text"]
     )
     skip_bad_lines: bool = option(False, "Count the lines that cannot be used, instead of stopping at one.")

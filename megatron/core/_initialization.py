@@ -1,0 +1,105 @@
+"""Parameters whose starting values are the same in every layout."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from megatron.core import _device, _rng
+from megatron.core._sharding import Sharding
+
+InitMethod = Callable[[Tensor], Any]
+_BLOCK_ELEMENTS = {"cpu": 2**16, "cuda": 2**24}
+
+
+@dataclass(frozen=True)
+class Normal:
+    """An init method that each rank can evaluate for its own part of a tensor alone."""
+
+    std: float
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return nn.init.normal_(tensor, std=self.std)
+
+
+class _Settings(Protocol):
+    params_dtype: torch.dtype
+    use_cpu_initialization: bool
+    perform_initialization: bool
+
+
+def add_parameter(
+    module: nn.Module,
+    name: str,
+    sharding: Sharding,
+    init: InitMethod | float,
+    config: _Settings,
+    label: str = "",
+) -> nn.Parameter:
+    """Create this rank's part of a parameter, and record its sharding in the module's table.
+
+    A number as `init` is a constant. `label` names the weight for its random key.
+    """
+    device = _device.for_new_weights(config.use_cpu_initialization)
+    constant = 0.0 if callable(init) else init
+    weight = torch.full(sharding.local_shape, constant, dtype=config.params_dtype, device=device)
+    if callable(init):
+        key = _rng.new_key(label or name)
+        if config.perform_initialization and not weight.is_meta:
+            _fill(weight, sharding, init, key)
+    parameter = nn.Parameter(weight)
+    vars(module).setdefault("_shardings", {})[name] = sharding
+    vars(parameter).update(_megatron_attributes(sharding))
+    return parameter
+
+
+def _megatron_attributes(sharding: Sharding) -> dict[str, Any]:
+    """What other trainers read off a Megatron parameter."""
+    split = next((split for split in sharding.splits if split.axis in ("tp", "expt_tp")), None)
+    return {
+        "tensor_model_parallel": split is not None,
+        "partition_dim": split.dim if split else -1,
+        "partition_stride": split.segments if split else 1,
+        "sequence_parallel": "tp" in sharding.partial_over,
+        "allreduce": not sharding.is_expert,
+        "shared": sharding.copy_of is not None,
+    }
+
+
+def _fill(weight: Tensor, sharding: Sharding, init: InitMethod, key: int) -> None:
+    for piece in sharding.pieces():
+        part = weight[piece.local]
+        if isinstance(init, Normal):
+            for block, offset in _blocks(part, piece.offset):
+                values = _rng.normal(key, *_rng.grid(offset, block.shape, block.device)).mul_(init.std)
+                block.copy_(values.float())  # So that a float64 model starts from the same weights.
+        elif sharding.is_expert:
+            for expert, matrix in enumerate(part, piece.offset[0]):
+                matrix.copy_(
+                    _whole(sharding.shape[1:], init, _rng.derive_key(key, expert))[piece.in_whole[1:]]
+                )
+        else:
+            part.copy_(_whole(sharding.shape, init, key)[piece.in_whole])
+
+
+def _blocks(part: Tensor, offset: tuple[int, ...]) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
+    """Views of `part` small enough for the hash's temporaries to stay in cache."""
+    if part.numel() <= _BLOCK_ELEMENTS.get(part.device.type, math.inf):
+        yield part, offset
+        return
+    dim = next(dim for dim, length in enumerate(part.shape) if length > 1)
+    first, second = part.chunk(2, dim)
+    yield from _blocks(first, offset)
+    yield from _blocks(second, (*offset[:dim], offset[dim] + first.shape[dim], *offset[dim + 1 :]))
+
+
+def _whole(shape: tuple[int, ...], init: InitMethod, key: int) -> Tensor:
+    """A user's init method can only be run on the whole matrix."""
+    whole = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    with _rng.borrowed_generator(whole.device) as generator:
+        generator.manual_seed(key)
+        init(whole)
+    return whole

@@ -1,0 +1,50 @@
+"""A linear layer whose input may be shared by a tensor-parallel group."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.core import _comm
+from megatron.core._kernels._autograd import add_product, autocast_input, for_autograd, gradient_buffer
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group = None, gather_input: bool = False
+) -> Tensor:
+    """x @ weight' + bias, where each rank of `group` has other rows of `weight`.
+
+    The ranks hold the same `x` or, with `gather_input`, slices of its dim 0; only the slice is saved. The
+    input gradient is reduced over `group` while the weight gradient is computed, into `main_grad` if any.
+    """
+    return _Linear.apply(autocast_input(x), weight, bias, group, gather_input)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group, gather_input: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.weight, ctx.group, ctx.gather_input = weight, group, gather_input
+        output = F.linear(_comm.start_all_gather(x, group if gather_input else None).wait(), weight, bias)
+        return output.detach()  # Not a view in autograd's eyes, so callers may modify it in place.
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        whole_x = _comm.start_all_gather(x, ctx.group if ctx.gather_input and needs_weight else None)
+        rows = grad.reshape(-1, grad.shape[-1])
+        d_x = d_weight = None
+        if needs_x:
+            reduce = _comm.start_reduce_scatter if ctx.gather_input else _comm.start_all_reduce
+            d_x = reduce((rows @ weight.to(rows.dtype)).view(*grad.shape[:-1], x.shape[-1]), ctx.group)
+        if needs_weight:
+            d_weight = gradient_buffer(ctx.weight)
+            add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
+        d_bias = rows.sum(0) if needs_bias else None
+        return d_x and d_x.wait(), for_autograd(ctx.weight, d_weight), d_bias, None, None

@@ -1,0 +1,117 @@
+"""Keyed randomness: every value is a hash of a key and of global coordinates.
+
+Nothing depends on the rank, on call order or on torch's generators, so all layouts draw the same
+weights and masks, and there is no state to save. Changing the hash changes every run's results.
+"""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+DEFAULT_SEED = 1234
+
+
+@dataclass
+class _Scope:
+    seed: int
+    name: str = ""
+    issued: Counter[str] = field(default_factory=Counter)
+
+
+_root = _Scope(DEFAULT_SEED)
+_scope: ContextVar[_Scope] = ContextVar("scope", default=_root)
+
+
+def set_seed(seed: int) -> None:
+    """Seed the modules built from now on."""
+    _root.seed = seed
+    _root.issued.clear()
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Keys issued inside depend on `name` and the seed, not on what else this rank has built."""
+    token = _scope.set(_Scope(_root.seed, name))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def new_key(label: str) -> int:
+    """A key for one weight or one dropout site. Each request in a scope gets a different one."""
+    current = _scope.get()
+    current.issued[label] += 1
+    return derive_key(current.seed, current.name, label, current.issued[label])
+
+
+def derive_key(*parts: int | str) -> int:
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def grid(origin: Sequence[int], shape: Sequence[int], device: torch.device) -> list[Tensor]:
+    """The coordinates of a box of `shape` that starts at `origin`: one broadcastable tensor per dimension."""
+    return [
+        torch.arange(start, start + length, device=device).view(-1, *[1] * (len(shape) - dim - 1))
+        for dim, (start, length) in enumerate(zip(origin, shape, strict=True))
+    ]
+
+
+def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:
+    """64 random bits, as int64, at each point of the broadcast `coordinates`.
+
+    Coordinate c selects output c of the SplitMix64 stream seeded by the key and the earlier coordinates.
+    """
+    for coordinate in coordinates:
+        key = _mix((coordinate + 1) * _signed(0x9E3779B97F4A7C15) + key)
+    assert isinstance(key, Tensor)
+    return key
+
+
+def bernoulli(probability: float, key: int, *coordinates: Tensor) -> Tensor:
+    return bits(key, *coordinates) < min(int(probability * 2**64) - 2**63, 2**63 - 1)
+
+
+def symmetric(key: int, *coordinates: Tensor) -> Tensor:
+    """Uniform float64 values in the open interval (-1, 1)."""
+    return (bits(key, *coordinates) >> 11).double().add_(0.5).mul_(2.0**-52)
+
+
+def normal(key: int, *coordinates: Tensor) -> Tensor:
+    """Standard normal float64 values."""
+    return symmetric(key, *coordinates).erfinv_().mul_(math.sqrt(2))
+
+
+@contextmanager
+def borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """Torch's generator, for code that can draw from no other. Its state is put back afterwards."""
+    is_cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index or 0] if is_cuda else torch.default_generator
+    state = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(state)
+
+
+def _signed(value: int) -> int:
+    return value - 2**64
+
+
+def _mix(state: Tensor) -> Tensor:
+    _xor_shift(state, 30).mul_(_signed(0xBF58476D1CE4E5B9))
+    _xor_shift(state, 27).mul_(_signed(0x94D049BB133111EB))
+    return _xor_shift(state, 31)
+
+
+def _xor_shift(state: Tensor, shift: int) -> Tensor:
+    # The mask turns int64's arithmetic shift into a logical one.
+    return state.bitwise_xor_((state >> shift).bitwise_and_(2 ** (64 - shift) - 1))

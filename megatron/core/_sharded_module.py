@@ -1,0 +1,42 @@
+"""Base classes of modules whose weights may be split over ranks, and of their wrappers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class ShardedModule(nn.Module):
+    """`load_state_dict` takes this rank's part of a weight, or the whole weight with any vocabulary padding.
+
+    It skips Megatron's `_extra_state` entries, which hold no weights.
+    """
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if type(self).set_extra_state is nn.Module.set_extra_state:
+            state_dict.pop(prefix + "_extra_state", None)
+        for name, sharding in vars(self).get("_shardings", {}).items():
+            given = state_dict.get(prefix + name)
+            if isinstance(given, Tensor) and given.shape != sharding.local_shape and sharding.is_whole(given):
+                state_dict[prefix + name] = sharding.local_part(given)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class Wrapper(nn.Module):
+    """Stands in for `module`: same calls, and the same names in state dicts."""
+
+    module: Any
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.module(*inputs, **kwargs)
+
+    def set_input_tensor(self, input_tensor: Any) -> None:
+        self.module.set_input_tensor(input_tensor)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.sharded_state_dict(*args, **kwargs)

@@ -1,0 +1,161 @@
+"""A model chunk whose gradients accumulate in flat buckets and are averaged over data-parallel ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from megatron.core import _comm, parallel_state
+from megatron.core._errors import UserError
+from megatron.core._sharded_module import Wrapper
+from megatron.core._sharding import placed_tensors
+from megatron.core.distributed._buckets import Bucket, group_into_buckets
+from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
+from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.utils import unwrap_model
+
+__all__ = ["DistributedDataParallel"]
+
+
+class DistributedDataParallel(Wrapper):
+    """Gradients go to each parameter's `main_grad`. Move and cast the model before wrapping it.
+
+    Dense gradients are summed over `dp_cp` and expert gradients over `expt_dp`. Both are then divided by
+    the size of `dp_cp`, since an expert has already seen the tokens of its whole expert-parallel group.
+    """
+
+    def __init__(
+        self,
+        config: ModelParallelConfig,
+        ddp_config: DistributedDataParallelConfig,
+        module: nn.Module,
+        disable_bucketing: bool = False,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        super().__init__()
+        if pg_collection is None and _comm.size(_comm.world()) > 1 and not parallel_state.is_initialized():
+            raise UserError("DistributedDataParallel needs its groups; call initialize_model_parallel first.")
+        self.config, self.ddp_config, self.module = config, ddp_config, module
+        self.pg_collection = groups = pg_collection or parallel_state._default_groups()
+        parameters = [
+            placed for placed in placed_tensors(unwrap_model(module)) if placed.tensor.requires_grad
+        ]
+        smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
+        size = ddp_config.bucket_size or max(smallest, 1_000_000 * _comm.size(groups.dp_cp))
+        self._buckets = []
+        for members in group_into_buckets(parameters, size):
+            dtype = members[0].tensor.dtype
+            grad_dtype = (
+                torch.promote_types(dtype, torch.float32) if ddp_config.grad_reduce_in_fp32 else dtype
+            )
+            group = groups._data_parallel(members[0].sharding)
+            self._buckets.append(Bucket(members, grad_dtype, group, ddp_config.use_distributed_optimizer))
+        self._syncing = True
+        self._accumulators = []  # Autograd holds them only weakly.
+        for bucket in self._buckets:
+            for member in bucket.members:
+                self._accumulators.append(get_gradient_edge(member.tensor).node)
+                self._accumulators[-1].register_hook(partial(self._on_gradient, member.tensor, bucket))
+        if ddp_config.overlap_param_gather:
+            self._wait_for_weights_on_use()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside only accumulate. With overlap, all but a step's last belong here."""
+        earlier, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = earlier
+
+    def zero_grad_buffer(self) -> None:
+        for bucket in self._buckets:
+            if bucket.is_reducing:
+                bucket.finish_reduction(1)
+            bucket.awaited = len(bucket.members)
+            bucket.grads.zero_()
+
+    def start_grad_sync(self, *unused: Any) -> None:
+        for bucket in self._buckets:
+            bucket.start_reduction()
+
+    def finish_grad_sync(self) -> None:
+        self.start_grad_sync()
+        for bucket in self._buckets:
+            bucket.finish_reduction(
+                1 if self.config.calculate_per_token_loss else 1 / _comm.size(self.pg_collection.dp_cp)
+            )
+
+    def scale_gradients(self, scaling_factor: Tensor | float) -> None:
+        for bucket in self._buckets:
+            bucket.grads *= scaling_factor
+
+    def start_param_sync(self, *unused: Any, force_sync: bool = False) -> None:
+        """All-gather the weights that the distributed optimizer has updated, first layers first."""
+        for bucket in reversed(self._buckets):
+            bucket.start_gather()
+        if force_sync or not self.ddp_config.overlap_param_gather:
+            self.finish_param_sync()
+
+    def finish_param_sync(self) -> None:
+        """With overlap, call this before reading a weight other than through forward or `state_dict`."""
+        _finish_gathers(self._buckets)
+
+    def broadcast_params(self) -> None:
+        """Give every data-parallel rank the weights of the first."""
+        self.finish_param_sync()
+        for placed in placed_tensors(unwrap_model(self.module)):
+            _comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
+
+    def _on_gradient(self, parameter: Any, bucket: Bucket, *_: Any) -> None:
+        """Runs once per backward pass, also when a kernel wrote `main_grad` and gave autograd nothing."""
+        if bucket.is_reducing:
+            raise UserError(
+                "A gradient arrived after its reduction began; run all but the last backward under no_sync()."
+            )
+        if parameter.grad is not None:
+            parameter.main_grad += parameter.grad
+            parameter.grad = None
+        if self._syncing and self.ddp_config.overlap_grad_reduce:
+            bucket.awaited -= 1
+            for ready in takewhile(
+                lambda bucket: bucket.awaited == 0, self._buckets
+            ):  # One order on all ranks.
+                ready.start_reduction()
+
+    def _wait_for_weights_on_use(self) -> None:
+        bucket_of = {member.tensor: bucket for bucket in self._buckets for member in bucket.members}
+        for unit, parameters in _units(unwrap_model(self.module)):
+            needed = list(dict.fromkeys(bucket_of[p] for p in parameters if p in bucket_of))
+            unit.register_forward_pre_hook(partial(_finish_gathers, needed))
+            unit.register_state_dict_pre_hook(partial(_finish_gathers, needed))
+            unit.register_load_state_dict_pre_hook(partial(_finish_gathers, needed))
+
+
+def _finish_gathers(buckets: list[Bucket], *_: Any) -> None:
+    for bucket in buckets:
+        bucket.finish_gather()
+
+
+def _units(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
+    """Modules, each with the weights that it may read.
+
+    Any module might read its children's weights without calling them. Only our own stacks of layers are
+    known not to, except for an embedding that the output layer shares.
+    """
+    is_ours = type(module).forward.__module__.startswith("megatron.core.")
+    if isinstance(module, nn.ModuleList) or (
+        is_ours and any(isinstance(m, nn.ModuleList) for m in module.modules())
+    ):
+        embedding = getattr(module, "embedding", None)
+        yield module, [*module.parameters(recurse=False), *(embedding.parameters() if embedding else ())]
+        for child in module.children():
+            yield from _units(child)
+    else:
+        yield module, list(module.parameters())

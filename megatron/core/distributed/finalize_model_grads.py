@@ -1,0 +1,60 @@
+"""Everything between a step's last backward pass and the optimizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.core import _comm
+from megatron.core._timing import timed
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+__all__ = ["finalize_model_grads"]
+
+_PARTIAL_SUMS = {
+    "tp": "layernorm-grads-all-reduce",
+    "expt_tp": "layernorm-grads-all-reduce",
+    "embd": "embedding-grads-all-reduce",
+}
+
+
+def finalize_model_grads(
+    model: Sequence[Any],
+    num_tokens: Tensor | None = None,
+    pg_collection: ProcessGroupCollection | None = None,
+) -> None:
+    """Complete the gradients of `DistributedDataParallel` chunks, and let the routers end their step.
+
+    With `num_tokens`, this rank's count of them, gradients are divided by the count of all ranks.
+    """
+    groups, timers = pg_collection or model[0].pg_collection, model[0].config.timers
+    with timed(timers, "all-grads-sync", 1):
+        for chunk in model:
+            chunk.start_grad_sync()
+        for chunk in model:
+            chunk.finish_grad_sync()
+    members = [member for chunk in model for bucket in chunk._buckets for member in bucket.members]
+    for axis, timer in _PARTIAL_SUMS.items():
+        with timed(timers, timer, 1):
+            _sum(
+                [m.tensor.main_grad for m in members if axis in m.sharding.partial_over],
+                getattr(groups, axis),
+            )
+    for module in (module for chunk in model for module in chunk.modules()):
+        if hasattr(module, "end_step"):
+            module.end_step()
+    if num_tokens is not None:
+        total = _comm.all_reduce(_comm.all_reduce(num_tokens.clone(), groups.pp, "max"), groups.dp_cp)
+        for chunk in model:
+            chunk.scale_gradients(1 / total.clamp(min=1).double())
+
+
+def _sum(grads: list[Tensor], group: _comm.Group) -> None:
+    """All-reduce `grads` in one collective."""
+    if len(grads) == 1:
+        _comm.all_reduce(grads[0], group)
+    elif grads and _comm.size(group) > 1:
+        flat = _comm.all_reduce(torch.cat([grad.flatten() for grad in grads]), group)
+        for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(total.view(grad.shape))

@@ -1,0 +1,100 @@
+"""How a model is split over ranks, and the hooks that a training step calls."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron.core._options import Config, option
+from megatron.core._pipeline_stages import layout_stages
+
+__all__ = ["ModelParallelConfig"]
+
+
+def _check_parallelism(c: "ModelParallelConfig") -> Iterator[str]:
+    if c.sequence_parallel and c.tensor_model_parallel_size == 1:
+        yield "--sequence-parallel needs --tensor-model-parallel-size above 1; set that, or turn it off."
+    if (c.virtual_pipeline_model_parallel_size or 1) > 1 and c.pipeline_model_parallel_size == 1:
+        yield (
+            f"{c.virtual_pipeline_model_parallel_size} virtual pipeline stages need "
+            "--pipeline-model-parallel-size above 1; set that, or drop the virtual stages."
+        )
+
+
+def _check_precision(c: "ModelParallelConfig") -> Iterator[str]:
+    if c.fp16 and c.bf16:
+        yield "--fp16 and --bf16 exclude each other; keep one."
+
+
+def _chunks_in_layout(c: "ModelParallelConfig") -> int | None:
+    try:
+        stages = len(layout_stages(c.pipeline_model_parallel_layout or ""))
+    except ValueError:  # The placement rule reports it.
+        return None
+    return stages // c.pipeline_model_parallel_size if stages >= 2 * c.pipeline_model_parallel_size else None
+
+
+@dataclass(kw_only=True)
+class ModelParallelConfig(Config):
+    """Parallelism and precision."""
+
+    tensor_model_parallel_size: int = option(1, "Ranks that share each weight matrix (TP).", min=1)
+    pipeline_model_parallel_size: int = option(1, "Ranks that share the layers (PP).", min=1)
+    context_parallel_size: int = option(1, "Ranks that share each sequence (CP).", min=1)
+    expert_model_parallel_size: int = option(1, "Ranks that share the experts (EP).", min=1)
+    expert_tensor_parallel_size: int = option(
+        None,
+        "Ranks that share each expert (ETP). Default: TP.",
+        min=1,
+        derive=lambda c: c.tensor_model_parallel_size,
+    )
+    sequence_parallel: bool = option(False, "Split norms and dropout along the sequence over the TP ranks.")
+    pipeline_model_parallel_layout: str | None = option(
+        None, "Stages split by bars: E embedding, t layer, L loss; x*n and (...)*n repeat."
+    )
+    virtual_pipeline_model_parallel_size: int | None = option(
+        None,
+        "Model chunks on each pipeline rank, for the interleaved schedule.",
+        flags=("--num-virtual-stages-per-pipeline-rank",),
+        min=1,
+        derive=_chunks_in_layout,
+    )
+    fp16: bool = option(False, "fp16 weights, with fp32 master copies and a loss scale.")
+    bf16: bool = option(False, "bf16 weights, with fp32 master copies.")
+    calculate_per_token_loss: bool = option(
+        False, "Average the loss over the tokens of the global batch, not over micro-batch means."
+    )
+    deterministic_mode: bool = option(False, "Use only algorithms that repeat bit for bit.")
+
+    params_dtype: torch.dtype = torch.float32
+    pipeline_dtype: torch.dtype | None = None
+    """Of the activations sent between stages. Default: the dtype the model computes in."""
+    variable_seq_lengths: bool = False
+    """Micro-batches differ in shape, so pipeline stages tell each other what to expect."""
+    use_cpu_initialization: bool = False
+    perform_initialization: bool = True
+    enable_autocast: bool = False
+    autocast_dtype: torch.dtype | None = None
+
+    finalize_model_grads_func: Callable[..., None] | None = None
+    grad_scale_func: Callable[[torch.Tensor], torch.Tensor] | None = None
+    no_sync_func: Callable[[], Any] | list[Callable[[], Any]] | None = None
+    timers: Any = None
+
+    # Megatron's speed settings. They are accepted and have no effect here.
+    grad_sync_func: Any = None
+    param_sync_func: Any = None
+    gradient_accumulation_fusion: bool = False
+    async_tensor_model_parallel_allreduce: bool = False
+    tp_comm_overlap: bool = False
+    cross_entropy_loss_fusion: bool = False
+    cross_entropy_fusion_impl: str = "native"
+    deallocate_pipeline_outputs: bool = False
+    overlap_p2p_comm: bool = False
+    batch_p2p_comm: bool = True
+    batch_p2p_sync: bool = True
+    microbatch_group_size_per_vp_stage: int | None = None
+    barrier_with_L1_time: bool = True
+
+    _rules = (_check_parallelism, _check_precision)

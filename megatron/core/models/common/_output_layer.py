@@ -1,0 +1,51 @@
+"""The last hidden states to logits or to a loss, over a split and padded vocabulary."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from megatron.core import _comm, _transfers
+from megatron.core._initialization import InitMethod, add_parameter
+from megatron.core._kernels.cross_entropy import linear_cross_entropy
+from megatron.core._kernels.linear import linear
+from megatron.core._sharding import Sharding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule, TransformerConfig
+
+
+class OutputLayer(MegatronModule):
+    """With `init` None it has no weight of its own and is given the embedding's."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        groups: ProcessGroupCollection,
+        sharding: Sharding,
+        init: InitMethod | float | None,
+    ) -> None:
+        super().__init__(config, groups)
+        rows = sharding.local_shape[0]
+        self._first_row = _comm.rank(groups.tp) * rows
+        self._real_rows = min(max(sharding.shape[0] - self._first_row, 0), rows)
+        self.weight = (
+            None if init is None else add_parameter(self, "weight", sharding, init, config, "output")
+        )
+
+    def forward(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor | None = None, gather: bool = False
+    ) -> Tensor:
+        """From [s, b, h], the loss [b, s] of `labels`, or else logits [b, s, V / TP] with padding at -inf."""
+        tp, is_split = self.pg_collection.tp, self.config.sequence_parallel
+        if labels is not None:
+            hidden = (_transfers.all_gather if is_split else _transfers.share)(hidden, tp)
+            losses = linear_cross_entropy(
+                hidden.flatten(0, 1), weight, labels.T.flatten(), self._real_rows, self._first_row, tp
+            )
+            return losses.view(hidden.shape[:2]).T.contiguous()
+        logits = linear(hidden, weight, None, tp, is_split).transpose(0, 1).contiguous()
+        if self._real_rows < len(weight):
+            logits = logits.masked_fill(
+                torch.arange(len(weight), device=logits.device) >= self._real_rows, -math.inf
+            )
+        return _transfers.join(logits, tp if gather else None, dim=-1)

@@ -1,0 +1,67 @@
+"""Token ids to the first hidden states."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core import _transfers
+from megatron.core._initialization import add_parameter
+from megatron.core._sharded_module import ShardedModule
+from megatron.core._sharding import Sharding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import VocabParallelEmbedding
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer._noise import HiddenDropout
+
+__all__ = ["LanguageModelEmbedding"]
+
+
+class _PositionEmbedding(ShardedModule):
+    def __init__(self, config: TransformerConfig, positions: int) -> None:
+        super().__init__()
+        sharding = Sharding((positions, config.hidden_size), partial_over=("tp",) * config.sequence_parallel)
+        self.weight = add_parameter(
+            self, "weight", sharding, config.embedding_init_method, config, "positions"
+        )
+
+    def forward(self, position_ids: Tensor) -> Tensor:
+        return F.embedding(position_ids, self.weight)
+
+
+class LanguageModelEmbedding(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        vocab_size: int,
+        max_sequence_length: int,
+        position_embedding_type: str = "learned_absolute",
+        *,
+        pg_collection: ProcessGroupCollection | None = None,
+        unpadded_vocab_size: int | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        self.word_embeddings = VocabParallelEmbedding(
+            vocab_size,
+            config.hidden_size,
+            init_method=config.embedding_init_method,
+            reduce_scatter_embeddings=config.sequence_parallel,
+            config=config,
+            tp_group=self.pg_collection.tp,
+            unpadded_num_embeddings=unpadded_vocab_size,
+        )
+        is_learned = position_embedding_type == "learned_absolute"
+        self.position_embeddings = _PositionEmbedding(config, max_sequence_length) if is_learned else None
+        self.embedding_dropout = HiddenDropout(
+            config.hidden_dropout, self.pg_collection, config.sequence_parallel
+        )
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        """[b, s] to [s, b, h], or under sequence parallelism to this rank's [s / TP, b, h]."""
+        is_split = self.config.sequence_parallel
+        hidden = self.word_embeddings(input_ids if is_split else input_ids.T)
+        if self.position_embeddings:
+            own_positions = _transfers.split(position_ids.T, self.pg_collection.tp if is_split else None)
+            hidden = hidden + self.position_embeddings(own_positions)
+        if self.config.fp32_residual_connection:
+            hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        return self.embedding_dropout(hidden)

@@ -1,0 +1,40 @@
+"""Several sequences laid end to end in one row."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from megatron.core._errors import UserError
+
+__all__ = ["PackedSeqParams"]
+
+
+@dataclass
+class PackedSeqParams:
+    """Cumulative lengths, from 0, before any split over context-parallel ranks.
+
+    If the sequences are padded, each at its end, the `_padded` lengths say where they lie.
+    """
+
+    qkv_format: str | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_kv: Tensor | None = None
+    cu_seqlens_q_padded: Tensor | None = None
+    cu_seqlens_kv_padded: Tensor | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_kv: int | None = None
+
+    def _boundaries(self, length: int) -> tuple[int, ...]:
+        """Tokens past the last sequence, up to `length`, count as one more."""
+        given = self._given_boundaries
+        if given[0] != 0 or given[-1] > length or sorted(given) != given:
+            raise UserError(f"cu_seqlens {given} must rise from 0 to at most the row's {length} tokens.")
+        return tuple(dict.fromkeys([*given, length]))
+
+    @cached_property
+    def _given_boundaries(self) -> list[int]:
+        queries = self.cu_seqlens_q if self.cu_seqlens_q_padded is None else self.cu_seqlens_q_padded
+        if self.qkv_format != "thd" or queries is None:
+            raise UserError('PackedSeqParams needs qkv_format="thd" and cu_seqlens_q.')
+        return queries.tolist()

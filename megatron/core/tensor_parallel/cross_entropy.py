@@ -1,0 +1,19 @@
+"""Cross-entropy of logits whose vocabulary is split over the tensor-parallel group."""
+
+from torch import Tensor
+
+from megatron.core import _comm
+from megatron.core._kernels.cross_entropy import cross_entropy
+from megatron.core.tensor_parallel.mappings import _or_default
+
+__all__ = ["vocab_parallel_cross_entropy"]
+
+
+def vocab_parallel_cross_entropy(
+    vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0, tp_group: _comm.Group = None
+) -> Tensor:
+    """The loss of each token, shaped like `target`, from logits [..., V / TP]."""
+    group = _or_default(tp_group)
+    logits = vocab_parallel_logits.reshape(-1, vocab_parallel_logits.shape[-1])
+    first_row = _comm.rank(group) * logits.shape[1]
+    return cross_entropy(logits, target.flatten(), first_row, group, label_smoothing).view(target.shape)

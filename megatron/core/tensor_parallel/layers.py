@@ -1,0 +1,187 @@
+"""Linear and embedding layers whose weight is split over a tensor-parallel group."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core import _comm, _transfers, parallel_state
+from megatron.core._comm import Group
+from megatron.core._errors import UserError
+from megatron.core._initialization import add_parameter
+from megatron.core._kernels.linear import linear
+from megatron.core._sharded_module import ShardedModule
+from megatron.core._sharding import Sharding, Split
+from megatron.core.model_parallel_config import ModelParallelConfig
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding"]
+
+
+def _resolve_group(group: Group, config: ModelParallelConfig) -> Group:
+    group = parallel_state._default_groups().tp if group is None else group
+    if _comm.size(group) == 1 and config.sequence_parallel:
+        raise UserError(
+            "sequence_parallel needs a tensor-parallel group; call initialize_model_parallel first."
+        )
+    return group
+
+
+def _refuse_expert(is_expert: bool) -> None:
+    if is_expert:
+        raise UserError("is_expert=True is not supported: experts are stacked in one module. Use MoELayer.")
+
+
+def _split(shape: tuple[int, ...], dim: int, group: Group, segments: int = 1) -> Sharding:
+    if shape[dim] % (_comm.size(group) * segments):
+        raise UserError(
+            f"A width of {shape[dim] // segments} cannot be split over {_comm.size(group)} tensor-parallel "
+            "ranks; use a multiple of that."
+        )
+    return Sharding(shape, (Split("tp", dim, _comm.rank(group), _comm.size(group), segments),))
+
+
+def _vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group: Group) -> Sharding:
+    """Of a [rows, width] table whose rows from `unpadded_rows` on are padding."""
+    real = rows if unpadded_rows is None else unpadded_rows
+    if not 0 < real <= rows:
+        raise UserError(f"The vocabulary has {real} tokens, so its padded size cannot be {rows}; raise that.")
+    return dataclasses.replace(_split((rows, width), 0, group), shape=(real, width), padding_rows=rows - real)
+
+
+class ColumnParallelLinear(ShardedModule):
+    """Each rank computes a slice of the output features. The weight is [out / TP, in].
+
+    Under sequence parallelism the input is this rank's slice of the sequence, and the output covers all of
+    it. With `stride` 2, each rank holds its slice of both halves of the output.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: ModelParallelConfig,
+        init_method: Callable[[Tensor], Any],
+        bias: bool = True,
+        gather_output: bool = False,
+        stride: int = 1,
+        skip_bias_add: bool = False,
+        skip_weight_param_allocation: bool = False,
+        is_expert: bool = False,
+        tp_comm_buffer_name: str | None = None,
+        tp_group: Group = None,
+    ) -> None:
+        super().__init__()
+        _refuse_expert(is_expert)
+        self.config, self.input_size, self.output_size = config, input_size, output_size
+        self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
+        self.sequence_parallel = config.sequence_parallel
+        self.tp_group = _resolve_group(tp_group, config)
+        sharding = _split((output_size, input_size), 0, self.tp_group, stride)
+        self.output_size_per_partition = sharding.local_shape[0]
+        self.weight: Tensor | None = None
+        self.bias: Tensor | None = None
+        if not skip_weight_param_allocation:
+            self.weight = add_parameter(self, "weight", sharding, init_method, config, "column_linear")
+        if bias:
+            self.bias = add_parameter(
+                self, "bias", _split((output_size,), 0, self.tp_group, stride), 0.0, config
+            )
+
+    def forward(
+        self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the bias if adding it was left to the caller."""
+        weight = self.weight if weight is None else weight
+        if weight is None:
+            raise UserError("This layer was built with skip_weight_param_allocation; pass `weight`.")
+        added, skipped = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        output = linear(input_, weight, added, self.tp_group, self.sequence_parallel)
+        if self.gather_output if runtime_gather_output is None else runtime_gather_output:
+            output = _transfers.join(output, self.tp_group, dim=-1)
+        return output, skipped
+
+
+class RowParallelLinear(ShardedModule):
+    """Each rank reads a slice of the input features, and the results are summed. The weight is [out, in / TP].
+
+    Under sequence parallelism the output is this rank's slice of the sequence.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: ModelParallelConfig,
+        init_method: Callable[[Tensor], Any],
+        bias: bool,
+        input_is_parallel: bool,
+        skip_bias_add: bool,
+        is_expert: bool = False,
+        tp_comm_buffer_name: str | None = None,
+        tp_group: Group = None,
+    ) -> None:
+        super().__init__()
+        _refuse_expert(is_expert)
+        self.config, self.input_size, self.output_size = config, input_size, output_size
+        self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
+        self.sequence_parallel = config.sequence_parallel
+        self.tp_group = _resolve_group(tp_group, config)
+        sharding = _split((output_size, input_size), 1, self.tp_group)
+        self.input_size_per_partition = sharding.local_shape[1]
+        self.weight = add_parameter(self, "weight", sharding, init_method, config, "row_linear")
+        replicated = Sharding((output_size,), partial_over=("tp",) * config.sequence_parallel)
+        self.bias = add_parameter(self, "bias", replicated, 0.0, config) if bias else None
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the bias if adding it was left to the caller."""
+        if not self.input_is_parallel:
+            input_ = _transfers.split(input_, self.tp_group, dim=-1)
+        reduce = _transfers.reduce_scatter if self.sequence_parallel else _transfers.total
+        output = reduce(linear(input_, self.weight, None), self.tp_group)
+        return (output, self.bias) if self.skip_bias_add or self.bias is None else (output + self.bias, None)
+
+
+class VocabParallelEmbedding(ShardedModule):
+    """Each rank holds a run of the vocabulary. The weight is [V / TP, h].
+
+    Rows from `unpadded_num_embeddings` on are padding: they start at zero and are not stored in checkpoints.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        init_method: Callable[[Tensor], Any],
+        reduce_scatter_embeddings: bool = False,
+        config: ModelParallelConfig,
+        tp_group: Group = None,
+        unpadded_num_embeddings: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.reduce_scatter_embeddings = reduce_scatter_embeddings
+        self.tp_group = _resolve_group(tp_group, config)
+        sharding = _vocabulary_sharding(num_embeddings, unpadded_num_embeddings, embedding_dim, self.tp_group)
+        self.weight = add_parameter(self, "weight", sharding, init_method, config, "word_embeddings")
+        self.vocab_start_index = _comm.rank(self.tp_group) * len(self.weight)
+        self.vocab_end_index = self.vocab_start_index + len(self.weight)
+
+    def forward(self, input_: Tensor) -> Tensor:
+        """[b, s] to [b, s, h]; with `reduce_scatter_embeddings`, to [s / TP, b, h]."""
+        if _comm.size(self.tp_group) == 1:
+            vectors = F.embedding(input_, self.weight)
+        else:
+            # An id outside the whole table is nobody else's, so it fails the lookup instead of giving zeros.
+            in_table = (input_ >= 0) & (input_ < self.num_embeddings)
+            elsewhere = in_table & ((input_ < self.vocab_start_index) | (input_ >= self.vocab_end_index))
+            rows = torch.where(elsewhere, 0, input_ - self.vocab_start_index)
+            vectors = F.embedding(rows, self.weight).masked_fill(elsewhere[..., None], 0)
+        if self.reduce_scatter_embeddings:
+            return _transfers.reduce_scatter(vectors.transpose(0, 1).contiguous(), self.tp_group)
+        return _transfers.total(vectors, self.tp_group)

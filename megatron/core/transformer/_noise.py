@@ -1,0 +1,45 @@
+"""The places in a model that draw random numbers for each token."""
+
+import torch
+from torch import Tensor, nn
+
+from megatron.core import _context_parallel, _microbatch, _rng
+from megatron.core._kernels.dropout import Dropout
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+
+class TokenNoise:
+    """A key, and the global coordinates of the elements of a [s, b, channels] activation."""
+
+    def __init__(self, label: str, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
+        self.key = _rng.new_key(label)
+        self._dp, self._cp, self._tp = groups.dp, groups.cp, groups.tp if sequence_parallel else None
+        self._samples = _microbatch.SampleCounter()
+
+    def positions(self, x: Tensor) -> Tensor:
+        return _context_parallel.positions(
+            len(x), self._cp, self._tp, _microbatch.current().boundaries, x.device
+        )
+
+    def first_sample(self, batch_size: int) -> int:
+        return self._samples.first_sample(batch_size, self._dp)
+
+    def coordinates(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Sample, position and channel."""
+        _, batch_size, channels = x.shape
+        samples = torch.arange(batch_size, device=x.device) + self.first_sample(batch_size)
+        return samples[:, None], self.positions(x)[:, None, None], torch.arange(channels, device=x.device)
+
+
+class HiddenDropout(nn.Module):
+    """Dropout on [s, b, h]."""
+
+    def __init__(self, p: float, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
+        super().__init__()
+        self.p = p
+        self._noise = TokenNoise("hidden_dropout", groups, sequence_parallel)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        return Dropout(self.p, self._noise.key, self._noise.coordinates(x))(x)

@@ -1,0 +1,24 @@
+"""Which parts of a model are computed again in backward instead of being saved."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.tensor_parallel import checkpoint
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+
+def selectively(config: TransformerConfig, part: str, function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function(*inputs)`, recomputed if `part` is among the config's selective modules."""
+    if config.recompute_granularity == "selective" and part in (config.recompute_modules or ["core_attn"]):
+        return checkpoint(function, False, *inputs)
+    return function(*inputs)
+
+
+def layer_runs(config: TransformerConfig, layers: int) -> list[tuple[range, bool]]:
+    """A stage's layers in runs, each with whether it is recomputed as one."""
+    count = config.recompute_num_layers
+    if config.recompute_granularity != "full" or count is None:
+        return [(range(layers), False)]
+    if config.recompute_method == "uniform":
+        return [(range(layers)[start : start + count], True) for start in range(0, layers, count)]
+    return [(range(layer, layer + 1), layer < count) for layer in range(layers)]

@@ -1,0 +1,102 @@
+"""Self-attention with grouped queries, split by heads over the tensor-parallel group."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from megatron.core import _comm, _transfers
+from megatron.core._kernels.rope import rotate
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.spec_utils import build_module
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+__all__ = ["SelfAttention", "SelfAttentionSubmodules"]
+
+
+@dataclass
+class SelfAttentionSubmodules:
+    linear_qkv: Any = None
+    core_attention: Any = None
+    linear_proj: Any = None
+    q_layernorm: Any = None
+    k_layernorm: Any = None
+
+
+class SelfAttention(MegatronModule):
+    """The rows of `linear_qkv` go by query group: its query heads, its key head, its value head."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: SelfAttentionSubmodules,
+        layer_number: int,
+        attn_mask_type: AttnMaskType = AttnMaskType.causal,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        self.layer_number = layer_number
+        heads, head_size = config.num_attention_heads, config.kv_channels
+        self.linear_qkv = build_module(
+            submodules.linear_qkv,
+            config.hidden_size,
+            (heads + 2 * config.num_query_groups) * head_size,
+            config=config,
+            init_method=config.init_method,
+            bias=config.add_bias_linear or config.add_qkv_bias,
+            tp_group=self.pg_collection.tp,
+        )
+        norm = {"config": config, "hidden_size": head_size, "eps": config.layernorm_epsilon}
+        self.q_layernorm = build_module(submodules.q_layernorm or IdentityOp, **norm)
+        self.k_layernorm = build_module(submodules.k_layernorm or IdentityOp, **norm)
+        self.core_attention = build_module(
+            submodules.core_attention,
+            config=config,
+            layer_number=layer_number,
+            attn_mask_type=attn_mask_type,
+            attention_type="self",
+            pg_collection=self.pg_collection,
+        )
+        self.linear_proj = build_module(
+            submodules.linear_proj,
+            heads * head_size,
+            config.hidden_size,
+            config=config,
+            init_method=config.output_layer_init_method,
+            bias=config.add_bias_linear,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            tp_group=self.pg_collection.tp,
+        )
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None, *, rotary_pos_emb: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """[s, b, h] to the same, and the bias still to be added."""
+        query, key, value = self.get_query_key_value_tensors(hidden_states)
+        if rotary_pos_emb is not None:
+            query, key = (rotate(x, rotary_pos_emb, self.config.rotary_interleaved) for x in (query, key))
+        context = selectively(
+            self.config, "core_attn", self.core_attention, query, key, value, attention_mask
+        )
+        return self.linear_proj(context)
+
+    def get_query_key_value_tensors(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's heads, each [s, b, heads, d]."""
+        config, tp = self.config, self.pg_collection.tp
+        per_group = config.num_attention_heads // config.num_query_groups
+        sharers = _comm.size(tp) // config.num_query_groups
+        mixed, _ = self.linear_qkv(hidden_states)
+        if sharers > 1:  # More ranks than groups: several share a group, and divide its queries.
+            groups = _transfers.all_gather(mixed, tp, dim=-1).chunk(config.num_query_groups, dim=-1)
+            mixed = groups[_comm.rank(tp) // sharers]
+        query, key, value = mixed.unflatten(-1, (-1, per_group + 2, config.kv_channels)).split(
+            [per_group, 1, 1], 3
+        )
+        if sharers > 1:
+            query = query.chunk(sharers, dim=3)[_comm.rank(tp) % sharers]
+        return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)

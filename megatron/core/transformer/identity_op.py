@@ -1,0 +1,12 @@
+"""A part that a spec leaves out."""
+
+from typing import Any
+
+from torch import nn
+
+__all__ = ["IdentityOp"]
+
+
+class IdentityOp(nn.Identity):
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return x

@@ -1,0 +1,69 @@
+"""The dense feed-forward block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core._kernels.activation import Activation, gelu_tanh
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.spec_utils import build_module
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+__all__ = ["MLP", "MLPSubmodules"]
+
+
+@dataclass
+class MLPSubmodules:
+    linear_fc1: Any = ColumnParallelLinear
+    linear_fc2: Any = RowParallelLinear
+
+
+def _activation(config: TransformerConfig) -> Activation:
+    is_fused_gelu = (
+        config.activation_func is F.gelu and config.bias_activation_fusion and config.add_bias_linear
+    )
+    return Activation(gelu_tanh if is_fused_gelu else config.activation_func, config.gated_linear_unit)
+
+
+class MLP(MegatronModule):
+    """If gated, `linear_fc1` is this rank's gate rows over its up rows."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: MLPSubmodules | None = None,
+        *,
+        ffn_hidden_size: int | None = None,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        submodules = submodules or MLPSubmodules()
+        width, halves = ffn_hidden_size or config.ffn_hidden_size, 1 + config.gated_linear_unit
+        common = {"config": config, "bias": config.add_bias_linear, "tp_group": self.pg_collection.tp}
+        self.activation = _activation(config)
+        self.linear_fc1 = build_module(
+            submodules.linear_fc1,
+            config.hidden_size,
+            halves * width,
+            init_method=config.init_method,
+            stride=halves,
+            **common,
+        )
+        self.linear_fc2 = build_module(
+            submodules.linear_fc2,
+            width,
+            config.hidden_size,
+            init_method=config.output_layer_init_method,
+            input_is_parallel=True,
+            skip_bias_add=True,
+            **common,
+        )
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[s, b, h] to the same, and the bias still to be added."""
+        intermediate, _ = self.linear_fc1(hidden_states)
+        return self.linear_fc2(self.activation(intermediate))

@@ -1,0 +1,1 @@
+"""Mixture-of-Experts layers: router, dispatchers and experts."""

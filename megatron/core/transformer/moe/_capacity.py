@@ -1,0 +1,43 @@
+"""Token dropping that does not depend on how the micro-batch is split over ranks."""
+
+import torch
+from torch import Tensor
+
+from megatron.core import _comm
+from megatron.core.transformer.moe._routing import NOWHERE, Routing
+
+
+def drop_beyond_capacity(
+    routing: Routing,
+    token_numbers: Tensor,
+    padding: Tensor,
+    num_experts: int,
+    factor: float,
+    policy: str,
+    group: _comm.Group,
+) -> Routing:
+    """Each expert keeps ceil(T k / E x factor) of the tokens of all ranks in `group`.
+
+    It prefers higher weights, or with the "position" policy no one; ties go to the lower token number.
+    Padding does not count towards T and gets only the places that are left.
+    """
+    experts, probs, numbers, is_padding = (
+        _comm.all_gather(x, group)
+        for x in (routing.experts, routing.probs.detach(), token_numbers, padding.long())
+    )
+    topk = experts.shape[1]
+    merit = (probs if policy == "probs" else torch.zeros_like(probs)).masked_fill(is_padding[:, None] > 0, -1)
+    order = numbers.repeat_interleave(topk).argsort(stable=True)
+    order = order[merit.flatten()[order].argsort(descending=True, stable=True)]
+    queues, by_expert = experts.flatten()[order].sort(stable=True)
+    place_in_queue = torch.arange(len(queues), device=queues.device) - torch.searchsorted(queues, queues)
+    capacity = ((1 - is_padding).sum().double() * topk / num_experts * factor).ceil()
+    kept = torch.empty_like(queues, dtype=torch.bool).scatter_(0, order[by_expert], place_in_queue < capacity)
+    kept = kept.view(-1, *routing.experts.shape)[_comm.rank(group)]
+    return Routing(torch.where(kept, routing.experts, NOWHERE), routing.probs * kept)
+
+
+def fill_to_capacity(routing_map: Tensor, capacity: int) -> Tensor:
+    """Give each expert the earliest other tokens, until it has `capacity`."""
+    room = capacity - routing_map.sum(0)
+    return routing_map | ((~routing_map).cumsum(0) <= room)

@@ -1,0 +1,89 @@
+"""This rank's routed experts, stacked in one tensor per projection."""
+
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.core import _comm
+from megatron.core._initialization import InitMethod, add_parameter
+from megatron.core._kernels.experts import ExpertWeights, routed_experts
+from megatron.core._sharded_module import ShardedModule
+from megatron.core._sharding import Sharding, Split
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.mlp import _activation
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe._routing import Routing
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+
+class _Projection(ShardedModule):
+    """A weight [E, out, in] and perhaps a bias [E, out], with `width` split over expert-tensor ranks."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        by_expert: Split,
+        width: Split,
+        init: InitMethod,
+        config: TransformerConfig,
+    ) -> None:
+        super().__init__()
+        self.weight = add_parameter(
+            self, "weight", Sharding(shape, (by_expert, width), is_expert=True), init, config, "experts"
+        )
+        splits, partial_over = ((by_expert, width), ()) if width.dim == 1 else ((by_expert,), ("expt_tp",))
+        bias = Sharding(shape[:2], splits, is_expert=True, partial_over=partial_over)
+        self.bias = add_parameter(self, "bias", bias, 0.0, config) if config.add_bias_linear else None
+
+
+class RoutedExperts(MegatronModule):
+    """`linear_fc1.weight` is [E/EP, f/ETP (twice that if gated), h] and `linear_fc2.weight` [E/EP, h, f/ETP]."""
+
+    def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:
+        super().__init__(config, pg_collection)
+        assert config.num_moe_experts
+        ep, etp = pg_collection.ep, pg_collection.expt_tp
+        experts, hidden, width = config.num_moe_experts, config.hidden_size, config.moe_ffn_hidden_size
+        halves = 1 + config.gated_linear_unit
+        by_expert = Split("ep", 0, _comm.rank(ep), _comm.size(ep))
+        rows = Split("expt_tp", 1, _comm.rank(etp), _comm.size(etp), halves)
+        columns = Split("expt_tp", 2, _comm.rank(etp), _comm.size(etp))
+        self.activation = _activation(config)
+        self.linear_fc1 = _Projection(
+            (experts, halves * width, hidden), by_expert, rows, config.init_method, config
+        )
+        self.linear_fc2 = _Projection(
+            (experts, hidden, width), by_expert, columns, config.output_layer_init_method, config
+        )
+
+    def forward(self, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
+        """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0; others add nothing."""
+        first, second = self.linear_fc1, self.linear_fc2
+        sharers = _comm.size(self.pg_collection.expt_tp)
+        output_bias = second.bias if second.bias is None or sharers == 1 else second.bias / sharers
+        weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
+        kernel = self.config.moe_kernel
+        return routed_experts(
+            tokens, routing.experts, routing.probs, weights, self.activation, kernel, assignments
+        )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Stacks the weights of each of Megatron's three expert implementations."""
+        for key in [key for key in state_dict if key.startswith(prefix) and key.endswith("_extra_state")]:
+            del state_dict[key]
+        for projection, legacy in (("linear_fc1", "weight1"), ("linear_fc2", "weight2")):
+            if prefix + legacy in state_dict:
+                experts, rows, columns = getattr(self, projection).weight.shape
+                stacked = state_dict.pop(prefix + legacy).reshape(experts, columns, rows).mT
+                state_dict[f"{prefix}{projection}.weight"] = stacked
+            for name in (f"{projection}.weight", f"{projection}.bias"):
+                for pattern in (f"local_experts.{{}}.{name}", f"{name}{{}}"):
+                    keys = [
+                        prefix + pattern.format(expert) for expert in range(self.config.num_moe_experts or 0)
+                    ]
+                    present = list(takewhile(state_dict.__contains__, keys))
+                    if present:
+                        state_dict[prefix + name] = torch.stack([state_dict.pop(key) for key in present])
+        super()._load_from_state_dict(state_dict, prefix, *arguments)

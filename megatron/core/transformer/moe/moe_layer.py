@@ -1,0 +1,73 @@
+"""A Mixture-of-Experts feed-forward block."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from megatron.core import _comm, _transfers
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe._experts import RoutedExperts
+from megatron.core.transformer.moe._routing import Routing
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.moe.token_dispatcher import (
+    MoEAllGatherTokenDispatcher,
+    MoEAlltoAllTokenDispatcher,
+)
+from megatron.core.transformer.spec_utils import _build_part
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+__all__ = ["MoELayer", "MoESubmodules"]
+
+
+@dataclass
+class MoESubmodules:
+    experts: Any = RoutedExperts
+    shared_experts: Any = SharedExpertMLP
+    router: Any = TopKRouter
+
+
+class MoELayer(MegatronModule):
+    """It also works as a plain module in any model, with no process group and ordinary gradients."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: MoESubmodules | None = None,
+        layer_number: int | None = None,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        self._require_groups(ep="expert_model_parallel_size", expt_tp="expert_tensor_parallel_size")
+        submodules, groups = submodules or MoESubmodules(), self.pg_collection
+        place = {"config": config, "pg_collection": groups, "layer_number": layer_number}
+        self.layer_number = layer_number
+        self.router = _build_part(submodules.router, **place)
+        self.experts = _build_part(submodules.experts, **place)
+        self.shared_experts = None
+        if config.moe_shared_expert_intermediate_size:
+            self.shared_experts = _build_part(
+                submodules.shared_experts, gate=config.moe_shared_expert_gate, **place
+            )
+        self.num_local_experts = count = (config.num_moe_experts or 0) // _comm.size(groups.ep)
+        self.local_expert_indices = [_comm.rank(groups.ep) * count + index for index in range(count)]
+        gathers = config.moe_token_dispatcher_type == "allgather" and not config.variable_seq_lengths
+        dispatcher = MoEAllGatherTokenDispatcher if gathers else MoEAlltoAllTokenDispatcher
+        self.token_dispatcher = dispatcher(count, self.local_expert_indices, config, groups)
+
+    def forward(self, hidden_states: Tensor, *, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
+        """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] is True for padding."""
+        # Without sequence parallelism the TP ranks hold the same tokens, so each routes its own slice.
+        copies = None if self.config.sequence_parallel else self.pg_collection.tp
+        hidden = _transfers.split(hidden_states, copies)
+        padding = () if padding_mask is None else (_transfers.split(padding_mask.t(), copies),)
+        routing = Routing.of(self.router(hidden, *padding))
+        finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
+        shared = self.shared_experts and selectively(
+            self.config, "shared_experts", self.shared_experts, hidden_states
+        )
+        output = _transfers.join(finish(self.experts).view(hidden.shape), copies)
+        return output if shared is None else output + shared, None

@@ -1,0 +1,92 @@
+"""Routing mathematics as pure functions. T tokens, E experts, k choices for each token."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from megatron.core import _microbatch
+from megatron.core.transformer.moe._routing import marks
+from megatron.core.transformer.moe._sinkhorn import balance
+
+__all__ = [
+    "MoEAuxLossAutoScaler",
+    "get_capacity",
+    "group_limited_topk",
+    "sinkhorn",
+    "switch_load_balancing_loss_func",
+    "z_loss_func",
+]
+
+
+def sinkhorn(cost: Tensor, tol: float = 1e-3, max_iters: int = 30) -> Tensor:
+    """exp(`cost`) [T, E], rescaled so that rows sum to 1/T and columns to 1/E. No gradient.
+
+    Stops once every column is within a factor of about 1 + `tol` of its share, or after `max_iters` rounds.
+    """
+    return balance(cost, tol, max_iters).scores.softmax(-1) / len(cost)
+
+
+def switch_load_balancing_loss_func(
+    probs: Tensor,
+    tokens_per_expert: Tensor,
+    total_num_tokens: Tensor | int,
+    topk: int,
+    num_experts: int,
+    moe_aux_loss_coeff: float,
+) -> Tensor:
+    """coeff x E x sum over e of (mean probability of e) x (share of the choices that went to e).
+
+    `probs` is [..., T, E] and `tokens_per_expert` [..., E]. Even load scores `moe_aux_loss_coeff`.
+    """
+    overlap = (probs.sum(-2) * tokens_per_expert).sum(-1)
+    return overlap * (moe_aux_loss_coeff * num_experts / topk) / total_num_tokens**2
+
+
+def z_loss_func(logits: Tensor, z_loss_coeff: float) -> Tensor:
+    """coeff x mean over tokens of logsumexp(logits)^2."""
+    return z_loss_coeff * logits.logsumexp(-1).square().mean()
+
+
+def group_limited_topk(
+    scores: Tensor, topk: int, num_tokens: int, num_experts: int, num_groups: int, group_topk: int
+) -> tuple[Tensor, Tensor]:
+    """Top-k scores and experts, from each token's best `group_topk` groups.
+
+    A group scores the sum of its best `topk // group_topk` experts.
+    """
+    grouped = scores.view(num_tokens, num_groups, num_experts // num_groups)
+    best_groups = grouped.topk(topk // group_topk).values.sum(-1).topk(group_topk).indices
+    return grouped.masked_fill(~marks(best_groups, num_groups)[..., None], -math.inf).flatten(1).topk(topk)
+
+
+def get_capacity(
+    num_tokens: int, num_experts: int, capacity_factor: float, min_capacity: int | None = None
+) -> int:
+    """How many tokens an expert keeps, where `num_tokens` counts every choice."""
+    return max(math.ceil(num_tokens / num_experts * capacity_factor), min_capacity or 0)
+
+
+class MoEAuxLossAutoScaler(torch.autograd.Function):
+    """`apply(output, aux_loss)` is `output`; backward through it also minimises `aux_loss`.
+
+    Our schedules weigh the loss like the main one. A loop that calls `backward` itself, and scales its
+    loss, gives the same scale to `set_loss_scale`.
+    """
+
+    main_loss_backward_scale: ClassVar[Tensor | float] = 1.0
+
+    @staticmethod
+    def set_loss_scale(scale: Tensor | float) -> None:
+        MoEAuxLossAutoScaler.main_loss_backward_scale = scale
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, aux_loss: Tensor) -> Tensor:
+        ctx.ones, ctx.scale = torch.ones_like(aux_loss), _microbatch.current().aux_loss_scale
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        scale = MoEAuxLossAutoScaler.main_loss_backward_scale if ctx.scale is None else ctx.scale
+        return grad, ctx.ones * (scale.reshape(()) if isinstance(scale, Tensor) else scale)

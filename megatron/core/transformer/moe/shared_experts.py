@@ -1,0 +1,37 @@
+"""The MLP that every token of an MoE layer goes through."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core._initialization import add_parameter
+from megatron.core._sharding import Sharding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+__all__ = ["SharedExpertMLP"]
+
+
+class SharedExpertMLP(MLP):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: MLPSubmodules | None = None,
+        gate: bool = False,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        width = config.moe_shared_expert_intermediate_size
+        super().__init__(config, submodules, ffn_hidden_size=width, pg_collection=pg_collection)
+        sharding = Sharding((1, config.hidden_size), partial_over=("tp",) * config.sequence_parallel)
+        self.gate_weight = (
+            add_parameter(self, "gate_weight", sharding, config.init_method, config) if gate else None
+        )
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        output, bias = super().forward(hidden_states)
+        output = output if bias is None else output + bias
+        return (
+            output
+            if self.gate_weight is None
+            else output * F.linear(hidden_states, self.gate_weight).sigmoid()
+        )

@@ -1,0 +1,44 @@
+"""Specs: which classes a layer is built from."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+__all__ = ["ModuleSpec", "build_module"]
+
+
+@dataclass
+class ModuleSpec:
+    """A class, extra keywords for its constructor, and the specs of its parts."""
+
+    module: Any
+    params: dict[str, Any] = field(default_factory=dict)
+    submodules: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return build_module(self, *args, **kwargs)
+
+
+def build_module(spec_or_module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Construct a class or a spec. A plain function is returned as it is."""
+    spec = spec_or_module if isinstance(spec_or_module, ModuleSpec) else ModuleSpec(spec_or_module)
+    if inspect.isfunction(spec.module):
+        return spec.module
+    if spec.submodules is not None:
+        kwargs["submodules"] = spec.submodules
+    return spec.module(*args, **spec.params, **kwargs)
+
+
+def _build_part(spec: Any, **offered: Any) -> Any:
+    """Construct a part with those of the `offered` keywords that it takes."""
+    cls = spec.module if isinstance(spec, ModuleSpec) else spec
+    return build_module(spec, **{name: value for name, value in offered.items() if _takes(cls, name)})
+
+
+def _takes(cls: Any, keyword: str) -> bool:
+    """A constructor with **kwargs is taken to pass them on to its base class."""
+    for candidate in getattr(cls, "__mro__", [cls]):
+        parameters = inspect.signature(candidate).parameters
+        if keyword in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            return keyword in parameters
+    return False

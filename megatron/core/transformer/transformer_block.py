@@ -1,0 +1,92 @@
+"""The layers of one pipeline stage."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron.core import _comm, _microbatch
+from megatron.core._errors import UserError
+from megatron.core._pipeline_stages import layers_per_stage
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import checkpoint
+from megatron.core.transformer._norm import Norm
+from megatron.core.transformer._recompute import layer_runs
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.spec_utils import ModuleSpec, _build_part, build_module
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import _stage, get_transformer_layer_offset
+
+__all__ = ["TransformerBlock", "TransformerBlockSubmodules", "get_num_layers_to_build"]
+
+
+def get_num_layers_to_build(
+    config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
+) -> int:
+    return layers_per_stage(config)[_stage(config, vp_stage, pp_rank)]
+
+
+@dataclass
+class TransformerBlockSubmodules:
+    layer_specs: list[ModuleSpec]
+    """One for each layer of this stage."""
+    layer_norm: Any = Norm
+
+
+class TransformerBlock(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        spec: TransformerBlockSubmodules | ModuleSpec,
+        post_layer_norm: bool = True,
+        pre_process: bool = True,
+        post_process: bool = True,
+        pg_collection: ProcessGroupCollection | None = None,
+        vp_stage: int | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        self._require_groups(
+            tp="tensor_model_parallel_size", pp="pipeline_model_parallel_size", cp="context_parallel_size"
+        )
+        self.pre_process, self.post_process = pre_process, post_process
+        self.input_tensor: Tensor | None = None
+        stage = config, vp_stage, _comm.rank(self.pg_collection.pp)
+        if isinstance(spec, ModuleSpec):
+            spec = TransformerBlockSubmodules([spec] * get_num_layers_to_build(*stage))
+        place = {"config": config, "pg_collection": self.pg_collection, "vp_stage": vp_stage}
+        self.layers = nn.ModuleList(
+            _build_part(layer, layer_number=number, **place)
+            for number, layer in enumerate(spec.layer_specs, 1)
+        )
+        for index, layer in enumerate(self.layers, get_transformer_layer_offset(*stage)):
+            vars(layer)["_key"] = str(index)
+        self.final_layernorm = None
+        if post_process and post_layer_norm and spec.layer_norm:
+            self.final_layernorm = build_module(
+                spec.layer_norm, config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
+            )
+
+    def set_input_tensor(self, input_tensor: Tensor | None) -> None:
+        """The previous stage's output, which a stage without `pre_process` reads instead of its argument."""
+        self.input_tensor = input_tensor
+
+    def forward(
+        self, hidden_states: Tensor | None, attention_mask: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """[s, b, h] to the same. `inputs` go to every layer."""
+        hidden = hidden_states if self.pre_process else self.input_tensor
+        if hidden is None:
+            raise UserError(
+                "This stage has no input; call set_input_tensor with the previous stage's output."
+            )
+        inputs |= {"attention_mask": attention_mask, "microbatch": _microbatch.current()}
+        for layers, is_recomputed in layer_runs(self.config, len(self.layers)):
+            run = partial(self._run, layers, inputs)
+            hidden = checkpoint(run, False, hidden) if is_recomputed else run(hidden)
+        return self.final_layernorm(hidden) if self.final_layernorm else hidden
+
+    def _run(self, layers: range, inputs: dict[str, Any], hidden: Tensor) -> Tensor:
+        for index in layers:
+            hidden, _ = self.layers[index](hidden, **inputs)
+        return hidden

@@ -1,0 +1,204 @@
+"""The model's settings. Field names and defaults are Megatron's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core._initialization import InitMethod, Normal
+from megatron.core._kernels.experts import BACKENDS
+from megatron.core._options import option
+from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES
+from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer.enums import AttnBackend
+
+__all__ = ["TransformerConfig"]
+
+
+def _even_head_size(c: "TransformerConfig") -> int:
+    """0, which a rule reports, if the heads do not divide the hidden size."""
+    return 0 if c.hidden_size % c.num_attention_heads else c.hidden_size // c.num_attention_heads
+
+
+@dataclass(kw_only=True)
+class TransformerConfig(ModelParallelConfig):
+    """Model."""
+
+    num_layers: int = option(None, "Transformer layers.", required=True, min=1)
+    hidden_size: int = option(None, "Width of the residual stream.", required=True, min=1)
+    num_attention_heads: int = option(None, "Query heads.", required=True, min=1)
+    num_query_groups: int = option(
+        None,
+        "Key and value heads, with --group-query-attention.",
+        min=1,
+        derive=lambda c: c.num_attention_heads,
+    )
+    kv_channels: int = option(None, "Head size. Default: hidden size / heads.", min=1, derive=_even_head_size)
+    ffn_hidden_size: int = option(
+        None,
+        "MLP width. Default: 4 x hidden size, or 8/3 x hidden size rounded down to 64 with --swiglu.",
+        min=1,
+        derive=lambda c: 4 * c.hidden_size,
+    )
+    activation_func: Callable[[Tensor], Tensor] = F.gelu
+    gated_linear_unit: bool = False
+    bias_activation_fusion: bool = False
+    """With linear biases this selects the tanh form of GELU, which Megatron's fused kernel computes."""
+    add_bias_linear: bool = option(True, "No biases in linear layers.", flags=("--disable-bias-linear",))
+    add_qkv_bias: bool = option(False, "Keep the QKV bias under --disable-bias-linear.")
+    normalization: str = option("LayerNorm", "Kind of norm.", choices=("LayerNorm", "RMSNorm"))
+    layernorm_epsilon: float = option(1e-5, "Epsilon of every norm.", flags=("--norm-epsilon",), min=0)
+    layernorm_zero_centered_gamma: bool = option(
+        False, "A norm's gain is 1 + its weight, which starts at 0.", flags=("--apply-layernorm-1p",)
+    )
+    qk_layernorm: bool = option(False, "Normalise each query and key head, before the rotation.")
+    rotary_interleaved: bool = option(False, "Rotate channels 2i and 2i+1 together, not i and i + d/2.")
+    softmax_scale: float | None = None
+    hidden_dropout: float = option(0.1, "Dropout on embeddings and on each residual branch.", min=0, below=1)
+    attention_dropout: float = option(0.1, "Dropout on attention weights.", min=0, below=1)
+    fp32_residual_connection: bool = option(False, "Keep the residual stream in fp32.")
+
+    init_method_std: float = option(0.02, "Standard deviation of the initial weights.", min=0)
+    embedding_init_method_std: float | None = option(None, "The same for embeddings, if different.", min=0)
+    init_method: InitMethod = None  # type: ignore[assignment]
+    output_layer_init_method: InitMethod = None  # type: ignore[assignment]
+    """For the projections that write to the residual stream. Default: std / sqrt(2 x layers)."""
+    embedding_init_method: InitMethod = None  # type: ignore[assignment]
+
+    num_moe_experts: int | None = option(
+        None, "Experts in each MoE layer. Unset or 0: a dense model.", flags=("--num-experts",), min=0
+    )
+    moe_ffn_hidden_size: int = option(
+        None,
+        "Expert width. Default: the MLP width.",
+        min=1,
+        derive=lambda c: c.ffn_hidden_size if c.num_moe_experts else None,
+    )
+    moe_layer_freq: int | list[int] = option(
+        1,
+        "N: every Nth layer from the first is MoE. Or a 0/1 list such as [0]*3+[1]*58.",
+        parse=parse_layer_freq,
+    )
+    moe_shared_expert_intermediate_size: int | None = option(
+        None, "Width of an MLP that sees every token.", min=1
+    )
+    moe_shared_expert_gate: bool = option(
+        False, "Scale the shared expert's output by a learned sigmoid gate."
+    )
+    moe_router_topk: int = option(2, "Experts each token is sent to.", min=1)
+    moe_router_score_function: str = option(
+        "softmax", "How logits become weights.", choices=("softmax", "sigmoid", "sqrtsoftplus")
+    )
+    moe_router_pre_softmax: bool = option(False, "Take the softmax over all experts and do not renormalise.")
+    moe_router_topk_scaling_factor: float | None = option(None, "Multiplies the routing weights.", above=0)
+    moe_router_num_groups: int | None = option(None, "Groups of experts, for group-limited routing.", min=1)
+    moe_router_group_topk: int | None = option(None, "Groups whose experts a token may choose.", min=1)
+    moe_router_dtype: str | None = option(None, "Precision of the router's logits.", choices=("fp32", "fp64"))
+    moe_input_jitter_eps: float | None = option(
+        None, "Multiply the router's input by U(1-eps, 1+eps).", min=0
+    )
+    moe_router_load_balancing_type: str | list[str] = option(
+        "aux_loss",
+        "How load is balanced; several losses may be given.",
+        choices=(*AUX_LOSS_NAMES, "sinkhorn", "none"),
+    )
+    moe_aux_loss_coeff: float | list[float] = option(0.0, "Weight of each balancing loss.", min=0)
+    moe_z_loss_coeff: float | None = option(None, "Weight of the router z-loss.", min=0)
+    moe_router_enable_expert_bias: bool = option(
+        False, "Balance by a bias on the scores that select experts."
+    )
+    moe_router_bias_update_rate: float = option(1e-3, "How far the expert bias moves each step.", min=0)
+    moe_sinkhorn_tol: float = option(
+        1e-3, "Sinkhorn stops once no expert's log-scale moves this much.", min=0
+    )
+    moe_sinkhorn_max_iters: int = option(30, "Sinkhorn stops after this many rounds.", min=1)
+    moe_router_force_load_balancing: bool = option(False, "For benchmarks: route by random logits.")
+    moe_expert_capacity_factor: float | None = option(
+        None, "Drop an expert's tokens beyond this multiple of the mean load. Unset or negative: dropless."
+    )
+    moe_token_drop_policy: str = option(
+        "probs", "Which tokens an expert keeps.", choices=("probs", "position")
+    )
+    moe_pad_expert_input_to_capacity: bool = option(
+        False, "Fill the routing map to capacity with zero-weight tokens. The experts skip them."
+    )
+    moe_token_dispatcher_type: str = option(
+        "allgather",
+        "How tokens reach their experts; flex is alltoall.",
+        choices=("allgather", "alltoall", "flex"),
+    )
+    moe_kernel: str = option("auto", "Back end of the experts.", choices=tuple(BACKENDS))
+
+    num_layers_in_first_pipeline_stage: int | None = option(
+        None, "Layers on the first pipeline rank.", flags=("--decoder-first-pipeline-num-layers",), min=0
+    )
+    num_layers_in_last_pipeline_stage: int | None = option(
+        None, "Layers on the last pipeline rank.", flags=("--decoder-last-pipeline-num-layers",), min=0
+    )
+    account_for_embedding_in_pipeline_split: bool = option(
+        False, "Count the embedding as a layer when splitting."
+    )
+    account_for_loss_in_pipeline_split: bool = option(False, "Count the loss as a layer when splitting.")
+    recompute_granularity: str | None = option(
+        None, "Recompute whole layers, or --recompute-modules, in backward.", choices=("full", "selective")
+    )
+    recompute_method: str | None = option(
+        None, "Recompute all layers in runs of N, or only each stage's first N.", choices=("uniform", "block")
+    )
+    recompute_num_layers: int | None = option(None, "The N of --recompute-method.", min=1)
+    recompute_modules: list[str] | None = option(
+        None,
+        "What selective recomputation covers. Default: core_attn.",
+        choices=("core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act", "mla_up_proj"),
+    )
+
+    fp8: str | None = option(None, "Train with --bf16.", flags=("--fp8-format",), unsupported=True)
+    multi_latent_attention: bool = option(False, "Use --group-query-attention.", unsupported=True)
+    mtp_num_layers: int | None = option(None, "Drop it to predict one token ahead.", unsupported=True)
+    window_size: str | None = option(None, "Drop it to attend to the whole sequence.", unsupported=True)
+    moe_token_dropping: bool = option(False, "Use --moe-expert-capacity-factor.", unsupported=True)
+
+    # Megatron's speed settings. They are accepted and have no effect here.
+    moe_grouped_gemm: bool = False
+    moe_permute_fusion: bool = False
+    moe_router_fusion: bool = False
+    moe_shared_expert_overlap: bool = False
+    moe_enable_deepep: bool = False
+    moe_per_layer_logging: bool = False
+    masked_softmax_fusion: bool = False
+    bias_dropout_fusion: bool = False
+    apply_rope_fusion: bool = False
+    persist_layer_norm: bool = False
+    attention_softmax_in_fp32: bool = True
+    apply_query_key_layer_scaling: bool = False
+    attention_backend: AttnBackend = AttnBackend.auto
+    transformer_impl: str = "local"
+    distribute_saved_activations: bool | None = None
+    cp_comm_type: Any = None
+
+    _rules = (*ModelParallelConfig._rules, *RULES)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.num_moe_experts = self.num_moe_experts or None
+        self.mtp_num_layers = self.mtp_num_layers or None
+        if (self.moe_expert_capacity_factor or 0) < 0:
+            self.moe_expert_capacity_factor = None
+        super().__post_init__()
+        embedding_std = self.embedding_init_method_std
+        scaled_std = self.init_method_std / math.sqrt(2 * self.num_layers)
+        self.init_method = self.init_method or Normal(self.init_method_std)
+        self.output_layer_init_method = self.output_layer_init_method or Normal(scaled_std)
+        self.embedding_init_method = self.embedding_init_method or (
+            self.init_method if embedding_std is None else Normal(embedding_std)
+        )
+
+    @property
+    def moe_layer_pattern(self) -> list[bool]:
+        """Whether each layer is an MoE layer."""
+        freq = self.moe_layer_freq
+        pattern = [i % freq == 0 for i in range(self.num_layers)] if isinstance(freq, int) else freq
+        return [bool(self.num_moe_experts and is_moe) for is_moe in pattern]

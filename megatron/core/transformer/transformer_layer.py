@@ -1,0 +1,114 @@
+"""One pre-norm layer: attention, then a dense or Mixture-of-Experts MLP."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from megatron.core import _comm, _microbatch, _rng, parallel_state
+from megatron.core._errors import UserError
+from megatron.core._microbatch import Microbatch
+from megatron.core._pipeline_stages import layers_per_stage
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._noise import HiddenDropout
+from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.spec_utils import _build_part, build_module
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+__all__ = ["TransformerLayer", "TransformerLayerSubmodules", "get_transformer_layer_offset"]
+
+_TRANSFORMER_ENGINE_NAMES = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+
+
+def _stage(config: TransformerConfig, vp_stage: int | None, pp_rank: int | None) -> int:
+    if vp_stage is None and (config.virtual_pipeline_model_parallel_size or 1) > 1:
+        vp_stage = parallel_state.get_virtual_pipeline_model_parallel_rank()
+        if vp_stage is None:
+            raise UserError("With virtual pipeline stages, pass vp_stage to say which chunk is meant.")
+    rank = parallel_state.get_pipeline_model_parallel_rank() if pp_rank is None else pp_rank
+    return (vp_stage or 0) * config.pipeline_model_parallel_size + rank
+
+
+def get_transformer_layer_offset(
+    config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
+) -> int:
+    """How many layers come before this model chunk."""
+    return sum(layers_per_stage(config)[: _stage(config, vp_stage, pp_rank)])
+
+
+@dataclass(kw_only=True)
+class TransformerLayerSubmodules:
+    input_layernorm: Any = IdentityOp
+    self_attention: Any = None
+    pre_mlp_layernorm: Any = IdentityOp
+    mlp: Any = None
+
+
+class TransformerLayer(MegatronModule):
+    """`layer_number` is given from 1 within the chunk; the attribute counts from 1 across the pipeline."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        layer_number: int = 1,
+        hidden_dropout: float | None = None,
+        pg_collection: ProcessGroupCollection | None = None,
+        vp_stage: int | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        groups = self.pg_collection
+        self.layer_number = layer_number + get_transformer_layer_offset(
+            config, vp_stage, _comm.rank(groups.pp)
+        )
+        self.hidden_dropout = config.hidden_dropout if hidden_dropout is None else hidden_dropout
+        norm = {"config": config, "hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
+        place = {"config": config, "layer_number": self.layer_number, "pg_collection": groups}
+        with _rng.scope(f"layer {self.layer_number}"):
+            self.input_layernorm = build_module(submodules.input_layernorm, **norm)
+            self.self_attention = _build_part(submodules.self_attention, **place)
+            self.self_attention_dropout = HiddenDropout(self.hidden_dropout, groups, config.sequence_parallel)
+            self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
+            self.mlp = _build_part(submodules.mlp, **place)
+            self.mlp_dropout = HiddenDropout(self.hidden_dropout, groups, config.sequence_parallel)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        rotary_pos_emb: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+        microbatch: Microbatch | None = None,
+    ) -> tuple[Tensor, None]:
+        """[s, b, h] to the same. The None stands where Megatron returns a cross-attention context."""
+        with (microbatch or _microbatch.current()).active():
+            normed = self.input_layernorm(hidden_states)
+            attended = self.self_attention(
+                normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb
+            )
+            hidden_states = hidden_states + self.self_attention_dropout(_with_bias(*attended))
+            normed = self.pre_mlp_layernorm(hidden_states)
+            if isinstance(self.mlp, MoELayer):
+                mixed = selectively(self.config, "moe", partial(self.mlp, padding_mask=padding_mask), normed)
+            else:
+                mixed = selectively(self.config, "mlp", self.mlp, normed)
+            return hidden_states + self.mlp_dropout(_with_bias(*mixed)), None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for theirs, ours in _TRANSFORMER_ENGINE_NAMES.items():
+            for name in ("weight", "bias"):
+                if prefix + theirs + name in state_dict:
+                    state_dict[prefix + ours + name] = state_dict.pop(prefix + theirs + name)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    return output if bias is None else output + bias
