@@ -1,0 +1,82 @@
+"""From the tables of all ranks to one rank's steps, with the transfers between stages spelled out.
+
+All ranks are played against one clock, on which every pass takes a tick. Whatever a tick produces is sent
+at its end, and both sides of a transfer put it in their batch for that tick. Every rank thus posts its
+batches in the order of the clock, and the earliest unfinished batches always match each other: there is no
+deadlock even if a send blocks until it is received. The clock only orders the steps; nobody waits for it.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from megatron.core.pipeline_parallel._tables import Pass, Schedule
+
+_MAX_OPEN_EXCHANGES = 2
+"""While computing. It keeps a rank that only sends from piling up its outputs."""
+
+
+class Exchange(NamedTuple):
+    """Start one batch of transfers. Each is keyed by the peer's rank, and named by the pass that it feeds."""
+
+    sends: dict[int, Pass]
+    receives: dict[int, Pass]
+
+
+class Wait(NamedTuple):
+    """Finish the oldest open exchange."""
+
+
+Step: TypeAlias = Pass | Exchange | Wait
+
+
+@lru_cache(maxsize=16)
+def program(schedule: Schedule, rank: int) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    started = finished = 0
+    arrives_with: dict[Pass, int] = {}
+    for tick in _timeline(schedule):
+        if work := tick.get(rank):
+            needed = max(finished, arrives_with.pop(work, 0), started - _MAX_OPEN_EXCHANGES)
+            steps += [*[Wait()] * (needed - finished), work]
+            finished = needed
+        exchange = _exchange(schedule, rank, tick)
+        if exchange.sends or exchange.receives:
+            steps.append(exchange)
+            started += 1
+            arrives_with |= dict.fromkeys(exchange.receives.values(), started)
+    return (*steps, *[Wait()] * (started - finished))
+
+
+def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
+    """A rank runs one pass in a tick, so even a peer that is both next and previous sends only once."""
+    exchange, ranks = Exchange({}, {}), schedule.ranks
+    for sender in sorted({(rank - 1) % ranks, rank, (rank + 1) % ranks} & tick.keys()):
+        if consumer := schedule.consumer(tick[sender]):
+            if sender == rank:
+                exchange.sends[consumer.stage % ranks] = consumer
+            elif consumer.stage % ranks == rank:
+                exchange.receives[sender] = consumer
+    return exchange
+
+
+def _timeline(schedule: Schedule) -> list[dict[int, Pass]]:
+    """For each tick, what the ranks run. A rank idles while the input of its next pass is missing."""
+    tables = [schedule.table(rank) for rank in range(schedule.ranks)]
+    heads = [next(table, None) for table in tables]
+    delivered: set[Pass | None] = set()
+    timeline = []
+    for _ in range(2 * schedule.ranks * schedule.chunks * schedule.microbatches):
+        tick = {
+            rank: work
+            for rank, work in enumerate(heads)
+            if work and (work in delivered or schedule.source(work) is None)
+        }
+        if not tick:
+            break
+        for rank, work in tick.items():
+            delivered.discard(work)
+            delivered.add(schedule.consumer(work))
+            heads[rank] = next(tables[rank], None)
+        timeline.append(tick)
+    assert not any(heads), f"The tables of {schedule} wait for each other at {heads}."
+    return timeline

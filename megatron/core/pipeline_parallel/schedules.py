@@ -1,0 +1,128 @@
+"""Megatron's entry point for the forward and backward passes of one step."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from megatron.core import _comm, parallel_state
+from megatron.core._errors import UserError
+from megatron.core._microbatch import Metrics, Microbatch
+from megatron.core._timing import timed
+from megatron.core.pipeline_parallel._executor import Chunk, Executor
+from megatron.core.pipeline_parallel._links import Links, activation_shape
+from megatron.core.pipeline_parallel._objective import Objective
+from megatron.core.pipeline_parallel._tables import Schedule
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.utils import get_model_config, unwrap_model
+
+__all__ = ["get_forward_backward_func"]
+
+
+def get_forward_backward_func(
+    pp_size: int | None = None, vp_size: int | None = None
+) -> Callable[..., list[Any]]:
+    """One function serves every layout: the pipeline group and the model's chunks give the schedule."""
+    return _forward_backward
+
+
+def _forward_backward(
+    *,
+    forward_step_func: Callable[[Any, Any], tuple[Any, Any]],
+    data_iterator: Any,
+    model: Any,
+    num_microbatches: int,
+    seq_length: int,
+    micro_batch_size: int,
+    decoder_seq_length: int | None = None,
+    forward_only: bool = False,
+    collect_non_loss_data: bool = False,
+    first_val_step: bool | None = None,
+    pg_collection: ProcessGroupCollection | None = None,
+    first_sample: int | None = None,
+    metrics: list[Metrics] | None = None,
+    **others: Any,
+) -> list[Any]:
+    """Run `num_microbatches` and accumulate gradients. Returns the reports on the last stage, else [].
+
+    `model` and `data_iterator` are lists if a rank has several chunks. `first_sample` is the global number of
+    the step's first sample, from which dropout masks follow. `metrics` gains one dict for each micro-batch,
+    with what this rank's routers reported.
+    """
+    models = list(model) if isinstance(model, list | tuple) else [model]
+    config = get_model_config(models[0])
+    groups = pg_collection or _groups_of(models[0])
+    schedule = Schedule(_comm.size(groups.pp), len(models), num_microbatches, bool(forward_only))
+    _check_arguments(config, schedule, collect_non_loss_data, others)
+    chunks = _chunks(config, models, data_iterator)
+    device = next((p.device for m in models for p in m.parameters()), _comm.device(groups.pp))
+    objective = Objective(config, groups, num_microbatches, device)
+    aux_loss_scale = None if forward_only else objective.aux_loss_scale()
+    reported: list[Metrics] = [{} for _ in range(num_microbatches)]
+
+    def microbatch(index: int) -> Microbatch:
+        place = index * _comm.size(groups.dp) + _comm.rank(groups.dp)
+        start = None if first_sample is None else first_sample + place * micro_batch_size
+        return Microbatch(start, aux_loss_scale, metrics=reported[index])
+
+    shape = None
+    if schedule.ranks > 1 and not config.variable_seq_lengths:
+        shape = activation_shape(config, groups, decoder_seq_length or seq_length, micro_batch_size)
+    links = Links(config, groups.pp, schedule, shape)
+    executor = Executor(
+        config,
+        schedule,
+        chunks,
+        forward_step_func,
+        microbatch,
+        links,
+        objective,
+        device,
+        collect_non_loss_data,
+    )
+    with timed(config.timers, "forward-backward", 1):
+        reports = executor.run(_comm.rank(groups.pp))
+        if config.finalize_model_grads_func is not None and not forward_only:
+            config.finalize_model_grads_func(models, objective.tokens)
+    if metrics is not None:
+        metrics += reported
+    return reports
+
+
+def _groups_of(model: Any) -> ProcessGroupCollection:
+    own = getattr(model, "pg_collection", None) or getattr(unwrap_model(model), "pg_collection", None)
+    return own or parallel_state._default_groups()
+
+
+def _check_arguments(
+    config: Any, schedule: Schedule, collect_non_loss_data: bool, others: dict[str, Any]
+) -> None:
+    if refused := [name for name, value in others.items() if value is not None and value is not False]:
+        raise UserError(f"The forward-backward function does not support {', '.join(refused)}; leave it out.")
+    if schedule.microbatches < 1:
+        raise UserError(f"num_microbatches is {schedule.microbatches}; a step needs at least 1.")
+    if collect_non_loss_data and not schedule.forward_only:
+        raise UserError("collect_non_loss_data leaves no loss to backpropagate; set forward_only=True.")
+    if schedule.chunks > 1 and schedule.ranks == 1:
+        raise UserError(
+            f"{schedule.chunks} model chunks need a pipeline of at least 2 ranks; pass one model."
+        )
+    if (wanted := config.virtual_pipeline_model_parallel_size) not in (None, schedule.chunks):
+        raise UserError(
+            f"The config has virtual_pipeline_model_parallel_size={wanted}, but model has {schedule.chunks} "
+            "chunks; pass a list with one chunk for each virtual stage."
+        )
+
+
+def _chunks(config: Any, models: list[Any], data_iterator: Any) -> list[Chunk]:
+    if data_iterator is None:
+        data_iterator = [None] * len(models)
+    iterators = data_iterator if isinstance(data_iterator, list | tuple) else [data_iterator]
+    no_syncs = config.no_sync_func or [getattr(model, "no_sync", nullcontext) for model in models]
+    if callable(no_syncs):
+        no_syncs = [no_syncs] * len(models)
+    for name, given in (("data_iterator", iterators), ("config.no_sync_func", no_syncs)):
+        if len(given) != len(models):
+            raise UserError(
+                f"{name} has {len(given)} entries for {len(models)} model chunks; give a list with one each."
+            )
+    return [Chunk(*parts) for parts in zip(models, iterators, no_syncs, strict=True)]
