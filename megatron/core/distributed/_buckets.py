@@ -17,7 +17,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 class Bucket:
-    """Gives each parameter a `main_grad`. If `sharded`, each rank of `group` owns an equal run of the bucket."""
+    """Gives each parameter a `main_grad`. If `sharded`, each rank of `group` owns an equal run."""
 
     def __init__(
         self, members: Sequence[Placed], grad_dtype: torch.dtype, group: _comm.Group, sharded: bool
@@ -33,10 +33,12 @@ class Bucket:
         for member, start in zip(members, self._starts, strict=True):
             parameter, place = member.tensor, slice(start, start + member.tensor.numel())
             vars(parameter)["main_grad"] = self.grads[place].view(parameter.shape)
-            if self.params is not None:
+            if self.params is None:
+                parameter.data = parameter.detach().contiguous()
+            else:
                 parameter.data = self.params[place].view(parameter.shape).copy_(parameter.detach())
-        self.awaited = len(self.members)
-        """Parameters whose gradient is not final yet."""
+        self.arrived: set[str] = set()
+        """The members whose gradient is complete, by name."""
         self._reduction: _comm.Pending | None = None
         self._gather: _comm.Pending | None = None
 
@@ -51,6 +53,10 @@ class Bucket:
     def is_reducing(self) -> bool:
         return self._reduction is not None
 
+    @property
+    def is_complete(self) -> bool:
+        return len(self.arrived) == len(self.members)
+
     def start_reduction(self) -> None:
         if self._reduction is None and self.sharded:
             self._reduction = _comm.start_reduce_scatter(self.grads, self.group, in_place=True)
@@ -62,7 +68,7 @@ class Bucket:
         self.start_reduction()
         assert self._reduction is not None
         self._reduction.wait()
-        self._reduction, self.awaited = None, len(self.members)
+        self._reduction, self.arrived = None, set()
         if scale != 1:
             self.grads[self._owned] *= scale
 

@@ -13,12 +13,11 @@ from torch.autograd.graph import get_gradient_edge
 from megatron.core import _comm, parallel_state
 from megatron.core._errors import UserError
 from megatron.core._sharded_module import Wrapper
-from megatron.core._sharding import placed_tensors
+from megatron.core._sharding import Placed, placed_tensors
 from megatron.core.distributed._buckets import Bucket, group_into_buckets
 from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.utils import unwrap_model
 
 __all__ = ["DistributedDataParallel"]
 
@@ -28,6 +27,9 @@ class DistributedDataParallel(Wrapper):
 
     Dense gradients are summed over `dp_cp` and expert gradients over `expt_dp`. Both are then divided by
     the size of `dp_cp`, since an expert has already seen the tokens of its whole expert-parallel group.
+
+    Torch's own optimizers work too, without `use_distributed_optimizer`: until `get_megatron_optimizer` is
+    given the chunk, the reduced gradients also appear as `.grad`, and the next forward pass clears them.
     """
 
     def __init__(
@@ -43,9 +45,7 @@ class DistributedDataParallel(Wrapper):
             raise UserError("DistributedDataParallel needs its groups; call initialize_model_parallel first.")
         self.config, self.ddp_config, self.module = config, ddp_config, module
         self.pg_collection = groups = pg_collection or parallel_state._default_groups()
-        parameters = [
-            placed for placed in placed_tensors(unwrap_model(module)) if placed.tensor.requires_grad
-        ]
+        parameters = [placed for placed in placed_tensors(_inner(module)) if placed.tensor.requires_grad]
         smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
         size = ddp_config.bucket_size or max(smallest, 1_000_000 * _comm.size(groups.dp_cp))
         self._buckets = []
@@ -57,11 +57,15 @@ class DistributedDataParallel(Wrapper):
             group = groups._data_parallel(members[0].sharding)
             self._buckets.append(Bucket(members, grad_dtype, group, ddp_config.use_distributed_optimizer))
         self._syncing = True
+        self._grads_are_final = self._has_megatron_optimizer = False
+        self._undo: list[tuple[Tensor, Tensor]] = []
+        """Buffers that `finalize_model_grads` changed, with the values that a skipped step restores."""
+        _inner(module).register_forward_pre_hook(self._before_forward)
         self._accumulators = []  # Autograd holds them only weakly.
         for bucket in self._buckets:
             for member in bucket.members:
                 self._accumulators.append(get_gradient_edge(member.tensor).node)
-                self._accumulators[-1].register_hook(partial(self._on_gradient, member.tensor, bucket))
+                self._accumulators[-1].register_hook(partial(self._on_gradient, member, bucket))
         if ddp_config.overlap_param_gather:
             self._wait_for_weights_on_use()
 
@@ -78,8 +82,11 @@ class DistributedDataParallel(Wrapper):
         for bucket in self._buckets:
             if bucket.is_reducing:
                 bucket.finish_reduction(1)
-            bucket.awaited = len(bucket.members)
+            bucket.arrived.clear()
             bucket.grads.zero_()
+            for member in bucket.members:
+                member.tensor.grad = None
+        self._grads_are_final = False
 
     def start_grad_sync(self, *unused: Any) -> None:
         for bucket in self._buckets:
@@ -91,10 +98,13 @@ class DistributedDataParallel(Wrapper):
             bucket.finish_reduction(
                 1 if self.config.calculate_per_token_loss else 1 / _comm.size(self.pg_collection.dp_cp)
             )
+        self._grads_are_final = True
+        self._show_grads()
 
     def scale_gradients(self, scaling_factor: Tensor | float) -> None:
         for bucket in self._buckets:
             bucket.grads *= scaling_factor
+        self._show_grads()
 
     def start_param_sync(self, *unused: Any, force_sync: bool = False) -> None:
         """All-gather the weights that the distributed optimizer has updated, first layers first."""
@@ -110,32 +120,57 @@ class DistributedDataParallel(Wrapper):
     def broadcast_params(self) -> None:
         """Give every data-parallel rank the weights of the first."""
         self.finish_param_sync()
-        for placed in placed_tensors(unwrap_model(self.module)):
+        for placed in placed_tensors(_inner(self.module)):
             _comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
 
-    def _on_gradient(self, parameter: Any, bucket: Bucket, *_: Any) -> None:
+    def _end_step(self, taken: bool) -> None:
+        """Called by the optimizer once it has decided, before it writes any weight."""
+        self.finish_param_sync()
+        for buffer, earlier in () if taken else self._undo:
+            buffer.copy_(earlier)
+        self._undo, self._grads_are_final = [], True
+
+    @property
+    def _serves_torch_optimizer(self) -> bool:
+        return not (self._has_megatron_optimizer or self.ddp_config.use_distributed_optimizer)
+
+    def _show_grads(self) -> None:
+        """Each `.grad` is `main_grad` itself, or a copy if their dtypes differ."""
+        if self._grads_are_final and self._serves_torch_optimizer:
+            for parameter in (member.tensor for bucket in self._buckets for member in bucket.members):
+                parameter.grad = vars(parameter)["main_grad"].to(parameter.dtype)
+
+    def _before_forward(self, *_: Any) -> None:
+        if self._grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():
+            self.zero_grad_buffer()
+
+    def _on_gradient(self, member: Placed, bucket: Bucket, *_: Any) -> None:
         """Runs once per backward pass, also when a kernel wrote `main_grad` and gave autograd nothing."""
         if bucket.is_reducing:
             raise UserError(
                 "A gradient arrived after its reduction began; run all but the last backward under no_sync()."
             )
-        if parameter.grad is not None:
+        parameter: Any = member.tensor
+        if parameter.grad is not None and parameter.grad is not parameter.main_grad:
             parameter.main_grad += parameter.grad
-            parameter.grad = None
+        parameter.grad = None
         if self._syncing and self.ddp_config.overlap_grad_reduce:
-            bucket.awaited -= 1
-            for ready in takewhile(
-                lambda bucket: bucket.awaited == 0, self._buckets
-            ):  # One order on all ranks.
+            bucket.arrived.add(member.name)
+            for ready in takewhile(lambda b: b.is_complete, self._buckets):  # One order on all ranks.
                 ready.start_reduction()
 
     def _wait_for_weights_on_use(self) -> None:
         bucket_of = {member.tensor: bucket for bucket in self._buckets for member in bucket.members}
-        for unit, parameters in _units(unwrap_model(self.module)):
+        for unit, parameters in _units(_inner(self.module)):
             needed = list(dict.fromkeys(bucket_of[p] for p in parameters if p in bucket_of))
             unit.register_forward_pre_hook(partial(_finish_gathers, needed))
             unit.register_state_dict_pre_hook(partial(_finish_gathers, needed))
             unit.register_load_state_dict_pre_hook(partial(_finish_gathers, needed))
+
+
+def _inner(module: nn.Module) -> nn.Module:
+    """Looks through our wrappers only: a user's model may have weights beside a child called `module`."""
+    return _inner(module.module) if isinstance(module, Wrapper) else module
 
 
 def _finish_gathers(buckets: list[Bucket], *_: Any) -> None:

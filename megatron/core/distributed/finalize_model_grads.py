@@ -26,7 +26,8 @@ def finalize_model_grads(
 ) -> None:
     """Complete the gradients of `DistributedDataParallel` chunks, and let the routers end their step.
 
-    With `num_tokens`, this rank's count of them, gradients are divided by the count of all ranks.
+    With `num_tokens`, this rank's count of them, gradients are divided by the count of all ranks. If the
+    optimizer then skips the step, it takes the change to the expert biases back.
     """
     groups, timers = pg_collection or model[0].pg_collection, model[0].config.timers
     with timed(timers, "all-grads-sync", 1):
@@ -41,9 +42,12 @@ def finalize_model_grads(
                 [m.tensor.main_grad for m in members if axis in m.sharding.partial_over],
                 getattr(groups, axis),
             )
-    for module in (module for chunk in model for module in chunk.modules()):
-        if hasattr(module, "end_step"):
-            module.end_step()
+    for chunk in model:
+        routers = [module for module in chunk.modules() if hasattr(module, "end_step")]
+        chunk._undo = [(buffer, buffer.clone()) for r in routers for buffer in r.buffers(recurse=False)]
+        for router in routers:
+            router.end_step()
+        chunk._show_grads()
     if num_tokens is not None:
         total = _comm.all_reduce(_comm.all_reduce(num_tokens.clone(), groups.pp, "max"), groups.dp_cp)
         for chunk in model:

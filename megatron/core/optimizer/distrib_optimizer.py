@@ -1,0 +1,16 @@
+"""The optimizer whose state is split over data-parallel ranks (ZeRO-1)."""
+
+from megatron.core._timing import timed
+from megatron.core.optimizer.optimizer import MegatronOptimizer
+
+__all__ = ["DistributedOptimizer"]
+
+
+class DistributedOptimizer(MegatronOptimizer):
+    """Each rank updates the run of every bucket that it owns, and then gathers the other runs."""
+
+    def _apply(self, divisor: float) -> None:
+        super()._apply(divisor)
+        with timed(self.config.timers, "params-all-gather", 1):
+            for chunk in self.model_chunks:
+                chunk.start_param_sync()

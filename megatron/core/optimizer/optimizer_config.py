@@ -1,0 +1,90 @@
+"""The optimizer's settings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from megatron.core._options import Config, option
+from megatron.core.timers import Timers
+
+__all__ = ["OptimizerConfig"]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
+
+
+def _check_loss_scale(c: "OptimizerConfig") -> Iterator[str]:
+    if c.loss_scale is None and c.min_loss_scale > c.initial_loss_scale:
+        yield (
+            f"--min-loss-scale {c.min_loss_scale} is above --initial-loss-scale {c.initial_loss_scale}; "
+            "lower the first or raise the second."
+        )
+
+
+def _check_decoupled_lr(c: "OptimizerConfig") -> Iterator[str]:
+    if c.decoupled_min_lr is not None and c.decoupled_lr is None:
+        yield f"--decoupled-min-lr {c.decoupled_min_lr} needs --decoupled-lr; add that, or drop it."
+    elif c.decoupled_lr is not None and (c.decoupled_min_lr or 0) > c.decoupled_lr:
+        yield f"--decoupled-min-lr {c.decoupled_min_lr} must not be above --decoupled-lr {c.decoupled_lr}."
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig(Config):
+    """Optimizer.
+
+    The `*_dtype` options also take torch dtypes, and keep their names.
+    """
+
+    optimizer: str = option("adam", "The update rule. adam is AdamW.", choices=("adam", "sgd"))
+    lr: float | None = option(None, "Learning rate at the end of the warm-up.", min=0)
+    min_lr: float | None = option(None, "Learning rate at the end of the decay. Default: 0.", min=0)
+    decoupled_lr: float | None = option(None, "--lr of the word embedding and the output layer.", min=0)
+    decoupled_min_lr: float | None = option(
+        None, "--min-lr of the word embedding and the output layer.", min=0
+    )
+    weight_decay: float = option(0.01, "Weight decay of everything but biases and vectors.", min=0)
+    adam_beta1: float = option(0.9, "Decay of Adam's mean gradient.", min=0, below=1)
+    adam_beta2: float = option(0.999, "Decay of Adam's mean squared gradient.", min=0, below=1)
+    adam_eps: float = option(1e-8, "Added to Adam's denominator.", above=0)
+    sgd_momentum: float = option(0.9, "Momentum of SGD.", min=0)
+    clip_grad: float = option(1.0, "Scale the gradient down to this L2 norm. 0 turns clipping off.", min=0)
+
+    loss_scale: float | None = option(None, "A fixed loss scale. Default: dynamic with --fp16.", above=0)
+    initial_loss_scale: float = option(2.0**32, "Where the dynamic loss scale starts.", above=0)
+    min_loss_scale: float = option(1.0, "Floor of the dynamic loss scale.", above=0)
+    loss_scale_window: float = option(1000, "Steps without overflow before the loss scale doubles.", min=1)
+    hysteresis: int = option(2, "Overflows before the loss scale starts to halve.", min=1)
+
+    main_params_dtype: str | torch.dtype = option("fp32", "Precision of master weights.", choices=("fp32",))
+    exp_avg_dtype: str | torch.dtype = option(
+        "fp32", "How Adam's mean gradient is stored.", choices=("fp32", "bf16")
+    )
+    exp_avg_sq_dtype: str | torch.dtype = option(
+        "fp32", "How Adam's mean squared gradient is stored.", choices=("fp32", "bf16")
+    )
+
+    fp16: bool = False
+    """Scale the loss dynamically, unless `loss_scale` is set."""
+    use_distributed_optimizer: bool = False
+    log_num_zeros_in_grad: bool = False
+    timers: Timers | None = None
+
+    # Each weight's own dtype decides whether it has a master copy, so these two have no effect.
+    bf16: bool = False
+    params_dtype: torch.dtype = torch.float32
+
+    # Megatron's speed settings. They are accepted and have no effect here.
+    use_precision_aware_optimizer: bool = False
+    store_param_remainders: bool = True
+    main_grads_dtype: torch.dtype = torch.float32
+    overlap_param_gather: bool = False
+    overlap_param_gather_with_optimizer_step: bool = False
+    barrier_with_L1_time: bool = False
+
+    _rules = (_check_loss_scale, _check_decoupled_lr)
+
+    def __post_init__(self) -> None:
+        names = {dtype: name for name, dtype in _DTYPES.items()}
+        for field in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
+            setattr(self, field, names.get(getattr(self, field), getattr(self, field)))
+        super().__post_init__()
