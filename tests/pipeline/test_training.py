@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from support.ranks import launch
 
 from megatron.core import _comm, parallel_state
 from megatron.core._microbatch import Microbatch
@@ -20,9 +19,12 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
 from megatron.core.utils import get_batch_on_this_cp_rank
+from support.ranks import launch
 
 VOCABULARY, LENGTH, ROWS, FIRST_SAMPLE = 32, 8, 2, 40
+LOSSES = "pair", "token mean", "per token"
 
 
 @dataclasses.dataclass
@@ -215,3 +217,77 @@ def test_two_stages_give_the_gradients_of_one_process():
         ),
     ]
     launch(2, check_cases, cases)
+
+
+def test_one_rank_accumulates_each_kind_of_loss():
+    launch(1, check_cases, [Case(loss=loss, grad_scale=3.0) for loss in LOSSES])
+
+
+def test_a_masked_context_parallel_shard_changes_nothing():
+    launch(2, check_cases, [Case(2, cp=2, loss=loss, mask="empty shard") for loss in LOSSES])
+
+
+def test_a_fully_masked_batch_gives_zero_gradients():
+    no_router_losses = {"moe_aux_loss_coeff": 0.0, "moe_z_loss_coeff": None}
+    cases = [Case(1, cp=2, loss=loss, mask="nothing", model=no_router_losses) for loss in LOSSES]
+    assert not any(grad.any() for grads in launch(2, check_cases, cases)[0] for grad in grads.values())
+
+
+def test_the_router_losses_keep_their_strength():
+    """With no other loss, on stages that never see the loss function too."""
+    cases = [
+        Case(microbatches, lm_weight=0.0, loss=loss, grad_scale=4.0, **layout)
+        for loss, microbatches, layout in [
+            ("pair", 1, {"pp": 2}),
+            ("token mean", 4, {"pp": 2}),
+            ("per token", 4, {"pp": 2}),
+            ("token mean", 1, {"cp": 2}),
+            ("per token", 4, {}),
+        ]
+    ]
+    for grads in launch(2, check_cases, cases)[0]:
+        routers = [grad for key, grad in grads.items() if "router" in key]
+        assert len(routers) == 4 and all(grad.abs().max() > 1e-4 for grad in routers)
+
+
+def test_pipelines_combine_with_the_other_axes():
+    cases = [
+        Case(5, pp=4, tied=True),
+        Case(3, pp=4, vpp=2, placement={"pipeline_model_parallel_layout": "E|t|t|||t|t|L"}),
+        Case(2, pp=4, placement={"variable_seq_lengths": True}),
+        Case(6, pp=2, vpp=2, tied=True, overlap=True),
+        Case(2, pp=2, cp=2, loss="per token"),
+        Case(2, pp=2, tp=2),
+    ]
+    launch(4, check_cases, cases)
+
+
+def reduced_precision_losses(fields, pp):
+    case = Case(2)
+    config = make_config(case, pipeline_model_parallel_size=pp, **fields)
+    [model] = make_chunks(case, config)
+    reports = get_forward_backward_func()(
+        forward_step_func=partial(forward_step, case),
+        data_iterator=(make_batch(case, index) for index in range(2)),
+        model=Float16Module(config, model) if config.bf16 else model,
+        num_microbatches=2,
+        seq_length=LENGTH,
+        micro_batch_size=ROWS,
+    )
+    return [report["sum"].item() for report in reports]
+
+
+def check_reduced_precision():
+    for fields in [
+        {"params_dtype": torch.bfloat16, "bf16": True},
+        {"params_dtype": torch.bfloat16, "bf16": True, "fp32_residual_connection": True},
+        {"params_dtype": torch.float32, "enable_autocast": True, "autocast_dtype": torch.bfloat16},
+    ]:
+        expected = reduced_precision_losses(fields, 1)
+        parallel_state.initialize_model_parallel(1, 2)
+        assert reduced_precision_losses(fields, 2) == expected * parallel_state.is_pipeline_last_stage()
+        parallel_state.destroy_model_parallel()
+
+
+def test_activations_travel_in_the_dtype_of_the_residual_stream():
+    launch(2, check_reduced_precision)

@@ -77,7 +77,7 @@ class Executor:
         if received is not None:
             get_attr_wrapped_model(chunk.model, "set_input_tensor")([received.requires_grad_(trains)])
         autocast = torch.autocast(self.device.type, config.autocast_dtype) if config.enable_autocast else None
-        with self.microbatch(work.microbatch).active():
+        with self.microbatch(work.microbatch).active(), nullcontext() if trains else torch.no_grad():
             with autocast or nullcontext():
                 output, loss_func = self.forward_step(chunk.data_iterator, chunk.model)
             root: Tensor | GradientEdge | None
@@ -86,7 +86,7 @@ class Executor:
             else:
                 self.links.give(work, output)
                 # Only its place in the graph is kept, so that the output is freed once it is sent.
-                root = get_gradient_edge(output) if trains and output.requires_grad else None
+                root = get_gradient_edge(output) if output.requires_grad else None
         if trains:
             self._awaiting_backward[work._replace(is_backward=True)] = received, root
 

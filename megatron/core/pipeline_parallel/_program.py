@@ -1,11 +1,13 @@
 """From the tables of all ranks to one rank's steps, with the transfers between stages spelled out.
 
-All ranks are played against one clock, on which every pass takes a tick. Whatever a tick produces is sent
-at its end, and both sides of a transfer put it in their batch for that tick. Every rank thus posts its
-batches in the order of the clock, and the earliest unfinished batches always match each other: there is no
-deadlock even if a send blocks until it is received. The clock only orders the steps; nobody waits for it.
+All ranks are played against one clock. A result is sent at the tick that completes it, and both sides of a
+transfer put it in their batch for that tick. Every rank thus posts its batches in the order of the clock, and
+the earliest unfinished batches always match each other: there is no deadlock even if a send blocks until it
+is received. The clock only orders the steps. A backward pass takes two ticks and a forward pass one, since
+transfers that share a batch wait for each other unless they really come due together.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -48,7 +50,7 @@ def program(schedule: Schedule, rank: int) -> tuple[Step, ...]:
 
 
 def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
-    """A rank runs one pass in a tick, so even a peer that is both next and previous sends only once."""
+    """A rank ends one pass in a tick, so even a peer that is both next and previous sends only once."""
     exchange, ranks = Exchange({}, {}), schedule.ranks
     for sender in sorted({(rank - 1) % ranks, rank, (rank + 1) % ranks} & tick.keys()):
         if consumer := schedule.consumer(tick[sender]):
@@ -59,24 +61,24 @@ def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
     return exchange
 
 
-def _timeline(schedule: Schedule) -> list[dict[int, Pass]]:
-    """For each tick, what the ranks run. A rank idles while the input of its next pass is missing."""
+def _timeline(schedule: Schedule) -> Iterator[dict[int, Pass]]:
+    """For each tick, the passes that end, by rank. A rank idles while its next pass has no input."""
     tables = [schedule.table(rank) for rank in range(schedule.ranks)]
     heads = [next(table, None) for table in tables]
+    spent = [0] * schedule.ranks
     delivered: set[Pass | None] = set()
-    timeline = []
-    for _ in range(2 * schedule.ranks * schedule.chunks * schedule.microbatches):
-        tick = {
-            rank: work
-            for rank, work in enumerate(heads)
-            if work and (work in delivered or schedule.source(work) is None)
-        }
-        if not tick:
-            break
+    for _ in range(3 * schedule.ranks * schedule.chunks * schedule.microbatches):
+        tick = {}
+        for rank, work in enumerate(heads):
+            if work and (work in delivered or schedule.source(work) is None):
+                spent[rank] += 1
+                if spent[rank] == 1 + work.is_backward:
+                    tick[rank] = work
         for rank, work in tick.items():
             delivered.discard(work)
             delivered.add(schedule.consumer(work))
-            heads[rank] = next(tables[rank], None)
-        timeline.append(tick)
-    assert not any(heads), f"The tables of {schedule} wait for each other at {heads}."
-    return timeline
+            heads[rank], spent[rank] = next(tables[rank], None), 0
+        yield tick
+        if not any(heads):
+            return
+    raise AssertionError(f"The tables of {schedule} wait for each other at {heads}.")

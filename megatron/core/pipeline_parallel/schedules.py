@@ -46,7 +46,7 @@ def _forward_backward(
 
     `model` and `data_iterator` are lists if a rank has several chunks. `first_sample` is the global number of
     the step's first sample, from which dropout masks follow. `metrics` gains one dict for each micro-batch,
-    with what this rank's routers reported.
+    with what this rank's routers reported. `forward_only` runs under `torch.no_grad`.
     """
     models = list(model) if isinstance(model, list | tuple) else [model]
     config = get_model_config(models[0])

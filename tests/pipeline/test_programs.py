@@ -1,0 +1,185 @@
+"""Every rank's steps, played on a model of NCCL that shares nothing with the code that wrote them."""
+
+from collections import deque
+from itertools import accumulate, product
+
+import pytest
+
+from megatron.core.pipeline_parallel._program import Exchange, Wait, program
+from megatron.core.pipeline_parallel._tables import Pass, Schedule
+
+
+class Rank:
+    """A host that runs steps, and a communicator that works on its oldest batch only."""
+
+    def __init__(self, steps):
+        self.steps = deque(steps)
+        self.batches = deque()
+        """Posted and unfinished: the messages still to send, and the labels still to fill, by peer."""
+        self.landed = deque()
+        """For each batch not yet waited for, its messages by label."""
+        self.inputs, self.outputs, self.computed = {}, {}, {}
+
+
+def simulate(schedule, programs, blocking):
+    """A send ends only when the peer's oldest batch receives it. With `blocking`, the host waits for that."""
+    ranks = [Rank(steps) for steps in programs]
+    for _ in range(3 * sum(map(len, programs))):
+        hosts = [advance(schedule, rank, blocking) for rank in ranks]
+        if not any([*hosts, *(transfer(ranks, sender) for sender in range(len(ranks)))]):
+            break
+    assert not any(rank.steps or rank.batches for rank in ranks), f"deadlock in {schedule}"
+    assert not any(rank.landed or rank.inputs or rank.outputs for rank in ranks), "left-overs"
+    return [list(rank.computed) for rank in ranks]
+
+
+def advance(schedule, rank, blocking):
+    if not rank.steps or (blocking and rank.batches):
+        return False
+    step = rank.steps[0]
+    if isinstance(step, Wait):
+        if len(rank.batches) == len(rank.landed):
+            return False
+        rank.inputs |= rank.landed.popleft()
+    elif isinstance(step, Exchange):
+        rank.landed.append({})
+        messages = {peer: rank.outputs.pop(label) for peer, label in step.sends.items()}
+        rank.batches.append((messages, dict(step.receives), rank.landed[-1]))
+    else:
+        compute(schedule, rank, step)
+    rank.steps.popleft()
+    return True
+
+
+def compute(schedule, rank, step):
+    """A message is the pass that made it; labels do not travel."""
+    is_backward, stage, microbatch = step
+    stages, direction = range(schedule.ranks * schedule.chunks), -1 if is_backward else 1
+    if stage - direction in stages:
+        assert rank.inputs.pop(step, None) == (is_backward, stage - direction, microbatch), "wrong input"
+    if stage + direction in stages:
+        rank.outputs[is_backward, stage + direction, microbatch] = step
+    assert step not in rank.computed
+    assert not is_backward or (False, stage, microbatch) in rank.computed
+    rank.computed[step] = None
+
+
+def transfer(ranks, sender):
+    if not ranks[sender].batches:
+        return False
+    messages, labels, _ = ranks[sender].batches[0]
+    if not messages and not labels:
+        return ranks[sender].batches.popleft()
+    for peer in messages:
+        if ranks[peer].batches and sender in ranks[peer].batches[0][1]:
+            _, wanted, landed = ranks[peer].batches[0]
+            landed[wanted.pop(sender)] = messages.pop(peer)
+            return True
+    return False
+
+
+def programs_of(schedule):
+    return [program(schedule, rank) for rank in range(schedule.ranks)]
+
+
+def check(schedule):
+    ranks, chunks, microbatches, forward_only = schedule
+    for blocking in False, True:
+        computed = simulate(schedule, programs_of(schedule), blocking)
+    for rank, passes in enumerate(computed):
+        order = {}
+        for is_backward, stage, microbatch in passes:
+            order.setdefault((is_backward, stage), []).append(microbatch)
+        # In order, since each chunk reads its own data iterator and synchronises on its last backward.
+        kinds = product([False] if forward_only else [False, True], range(rank, ranks * chunks, ranks))
+        assert order == {kind: list(range(microbatches)) for kind in kinds}
+        if not forward_only:
+            held = max(accumulate(-1 if work.is_backward else 1 for work in passes))
+            bound = ranks - rank if chunks == 1 else 2 * (ranks - rank - 1) + (chunks - 1) * ranks + 1
+            assert held == bound if microbatches >= 2 * ranks else held <= bound
+
+
+@pytest.mark.parametrize("ranks", range(1, 9))
+def test_no_schedule_deadlocks_or_mixes_up_its_messages(ranks):
+    chunk_counts = range(1, 5) if ranks > 1 else [1]
+    for chunks, microbatches, forward_only in product(chunk_counts, range(1, 2 * ranks + 2), [False, True]):
+        check(Schedule(ranks, chunks, microbatches, forward_only))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3, 5, 12, 16])
+def test_nor_does_a_large_one(ranks):
+    for chunks, microbatches in product([1, 2, 4, 7], [*range(1, 3 * ranks + 2), 256]):
+        check(Schedule(ranks, chunks, microbatches))
+        check(Schedule(ranks, chunks, microbatches, forward_only=True))
+
+
+def test_the_simulator_finds_sends_that_block_each_other():
+    """Sending before receiving, as two operations, works only if sends are buffered."""
+
+    def unbatched(steps):
+        for step in steps:
+            if isinstance(step, Exchange):
+                yield from (Exchange(step.sends, {}), Exchange({}, step.receives))
+            else:
+                yield from [step] * (2 if isinstance(step, Wait) else 1)
+
+    schedule = Schedule(2, 1, 4)
+    with pytest.raises(AssertionError, match="deadlock"):
+        simulate(schedule, [list(unbatched(steps)) for steps in programs_of(schedule)], blocking=False)
+
+
+def test_the_simulator_finds_messages_that_are_swapped():
+    schedule = Schedule(2, 2, 4)
+    first, second = programs_of(schedule)
+    swap = {Pass(False, 1, 0): Pass(False, 1, 1), Pass(False, 1, 1): Pass(False, 1, 0)}
+    second = [
+        Exchange(step.sends, {peer: swap.get(label, label) for peer, label in step.receives.items()})
+        if isinstance(step, Exchange)
+        else step
+        for step in second
+    ]
+    with pytest.raises(AssertionError, match="wrong input"):
+        simulate(schedule, [first, second], blocking=False)
+
+
+def makespan(programs):
+    """Forward takes 1 and backward 2. A batch ends once it and its peers' have reached the communicator."""
+    numbers = [[step for step in steps if isinstance(step, Exchange)] for steps in programs]
+    clocks, posted = [0] * len(programs), {}
+    remaining, waiting = [deque(steps) for steps in programs], [deque(batches) for batches in numbers]
+    ended = [[0] for _ in programs]
+    started = [deque() for _ in programs]
+    for _ in range(sum(map(len, programs))):
+        for rank, steps in enumerate(remaining):
+            if steps and isinstance(steps[0], Pass):
+                clocks[rank] += 2 if steps.popleft().is_backward else 1
+            elif steps and isinstance(steps[0], Exchange):
+                started[rank].append(clocks[rank])
+                steps.popleft()
+            elif steps and len(ended[rank]) > 1:
+                ended[rank].pop(0)
+                clocks[rank] = max(clocks[rank], ended[rank][0])
+                steps.popleft()
+            if started[rank]:
+                sends, receives = waiting[rank][0]
+                ends = [(label, True) for label in sends.values()] + [
+                    (label, False) for label in receives.values()
+                ]
+                posted |= dict.fromkeys(ends, max(started[rank][0], ended[rank][-1]))
+                if all((label, not side) in posted for label, side in ends):
+                    ended[rank].append(
+                        max(posted[label, side] for label, _ in ends for side in (False, True))
+                    )
+                    started[rank].popleft()
+                    waiting[rank].popleft()
+    assert not any(remaining)
+    return max(clocks)
+
+
+@pytest.mark.parametrize(("ranks", "chunks"), list(product([2, 3, 4, 8], [1, 2, 4])))
+def test_the_exchanges_add_nothing_to_the_bubble(ranks, chunks):
+    microbatches = 4 * ranks
+    assert makespan(programs_of(Schedule(ranks, chunks, microbatches))) == 3 * (
+        microbatches * chunks + ranks - 1
+    )
