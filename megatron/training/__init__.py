@@ -1,1 +1,31 @@
-"""The trainer behind `pretrain_gpt.py`, and the other command-line jobs."""
+"""The trainer and its command line."""
+
+import importlib
+from typing import Any
+
+__all__ = [
+    "get_args",
+    "get_model",
+    "get_timers",
+    "get_tokenizer",
+    "initialize_megatron",
+    "is_last_rank",
+    "pretrain",
+    "print_rank_0",
+    "print_rank_last",
+]
+
+_MODULES = {
+    "global_vars": ("get_args", "get_timers", "get_tokenizer"),
+    "initialize": ("initialize_megatron",),
+    "training": ("get_model", "pretrain"),
+    "utils": ("is_last_rank", "print_rank_0", "print_rank_last"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the data tools start without torch."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,8 @@ class CommandLine:
     problems: list[str]
     unreadable: set[str]
     """Fields whose words could not be read."""
+    given: set[str]
+    """Fields that the command line set."""
 
 
 def parse(
@@ -48,6 +50,7 @@ def read(
     prog: str,
     description: str,
     other_flags: Collection[str] = (),
+    ignore_unknown: bool = False,
 ) -> CommandLine:
     """Convert the words of `argv` to the fields' types. `--help` prints the flags and exits."""
     if "--help" in argv or "-h" in argv:
@@ -63,7 +66,8 @@ def read(
 
     known = [flag for _, declared in options(*classes) for flag in declared.flags] + list(other_flags)
     others = {flag: words for flag, words in given.items() if flag in other_flags}
-    line = CommandLine(argparse.Namespace(), others, list(_unknown_flags(unknown, known)), set())
+    problems = [] if ignore_unknown else list(_unknown_flags(unknown, known))
+    line = CommandLine(argparse.Namespace(), others, problems, set(), set(given) - set(others))
     for field, declared in options(*classes):
         value = field.default
         try:

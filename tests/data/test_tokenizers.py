@@ -54,7 +54,8 @@ def hugging_face_folder(folder, **special_tokens):
 
 
 def assert_survives_its_files(original, kind, folder, elsewhere):
-    names = original.save(elsewhere)
+    original.save(elsewhere)
+    names = original.saved_paths
     shutil.rmtree(folder)
     rebuilt = tokenizer(kind, **{field: str(elsewhere / name) for field, name in names.items()})
     for copy in rebuilt, pickle.loads(pickle.dumps(original)):
@@ -110,7 +111,8 @@ def test_gpt2_needs_no_extra_package_to_train(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     ours = tokenizer("GPT2BPETokenizer", **files)
     assert (ours.vocab_size, ours.eod, ours.pad) == (400, 0, None)
-    assert ours.save(tmp_path / "saved").keys() == files.keys()
+    ours.save(tmp_path / "saved")
+    assert {path.name for path in (tmp_path / "saved").iterdir()} == {"vocab.json", "merges.txt"}
     with pytest.raises(UserError, match=r"megatron-moe\[hf\]"):
         ours.tokenize("a")
 

@@ -30,7 +30,10 @@ class GPTDatasetConfig(BlendedMegatronDatasetConfig):
     """`attention_mask` hides earlier documents."""
     eod_mask_loss: bool = False
     """No loss where the input token is EOD."""
+    inter_document_masking: bool = False
+    """Positions and attention restart with each stored sequence, whether or not an EOD ends the last."""
     create_attention_mask: bool = True
+    """Without it, a sample that hides documents has `document_starts` [s]: where each token's begins."""
     drop_last_partial_validation_sequence: bool = True
 
     def _problems(self) -> Iterator[str]:
@@ -114,36 +117,42 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, idx: int) -> dict[str, torch.Tensor]:
         """`tokens`, `labels`, `loss_mask` and `position_ids`, all [s], and `attention_mask` [1, s, s]."""
-        config, text = self.config, self._text(int(self.shuffle_index[idx]))
+        config, (text, sequence_starts) = self.config, self._text(int(self.shuffle_index[idx]))
         padding = (text == _PAST_THE_END) | (text == self._pad if self._pad is not None else False)
         positions = np.arange(config.sequence_length)
         ends = text[:-1] == self._eod if self._eod is not None else np.zeros(len(positions), bool)
         # The position at which each token's document starts.
         starts = np.maximum.accumulate(np.append(0, ends[:-1] * positions[1:]))
+        visible_from = np.maximum(
+            starts * config.reset_attention_mask, sequence_starts[:-1] * config.inter_document_masking
+        )
+        counted_from = np.maximum(
+            starts * config.reset_position_ids, sequence_starts[:-1] * config.inter_document_masking
+        )
         text[padding] = 0
         sample = {
             "tokens": text[:-1],
             "labels": text[1:].copy(),
             "loss_mask": (~(padding[1:] | (ends & config.eod_mask_loss))).astype(np.float32),
-            "position_ids": positions - starts if config.reset_position_ids else positions,
+            "position_ids": positions - counted_from,
         }
         if config.create_attention_mask:
-            hidden = positions > positions[:, None]
-            if config.reset_attention_mask:
-                hidden |= positions < starts[:, None]
+            hidden = (positions > positions[:, None]) | (positions < visible_from[:, None])
             sample["attention_mask"] = hidden[None]
+        elif config.reset_attention_mask or config.inter_document_masking:
+            sample["document_starts"] = visible_from
         return {name: torch.from_numpy(array) for name, array in sample.items()}
 
-    def _text(self, sample: int) -> np.ndarray:
-        """The sequence_length + 1 ids of a sample."""
+    def _text(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
+        """The sequence_length + 1 ids of a sample, and the position at which each one's sequence starts."""
         (first, offset), (last, end) = self.sample_index[sample : sample + 2].tolist()
         text = np.full(self.config.sequence_length + 1, _PAST_THE_END, np.int64)
-        filled = 0
+        filled, starts = 0, np.zeros_like(text)
         for place in range(first, last + 1):
             part = self.dataset.get(
                 self.document_index[place], offset, end + 1 - offset if place == last else None
             )
-            text[filled : filled + len(part)] = part
+            text[filled : filled + len(part)], starts[filled : filled + 1] = part, filled
             filled, offset = filled + len(part), 0
         for token in text[:filled].min(), text[:filled].max():
             if token < 0 or (self._vocab_size is not None and token >= self._vocab_size):
@@ -151,7 +160,7 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                     f"Dataset {self.dataset_path} holds token id {token}, outside the tokenizer's vocabulary "
                     f"of {self._vocab_size}. Use the tokenizer that the data was preprocessed with."
                 )
-        return text
+        return text, np.maximum.accumulate(starts)
 
 
 class MockGPTDataset(GPTDataset):

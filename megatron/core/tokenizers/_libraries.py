@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import sentencepiece
 
@@ -20,6 +20,8 @@ class MegatronTokenizer(ABC):
     vocab_size: int
     pad: int | None = None
     """The id that marks padding, if there is one that means nothing else."""
+    saved_paths: ClassVar[dict[str, str]] = {}
+    """The path settings that rebuild what `save` wrote, relative to its folder."""
     _eod: int | None
 
     @staticmethod
@@ -55,8 +57,8 @@ class MegatronTokenizer(ABC):
         """The text of `ids`, which may be a list, an array or a tensor."""
 
     @abstractmethod
-    def save(self, folder: Path) -> dict[str, str]:
-        """Write what rebuilds this tokenizer offline. Returns the path settings, relative to `folder`."""
+    def save(self, folder: Path) -> None:
+        """Write what rebuilds this tokenizer offline."""
 
 
 class NullTokenizer(MegatronTokenizer):
@@ -79,12 +81,14 @@ class NullTokenizer(MegatronTokenizer):
     def detokenize(self, ids: Iterable[int]) -> str:
         return " ".join(str(int(token)) for token in ids)
 
-    def save(self, folder: Path) -> dict[str, str]:
-        return {}
+    def save(self, folder: Path) -> None:
+        """There is nothing to write."""
 
 
 class SentencePieceTokenizer(MegatronTokenizer):
     """A SentencePiece model. Encoding adds no BOS."""
+
+    saved_paths: ClassVar[dict[str, str]] = {"tokenizer_model": "tokenizer.model"}
 
     def __init__(self, path: str) -> None:
         self._model = sentencepiece.SentencePieceProcessor()
@@ -105,14 +109,15 @@ class SentencePieceTokenizer(MegatronTokenizer):
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._model.decode([int(token) for token in ids])
 
-    def save(self, folder: Path) -> dict[str, str]:
+    def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.model").write_bytes(self._model.serialized_model_proto())
-        return {"tokenizer_model": "tokenizer.model"}
 
 
 class GPT2BPETokenizer(MegatronTokenizer):
     """GPT-2's byte-level BPE. Only encoding and decoding need the `tokenizers` package."""
+
+    saved_paths: ClassVar[dict[str, str]] = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
 
     _END = "<|endoftext|>"
 
@@ -148,16 +153,17 @@ class GPT2BPETokenizer(MegatronTokenizer):
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._codec.decode([int(token) for token in ids], skip_special_tokens=False)
 
-    def save(self, folder: Path) -> dict[str, str]:
+    def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "vocab.json").write_text(json.dumps(self._vocab), "utf-8")
         merges = "".join(f"{left} {right}\n" for left, right in self._merges)
         (folder / "merges.txt").write_text(f"#version: 0.2\n{merges}", "utf-8")
-        return {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
 
 
 class HuggingFaceTokenizer(MegatronTokenizer):
     """A `transformers` tokenizer, by name or folder. Encoding adds its special tokens, such as BOS."""
+
+    saved_paths: ClassVar[dict[str, str]] = {"tokenizer_model": "tokenizer"}
 
     def __init__(self, path: str, trust_remote_code: bool = False) -> None:
         transformers = require("transformers", needed_for="HuggingFaceTokenizer", install=_HF_EXTRA)
@@ -178,6 +184,5 @@ class HuggingFaceTokenizer(MegatronTokenizer):
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False)
 
-    def save(self, folder: Path) -> dict[str, str]:
+    def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder / "tokenizer")
-        return {"tokenizer_model": "tokenizer"}

@@ -1,0 +1,102 @@
+"""From text to a trained Mixture-of-Experts model and a sample of its writing. `make demo` runs this.
+
+Each step is printed as the command that you would type.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+MODEL = """
+    --num-layers 3 --hidden-size 128 --num-attention-heads 4 --seq-length 128 --max-position-embeddings 128
+    --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 128 --moe-aux-loss-coeff 0.01
+    --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
+    --hidden-dropout 0 --attention-dropout 0 --moe-token-dispatcher-type alltoall
+    --global-batch-size 16 --lr 4e-3 --min-lr 4e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05
+    --adam-beta2 0.95 --weight-decay 0.1 --split 90,10,0 --eval-iters 8 --log-throughput
+"""
+LIBRARY_CHARACTERS = 1_500_000
+PASSAGE_CHARACTERS = 3000
+MOST_SECONDS_FOR_A_STEP = 24 * 3600
+
+
+def python_text() -> Iterator[str]:
+    """Python's documentation topics, between parts of its standard library: text that every machine has."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    code = "".join(path.read_text("utf-8") for path in files)[:LIBRARY_CHARACTERS]
+    texts = [code, "\n".join(dict.fromkeys(topics.values()))]
+    passages = [
+        (start / len(text), text[start : start + PASSAGE_CHARACTERS])
+        for text in texts
+        for start in range(0, len(text), PASSAGE_CHARACTERS)
+    ]
+    return (passage for _, passage in sorted(passages))  # Mixed, so that validation sees both kinds.
+
+
+def run(title: str, *words: object) -> None:
+    command = [str(word) for word in words]
+    print(f"\n== {title}\n$ python {shlex.join(command)}", flush=True)
+    if status := subprocess.run([sys.executable, *command], timeout=MOST_SECONDS_FOR_A_STEP).returncode:
+        sys.exit(status)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help='JSON lines with a "text" field; default: Python itself')
+    parser.add_argument("--out", type=Path, default=Path("runs/demo"), help="folder for everything made")
+    parser.add_argument("--steps", type=int, default=400)
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    corpus, draft = args.data or args.out / "python.jsonl", args.out / "checkpoints.new"
+    if args.data is None:
+        corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in python_text()))
+    tools = Path(os.path.relpath(ROOT / "tools"))
+    tokenizer = (
+        "--tokenizer-type",
+        "SentencePieceTokenizer",
+        "--tokenizer-model",
+        args.out / "tokenizer.model",
+    )
+    gpus = torch.cuda.device_count()
+    ranks = max(n for n in (1, 2, 4, 8) if n <= gpus) if gpus else 2
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
+
+    run(
+        "Train a tokenizer",
+        *(tools / "train_tokenizer.py", "--input", corpus, "--output-prefix", args.out / "tokenizer"),
+        *("--vocab-size", 2048),
+    )
+    run(
+        "Tokenize the text",
+        *(tools / "preprocess_data.py", "--input", corpus, "--output-prefix", args.out / "corpus"),
+        *(*tokenizer, "--append-eod"),
+    )
+    shutil.rmtree(draft, ignore_errors=True)
+    run(
+        f"Train 8 experts on {ranks} expert-parallel ranks",
+        *("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks),
+        *(tools.parent / "pretrain_gpt.py", *MODEL.split(), *tokenizer),
+        *("--expert-model-parallel-size", ranks, "--micro-batch-size", 16 // ranks),
+        *("--train-iters", args.steps, "--log-interval", max(args.steps // 10, 1)),
+        *("--data-path", args.out / "corpus_text_document", "--save", draft),
+        *["--bf16"] * (gpus > 0 and torch.cuda.is_bf16_supported()),
+    )
+    shutil.rmtree(args.out / "checkpoints", ignore_errors=True)  # An earlier demo's, kept until now.
+    saved = draft.rename(args.out / "checkpoints")
+    prompt = [] if args.data else ["--prompt", "The return statement"]
+    run("Sample from it", tools / "generate.py", "--load", saved, "--top-k", 20, "--ignore-eod", *prompt)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Flags for saving and loading."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core._options import Config, option
+
+
+def _check_schedule_source(c: Any) -> Iterator[str]:
+    if c.override_opt_param_scheduler and c.use_checkpoint_opt_param_scheduler:
+        yield "--override-opt_param-scheduler and --use-checkpoint-opt_param-scheduler: give only one."
+
+
+def _check_source(c: Any) -> Iterator[str]:
+    if c.load is None and c.pretrained_checkpoint is None:
+        needing = {f"--ckpt-step {c.ckpt_step}": c.ckpt_step, "--use-checkpoint-args": c.use_checkpoint_args}
+        for flag in (flag for flag, value in needing.items() if value):
+            yield f"{flag} needs a checkpoint; give --load or --pretrained-checkpoint."
+
+
+@dataclass(kw_only=True)
+class CheckpointFlags(Config):
+    """Checkpoints."""
+
+    save: str | None = option(None, "Folder to save checkpoints in.")
+    save_interval: int | None = option(
+        None, "Steps between saves. The end of the run is always saved.", min=1
+    )
+    keep_last_checkpoints: int | None = option(
+        None, "Delete all but this many, once a newer is whole.", min=1
+    )
+    no_save_optim: bool = option(False, "Save only the weights.")
+    load: str | None = option(None, "Folder to resume from. It may be empty only if it is also --save.")
+    ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", min=0)
+    exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, even in --save.")
+    pretrained_checkpoint: str | None = option(None, "Fine-tune from this folder while --load is empty.")
+    finetune: bool = option(False, "Load only the weights, and start at iteration 0.")
+    no_load_optim: bool = option(False, "Resume with a fresh optimizer and schedule.")
+    use_checkpoint_args: bool = option(False, "Take the model's flags and tokenizer from the checkpoint.")
+    override_opt_param_scheduler: bool = option(
+        False,
+        "On resume, use the schedule of the flags.",
+        flags=("--override-opt_param-scheduler", "--override-opt-param-scheduler"),
+    )
+    use_checkpoint_opt_param_scheduler: bool = option(
+        False,
+        "On resume, use the schedule of the checkpoint.",
+        flags=("--use-checkpoint-opt_param-scheduler", "--use-checkpoint-opt-param-scheduler"),
+    )
+    moe_use_upcycling: bool = option(False, "Train the experts from scratch.", unsupported=True)
+
+    _rules = (_check_schedule_source, _check_source)

@@ -1,0 +1,68 @@
+"""Flags that say which samples a run reads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core._errors import UserError
+from megatron.core._options import Config, option
+from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
+
+
+def sources(c: Any) -> list[str]:
+    """The flags given, of those that each name the data."""
+    given = {
+        "--data-path": c.data_path,
+        "--data-args-path": c.data_args_path,
+        "--train/valid/test-data-path": c.train_data_path or c.valid_data_path or c.test_data_path,
+        "--mock-data": c.mock_data,
+    }
+    return [flag for flag, value in given.items() if value]
+
+
+def _check_sources(c: Any) -> Iterator[str]:
+    if len(given := sources(c)) > 1:
+        yield f"{' and '.join(given)} each name the data; keep one."
+
+
+def _check_split(c: Any) -> Iterator[str]:
+    if c.split is None:
+        return
+    if c.train_data_path or c.valid_data_path or c.test_data_path:
+        yield f"--split {c.split} does not apply to --train/valid/test-data-path; drop it."
+    try:
+        parse_and_normalize_split(c.split)
+    except UserError as error:
+        yield str(error)
+
+
+@dataclass(kw_only=True)
+class DataFlags(Config):
+    """Data."""
+
+    data_path: list[str] | None = option(None, "Prefixes of .bin/.idx pairs, each perhaps after a weight.")
+    split: str | None = option(None, "Shares of train, valid and test in --data-path. Default: 969,30,1.")
+    train_data_path: list[str] | None = option(None, "Training data, instead of --data-path and --split.")
+    valid_data_path: list[str] | None = option(None, "Validation data, likewise.")
+    test_data_path: list[str] | None = option(None, "Test data, likewise.")
+    data_args_path: str | None = option(None, "A file that holds the words of --data-path.")
+    mock_data: bool = option(False, "Train on a synthetic corpus.")
+    data_cache_path: str | None = option(None, "Folder for sample indices. Default: beside the data.")
+    mid_level_dataset_surplus: float = option(0.005, "Spare share of samples for each blend member.", min=0)
+    dataloader_type: str = option(
+        "single",
+        "Read samples in order, reshuffle them on each pass, or use the iterators of your own script.",
+        choices=("single", "cyclic", "external"),
+    )
+    eod_mask_loss: bool = option(False, "No loss where the input token ends a document.")
+    reset_position_ids: bool = option(False, "Positions restart after each end-of-document token.")
+    reset_attention_mask: bool = option(False, "Attention stops at each end-of-document token.")
+    dataloader_inter_document_masking: bool = option(
+        False, "Positions and attention restart with each stored sequence."
+    )
+    mmap_bin_files: bool = option(
+        True, "Read .bin files without mapping them.", flags=("--no-mmap-bin-files",)
+    )
+    num_dataset_builder_threads: int = option(1, "Threads that index the members of a blend.", min=1)
+
+    _rules = (_check_sources, _check_split)

@@ -1,0 +1,99 @@
+"""Model flags that are no field of TransformerConfig, or whose default differs on the command line."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core._options import Config, option
+
+
+def _ffn_width(c: Any) -> int:
+    """With a gate, 2/3 of the usual width keeps the parameter count."""
+    return max(8 * c.hidden_size // 3 // 64 * 64, 64) if c.swiglu else 4 * c.hidden_size
+
+
+def _check_activation(c: Any) -> Iterator[str]:
+    if c.swiglu and c.squared_relu:
+        yield "--swiglu and --squared-relu exclude each other; keep one."
+
+
+def _check_length(c: Any) -> Iterator[str]:
+    if c.seq_length > c.max_position_embeddings:
+        yield (
+            f"--seq-length {c.seq_length} is more than --max-position-embeddings "
+            f"{c.max_position_embeddings}; raise that."
+        )
+
+
+def _check_sequence_split(c: Any) -> Iterator[str]:
+    cp, tp = c.context_parallel_size, c.tensor_model_parallel_size
+    by_tp = tp > 1 and (c.sequence_parallel or c.num_moe_experts)
+    reasons = [f"2 x --context-parallel-size {cp}"] * (cp > 1)
+    reasons += [f"--tensor-model-parallel-size {tp}"] * bool(by_tp)
+    unit = cp * (tp if by_tp else 1)
+    unit *= 2 if cp > 1 and unit % (2 * cp) else 1
+    if c.seq_length % unit:
+        below = c.seq_length // unit * unit
+        yield (
+            f"--seq-length {c.seq_length} cannot be split over {' and '.join(reasons)}; "
+            f"use a multiple of {unit}, such as {below or unit}."
+        )
+
+
+def _check_positions(c: Any) -> Iterator[str]:
+    kind = c.position_embedding_type
+    if not c.add_position_embedding and kind == "learned_absolute":
+        yield "--no-position-embedding is only an old companion of rope; use --position-embedding-type none."
+    if kind == "rope" and not c.multi_latent_attention and c.kv_channels:
+        width = int(c.kv_channels * c.rotary_percent)
+        if width % 2 or not width:
+            yield (
+                f"--rotary-percent {c.rotary_percent} of a head of {c.kv_channels} is {width} channels; "
+                "change it or --kv-channels so that an even number rotate."
+            )
+
+
+def _check_groups(c: Any) -> Iterator[str]:
+    if c.group_query_attention and c.multi_latent_attention:
+        yield "--group-query-attention and --multi-latent-attention exclude each other; keep one."
+
+
+@dataclass(kw_only=True)
+class ModelFlags(Config):
+    """Model: size, activation, positions and vocabulary."""
+
+    num_layers: int = option(None, "Transformer layers.", required=True, min=1)
+    hidden_size: int = option(None, "Width of the residual stream.", required=True, min=1)
+    seq_length: int = option(None, "Tokens in each sample.", required=True, min=1)
+    max_position_embeddings: int = option(None, "Longest sequence of the model.", required=True, min=1)
+    swiglu: bool = option(False, "SiLU-gated MLPs, instead of GELU.")
+    squared_relu: bool = option(False, "Squared ReLU, instead of GELU.")
+    bias_gelu_fusion: bool = option(
+        True, "With linear biases, the exact GELU instead of its tanh form.", flags=("--no-bias-gelu-fusion",)
+    )
+    ffn_hidden_size: int = option(
+        None,
+        "MLP width. Default: 4 x hidden size; with --swiglu, 2/3 of that, rounded down to a multiple of 64.",
+        min=1,
+        derive=_ffn_width,
+    )
+    group_query_attention: bool = option(False, "Use --num-query-groups key and value heads, by default 1.")
+    untie_embeddings_and_output_weights: bool = option(False, "Give the output layer its own matrix.")
+    position_embedding_type: str = option(
+        "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope", "none")
+    )
+    use_rotary_position_embeddings: bool = option(False, "Old spelling of --position-embedding-type rope.")
+    add_position_embedding: bool = option(
+        True, "Old companion of rope; no effect.", flags=("--no-position-embedding",)
+    )
+    rotary_base: float = option(10000, "Base of the rotary frequencies.", above=0)
+    rotary_percent: float = option(1.0, "Share of each head that rotates.", above=0, max=1)
+    rotary_seq_len_interpolation_factor: float | None = option(None, "Divide positions by this.", above=0)
+    use_rope_scaling: bool = option(False, "Slow the low rotary frequencies, as Llama 3.1 does.")
+    rope_scaling_factor: float = option(8.0, "How much --use-rope-scaling slows them.", above=0)
+    make_vocab_size_divisible_by: int = option(
+        128, "Pad the embedding to a multiple of this x TP. Padding never enters the softmax.", min=1
+    )
+    padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of the padding rule.", min=1)
+
+    _rules = (_check_activation, _check_length, _check_sequence_split, _check_positions, _check_groups)

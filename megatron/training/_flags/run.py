@@ -1,0 +1,111 @@
+"""Flags for the length, batch size, schedules and end of a run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core._options import Config, option
+
+_BY_UNIT = ("lr_decay", "lr_warmup", "lr_wsd_decay")
+
+
+def _check_units(c: Any) -> Iterator[str]:
+    if c.train_iters is None and c.train_samples is None and not c.skip_train:
+        yield "The run has no length; give --train-iters or --train-samples."
+    if c.train_iters is not None and c.train_samples is not None:
+        yield f"--train-iters {c.train_iters} and --train-samples {c.train_samples}: give only one."
+        return
+    unit, other = ("iters", "samples") if c.train_samples is None else ("samples", "iters")
+    for name in _BY_UNIT:
+        if value := getattr(c, f"{name}_{other}"):
+            flag = "--" + name.replace("_", "-")
+            yield f"{flag}-{other} {value} does not go with --train-{unit}; use {flag}-{unit}."
+    if c.lr_warmup_fraction is not None and (warmup := getattr(c, f"lr_warmup_{unit}")):
+        yield f"--lr-warmup-fraction {c.lr_warmup_fraction} and --lr-warmup-{unit} {warmup}: give only one."
+
+
+def _check_rate(c: Any) -> Iterator[str]:
+    if c.lr is None and not c.skip_train:
+        yield "--lr is required. It is the peak learning rate; 3e-4 is a common start."
+
+
+def _check_weight_decay(c: Any) -> Iterator[str]:
+    ends, style = (c.start_weight_decay, c.end_weight_decay), c.weight_decay_incr_style
+    if style == "constant" and ends != (None, None):
+        yield "--start-weight-decay and --end-weight-decay need --weight-decay-incr-style linear or cosine."
+    if style != "constant" and None in ends:
+        yield f"--weight-decay-incr-style {style} needs --start-weight-decay and --end-weight-decay."
+
+
+def _check_gradient_precision(c: Any) -> Iterator[str]:
+    if c.grad_reduce_in_fp32 and (c.grad_reduce_in_bf16 or c.main_grads_dtype == "bf16"):
+        yield "--accumulate-allreduce-grads-in-fp32 contradicts the flag for bf16 gradients; keep one."
+    if c.main_grads_dtype == "bf16" and not c.bf16:
+        yield "--main-grads-dtype bf16 needs --bf16; add that, or drop it."
+
+
+@dataclass(kw_only=True)
+class RunFlags(Config):
+    """Run: batch, length, evaluation and exit."""
+
+    micro_batch_size: int = option(None, "Samples in one forward pass of a DP rank.", required=True, min=1)
+    global_batch_size: int | None = option(None, "Samples in a step. Default: micro-batch x DP.", min=1)
+    rampup_batch_size: list[int] | None = option(
+        None, "START INCREMENT SAMPLES: grow to --global-batch-size over that many samples."
+    )
+    step_batch_size_schedule: str | None = option(None, 'Batch sizes by token count: "0:768 250B:1536".')
+    decrease_batch_size_if_needed: bool = option(False, "Round batch sizes down to whole micro-batches.")
+    train_iters: int | None = option(None, "Length of the run, in steps.", min=0)
+    train_samples: int | None = option(None, "Length of the run, in samples.", min=0)
+    seed: int = option(1234, "Seed of the weights, dropout and data order.", min=1, below=2**32)
+    eval_interval: int | None = option(None, "Steps between validations. Unset: only at the end.", min=0)
+    eval_iters: int = option(100, "Global batches in each evaluation; 0 turns it off.", min=0)
+    skip_train: bool = option(False, "Only evaluate.")
+    exit_interval: int | None = option(None, "Save and stop at each multiple of this many steps.", min=1)
+    exit_duration_in_mins: float | None = option(None, "Save and stop after this long.", above=0)
+    exit_signal_handler: bool = option(False, "Save and stop on SIGTERM.")
+    check_for_nan_in_loss_and_grad: bool = option(
+        True,
+        "Skip a step whose gradient is not finite, instead of stopping.",
+        flags=("--no-check-for-nan-in-loss-and-grad",),
+    )
+    grad_reduce_in_bf16: bool = option(False, "With --bf16, keep gradients in bf16 too.")
+    main_grads_dtype: str = option("fp32", "bf16 is --grad-reduce-in-bf16.", choices=("fp32", "bf16"))
+    distributed_timeout_minutes: float = option(10, "Longest wait for another rank.", above=0)
+    use_tp_pp_dp_mapping: bool = option(False, "Number ranks with pipeline stages before DP replicas.")
+
+    _rules = (_check_units, _check_gradient_precision)
+
+
+@dataclass(kw_only=True)
+class ScheduleFlags(Config):
+    """Learning-rate and weight-decay schedules."""
+
+    min_lr: float = option(0.0, "Learning rate at the end of the decay.", min=0)
+    lr_decay_style: str = option(
+        "linear",
+        "Shape of the decay.",
+        choices=("constant", "linear", "cosine", "inverse-square-root", "WSD"),
+    )
+    lr_decay_iters: int | None = option(
+        None, "End of the decay, warm-up included. Default: the run's.", min=1
+    )
+    lr_decay_samples: int | None = option(None, "The same, with --train-samples.", min=1)
+    lr_warmup_iters: int = option(0, "Length of the linear warm-up.", min=0)
+    lr_warmup_samples: int = option(0, "The same, with --train-samples.", min=0)
+    lr_warmup_fraction: float | None = option(None, "The same, as a share of the decay.", min=0, below=1)
+    lr_warmup_init: float = option(0.0, "Learning rate at the start of the warm-up.", min=0)
+    lr_wsd_decay_iters: int | None = option(None, "Length of WSD's final decay.", min=0)
+    lr_wsd_decay_samples: int | None = option(None, "The same, with --train-samples.", min=0)
+    lr_wsd_decay_style: str = option(
+        "exponential",
+        "Shape of WSD's final decay.",
+        choices=("exponential", "linear", "cosine", "minus_sqrt"),
+    )
+    start_weight_decay: float | None = option(None, "Weight decay at the start, if it rises.", min=0)
+    end_weight_decay: float | None = option(None, "Weight decay at the end, if it rises.", min=0)
+    weight_decay_incr_style: str = option(
+        "constant", "How weight decay rises.", choices=("constant", "linear", "cosine")
+    )
+
+    _rules = (_check_rate, _check_weight_decay)

@@ -1,0 +1,128 @@
+"""From a command line to checked settings: one flat namespace, with every problem reported at once."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from megatron.core._batch_schedule import BatchSchedule
+from megatron.core._errors import ConfigError
+from megatron.core._layout import DEFAULT_ORDER, layout_problems
+from megatron.core._options import Config, options, resolve
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from megatron.training import _command_line, _schedules
+from megatron.training._flags import others, spellings
+from megatron.training._flags.checkpoint import CheckpointFlags
+from megatron.training._flags.data import DataFlags
+from megatron.training._flags.model import ModelFlags
+from megatron.training._flags.run import RunFlags, ScheduleFlags
+from megatron.training._reporting.config import LoggingConfig
+from megatron.training.tokenizer._config import TokenizerConfig
+
+
+def rank_order(c: Any) -> str:
+    return "tp-cp-ep-pp-dp" if c.use_tp_pp_dp_mapping else DEFAULT_ORDER
+
+
+def _model_ranks(c: Any) -> int:
+    return c.tensor_model_parallel_size * c.context_parallel_size * c.pipeline_model_parallel_size
+
+
+def _check_layout(c: Any) -> Iterator[str]:
+    tp, etp = c.tensor_model_parallel_size, c.expert_tensor_parallel_size
+    sizes = tp, c.context_parallel_size, c.pipeline_model_parallel_size, c.expert_model_parallel_size
+    for problem in layout_problems(c.world_size, *sizes, None if etp == tp else etp, rank_order(c)):
+        yield problem + " The world size is torchrun's --nproc-per-node x --nnodes." * (c.world_size == 1)
+
+
+def _check_schedules(c: Any) -> Iterator[str]:
+    replicas = 1 if c.world_size % _model_ranks(c) else c.world_size // _model_ranks(c)
+    batch_size = c.global_batch_size or 1
+    try:
+        batch_size = BatchSchedule(**_schedules.batch_settings(c, replicas)).final
+    except ConfigError as error:
+        yield from error.problems
+    else:
+        if c.train_samples and not BatchSchedule(**_schedules.batch_settings(c, replicas)).iterations_for(
+            c.train_samples
+        ):
+            yield f"--train-samples {c.train_samples} is less than one batch; raise it."
+    ends = c.start_weight_decay, c.end_weight_decay
+    if c.lr is not None and (c.weight_decay_incr_style == "constant" or None not in ends):
+        try:
+            _schedules.learning_rate_schedule(c, SimpleNamespace(param_groups=[]), batch_size)
+        except ConfigError as error:
+            yield from error.problems
+
+
+@dataclass
+class _WholeRun(Config):
+    """Rules that span the groups of flags."""
+
+    _rules = (_check_layout, _check_schedules)
+
+
+FLAG_GROUPS: tuple[type[Config], ...] = (
+    ModelFlags,
+    ModelParallelConfig,
+    TransformerConfig,
+    DistributedDataParallelConfig,
+    RunFlags,
+    ScheduleFlags,
+    OptimizerConfig,
+    DataFlags,
+    TokenizerConfig,
+    CheckpointFlags,
+    LoggingConfig,
+    spellings.Spellings,
+)
+"""A field that several groups declare takes its default and help from the first."""
+_DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
+
+
+def read(argv: Sequence[str], prog: str = "pretrain_gpt.py", ignore_unknown: bool = False) -> Namespace:
+    """The flags as given. What could not be read waits in `_line` for `validate` to report."""
+    other_flags = [*others.KINDS, *others.REFUSED]
+    line = _command_line.read(argv, FLAG_GROUPS, prog, _DESCRIPTION, other_flags, ignore_unknown)
+    line.problems += others.problems(line.others)
+    args = Namespace(**others.as_attributes(line.others) | vars(line.values), _line=line)
+    args.rank, args.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
+    return args
+
+
+def validate(args: Namespace, *more: type[Config], skip: Sequence[type[Config]] = ()) -> Namespace:
+    """Check `args` against the rules of all groups and of `more`, and add the derived settings."""
+    spellings.translate(args)
+    groups = [group for group in (*FLAG_GROUPS, _WholeRun, *more) if group not in skip]
+    if problems := args._line.problems + resolve(args, groups, args._line.unreadable):
+        raise ConfigError(list(dict.fromkeys(problems)))
+    batches = BatchSchedule(**_schedules.batch_settings(args, args.world_size // _model_ranks(args)))
+    args.data_parallel_size, args.global_batch_size = batches.data_parallel_size, batches.final
+    if args.train_samples is not None:
+        args.train_iters = batches.iterations_for(args.train_samples)
+    args.train_iters = args.train_iters or 0
+    args.params_dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    args.grad_reduce_in_fp32 |= args.bf16 and not args.grad_reduce_in_bf16 and args.main_grads_dtype == "fp32"
+    args.check_for_nan_in_loss_and_grad &= not args.fp16 or bool(args.loss_scale)
+    args.iteration = args.consumed_train_samples = args.consumed_valid_samples = 0
+    for field, declared in options(*FLAG_GROUPS):  # Megatron's scripts read `args.num_experts` and the like.
+        if field.default is not True:
+            setattr(args, declared.flags[0][2:].replace("-", "_"), getattr(args, field.name))
+    return args
+
+
+def values(args: Namespace) -> dict[str, Any]:
+    """Every flag's value, by field name."""
+    return {field.name: getattr(args, field.name) for field, _ in options(*FLAG_GROUPS)}
+
+
+def flag_of(name: str) -> str:
+    return next(declared.flags[0] for field, declared in options(*FLAG_GROUPS) if field.name == name)

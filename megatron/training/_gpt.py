@@ -1,0 +1,173 @@
+"""The model, data and step of `pretrain_gpt.py`: the three functions that it gives to the trainer."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.core import _context_parallel, _device, parallel_state
+from megatron.core._errors import ConfigError
+from megatron.core._options import Config
+from megatron.core._timing import timed
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.datasets.utils import Split, get_blend_from_list
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.training._flags.data import sources
+from megatron.training.global_vars import get_args, get_timers, get_tokenizer
+from megatron.training.initialize import _require_agreement
+
+_FINGERPRINT_SAMPLES = 16
+
+
+def build_model(
+    args: Any,
+    vocab_size: int,
+    config: TransformerConfig,
+    pre_process: bool = True,
+    post_process: bool = True,
+    vp_stage: int | None = None,
+) -> GPTModel:
+    return GPTModel(
+        config,
+        get_gpt_decoder_block_spec(config, vp_stage=vp_stage),
+        args.padded_vocab_size or vocab_size,
+        args.max_position_embeddings,
+        pre_process,
+        post_process,
+        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+        position_embedding_type=args.position_embedding_type,
+        rotary_percent=args.rotary_percent,
+        rotary_base=args.rotary_base,
+        rope_scaling=args.use_rope_scaling,
+        rope_scaling_factor=args.rope_scaling_factor,
+        seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
+        vp_stage=vp_stage,
+        unpadded_vocab_size=vocab_size,
+    )
+
+
+def model_provider(
+    pre_process: bool, post_process: bool, vp_stage: int | None, config: TransformerConfig
+) -> GPTModel:
+    return build_model(get_args(), get_tokenizer().vocab_size, config, pre_process, post_process, vp_stage)
+
+
+def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+    cp = parallel_state.get_context_parallel_group()
+    with timed(get_timers(), "batch-generator", 2):
+        batch = {
+            name: _context_parallel.own_tokens(tensor.to(_device.accelerator(), non_blocking=True), 1, cp)
+            for name, tensor in next(batches).items()
+            if name != "dataset_id"
+        }
+    mask = _other_documents(batch["document_starts"]) if "document_starts" in batch else None
+    output = model(
+        batch["tokens"], batch["position_ids"], mask, labels=batch["labels"], loss_mask=batch["loss_mask"]
+    )
+    return output, partial(_loss, batch["loss_mask"])
+
+
+def _other_documents(starts: Tensor) -> Tensor:
+    """[b, 1, s / CP, s]: True for later tokens, and for those before the query's document."""
+    keys = torch.arange(get_args().seq_length, device=starts.device)
+    queries = _context_parallel.own_tokens(keys, 0, parallel_state.get_context_parallel_group())
+    return ((keys > queries[:, None]) | (keys < starts[..., None]))[:, None]
+
+
+def _loss(loss_mask: Tensor, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    total, tokens = (token_losses * loss_mask).sum(), loss_mask.sum()
+    return total, tokens.int(), {"lm loss": torch.stack([total.detach(), tokens.to(total.dtype)])}
+
+
+def datasets(sizes: list[int]) -> list[Any]:
+    args = get_args()
+    kind = MockGPTDataset if args.mock_data else GPTDataset
+    built = BlendedMegatronDatasetBuilder(
+        kind, sizes, lambda: True, _dataset_config(args, get_tokenizer())
+    ).build()
+    fingerprints = {
+        f"the {split.name} data": _fingerprint(data) for split, data in zip(Split, built, strict=True)
+    }
+    _require_agreement(fingerprints, "Give every machine the same files.")
+    return built
+
+
+def _dataset_config(args: Any, tokenizer: Any) -> GPTDatasetConfig:
+    words = (
+        Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
+    )
+    own = [
+        get_blend_from_list(paths)
+        for paths in (args.train_data_path, args.valid_data_path, args.test_data_path)
+    ]
+    return GPTDatasetConfig(
+        random_seed=args.seed,
+        sequence_length=args.seq_length,
+        blend=get_blend_from_list(words),
+        blend_per_split=own if any(own) else None,
+        split=None if any(own) else args.split or "969,30,1",
+        num_dataset_builder_threads=args.num_dataset_builder_threads,
+        path_to_cache=args.data_cache_path,
+        mmap_bin_files=args.mmap_bin_files,
+        tokenizer=tokenizer,
+        mid_level_dataset_surplus=args.mid_level_dataset_surplus,
+        reset_position_ids=args.reset_position_ids,
+        reset_attention_mask=args.reset_attention_mask,
+        eod_mask_loss=args.eod_mask_loss,
+        inter_document_masking=args.dataloader_inter_document_masking,
+        create_attention_mask=False,
+    )
+
+
+def _fingerprint(dataset: Any) -> str:
+    if dataset is None:
+        return "absent"
+    digest = hashlib.sha256()
+    for number in range(0, len(dataset), len(dataset) // _FINGERPRINT_SAMPLES + 1):
+        digest.update(dataset[number]["labels"].numpy().tobytes())
+    return f"{len(dataset):,} samples with checksum {digest.hexdigest()[:8]}"
+
+
+def _check_data(c: Any) -> Iterator[str]:
+    if c.dataloader_type == "external":
+        yield "--dataloader-type external is for scripts that call megatron.training.pretrain; use single."
+    if not sources(c):
+        yield "There is no data; give --data-path PREFIX (from tools/preprocess_data.py), or --mock-data."
+    if len(sources(c)) != 1:
+        return
+    try:
+        config = _dataset_config(c, tokenizer=object())
+    except ConfigError as error:
+        yield from error.problems
+    except (OSError, UnicodeError) as error:
+        yield f"--data-args-path {c.data_args_path} cannot be read ({error}); give a text file."
+    else:
+        for prefixes, _ in filter(None, [config.blend, *(config.blend_per_split or [])]):
+            yield from filter(None, map(_missing_files, prefixes))
+
+
+def _missing_files(prefix: str) -> str | None:
+    missing = [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]
+    stem = Path(prefix.removesuffix(".bin").removesuffix(".idx"))
+    near = (
+        sorted(path for path in stem.parent.glob("*.idx") if path.name.startswith(stem.name))
+        if missing
+        else []
+    )
+    advice = f"did you mean {near[0].with_suffix('')}?" if near else "give the path without .bin or .idx."
+    return f"The data path {prefix} lacks {' and '.join(missing)}; {advice}" if missing else None
+
+
+@dataclass
+class DataFiles(Config):
+    """What the built-in datasets need."""
+
+    _rules = (_check_data,)

@@ -1,0 +1,151 @@
+"""The training loop."""
+
+import signal
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from megatron.core import _comm
+from megatron.core import num_microbatches_calculator as batches
+from megatron.core._errors import RunError
+from megatron.core._microbatch import Metrics
+from megatron.core._timing import timed
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.training import checkpointing
+from megatron.training._reporting import totals
+from megatron.training._reporting.log import Log, Step
+from megatron.training._splits import Split
+from megatron.training.global_vars import get_timers
+from megatron.training.utils import print_rank_0
+
+
+@dataclass
+class Trainer:
+    args: Namespace
+    model: list[Any]
+    optimizer: Any
+    scheduler: Any
+    forward_step: Callable[..., Any]
+    flops: float = 0
+    """Of the whole run so far."""
+    _started: float = field(default_factory=time.monotonic)
+    _signalled: bool = False
+
+    def run(self, stack: ExitStack, train: Split | None, valid: Split | None, test: Split | None) -> None:
+        args = self.args
+        log = stack.enter_context(closing(Log(args, self.model)))
+        if args.exit_signal_handler:
+            earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        if train and not args.skip_train and (reason := self._train(train, valid, log)):
+            print_rank_0(f"exiting at iteration {args.iteration}: {reason}")
+            return
+        for split, name in ((valid, "validation"), (test, "test")):
+            if split and args.eval_iters:
+                log.evaluation(self.evaluate(split), f" on {name} set", write=name == "validation")
+
+    def _train(self, train: Split, valid: Split | None, log: Log) -> str | None:
+        """Returns why the run stopped early, if it did."""
+        args = self.args
+        for iteration in range(args.iteration + 1, args.train_iters + 1):
+            step = self.train_step(train)
+            self.flops += log.flops_per_sample * step.batch_size
+            reason = self._reason_to_stop()
+            validates = valid and args.eval_iters and _is_due(iteration, args.eval_interval)
+            ends = reason is not None or iteration == args.train_iters
+            saves = args.save and (ends or _is_due(iteration, args.save_interval))
+            log.add(step, self.optimizer, flush=bool(validates or saves or ends))
+            with log.paused():
+                if valid and validates:
+                    log.evaluation(self.evaluate(valid))
+                    args.consumed_valid_samples += args.eval_iters * args.global_batch_size
+                if saves:
+                    checkpointing.save_checkpoint(
+                        iteration, self.model, self.optimizer, self.scheduler, self.flops
+                    )
+                    log.saved(self.flops)
+            if reason is not None and iteration < args.train_iters:
+                return reason
+        return None
+
+    def train_step(self, data: Split) -> Step:
+        args, optimizer = self.args, self.optimizer
+        batches.update_num_microbatches(args.consumed_train_samples)
+        batch_size = batches.get_current_running_global_batch_size()
+        for chunk in self.model:
+            chunk.zero_grad_buffer()
+        optimizer.zero_grad()
+        metrics: list[Metrics] = []
+        reports = self._forward_backward(
+            data, batches.get_num_microbatches(), first_sample=args.consumed_train_samples, metrics=metrics
+        )
+        try:
+            with timed(get_timers(), "optimizer", 1):
+                applied, grad_norm, num_zeros = optimizer.step()
+        except RunError as error:
+            raise RunError(f"iteration {args.iteration + 1}: {error}") from None
+        if applied:
+            self.scheduler.step(increment=batch_size)
+        args.iteration += 1
+        args.consumed_train_samples += batch_size
+        return Step(
+            iteration=args.iteration,
+            consumed_samples=args.consumed_train_samples,
+            batch_size=batch_size,
+            totals=totals.of_losses(reports) | totals.of_metrics(metrics),
+            applied=applied,
+            learning_rate=self.scheduler.get_lr({}),
+            loss_scale=optimizer.get_loss_scale().clone(),
+            grad_norm=grad_norm,
+            num_zeros=num_zeros,
+        )
+
+    @torch.no_grad()
+    def evaluate(self, data: Split) -> dict[str, float]:
+        """The losses over `--eval-iters` global batches, on every rank."""
+        args = self.args
+        microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
+        reports = []
+        with timed(get_timers(), "evaluate", 0):
+            self._set_training(False)
+            for _ in range(args.eval_iters):
+                reports += self._forward_backward(data, microbatches, forward_only=True)
+            self._set_training(True)
+        (losses,) = totals.averages([totals.of_losses(reports)])
+        return {name: float(value) for (name, _), value in losses.items()}
+
+    def _set_training(self, training: bool) -> None:
+        for chunk in self.model:
+            chunk.train(training)
+
+    def _forward_backward(self, data: Split, microbatches: int, **keywords: Any) -> list[Any]:
+        return get_forward_backward_func()(
+            forward_step_func=self.forward_step,
+            data_iterator=data.iterators,
+            model=self.model,
+            num_microbatches=microbatches,
+            seq_length=self.args.seq_length,
+            micro_batch_size=self.args.micro_batch_size,
+            **keywords,
+        )
+
+    def _reason_to_stop(self) -> str | None:
+        """The same on all ranks."""
+        args, minutes = self.args, self.args.exit_duration_in_mins
+        if _is_due(args.iteration, args.exit_interval):
+            return f"--exit-interval {args.exit_interval}"
+        if minutes is None and not args.exit_signal_handler:
+            return None
+        own = [self._signalled, minutes is not None and time.monotonic() - self._started > 60 * minutes]
+        flags = torch.tensor(own, dtype=torch.int32, device=_comm.device(_comm.world()))
+        signalled, late = _comm.all_reduce(flags, _comm.world(), "max").tolist()
+        return "received SIGTERM" if signalled else f"--exit-duration-in-mins {minutes}" if late else None
+
+
+def _is_due(iteration: int, interval: int | None) -> bool:
+    return bool(interval and iteration % interval == 0)

@@ -1,0 +1,60 @@
+"""A run's train, valid and test data, as one iterator for each model chunk."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core import _comm
+from megatron.core._errors import UserError
+from megatron.training import _schedules
+from megatron.training._loader import Loader
+
+
+@dataclass(frozen=True)
+class Split:
+    iterators: list[Any]
+    """None for a chunk that was given no data."""
+    length: int | None
+    """None for a script's own iterators."""
+
+
+def requested_samples(args: Namespace) -> list[int]:
+    """As Megatron asks for them, since the sample order depends on these numbers."""
+    evaluation = args.eval_iters * args.global_batch_size
+    validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
+    train = args.train_samples or args.train_iters * args.global_batch_size
+    return [train, validations * evaluation, evaluation]
+
+
+def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) -> list[Split | None]:
+    """Train, valid and test; None for one that no rank has. A collective."""
+    datasets = list(provider(requested_samples(args)))
+    is_external = args.dataloader_type == "external"
+    own = [0 if data is None else 1 if is_external else len(data) for data in datasets]
+    lengths = [max(column) for column in zip(*_comm.all_gather_objects(own, _comm.world()), strict=True)]
+    _require_enough(args, lengths[0])
+    starts = args.consumed_train_samples, args.consumed_valid_samples, 0
+
+    def iterators(data: Any, first: int, wrap: bool) -> list[Any]:
+        if data is None or is_external:
+            return data if isinstance(data, list) else [data] * chunks
+        return [Loader(data, first, args, wrap) for _ in range(chunks)]
+
+    return [
+        Split(iterators(data, first, index > 0), None if is_external else length) if length else None
+        for index, (data, first, length) in enumerate(zip(datasets, starts, lengths, strict=True))
+    ]
+
+
+def _require_enough(args: Namespace, length: int) -> None:
+    if args.skip_train or args.iteration >= args.train_iters:
+        return
+    if not length:
+        raise UserError("There is no training data; give it a share in --split, or give --train-data-path.")
+    needed = _schedules.batch_schedule(args).samples_for(args.train_iters)
+    if args.dataloader_type == "single" and length < needed:
+        raise UserError(
+            f"The run needs {needed:,} training samples, but the data has {length:,}. Shorten the run, give "
+            "each data path a weight so that it repeats, or use --dataloader-type cyclic."
+        )

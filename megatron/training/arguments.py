@@ -1,0 +1,47 @@
+"""The command line, for trainers of one's own."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.nn.functional as F
+
+from megatron.core._kernels.activation import squared_relu
+from megatron.core.transformer import TransformerConfig
+from megatron.training import _command_line, _saved_flags
+from megatron.training._flags import validation
+
+__all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
+
+_ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
+
+
+def parse_args(extra_args_provider: _ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Namespace:
+    """The process's flags, not yet checked. `extra_args_provider` adds your own to the parser it gets."""
+    extra, argv = Namespace(), sys.argv[1:]
+    if extra_args_provider is not None:
+        parser = ArgumentParser(add_help=False, allow_abbrev=False)
+        extra, argv = (extra_args_provider(parser) or parser).parse_known_args(argv)
+    args = validation.read(argv, sys.argv[0], ignore_unknown_args)
+    vars(args).update(vars(extra))
+    return validation.validate(args) if args._line.problems else args
+
+
+def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) -> Namespace:
+    """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
+    if not hasattr(args, "data_parallel_size"):
+        vars(args).update({k: v for k, v in (defaults or {}).items() if k not in args._line.given})
+        validation.validate(_saved_flags.adopt_if_asked(args))
+    return args
+
+
+def core_transformer_config_from_args(args: Namespace, config_class: type | None = None) -> TransformerConfig:
+    return _command_line.build(
+        config_class or TransformerConfig,
+        args,
+        activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,
+        gated_linear_unit=args.swiglu,
+        bias_activation_fusion=args.bias_gelu_fusion,
+        params_dtype=args.params_dtype,
+    )

@@ -1,0 +1,35 @@
+"""What `pretrain` shares with the functions that it is given."""
+
+from argparse import Namespace
+from typing import Any
+
+from megatron.core._errors import UserError
+from megatron.core.timers import Timers
+from megatron.core.tokenizers import MegatronTokenizer
+
+__all__ = ["get_args", "get_timers", "get_tokenizer", "set_args"]
+
+_state: dict[str, Any] = {}
+
+
+def set_args(args: Namespace) -> None:
+    _state["args"] = args
+
+
+def get_args() -> Namespace:
+    """The run's checked flags, with `iteration` and `consumed_train_samples`."""
+    return _get("args")
+
+
+def get_tokenizer() -> MegatronTokenizer:
+    return _get("tokenizer")
+
+
+def get_timers() -> Timers:
+    return _get("timers")
+
+
+def _get(name: str) -> Any:
+    if name not in _state:
+        raise UserError(f"The run has no {name} yet; call pretrain or initialize_megatron first.")
+    return _state[name]

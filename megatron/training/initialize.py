@@ -1,0 +1,137 @@
+"""From checked flags to a process that is ready to train: device, ranks, seed and tokenizer."""
+
+import ctypes
+import os
+import platform
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron.core import _comm, num_microbatches_calculator, parallel_state, tensor_parallel
+from megatron.core._errors import ConfigError, UserError
+from megatron.core._options import Config
+from megatron.core.timers import Timers
+from megatron.training import _saved_flags, _schedules, arguments, global_vars
+from megatron.training._flags import validation
+from megatron.training._reporting.writers import missing_packages
+from megatron.training.tokenizer import build_tokenizer
+
+__all__ = ["initialize_megatron"]
+
+_MAY_DIFFER_BETWEEN_MACHINES = ("_path", "_dir", "_file", "tokenizer_model", "wandb_exp_name")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+def initialize_megatron(
+    extra_args_provider: arguments._ExtraArgs | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+    ignore_unknown_args: bool = False,
+) -> None:
+    """Read the process's flags and start its ranks. `get_args` and its like work afterwards."""
+    args = arguments.parse_args(extra_args_provider, ignore_unknown_args)
+    vars(args).update({k: v for k, v in (args_defaults or {}).items() if k not in args._line.given})
+    _start(_checked(args))
+
+
+def _check_devices(c: Any) -> Iterator[str]:
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if 1 < ranks > gpus > 0:
+        yield (
+            f"torchrun started {ranks} ranks on a machine with {gpus} GPUs. Use --nproc-per-node {gpus}, "
+            'or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+
+
+def _check_save_folder(c: Any) -> Iterator[str]:
+    if c.save is not None:
+        existing = next(
+            path for path in [Path(c.save).absolute(), *Path(c.save).absolute().parents] if path.exists()
+        )
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            yield f"--save {c.save} cannot be written, as {existing} is no writable folder; choose another."
+
+
+@dataclass
+class _Machine(Config):
+    """What the flags need of this machine."""
+
+    _rules = (_check_devices, _check_save_folder, missing_packages)
+
+
+def _checked(args: Namespace, *more: type[Config]) -> Namespace:
+    if hasattr(args, "data_parallel_size"):
+        return args
+    return validation.validate(_saved_flags.adopt_if_asked(args), _Machine, *more)
+
+
+def _start(args: Namespace) -> None:
+    tokenizer = build_tokenizer(args)
+    args.padded_vocab_size = _padded_vocab_size(args, tokenizer.vocab_size)
+    timers = Timers(args.timing_log_level, args.timing_log_option)
+    global_vars._state.update(args=args, tokenizer=tokenizer, timers=timers)
+    _prepare_device(args)
+    if args.world_size > 1 and not dist.is_initialized():
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(minutes=args.distributed_timeout_minutes))
+    flags = validation.values(args).items()
+    settings = {validation.flag_of(k): v for k, v in flags if not k.endswith(_MAY_DIFFER_BETWEEN_MACHINES)}
+    _require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.virtual_pipeline_model_parallel_size,
+        context_parallel_size=args.context_parallel_size,
+        expert_model_parallel_size=args.expert_model_parallel_size,
+        expert_tensor_parallel_size=args.expert_tensor_parallel_size,
+        distributed_timeout_minutes=args.distributed_timeout_minutes,
+        order=validation.rank_order(args),
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(args.seed)
+    num_microbatches_calculator.destroy_num_microbatches_calculator()
+    batches = _schedules.batch_settings(args, args.data_parallel_size)
+    num_microbatches_calculator.init_num_microbatches_calculator(**batches)
+
+
+def _padded_vocab_size(args: Namespace, tokens: int) -> int:
+    tp, given = args.tensor_model_parallel_size, args.padded_vocab_size
+    multiple = args.make_vocab_size_divisible_by * tp
+    padded = -(-tokens // multiple) * multiple
+    if given is not None and (given < tokens or given % tp):
+        problem = (
+            f"--padded-vocab-size {given} must hold the tokenizer's {tokens} tokens and be a multiple of "
+            f"--tensor-model-parallel-size {tp}; {padded} works."
+        )
+        raise ConfigError([problem])
+    return given or padded
+
+
+def _prepare_device(args: Namespace) -> None:
+    if args.deterministic_mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(args.local_rank % torch.cuda.device_count())
+    elif platform.libc_ver()[0] == "glibc":
+        # By default glibc returns large blocks to the kernel, and every step faults them in again.
+        for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def _require_agreement(settings: Mapping[str, Any], way_out: str) -> None:
+    """A collective. Ranks that disagree would otherwise hang, or train on silently."""
+    first, *rest = _comm.all_gather_objects(dict(settings), _comm.world())
+    for rank, theirs in enumerate(rest, 1):
+        differing = [name for name in first | theirs if first.get(name) != theirs.get(name)]
+        lines = [
+            f"{name} is {first.get(name)} on rank 0 and {theirs.get(name)} on rank {rank}."
+            for name in differing
+        ]
+        if lines:
+            raise UserError("\n  ".join(["The ranks disagree:", *lines, way_out]))

@@ -1,0 +1,153 @@
+"""Training a model of one's own with the flags, loop and checkpoints of `pretrain_gpt.py`."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron.core import _device, parallel_state
+from megatron.core._errors import UserError
+from megatron.core._timing import timed
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.enums import ModelType
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.transformer.module import Float16Module
+from megatron.core.utils import get_model_config
+from megatron.training import _command_line, _schedules, _splits, arguments, checkpointing, initialize
+from megatron.training._loop import Trainer
+from megatron.training._reporting import summary
+from megatron.training.global_vars import get_args, get_timers
+from megatron.training.utils import print_rank_0
+
+__all__ = ["get_model", "pretrain"]
+
+
+def pretrain(*positional: Any, **keywords: Any) -> None:
+    """Read the process's flags, then build, train, save and evaluate. Both of Megatron's signatures work:
+
+        pretrain(train_valid_test_dataset_provider, model_provider, model_type, forward_step_func, ...)
+        pretrain(cfg_container, train_valid_test_dataset_provider, model_type, forward_step_func,
+                 model_provider, ...)
+
+    `cfg_container` is the result of `parse_args`, or None. Both go on with `process_non_loss_data_func`
+    (unsupported), `extra_args_provider` and `args_defaults`.
+    """
+    if "cfg_container" in keywords or (positional and not callable(positional[0])):
+        _pretrain_with_container(*positional, **keywords)
+    else:
+        _pretrain(*positional, **keywords)
+
+
+def _pretrain_with_container(
+    cfg_container: Namespace | None,
+    train_valid_test_dataset_provider: Callable[..., Any],
+    model_type: ModelType,
+    forward_step_func: Callable[..., Any],
+    model_provider: Callable[..., Any],
+    *rest: Any,
+    **keywords: Any,
+) -> None:
+    providers = train_valid_test_dataset_provider, model_provider
+    _pretrain(*providers, model_type, forward_step_func, *rest, **keywords, args=cfg_container)  # type: ignore[misc]
+
+
+def _pretrain(
+    train_valid_test_dataset_provider: Callable[..., Any],
+    model_provider: Callable[..., Any],
+    model_type: ModelType,
+    forward_step_func: Callable[..., Any],
+    process_non_loss_data_func: None = None,
+    extra_args_provider: arguments._ExtraArgs | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+    args: Namespace | None = None,
+) -> None:
+    if process_non_loss_data_func is not None:
+        raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
+    args = args or arguments.parse_args(extra_args_provider)
+    vars(args).update({k: v for k, v in (args_defaults or {}).items() if k not in args._line.given})
+    _run(initialize._checked(args), train_valid_test_dataset_provider, model_provider, forward_step_func)
+
+
+def get_model(
+    model_provider_func: Callable[..., Any],
+    model_type: ModelType = ModelType.encoder_or_decoder,
+    wrap_with_ddp: bool = True,
+) -> list[Any]:
+    """This rank's model chunks, on the device and in the precision that the flags ask for.
+
+    The provider gets those of `pre_process`, `post_process`, `vp_stage`, `config` and `pg_collection` that
+    it takes.
+    """
+    args = get_args()
+    config = arguments.core_transformer_config_from_args(args)
+    chunks = args.virtual_pipeline_model_parallel_size
+    model = []
+    for vp_stage in range(chunks) if chunks else [None]:
+        parallel_state.set_virtual_pipeline_model_parallel_rank(vp_stage)
+        offered = {
+            "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False),
+            "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False),
+            "vp_stage": vp_stage,
+            "config": config,
+            "pg_collection": parallel_state._default_groups(),
+        }
+        parameters = inspect.signature(model_provider_func).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        chunk = model_provider_func(**{k: v for k, v in offered.items() if takes_all or k in parameters})
+        chunk = chunk.to(_device.accelerator())
+        vars(chunk).setdefault("config", config)
+        model.append(Float16Module(config, chunk) if args.fp16 or args.bf16 else chunk)
+    if not wrap_with_ddp:
+        return model
+    check = args.check_for_nan_in_loss_and_grad
+    ddp_config = _command_line.build(DistributedDataParallelConfig, args, check_for_nan_in_grad=check)
+    return [DistributedDataParallel(get_model_config(chunk), ddp_config, chunk) for chunk in model]
+
+
+def _build_trainer(
+    args: Namespace, model_provider: Callable[..., Any], forward_step: Callable[..., Any]
+) -> Trainer:
+    model, optimizer, scheduler = get_model(model_provider, wrap_with_ddp=not args.skip_train), None, None
+    if not args.skip_train:
+        shared = ("fp16", "bf16", "params_dtype", "use_distributed_optimizer", "log_num_zeros_in_grad")
+        settings = {name: getattr(args, name) for name in shared} | {"timers": get_timers()}
+        optimizer = get_megatron_optimizer(_command_line.build(OptimizerConfig, args, **settings), model)
+        scheduler = _schedules.learning_rate_schedule(args, optimizer, args.global_batch_size)
+    for config in map(get_model_config, model):
+        config.timers, config.finalize_model_grads_func = get_timers(), finalize_model_grads
+        config.grad_scale_func = optimizer and optimizer.scale_loss
+    return Trainer(args, model, optimizer, scheduler, forward_step)
+
+
+def _run(
+    args: Namespace,
+    datasets: Callable[..., Any],
+    model_provider: Callable[..., Any],
+    forward_step: Callable[..., Any],
+) -> None:
+    owns_process_group = not dist.is_initialized()
+    initialize._start(args)
+    with timed(get_timers(), "model-and-optimizer-setup", 0):
+        trainer = _build_trainer(args, model_provider, forward_step)
+    print_rank_0(summary.describe(args, trainer.model))
+    args.iteration, trainer.flops = checkpointing.load_checkpoint(
+        trainer.model, trainer.optimizer, trainer.scheduler
+    )
+    with timed(get_timers(), "train/valid/test-data-iterators-setup", 0):
+        splits = _splits.build(args, datasets, len(trainer.model))
+    print_rank_0(summary.describe_data(args, splits))
+    get_timers().log(
+        ["model-and-optimizer-setup", "load-checkpoint", "train/valid/test-data-iterators-setup"], 0
+    )
+    with ExitStack() as stack:
+        trainer.run(stack, *splits)
+    if owns_process_group and dist.is_initialized():
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
