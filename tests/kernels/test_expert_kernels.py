@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron.core._errors import UserError
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
-from megatron.core._kernels.experts import BACKENDS, ExpertWeights, choose_backend, routed_experts
+from megatron.core._kernels.experts import ExpertWeights, choose_backend, routed_experts
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -26,7 +26,7 @@ NAMES = ["output", "d_tokens", "d_probs", "d_w1", "d_w2", "d_b1", "d_b2"]
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 3e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
-@pytest.fixture(params=BACKENDS[1:])
+@pytest.fixture(params=["cpp", "grouped_mm", "torch"])
 def backend(request):
     return request.param
 

@@ -1,4 +1,4 @@
-"""The experts as one algorithm over a few primitives, and two sets of those written in torch.
+"""The experts as one algorithm over a few primitives, each written in torch.
 
 A back end replaces primitives, never the algorithm. Per expert, with s the routing weight of each row:
 
@@ -11,6 +11,7 @@ Y is never needed again, because <dO, Y> is s ds.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core._kernels._autograd import add_product
-from megatron.core._kernels._experts_types import ExpertGradients, Layer
+from megatron.core._kernels._experts_types import ExpertGradients, Gemms, Layer
 from megatron.core._kernels.activation import Activation
 
 _ALIGNMENT = 16  # Bytes; grouped_mm asks it of pointers and row strides.
@@ -45,12 +46,15 @@ class Plan(NamedTuple):
 
 
 class TorchExperts:
-    """One `mm` per expert: any device, dtype and shape, but it reads the group sizes on the host."""
+    """The algorithm around any grouped GEMMs, with torch's own operations between them."""
+
+    def __init__(self, gemms: Gemms) -> None:
+        self.gemms = gemms
 
     def unsuitable(
         self, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
     ) -> str | None:
-        return None
+        return self.gemms.unsuitable(device, dtype, hidden, ffn)
 
     def forward(
         self, layer: Layer, expert_ids: Tensor, assignments: int | None, for_backward: bool
@@ -58,10 +62,10 @@ class TorchExperts:
         w1, w2, b1, b2 = layer.weights
         plan = self.plan(expert_ids, len(w1), assignments)
         scale = layer.probs.flatten()[plan.pair, None]
-        pre = self.gmm(self.gather(layer.tokens, plan), w1.mT, plan)
+        pre = self.gemms.forward(self.gather(layer.tokens, plan), w1, plan.ends)
         if b1 is not None:
             pre += b1[plan.experts()]
-        rows = self.gmm(self.act(pre, scale, layer.activation), w2.mT, plan)
+        rows = self.gemms.forward(self.act(pre, scale, layer.activation), w2, plan.ends)
         if b2 is not None:
             rows.addcmul_(b2[plan.experts()], scale)
         return self.combine(rows, plan), (pre, *plan)
@@ -73,26 +77,27 @@ class TorchExperts:
         pre, plan = saved[0], Plan(*saved[1:])
         scale = layer.probs.flatten()[plan.pair, None]
         d_rows = self.gather(grad, plan)
-        scaled, d_pre, d_scale = self.dact(pre, scale, self.gmm(d_rows, w2, plan), layer.activation)
+        z = self.gemms.input_grad(d_rows, w2, plan.ends)
+        scaled, d_pre, d_scale = self.dact(pre, scale, z, layer.activation)
         if b2 is not None:
             d_scale += (d_rows * b2[plan.experts()]).sum(1, keepdim=True, dtype=d_scale.dtype)
         if into.w2 is not None:
-            self.gmm_wgrad(into.w2, d_rows, scaled, plan)
+            self.gemms.weight_grad(into.w2, d_rows, scaled, plan.ends)
         if into.b2 is not None:
             self._bias_grad(into.b2, d_rows, scale, plan)
-        del d_rows, scaled
+        del d_rows, scaled, z
         if into.w1 is not None:
-            self.gmm_wgrad(into.w1, d_pre, self.gather(layer.tokens, plan), plan)
+            self.gemms.weight_grad(into.w1, d_pre, self.gather(layer.tokens, plan), plan.ends)
         if into.b1 is not None:
             self._bias_grad(into.b1, d_pre, torch.ones_like(scale), plan)
         d_scale[-1].zero_()
-        return self.combine(self.gmm(d_pre, w1, plan), plan), d_scale.flatten()[plan.row]
+        return self.combine(self.gemms.input_grad(d_pre, w1, plan.ends), plan), d_scale.flatten()[plan.row]
 
     def _bias_grad(self, total: Tensor, rows: Tensor, scale: Tensor, plan: Plan) -> None:
         """total[e] += the sum of scale * rows over expert e. A GEMM, since `index_add_` uses atomics."""
         columns = scale.to(rows.dtype).repeat(1, _ALIGNMENT // rows.itemsize)
         sums = total.new_zeros(*total.shape, columns.shape[1])
-        self.gmm_wgrad(sums, rows, columns, plan)
+        self.gemms.weight_grad(sums, rows, columns, plan.ends)
         total += sums[..., 0]
 
     def plan(self, expert_ids: Tensor, experts: int, assignments: int | None) -> Plan:
@@ -108,18 +113,6 @@ class TorchExperts:
     def gather(self, tokens: Tensor, plan: Plan) -> Tensor:
         """[T, h] to [R, h]."""
         return tokens.index_select(0, plan.pair // plan.row.shape[1])
-
-    def gmm(self, rows: Tensor, matrices: Tensor, plan: Plan) -> Tensor:
-        """[R, a] times each row's own matrix of [E, a, b]."""
-        product = rows.new_empty(len(rows), matrices.shape[2])
-        for expert, span in _spans(plan):
-            torch.mm(rows[span], matrices[expert], out=product[span])
-        return product
-
-    def gmm_wgrad(self, total: Tensor, left: Tensor, right: Tensor, plan: Plan) -> None:
-        """total[e] += left' right over the rows of expert e: [E, a, b] from [R, a] and [R, b]."""
-        for expert, span in _spans(plan):
-            add_product(total[expert], left[span].T, right[span])
 
     def act(self, pre: Tensor, scale: Tensor, activation: Activation) -> Tensor:
         """s A"""
@@ -142,12 +135,30 @@ class TorchExperts:
         return F.embedding_bag(plan.row, rows, mode="sum", padding_idx=len(rows) - 1)
 
 
-class GroupedMmExperts(TorchExperts):
+class LoopGemms:
+    """One `mm` per expert: any device, dtype and shape, but it reads the group sizes on the host."""
+
+    def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
+        return None
+
+    def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        return self.input_grad(rows, weights.mT, ends)
+
+    def input_grad(self, grad: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        product = grad.new_empty(len(grad), weights.shape[2])
+        for expert, span in _spans(ends):
+            torch.mm(grad[span], weights[expert], out=product[span])
+        return product
+
+    def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+        for expert, span in _spans(ends):
+            add_product(total[expert], grad[span].T, rows[span])
+
+
+class GroupedMmGemms:
     """One `grouped_mm` for all experts. The group sizes stay on the device."""
 
-    def unsuitable(
-        self, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
-    ) -> str | None:
+    def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             return f"it does not take {dtype}"
         step = _ALIGNMENT // dtype.itemsize
@@ -155,19 +166,21 @@ class GroupedMmExperts(TorchExperts):
             return f"the hidden size ({hidden}) and the experts' ffn size ({ffn}) must be multiples of {step}"
         return None
 
-    def gmm(self, rows: Tensor, matrices: Tensor, plan: Plan) -> Tensor:
-        if matrices.storage_offset() * matrices.itemsize % _ALIGNMENT:  # A slice of a flat buffer.
-            matrices = matrices.clone()
-        return F.grouped_mm(rows, matrices, offs=plan.ends)
+    def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        return self.input_grad(rows, weights.mT, ends)
 
-    def gmm_wgrad(self, total: Tensor, left: Tensor, right: Tensor, plan: Plan) -> None:
-        idle = plan.ends.diff(prepend=plan.ends.new_zeros(1)) == 0
+    def input_grad(self, grad: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        if weights.storage_offset() * weights.itemsize % _ALIGNMENT:  # A slice of a flat buffer.
+            weights = weights.clone()
+        return F.grouped_mm(grad, weights, offs=ends)
+
+    def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
         # Some GPUs leave the result for an empty group unwritten.
-        total += F.grouped_mm(left.T, right, offs=plan.ends).masked_fill_(idle[:, None, None], 0)
+        total += F.grouped_mm(grad.T, rows, offs=ends).masked_fill_(idle[:, None, None], 0)
 
 
-def _spans(plan: Plan) -> Iterator[tuple[int, slice]]:
-    ends = plan.ends.tolist()
-    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         if end > start:
             yield expert, slice(start, end)

@@ -53,3 +53,27 @@ class Backend(Protocol):
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
     ) -> tuple[Tensor, Tensor]:
         """Add the weights' gradients to `into`; return those of the tokens and the probs."""
+
+
+class Gemms(Protocol):
+    """The three grouped matrix products. They are all that a library has to supply to become a back end.
+
+    `ends` [E], int32 on the device, is one past each expert's last row; a group may be empty, even all of
+    them. Rows from `ends[-1]` on, of which there is at least one, may hold NaN and may be left unwritten.
+    Operands are contiguous and have one dtype. `weights` and `total` may start at any address.
+    """
+
+    def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
+        """Why these products cannot serve such a layer, or None if they can."""
+
+    def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """rows weights[e]': [R, out] from [R, in] and [E, out, in]."""
+
+    def input_grad(self, grad: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """grad weights[e]: [R, in] from [R, out] and [E, out, in]."""
+
+    def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+        """total[e] += grad' rows: [E, out, in] from [R, out] and [R, in].
+
+        `total` is fp32 or has the operands' dtype. For a bias, `in` is only 16 bytes wide.
+        """

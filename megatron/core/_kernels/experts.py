@@ -1,6 +1,8 @@
 """The routed experts of an MoE layer, as one autograd function over interchangeable back ends."""
 
 from collections.abc import Sequence
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -9,19 +11,37 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core._errors import UserError
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
-from megatron.core._kernels._cpp import CppExperts
-from megatron.core._kernels._experts_torch import GroupedMmExperts, TorchExperts
 from megatron.core._kernels._experts_types import Backend, ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels.activation import Activation
 
-__all__ = ["BACKENDS", "ExpertWeights", "choose_backend", "routed_experts"]
+__all__ = ["BACKENDS", "ExpertWeights", "choose_backend", "load_backend", "routed_experts", "unsuitable"]
 
-_BACKENDS: dict[str, Backend] = {
-    "cpp": CppExperts(),
-    "grouped_mm": GroupedMmExperts(),
-    "torch": TorchExperts(),
+# A back end is a class that runs the layer, then the class of its `Gemms` if it takes any. They are imported
+# on first use, from this package. `TorchExperts` has torch's operations between the products, `TritonExperts`
+# our kernels. A module that needs a missing package calls `require`, whose error becomes the reason.
+_TORCH, _TRITON = "_experts_torch:TorchExperts", "_triton.experts:TritonExperts"
+_BACKENDS: dict[str, tuple[str, ...]] = {
+    "cpp": ("_cpp:CppExperts",),
+    "torch": (_TORCH, "_experts_torch:LoopGemms"),
+    "grouped_mm": (_TORCH, "_experts_torch:GroupedMmGemms"),
 }
 BACKENDS = ("auto", *_BACKENDS)
+
+
+@cache
+def load_backend(name: str) -> Backend:
+    runner, *gemms = (resolve_name(f"{__package__}.{path}") for path in _BACKENDS[name])
+    return runner(*(kind() for kind in gemms))
+
+
+def unsuitable(
+    name: str, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
+) -> str | None:
+    """Why the back end cannot run such a layer here, or None if it can."""
+    try:
+        return load_backend(name).unsuitable(device, dtype, activation, hidden, ffn)
+    except UserError as error:
+        return str(error)
 
 
 def choose_backend(
@@ -32,7 +52,7 @@ def choose_backend(
         raise UserError(f"--moe-kernel {requested} is unknown; choose from {', '.join(BACKENDS)}.")
     tuned = "cpp" if device.type == "cpu" else "grouped_mm"
     name = tuned if requested == "auto" else requested
-    reason = _BACKENDS[name].unsuitable(device, dtype, activation, hidden, ffn)
+    reason = unsuitable(name, device, dtype, activation, hidden, ffn)
     if reason is None:
         return name
     if requested == "auto":
@@ -61,7 +81,7 @@ def routed_experts(
     tokens = autocast_input(tokens)
     probs = probs.to(torch.promote_types(tokens.dtype, torch.float32))
     name = choose_backend(backend, tokens.device, tokens.dtype, activation, *weights.w2.shape[1:])
-    settings = _BACKENDS[name], activation, assignments, torch.is_grad_enabled()
+    settings = load_backend(name), activation, assignments, torch.is_grad_enabled()
     return _RoutedExperts.apply(
         settings, expert_ids.long(), tokens.contiguous(), probs.contiguous(), *weights
     )
