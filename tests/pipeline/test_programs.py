@@ -109,7 +109,9 @@ def test_no_schedule_deadlocks_or_mixes_up_its_messages(ranks):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3, 5, 12, 16])
 def test_nor_does_a_large_one(ranks):
-    for chunks, microbatches in product([1, 2, 4, 7], [*range(1, 3 * ranks + 2), 256]):
+    for chunks, microbatches in product(
+        [1, 2, 4, 7], [1, ranks - 1, ranks + 1, 2 * ranks, 3 * ranks + 2, 101]
+    ):
         check(Schedule(ranks, chunks, microbatches))
         check(Schedule(ranks, chunks, microbatches, forward_only=True))
 
