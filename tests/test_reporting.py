@@ -39,6 +39,8 @@ MIXTRAL = {
     "moe_router_topk": 2,
     "moe_shared_expert_intermediate_size": None,
     "moe_layer_pattern": [True] * 32,
+    "multi_latent_attention": False,
+    "mtp_num_layers": None,
 }
 OPTIONAL_SCALARS = {
     "--log-world-size-to-tensorboard": {"world-size"},

@@ -61,3 +61,18 @@ def positions(
         for run in chunks(end - start, cp)
     ]
     return torch.cat(runs).narrow(0, _comm.rank(tp) * local_length, local_length)
+
+
+def shifts(tensor: Tensor, count: int, cp: Group, boundaries: tuple[int, ...] | None) -> list[Tensor]:
+    """This rank's tokens, on dim 0, replaced by those 1 to `count` places on. Past a sequence's end: zeros.
+
+    One all-gather on `cp`, of whole tensors: this is for ids and masks, not activations.
+    """
+    ranks = _comm.size(cp)
+    lengths = [(end - start) // ranks for start, end in pairwise(boundaries or (0, len(tensor) * ranks))]
+    sequences = [in_order(part) for part in _comm.all_gather(tensor[None], cp).split(lengths, dim=1)]
+    extended = [torch.cat([whole, whole.new_zeros(count, *whole.shape[1:])]) for whole in sequences]
+    return [
+        torch.cat([own_tokens(whole.narrow(0, step, len(whole) - count), 0, cp) for whole in extended])
+        for step in range(1, count + 1)
+    ]

@@ -24,7 +24,8 @@ def layers_per_stage(config: Any) -> list[int]:
             "are three ways to place layers; use one."
         )
     if config.pipeline_model_parallel_layout is not None:
-        return _from_layout(config.pipeline_model_parallel_layout, layers, ranks, chunks)
+        depths = config.mtp_num_layers or 0
+        return _from_layout(config.pipeline_model_parallel_layout, layers, depths, ranks * chunks, ranks)
     if uneven:
         return _with_uneven_ends(layers, ranks, chunks, first, last)
     stages, units = ranks * chunks, layers + embedding + loss
@@ -33,8 +34,8 @@ def layers_per_stage(config: Any) -> list[int]:
         virtual = f" x {chunks} virtual stages" if chunks > 1 else ""
         sizes = ", ".join(str(n) for n in range(1, units + 1) if units % n == 0)
         raise ValueError(
-            f"--num-layers {layers}{counted} cannot be split over --pipeline-model-parallel-size {ranks}{virtual}; "
-            f"stage counts that work: {sizes}. Or place the layers with {_LAYOUT_FLAG}."
+            f"--num-layers {layers}{counted} cannot be split over --pipeline-model-parallel-size "
+            f"{ranks}{virtual}; stage counts that work: {sizes}. Or place the layers with {_LAYOUT_FLAG}."
         )
     return [units // stages - embedding * (j == 0) - loss * (j == stages - 1) for j in range(stages)]
 
@@ -55,19 +56,25 @@ def _repeat(match: re.Match[str]) -> str:
     return (match[1] or match[3] or "") * min(int(match[2] or match[4] or 1), MAX_LAYOUT_LENGTH + 1)
 
 
-def _from_layout(layout: str | list[list[str]], layers: int, ranks: int, chunks: int) -> list[int]:
+def _from_layout(
+    layout: str | list[list[str]], layers: int, depths: int, wanted: int, ranks: int
+) -> list[int]:
     stages = layout_stages(layout)
     given = f"{_LAYOUT_FLAG} {layout}"
-    if not (re.fullmatch("Et*L", "".join(stages)) and stages[0][:1] == "E" and stages[-1][-1:] == "L"):
+    if not (re.fullmatch("Et*m*L", "".join(stages)) and stages[0][:1] == "E" and stages[-1][-1:] == "L"):
         raise ValueError(
             f"{given} must begin with E, end with L and have layers (t) between, as in Et|(tt|)*2tL."
+        )
+    if "m" in "".join(stages[:-1]) or stages[-1].count("m") not in (0, depths):
+        raise ValueError(
+            f"{given} must have one m for each of --mtp-num-layers {depths}, on the last stage, before L."
         )
     counts = [stage.count("t") for stage in stages]
     if sum(counts) != layers:
         raise ValueError(
             f"{given} has {sum(counts)} layers, but --num-layers is {layers}; change one of them."
         )
-    if len(stages) != ranks * chunks:
+    if len(stages) != wanted:
         raise ValueError(
             f"{given} has {len(stages)} stages; give a multiple of --pipeline-model-parallel-size {ranks}, "
             "and no other virtual-stage flag."

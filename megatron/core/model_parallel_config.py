@@ -51,7 +51,7 @@ class ModelParallelConfig(Config):
     )
     sequence_parallel: bool = option(False, "Split norms and dropout along the sequence over the TP ranks.")
     pipeline_model_parallel_layout: str | None = option(
-        None, "Stages split by bars: E embedding, t layer, L loss; x*n and (...)*n repeat."
+        None, "Stages split by bars: E embedding, t layer, m MTP, L loss; x*n and (...)*n repeat."
     )
     virtual_pipeline_model_parallel_size: int | None = option(
         None,

@@ -13,7 +13,7 @@ from megatron.core._kernels.dropout import Dropout
 def attention(
     query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float, dropout: Dropout | None
 ) -> Tensor:
-    """`query` is [b, heads, sq, d]; `key` and `value` are [b, groups, sk, d].
+    """`query` is [b, heads, sq, d]; `key` is [b, groups, sk, d], and `value` too but of any width.
 
     `hidden` [b or 1, 1, sq, sk] is True where a query may not look. None is causal, with the queries at
     the last sq positions. On a GPU, dropout runs inside torch's fused kernel: its masks repeat from run
@@ -45,6 +45,9 @@ def reference_attention(
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float, p: float
 ) -> Tensor:
+    if query.is_cpu and (missing := query.shape[3] - value.shape[3]) > 0:
+        # With narrower values, torch falls back to a kernel that stores every score.
+        return _fused(query, key, F.pad(value, (0, missing)), hidden, scale, p)[..., :-missing]
     visible = None if hidden is None else ~hidden
     if hidden is None and query.shape[2] != key.shape[2]:
         from torch.nn.attention.bias import causal_lower_right  # Slow to import.

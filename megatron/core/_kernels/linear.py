@@ -47,4 +47,4 @@ class _Linear(torch.autograd.Function):
             d_weight = gradient_buffer(ctx.weight)
             add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
         d_bias = rows.sum(0) if needs_bias else None
-        return d_x and d_x.wait(), for_autograd(ctx.weight, d_weight), d_bias, None, None
+        return d_x.wait() if d_x else None, for_autograd(ctx.weight, d_weight), d_bias, None, None

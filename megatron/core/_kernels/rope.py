@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 
 
-def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, angles: Tensor, interleaved: bool, gain: float = 1.0) -> Tensor:
     """Turn the first n channels of `x` [s, b, heads, d] in pairs by `angles` [s, 1, 1, n].
 
     Pair i is channels (2i, 2i + 1) if `interleaved`, else (i, i + n/2). Both have the same angle.
+    `gain` multiplies the turned channels.
     """
     width = angles.shape[-1]
     if width < x.shape[-1]:
         turned, rest = x.split([width, x.shape[-1] - width], dim=-1)
-        return torch.cat([rotate(turned, angles, interleaved), rest], dim=-1)
+        return torch.cat([rotate(turned, angles, interleaved, gain), rest], dim=-1)
     angles = angles[..., ::2] if interleaved else angles[..., : width // 2]
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    cos, sin = (gain * angles.cos()).to(x.dtype), (gain * angles.sin()).to(x.dtype)
     pair_dim = -1 if interleaved else -2
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_dim)
     return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=pair_dim).flatten(-2)

@@ -34,6 +34,18 @@ def _refuse_expert(is_expert: bool) -> None:
         raise UserError("is_expert=True is not supported: experts are stacked in one module. Use MoELayer.")
 
 
+def _check_ids(ids: Tensor, limit: int, kind: str, table: str) -> None:
+    """An id that no rank holds would train on zeros. A GPU checks without waiting, so cannot name the id."""
+    outside = (ids < 0) | (ids >= limit)
+    if not ids.is_cpu:
+        torch._assert_async(~outside.any(), f"A {kind} is outside the {table} of {limit}.")
+    elif outside.any():
+        raise UserError(
+            f"The {kind} {int(ids[outside][0])} is outside the {table} of {limit}; "
+            "check that the data was made for this model."
+        )
+
+
 def _split(shape: tuple[int, ...], dim: int, group: Group, segments: int = 1) -> Sharding:
     if shape[dim] % (_comm.size(group) * segments):
         raise UserError(
@@ -106,7 +118,7 @@ class ColumnParallelLinear(ShardedModule):
 
 
 class RowParallelLinear(ShardedModule):
-    """Each rank reads a slice of the input features, and the results are summed. The weight is [out, in / TP].
+    """Each rank reads a slice of the input features; the results are summed. The weight is [out, in / TP].
 
     Under sequence parallelism the output is this rank's slice of the sequence.
     """
@@ -169,17 +181,17 @@ class VocabParallelEmbedding(ShardedModule):
         self.tp_group = _resolve_group(tp_group, config)
         sharding = _vocabulary_sharding(num_embeddings, unpadded_num_embeddings, embedding_dim, self.tp_group)
         self.weight = add_parameter(self, "weight", sharding, init_method, config, "word_embeddings")
+        self._real_rows = sharding.shape[0]
         self.vocab_start_index = _comm.rank(self.tp_group) * len(self.weight)
         self.vocab_end_index = self.vocab_start_index + len(self.weight)
 
     def forward(self, input_: Tensor) -> Tensor:
         """[b, s] to [b, s, h]; with `reduce_scatter_embeddings`, to [s / TP, b, h]."""
+        _check_ids(input_, self._real_rows, "token id", "vocabulary")
         if _comm.size(self.tp_group) == 1:
             vectors = F.embedding(input_, self.weight)
         else:
-            # An id outside the whole table is nobody else's, so it fails the lookup instead of giving zeros.
-            in_table = (input_ >= 0) & (input_ < self.num_embeddings)
-            elsewhere = in_table & ((input_ < self.vocab_start_index) | (input_ >= self.vocab_end_index))
+            elsewhere = (input_ < self.vocab_start_index) | (input_ >= self.vocab_end_index)
             rows = torch.where(elsewhere, 0, input_ - self.vocab_start_index)
             vectors = F.embedding(rows, self.weight).masked_fill(elsewhere[..., None], 0)
         if self.reduce_scatter_embeddings:

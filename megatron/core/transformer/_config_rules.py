@@ -1,4 +1,7 @@
-"""What makes a TransformerConfig impossible. Each message names the flags, their values and a way out."""
+"""What makes a TransformerConfig impossible. Each message names the flags, their values and a way out.
+
+The rules also run on a parsed command line, so they read only flags and `gated_linear_unit`.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import wraps
@@ -19,6 +22,10 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def has_capacity(c: Any) -> bool:
+    return c.moe_expert_capacity_factor is not None and c.moe_expert_capacity_factor >= 0
+
+
 def _indivisible(flag: str, value: int, by_flag: str, by: int) -> Iterator[str]:
     if value % by:
         yield f"{flag} {value} cannot be split over {by_flag} {by}; sizes that work: {divisors(value)}."
@@ -34,23 +41,53 @@ def _heads(c: Any) -> Iterator[str]:
     yield from _indivisible("--num-attention-heads", heads, "--tensor-model-parallel-size", tp)
     if heads % tp == 0 and groups % tp and (tp % groups or 2 * groups * c.kv_channels % tp):
         yield (
-            f"--num-query-groups {groups} must be a multiple or a divisor of --tensor-model-parallel-size {tp} "
-            f"(and 2 x groups x --kv-channels a multiple of it); sizes that work: {divisors(groups)}."
+            f"--num-query-groups {groups} must be a multiple or a divisor of --tensor-model-parallel-size "
+            f"{tp} (and 2 x groups x --kv-channels a multiple of it); sizes that work: {divisors(groups)}."
         )
 
 
 def _head_size(c: Any) -> Iterator[str]:
     if not c.kv_channels:
         yield (
-            f"--hidden-size {c.hidden_size} cannot be split over --num-attention-heads {c.num_attention_heads}; "
-            f"give --kv-channels, or one of these head counts: {divisors(c.hidden_size)}."
+            f"--hidden-size {c.hidden_size} cannot be split over --num-attention-heads "
+            f"{c.num_attention_heads}; give --kv-channels, or one of these head counts: "
+            f"{divisors(c.hidden_size)}."
         )
+
+
+def _window(c: Any) -> Iterator[str]:
+    if c.window_size is not None and len(as_list(c.window_size)) != 2:
+        yield f"--window-size {c.window_size} must be two numbers, left and right, as in 4095,0."
+
+
+def _yarn(c: Any) -> Iterator[str]:
+    if c.beta_fast < c.beta_slow:
+        yield f"--yarn-beta-fast {c.beta_fast} is below --yarn-beta-slow {c.beta_slow}; swap them."
+
+
+def latent_attention(c: Any) -> Iterator[str]:
+    if not c.multi_latent_attention:
+        return
+    conflicts = {
+        f"--group-query-attention with --num-query-groups {c.num_query_groups}": (
+            c.num_query_groups != c.num_attention_heads
+        ),
+        "--rotary-interleaved": c.rotary_interleaved,
+        "--add-qkv-bias": c.add_qkv_bias,
+        "--qk-layernorm-full-width": c.qk_layernorm_full_width,
+    }
+    for flag in (flag for flag, conflict in conflicts.items() if conflict):
+        yield f"{flag} does not combine with --multi-latent-attention; drop one of them."
+    if c.qk_pos_emb_head_dim % 2:
+        yield f"--qk-pos-emb-head-dim {c.qk_pos_emb_head_dim} must be even, since channels rotate in pairs."
 
 
 def _dense_widths(c: Any) -> Iterator[str]:
     tp = ("--tensor-model-parallel-size", c.tensor_model_parallel_size)
     if not c.num_moe_experts or c.moe_layer_freq != 1:
         yield from _indivisible("--ffn-hidden-size", c.ffn_hidden_size, *tp)
+    if c.mtp_num_layers:
+        yield from _indivisible("With --mtp-num-layers, --hidden-size", c.hidden_size, *tp)
     if c.num_moe_experts and c.moe_shared_expert_intermediate_size:
         yield from _indivisible(
             "--moe-shared-expert-intermediate-size", c.moe_shared_expert_intermediate_size, *tp
@@ -67,9 +104,15 @@ def _placement(c: Any) -> Iterator[str]:
 def _recompute(c: Any) -> Iterator[str]:
     details = (c.recompute_method, c.recompute_num_layers)
     if c.recompute_granularity == "full" and None in details:
-        yield "--recompute-granularity full needs --recompute-method and --recompute-num-layers; try uniform and 1."
+        yield (
+            "--recompute-granularity full needs --recompute-method and --recompute-num-layers; "
+            "try uniform and 1."
+        )
     if c.recompute_granularity == "selective" and details != (None, None):
-        yield "--recompute-granularity selective takes no --recompute-method or --recompute-num-layers; drop them."
+        yield (
+            "--recompute-granularity selective takes no --recompute-method or --recompute-num-layers; "
+            "drop them."
+        )
 
 
 def _experts(c: Any) -> Iterator[str]:
@@ -117,8 +160,7 @@ def _sinkhorn(c: Any) -> Iterator[str]:
     implied_score = "sigmoid" if c.moe_router_topk == 1 else "softmax"
     conflicts = {
         f"--moe-aux-loss-coeff {as_list(c.moe_aux_loss_coeff)[0]}": any(as_list(c.moe_aux_loss_coeff)),
-        f"--moe-expert-capacity-factor {c.moe_expert_capacity_factor}": c.moe_expert_capacity_factor
-        is not None,
+        f"--moe-expert-capacity-factor {c.moe_expert_capacity_factor}": has_capacity(c),
         f"--moe-router-group-topk {c.moe_router_group_topk}": c.moe_router_group_topk,
         "--moe-router-enable-expert-bias": c.moe_router_enable_expert_bias,
         f"--moe-router-topk-scaling-factor {c.moe_router_topk_scaling_factor}": (
@@ -129,7 +171,10 @@ def _sinkhorn(c: Any) -> Iterator[str]:
         ),
     }
     for flag in (flag for flag, conflict in conflicts.items() if conflict):
-        yield f"{flag} does not combine with --moe-router-load-balancing-type sinkhorn; drop it, or use aux_loss."
+        yield (
+            f"{flag} does not combine with --moe-router-load-balancing-type sinkhorn; "
+            "drop it, or use aux_loss."
+        )
 
 
 @_for_moe
@@ -142,7 +187,10 @@ def _scores(c: Any) -> Iterator[str]:
             "add --moe-router-pre-softmax."
         )
     if c.moe_router_enable_expert_bias:
-        yield "--moe-router-enable-expert-bias does not work with softmax; add --moe-router-score-function sigmoid."
+        yield (
+            "--moe-router-enable-expert-bias does not work with softmax; "
+            "add --moe-router-score-function sigmoid."
+        )
 
 
 @_for_moe
@@ -162,7 +210,7 @@ def _groups(c: Any) -> Iterator[str]:
 
 @_for_moe
 def _dependent_flags(c: Any) -> Iterator[str]:
-    if c.moe_pad_expert_input_to_capacity and c.moe_expert_capacity_factor is None:
+    if c.moe_pad_expert_input_to_capacity and not has_capacity(c):
         yield "--moe-pad-expert-input-to-capacity needs --moe-expert-capacity-factor; give one, or drop it."
     if c.moe_shared_expert_gate and not c.moe_shared_expert_intermediate_size:
         yield "--moe-shared-expert-gate needs --moe-shared-expert-intermediate-size; give one, or drop it."
@@ -171,6 +219,8 @@ def _dependent_flags(c: Any) -> Iterator[str]:
 RULES: tuple[Rule, ...] = (
     _heads,
     _head_size,
+    _window,
+    _yarn,
     _dense_widths,
     _placement,
     _recompute,

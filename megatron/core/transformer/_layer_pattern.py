@@ -22,8 +22,8 @@ def _value(node: ast.expr) -> int | list[int]:
     match node:
         case ast.Constant(value=int(number)):
             return number
-        case ast.List(elts=items):
-            values = [_value(item) for item in items]
+        case ast.List(elts=elements):
+            values = [_value(element) for element in elements]
             if all(isinstance(value, int) for value in values):
                 return [value for value in values if isinstance(value, int)]
         case ast.BinOp(left=left, op=op, right=right):

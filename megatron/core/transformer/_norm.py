@@ -1,7 +1,9 @@
 """The config's LayerNorm or RMSNorm."""
 
+import torch
 from torch import Tensor
 
+from megatron.core import _comm, _transfers
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.norm import layer_norm, rms_norm
 from megatron.core._sharded_module import ShardedModule
@@ -28,3 +30,29 @@ class Norm(ShardedModule):
             rms_norm(x, gain, self.eps) if self.bias is None else layer_norm(x, gain, self.bias, self.eps)
         )
         return normed.to(self.weight.dtype)
+
+
+class FullWidthNorm(Norm):
+    """One norm over all `heads`, of which each rank of `group` has an equal run, or shares one."""
+
+    def __init__(self, config: TransformerConfig, heads: int, group: _comm.Group) -> None:
+        super().__init__(config, heads * config.kv_channels, config.layernorm_epsilon, per_head=True)
+        self._group = group
+        self._first_channel = _comm.rank(group) * heads // _comm.size(group) * config.kv_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[s, b, this rank's heads, d] to the same."""
+        if _comm.size(self._group) == 1:
+            return super().forward(x.flatten(2)).view(x.shape)
+        own = slice(self._first_channel, self._first_channel + x.shape[2] * x.shape[3])
+        wide = x.flatten(2).to(torch.promote_types(x.dtype, torch.float32))
+        if self.bias is not None:
+            wide = wide - self._mean(wide)
+        normed = (
+            wide * (self._mean(wide.square()) + self.eps).rsqrt() * (self.weight[own] + self.zero_centered)
+        )
+        return (normed if self.bias is None else normed + self.bias[own]).to(self.weight.dtype).view(x.shape)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        total = _transfers.total(x.mean(-1, keepdim=True), self._group)
+        return _transfers.share(total, self._group) / _comm.size(self._group)

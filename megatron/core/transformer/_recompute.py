@@ -4,12 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.core.tensor_parallel import checkpoint
+from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 
-def selectively(config: TransformerConfig, part: str, function: Callable[..., Any], *inputs: Any) -> Any:
-    """`function(*inputs)`, recomputed if `part` is among the config's selective modules."""
-    if config.recompute_granularity == "selective" and part in (config.recompute_modules or ["core_attn"]):
+def selectively(
+    config: TransformerConfig, parts: str | tuple[str, ...], function: Callable[..., Any], *inputs: Any
+) -> Any:
+    """`function(*inputs)`, recomputed if one of `parts` is among the config's selective modules."""
+    chosen = config.recompute_modules or ["core_attn"]
+    if config.recompute_granularity == "selective" and any(part in chosen for part in as_list(parts)):
         return checkpoint(function, False, *inputs)
     return function(*inputs)
 

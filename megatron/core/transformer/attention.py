@@ -6,9 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from megatron.core import _comm, _transfers
+from megatron.core._errors import UserError
 from megatron.core._kernels.rope import rotate
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._norm import FullWidthNorm
 from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer._rotary import Rotation
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
@@ -39,20 +42,26 @@ class SelfAttention(MegatronModule):
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
         super().__init__(config, pg_collection)
+        if config.multi_latent_attention:
+            raise UserError("The config has multi_latent_attention=True; give the layer spec the same.")
         self.layer_number = layer_number
-        heads, head_size = config.num_attention_heads, config.kv_channels
+        heads, groups, head_size = config.num_attention_heads, config.num_query_groups, config.kv_channels
         self.linear_qkv = build_module(
             submodules.linear_qkv,
             config.hidden_size,
-            (heads + 2 * config.num_query_groups) * head_size,
+            (heads + 2 * groups) * head_size,
             config=config,
             init_method=config.init_method,
             bias=config.add_bias_linear or config.add_qkv_bias,
             tp_group=self.pg_collection.tp,
         )
         norm = {"config": config, "hidden_size": head_size, "eps": config.layernorm_epsilon}
-        self.q_layernorm = build_module(submodules.q_layernorm or IdentityOp, **norm)
-        self.k_layernorm = build_module(submodules.k_layernorm or IdentityOp, **norm)
+        self.q_layernorm, self.k_layernorm = (
+            FullWidthNorm(config, count, self.pg_collection.tp)
+            if config.qk_layernorm_full_width
+            else build_module(spec or IdentityOp, **norm)
+            for spec, count in ((submodules.q_layernorm, heads), (submodules.k_layernorm, groups))
+        )
         self.core_attention = build_module(
             submodules.core_attention,
             config=config,
@@ -61,25 +70,20 @@ class SelfAttention(MegatronModule):
             attention_type="self",
             pg_collection=self.pg_collection,
         )
-        self.linear_proj = build_module(
-            submodules.linear_proj,
-            heads * head_size,
-            config.hidden_size,
-            config=config,
-            init_method=config.output_layer_init_method,
-            bias=config.add_bias_linear,
-            input_is_parallel=True,
-            skip_bias_add=True,
-            tp_group=self.pg_collection.tp,
-        )
+        self.linear_proj = _output_projection(self, submodules.linear_proj, head_size)
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor | None, *, rotary_pos_emb: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        *,
+        rotary_pos_emb: Tensor | Rotation | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """[s, b, h] to the same, and the bias still to be added."""
         query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
-            query, key = (rotate(x, rotary_pos_emb, self.config.rotary_interleaved) for x in (query, key))
+            angles, gain = Rotation(rotary_pos_emb) if isinstance(rotary_pos_emb, Tensor) else rotary_pos_emb
+            query, key = (rotate(x, angles, self.config.rotary_interleaved, gain) for x in (query, key))
         context = selectively(
             self.config, "core_attn", self.core_attention, query, key, value, attention_mask
         )
@@ -100,3 +104,18 @@ class SelfAttention(MegatronModule):
         if sharers > 1:
             query = query.chunk(sharers, dim=3)[_comm.rank(tp) % sharers]
         return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
+
+
+def _output_projection(attention: MegatronModule, spec: Any, head_size: int) -> Any:
+    config = attention.config
+    return build_module(
+        spec,
+        config.num_attention_heads * head_size,
+        config.hidden_size,
+        config=config,
+        init_method=config.output_layer_init_method,
+        bias=config.add_bias_linear,
+        input_is_parallel=True,
+        skip_bias_add=True,
+        tp_group=attention.pg_collection.tp,
+    )

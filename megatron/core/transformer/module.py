@@ -49,7 +49,7 @@ class MegatronModule(ShardedModule):
             if actual != wanted:
                 raise UserError(
                     f"The config has {field}={wanted}, but the {group} process group has {actual} ranks. "
-                    f"Give parallel_state.initialize_model_parallel the same {field}, before building the model."
+                    f"First give parallel_state.initialize_model_parallel the same {field}."
                 )
 
 
@@ -69,6 +69,13 @@ class Float16Module(Wrapper, MegatronModule):
         output = self.module(*inputs, **kwargs)
         is_last = getattr(self.module, "post_process", parallel_state.is_pipeline_last_stage())
         return _cast(output, self._dtype, torch.float32) if fp32_output and is_last else output
+
+
+def _rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
+    """Under `prefix`, keys that begin with one of `names` begin with its value instead."""
+    for theirs, ours in names.items():
+        for key in [key for key in state_dict if key.startswith(prefix + theirs)]:
+            state_dict[prefix + ours + key.removeprefix(prefix + theirs)] = state_dict.pop(key)
 
 
 def _cast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:

@@ -1,6 +1,7 @@
 """The model's settings. Field names and defaults are Megatron's."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +13,36 @@ from megatron.core._initialization import InitMethod, Normal
 from megatron.core._kernels.experts import BACKENDS
 from megatron.core._options import option
 from megatron.core.model_parallel_config import ModelParallelConfig
-from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES
+from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, has_capacity, latent_attention
 from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.core.transformer.enums import AttnBackend
 
-__all__ = ["TransformerConfig"]
+__all__ = ["MLATransformerConfig", "TransformerConfig"]
 
 
 def _even_head_size(c: "TransformerConfig") -> int:
     """0, which a rule reports, if the heads do not divide the hidden size."""
-    return 0 if c.hidden_size % c.num_attention_heads else c.hidden_size // c.num_attention_heads
+    size, rest = divmod(c.hidden_size, c.num_attention_heads)
+    return max(size, 1) if c.multi_latent_attention else size * (rest == 0)
+
+
+def _parse_window(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(-?\d+), *(-?\d+)", text.strip("'\"()[] "))
+    if not match:
+        raise ValueError("give two whole numbers, left and right, as in 4095,0")
+    return int(match[1]), int(match[2])
+
+
+def _normalization(default: str) -> Any:
+    return option(default, "Kind of norm.", choices=("LayerNorm", "RMSNorm"))
+
+
+def _multi_latent_attention(default: bool) -> Any:
+    return option(default, "DeepSeek's attention, which expands keys and values from a narrow latent.")
+
+
+def _rotary_scaling_factor(default: float) -> Any:
+    return option(default, "YaRN: how many times longer the context is than the original.", above=0)
 
 
 @dataclass(kw_only=True)
@@ -50,12 +71,44 @@ class TransformerConfig(ModelParallelConfig):
     """With linear biases this selects the tanh form of GELU, which Megatron's fused kernel computes."""
     add_bias_linear: bool = option(True, "No biases in linear layers.", flags=("--disable-bias-linear",))
     add_qkv_bias: bool = option(False, "Keep the QKV bias under --disable-bias-linear.")
-    normalization: str = option("LayerNorm", "Kind of norm.", choices=("LayerNorm", "RMSNorm"))
+    normalization: str = _normalization("LayerNorm")
     layernorm_epsilon: float = option(1e-5, "Epsilon of every norm.", flags=("--norm-epsilon",), min=0)
     layernorm_zero_centered_gamma: bool = option(
         False, "A norm's gain is 1 + its weight, which starts at 0.", flags=("--apply-layernorm-1p",)
     )
-    qk_layernorm: bool = option(False, "Normalise each query and key head, before the rotation.")
+    qk_layernorm: bool = option(
+        False, "Normalise each query and key head before the rotation; in latent attention, the latents."
+    )
+    qk_layernorm_full_width: bool = option(
+        False, "Normalise the queries, and the keys, over all their heads together, as OLMoE does."
+    )
+    multi_latent_attention: bool = _multi_latent_attention(False)
+    window_size: tuple[int, int] | None = option(
+        None,
+        "left,right: how far back and ahead a token may look; -1 is no limit. Attention stays causal.",
+        min=-1,
+        parse=_parse_window,
+    )
+    mtp_num_layers: int | None = option(None, "Further tokens to predict, with a layer for each.", min=0)
+    mtp_loss_scaling_factor: float = option(0.1, "Weight of the mean loss of those tokens.", min=0)
+    rotary_scaling_factor: float = _rotary_scaling_factor(1.0)
+    original_max_position_embeddings: int = option(
+        4096,
+        "YaRN: the original context.",
+        flags=("--yarn-original-max-position-embeddings", "--original-max-position-embeddings"),
+        min=1,
+    )
+    beta_fast: float = option(
+        32.0,
+        "YaRN: channels that turn this often in it keep their speed.",
+        flags=("--yarn-beta-fast",),
+        above=0,
+    )
+    beta_slow: float = option(
+        1.0, "YaRN: channels that turn this seldom are fully slowed.", flags=("--yarn-beta-slow",), above=0
+    )
+    mscale: float = option(1.0, "YaRN: strength of the gain on rotated channels.", min=0)
+    mscale_all_dim: float = option(0.0, "YaRN: strength of latent attention's gain on all channels.", min=0)
     rotary_interleaved: bool = option(False, "Rotate channels 2i and 2i+1 together, not i and i + d/2.")
     softmax_scale: float | None = None
     hidden_dropout: float = option(0.1, "Dropout on embeddings and on each residual branch.", min=0, below=1)
@@ -157,9 +210,6 @@ class TransformerConfig(ModelParallelConfig):
     )
 
     fp8: str | None = option(None, "Train with --bf16.", flags=("--fp8-format",), unsupported=True)
-    multi_latent_attention: bool = option(False, "Use --group-query-attention.", unsupported=True)
-    mtp_num_layers: int | None = option(None, "Drop it to predict one token ahead.", unsupported=True)
-    window_size: str | None = option(None, "Drop it to attend to the whole sequence.", unsupported=True)
     moe_token_dropping: bool = option(False, "Use --moe-expert-capacity-factor.", unsupported=True)
 
     # Megatron's speed settings. They are accepted and have no effect here.
@@ -183,22 +233,43 @@ class TransformerConfig(ModelParallelConfig):
     _rules = (*ModelParallelConfig._rules, *RULES)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.num_moe_experts = self.num_moe_experts or None
         self.mtp_num_layers = self.mtp_num_layers or None
-        if (self.moe_expert_capacity_factor or 0) < 0:
+        if not has_capacity(self):
             self.moe_expert_capacity_factor = None
-        super().__post_init__()
-        embedding_std = self.embedding_init_method_std
-        scaled_std = self.init_method_std / math.sqrt(2 * self.num_layers)
-        self.init_method = self.init_method or Normal(self.init_method_std)
-        self.output_layer_init_method = self.output_layer_init_method or Normal(scaled_std)
-        self.embedding_init_method = self.embedding_init_method or (
-            self.init_method if embedding_std is None else Normal(embedding_std)
-        )
+        if self.window_size is not None:
+            self.window_size = self.window_size[0], self.window_size[1]
+        if self.init_method is None:
+            self.init_method = Normal(self.init_method_std)
+        if self.output_layer_init_method is None:
+            self.output_layer_init_method = Normal(self.init_method_std / math.sqrt(2 * self.num_layers))
+        if self.embedding_init_method is None:
+            std = self.embedding_init_method_std
+            self.embedding_init_method = self.init_method if std is None else Normal(std)
 
     @property
     def moe_layer_pattern(self) -> list[bool]:
         """Whether each layer is an MoE layer."""
-        freq = self.moe_layer_freq
-        pattern = [i % freq == 0 for i in range(self.num_layers)] if isinstance(freq, int) else freq
-        return [bool(self.num_moe_experts and is_moe) for is_moe in pattern]
+        freq = self.moe_layer_freq if self.num_moe_experts else [0] * self.num_layers
+        return [i % freq == 0 if isinstance(freq, int) else bool(freq[i]) for i in range(self.num_layers)]
+
+
+@dataclass(kw_only=True)
+class MLATransformerConfig(TransformerConfig):
+    """Multi-latent attention."""
+
+    multi_latent_attention: bool = _multi_latent_attention(True)
+    normalization: str = _normalization("RMSNorm")
+    rotary_scaling_factor: float = _rotary_scaling_factor(40.0)
+
+    q_lora_rank: int | None = option(512, "Width of the queries' latent. Unset: project directly.", min=1)
+    kv_lora_rank: int = option(512, "Width of the latent of keys and values.", min=1)
+    qk_head_dim: int = option(128, "Unrotated channels of a query or key head.", min=1)
+    qk_pos_emb_head_dim: int = option(64, "Rotated channels of a query or key head.", min=2)
+    v_head_dim: int = option(128, "Channels of a value head.", min=1)
+    rope_type: str = option("yarn", "Latent attention's rotation.", choices=("rope", "yarn"))
+    rotary_base: float = 10000
+    rotary_percent: float = 1.0
+
+    _rules = (*TransformerConfig._rules, latent_attention)

@@ -13,8 +13,9 @@ from megatron.core._pipeline_stages import layers_per_stage
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._noise import HiddenDropout
 from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer._rotary import Rotation
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.module import MegatronModule, _rename_keys
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import _build_part, build_module
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -23,6 +24,8 @@ __all__ = ["TransformerLayer", "TransformerLayerSubmodules", "get_transformer_la
 
 _TRANSFORMER_ENGINE_NAMES = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
+    "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
 }
 
@@ -84,7 +87,7 @@ class TransformerLayer(MegatronModule):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         *,
-        rotary_pos_emb: Tensor | None = None,
+        rotary_pos_emb: Tensor | Rotation | None = None,
         padding_mask: Tensor | None = None,
         microbatch: Microbatch | None = None,
     ) -> tuple[Tensor, None]:
@@ -103,10 +106,7 @@ class TransformerLayer(MegatronModule):
             return hidden_states + self.mlp_dropout(_with_bias(*mixed)), None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        for theirs, ours in _TRANSFORMER_ENGINE_NAMES.items():
-            for name in ("weight", "bias"):
-                if prefix + theirs + name in state_dict:
-                    state_dict[prefix + ours + name] = state_dict.pop(prefix + theirs + name)
+        _rename_keys(state_dict, prefix, _TRANSFORMER_ENGINE_NAMES)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

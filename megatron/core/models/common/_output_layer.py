@@ -11,6 +11,7 @@ from megatron.core._kernels.cross_entropy import linear_cross_entropy
 from megatron.core._kernels.linear import linear
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.layers import _check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 
@@ -26,7 +27,7 @@ class OutputLayer(MegatronModule):
     ) -> None:
         super().__init__(config, groups)
         rows = sharding.local_shape[0]
-        self._first_row = _comm.rank(groups.tp) * rows
+        self._first_row, self._vocabulary = _comm.rank(groups.tp) * rows, sharding.shape[0]
         self._real_rows = min(max(sharding.shape[0] - self._first_row, 0), rows)
         self.weight = (
             None if init is None else add_parameter(self, "weight", sharding, init, config, "output")
@@ -38,6 +39,8 @@ class OutputLayer(MegatronModule):
         """From [s, b, h], the loss [b, s] of `labels`, or else logits [b, s, V / TP] with padding at -inf."""
         tp, is_split = self.pg_collection.tp, self.config.sequence_parallel
         if labels is not None:
+            # A negative label is the usual mark of a token whose loss the caller will mask.
+            _check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
             hidden = (_transfers.all_gather if is_split else _transfers.share)(hidden, tp)
             losses = linear_cross_entropy(
                 hidden.flatten(0, 1), weight, labels.T.flatten(), self._real_rows, self._first_row, tp

@@ -1,6 +1,7 @@
 """Specs of GPT layers. There is one implementation, so the keywords that choose Megatron's have no effect."""
 
 from megatron.core._errors import UserError
+from megatron.core._pipeline_stages import layers_per_stage
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import (
     ModuleSpec,
@@ -14,13 +15,16 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention, MLASelfAttentionSubmodules
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import _stage, get_transformer_layer_offset
 
 __all__ = [
     "get_gpt_decoder_block_spec",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
+    "get_gpt_mtp_block_spec",
 ]
 
 
@@ -34,22 +38,29 @@ def get_gpt_layer_local_spec(
     qk_l2_norm: bool = False,
     moe_use_legacy_grouped_gemm: bool = False,
 ) -> ModuleSpec:
-    """One layer: MoE if `num_experts` is given, else dense. Sizes and the kind of norm come from the config."""
-    if multi_latent_attention or qk_l2_norm:
-        raise UserError("multi_latent_attention and qk_l2_norm are not supported; leave them off.")
-    head_norm = ModuleSpec(Norm, {"per_head": True}) if qk_layernorm else None
-    attention = SelfAttentionSubmodules(
-        ColumnParallelLinear, DotProductAttention, RowParallelLinear, head_norm, head_norm
-    )
+    """One layer: MoE if `num_experts` is given, else dense. Sizes and the kind of norm are the config's."""
+    if qk_l2_norm:
+        raise UserError("qk_l2_norm is not supported; use qk_layernorm.")
     layer = TransformerLayerSubmodules(
         input_layernorm=Norm,
-        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attention=_attention_spec(multi_latent_attention, qk_layernorm),
         pre_mlp_layernorm=Norm,
         mlp=ModuleSpec(MoELayer, submodules=MoESubmodules())
         if num_experts
         else ModuleSpec(MLP, submodules=MLPSubmodules()),
     )
     return ModuleSpec(TransformerLayer, submodules=layer)
+
+
+def _attention_spec(is_latent: bool, is_normed: bool) -> ModuleSpec:
+    causal = {"attn_mask_type": AttnMaskType.causal}
+    if is_latent:
+        latent_norm = Norm if is_normed else None
+        latent = MLASelfAttentionSubmodules(q_layernorm=latent_norm, kv_layernorm=latent_norm)
+        return ModuleSpec(MLASelfAttention, causal, latent)
+    norm = ModuleSpec(Norm, {"per_head": True}) if is_normed else None
+    parts = SelfAttentionSubmodules(ColumnParallelLinear, DotProductAttention, RowParallelLinear, norm, norm)
+    return ModuleSpec(SelfAttention, causal, parts)
 
 
 get_gpt_layer_with_transformer_engine_spec = get_gpt_layer_local_spec
@@ -66,13 +77,28 @@ def get_gpt_decoder_block_spec(
     """This stage's layers, dense or MoE as `moe_layer_freq` says."""
     first = get_transformer_layer_offset(config, vp_stage, pp_rank)
     pattern = config.moe_layer_pattern[first : first + get_num_layers_to_build(config, vp_stage, pp_rank)]
-    return TransformerBlockSubmodules(
-        [
-            get_gpt_layer_local_spec(
-                config.num_moe_experts if is_moe else None,
-                qk_layernorm=config.qk_layernorm,
-                qk_l2_norm=qk_l2_norm,
-            )
-            for is_moe in pattern
-        ]
+    return TransformerBlockSubmodules([_layer_spec(config, is_moe, qk_l2_norm) for is_moe in pattern])
+
+
+def get_gpt_mtp_block_spec(
+    config: TransformerConfig,
+    spec: TransformerBlockSubmodules | ModuleSpec,
+    use_transformer_engine: bool = False,
+    vp_stage: int | None = None,
+    pp_rank: int | None = None,
+) -> MultiTokenPredictionBlockSubmodules | None:
+    """`mtp_num_layers` layers like the model's last, for the last stage. None for the other stages."""
+    if not config.mtp_num_layers or _stage(config, vp_stage, pp_rank) < len(layers_per_stage(config)) - 1:
+        return None
+    layers = [spec] if isinstance(spec, ModuleSpec) else spec.layer_specs
+    last = layers[-1] if layers else _layer_spec(config, config.moe_layer_pattern[-1])
+    return MultiTokenPredictionBlockSubmodules([last] * config.mtp_num_layers)
+
+
+def _layer_spec(config: TransformerConfig, is_moe: bool, qk_l2_norm: bool = False) -> ModuleSpec:
+    return get_gpt_layer_local_spec(
+        config.num_moe_experts if is_moe else None,
+        qk_layernorm=config.qk_layernorm,
+        multi_latent_attention=config.multi_latent_attention,
+        qk_l2_norm=qk_l2_norm,
     )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron.core import _comm, _context_parallel, _microbatch, _rng, _transfers
@@ -11,17 +12,33 @@ from megatron.core._microbatch import Microbatch, SampleCounter
 from megatron.core.models.common._output_layer import OutputLayer
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import _vocabulary_sharding
-from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _rotary
 from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.multi_token_prediction import (
+    MultiTokenPredictionBlock,
+    MultiTokenPredictionBlockSubmodules,
+)
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 
 __all__ = ["GPTModel"]
 
-_POSITION_EMBEDDINGS = ("learned_absolute", "rope", "none")
-_EMBEDDING_KEY = "embedding.word_embeddings.weight"
+_POSITION_EMBEDDINGS = ("learned_absolute", "rope", "yarn", "none")
+
+
+def _check_positions(
+    config: TransformerConfig, kind: str, llama3_scaling: bool, interpolation: float | None
+) -> None:
+    if kind not in _POSITION_EMBEDDINGS:
+        raise UserError(f"--position-embedding-type {kind} is not one of {', '.join(_POSITION_EMBEDDINGS)}.")
+    if (llama3_scaling or interpolation) and (config.multi_latent_attention or kind == "yarn"):
+        raise UserError(
+            "--use-rope-scaling and --rotary-seq-len-interpolation-factor combine with neither YaRN nor "
+            "--multi-latent-attention; use --rotary-scaling-factor."
+        )
 
 
 class GPTModel(MegatronModule):
@@ -47,73 +64,88 @@ class GPTModel(MegatronModule):
         rope_scaling_factor: float = 8.0,
         *,
         seq_len_interpolation_factor: float | None = None,
-        mtp_block_spec: None = None,
+        mtp_block_spec: MultiTokenPredictionBlockSubmodules | None = None,
         pg_collection: ProcessGroupCollection | None = None,
         vp_stage: int | None = None,
         unpadded_vocab_size: int | None = None,
     ) -> None:
         super().__init__(config, pg_collection)
-        if position_embedding_type not in _POSITION_EMBEDDINGS:
-            raise UserError(
-                f"position_embedding_type {position_embedding_type!r} is not one of {_POSITION_EMBEDDINGS}."
-            )
-        if mtp_block_spec is not None:
-            raise UserError("Multi-token prediction is not supported; leave mtp_block_spec out.")
+        _check_positions(config, position_embedding_type, rope_scaling, seq_len_interpolation_factor)
         groups = self.pg_collection
         self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
         self.pre_process, self.post_process, self.vp_stage = pre_process, post_process, vp_stage
         self.parallel_output, self.position_embedding_type = parallel_output, position_embedding_type
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
+        self.mtp_process = post_process and bool(config.mtp_num_layers)
         self._samples = SampleCounter()
-        if pre_process:
+        if pre_process or self.mtp_process:
             with _rng.scope("embedding"):
                 sizes = vocab_size, max_sequence_length, position_embedding_type
                 self.embedding = LanguageModelEmbedding(
                     config, *sizes, pg_collection=groups, unpadded_vocab_size=unpadded_vocab_size
                 )
-        if position_embedding_type == "rope":
+        if position_embedding_type in ("rope", "yarn") and not config.multi_latent_attention:
             turning = rotary_percent, config.rotary_interleaved, seq_len_interpolation_factor, rotary_base
-            self.rotary_pos_emb = RotaryEmbedding(
-                config.kv_channels,
-                *turning,
-                rope_scaling,
-                rope_scaling_factor,
-                config.use_cpu_initialization,
-                groups.cp,
+            scaling = rope_scaling, rope_scaling_factor
+            self.rotary_pos_emb = rotary = RotaryEmbedding(
+                config.kv_channels, *turning, *scaling, config.use_cpu_initialization, groups.cp
             )
+            if position_embedding_type == "yarn":
+                rotary.inv_freq, rotary._gain = _rotary.yarn(rotary.inv_freq, rotary_base, config)
         self.decoder = TransformerBlock(
             config, transformer_layer_spec, True, pre_process, post_process, groups, vp_stage
         )
-        self._build_output_layer(unpadded_vocab_size)
+        if self.mtp_process:
+            self._build_mtp(mtp_block_spec, transformer_layer_spec)
+        if post_process:
+            self._build_output_layer(unpadded_vocab_size)
+        if pre_process != post_process:
+            self._tie_across_stages()
+
+    def _build_mtp(
+        self,
+        spec: MultiTokenPredictionBlockSubmodules | None,
+        layers: ModuleSpec | TransformerBlockSubmodules,
+    ) -> None:
+        stage = {"vp_stage": self.vp_stage, "pp_rank": _comm.rank(self.pg_collection.pp)}
+        spec = spec or get_gpt_mtp_block_spec(self.config, layers, False, **stage)
+        if spec is None:
+            raise UserError("With mtp_num_layers, only the last pipeline stage may have post_process=True.")
+        self.mtp = MultiTokenPredictionBlock(self.config, spec, self.pg_collection, self.vp_stage)
 
     def _build_output_layer(self, unpadded_vocab_size: int | None) -> None:
-        """Tied weights on two stages are two copies, which start equal and get the same gradient."""
         config, groups = self.config, self.pg_collection
         table = _vocabulary_sharding(self.vocab_size, unpadded_vocab_size, config.hidden_size, groups.tp)
-        if not self.share_embeddings_and_output_weights:
-            if self.post_process:
-                with _rng.scope("output"):
-                    self.output_layer = OutputLayer(config, groups, table, config.init_method)
-        elif self.pre_process and self.post_process:
-            self.output_layer = OutputLayer(config, groups, table, None)
-        elif self.pre_process or self.post_process:
-            table = dataclasses.replace(table, partial_over=("embd",))
-            if self.pre_process:
-                vars(self.embedding.word_embeddings)["_shardings"]["weight"] = table
-            else:
-                self.output_layer = OutputLayer(
-                    config, groups, dataclasses.replace(table, copy_of=_EMBEDDING_KEY), 0.0
-                )
-            weight = self.shared_embedding_or_output_weight().detach()
-            if config.perform_initialization and not weight.is_meta:
-                travelling = weight.to(_comm.device(groups.embd))
-                _comm.broadcast(travelling, groups.embd)
+        tied_init = None if hasattr(self, "embedding") else 0.0
+        with _rng.scope("output"):
+            init = tied_init if self.share_embeddings_and_output_weights else config.init_method
+            self.output_layer = OutputLayer(config, groups, table, init)
+
+    def _tie_across_stages(self) -> None:
+        """The last stage has copies of the embeddings it needs, which start equal and get equal gradients."""
+        owners: dict[str, Any] = {}
+        if self.config.mtp_num_layers:
+            owners = {name: part for name, part in self.embedding.named_children() if hasattr(part, "weight")}
+        elif self.share_embeddings_and_output_weights:
+            owners["word_embeddings"] = (
+                self.embedding.word_embeddings if self.pre_process else self.output_layer
+            )
+        for name, owner in owners.items():
+            sharding, weight = owner._shardings["weight"], owner.weight.detach()
+            original = None if self.pre_process else f"embedding.{name}.weight"
+            owner._shardings["weight"] = dataclasses.replace(
+                sharding, partial_over=(*sharding.partial_over, "embd"), copy_of=original
+            )
+            owner.weight.shared = original is not None
+            if self.config.perform_initialization and not weight.is_meta:
+                travelling = weight.to(_comm.device(self.pg_collection.embd))
+                _comm.broadcast(travelling, self.pg_collection.embd)
                 weight.copy_(travelling)
 
     def shared_embedding_or_output_weight(self) -> Tensor:
-        weight = self.embedding.word_embeddings.weight if self.pre_process else self.output_layer.weight
-        assert weight is not None
-        return weight
+        owner = self.embedding.word_embeddings if hasattr(self, "embedding") else self.output_layer
+        assert owner.weight is not None
+        return owner.weight
 
     def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
         """The previous pipeline stage's output."""
@@ -137,7 +169,8 @@ class GPTModel(MegatronModule):
         Inputs are [b, s], for this context-parallel rank's tokens. `attention_mask` is True where hidden, and
         None is causal. `padding_mask` is True for tokens that the routers should not count. As in Megatron,
         rotary angles follow a token's place in its sequence rather than `position_ids`, and applying
-        `loss_mask` is left to the caller.
+        `loss_mask` to the result is left to the caller. Multi-token prediction runs in training, with
+        `labels`; it needs `input_ids` on the last stage too, and applies `loss_mask` itself.
         """
         known = decoder_input if self.pre_process else self.decoder.input_tensor
         length, batch_size = self._local_shape(input_ids, known)
@@ -145,15 +178,28 @@ class GPTModel(MegatronModule):
         with microbatch.active():
             if self.pre_process and decoder_input is None:
                 decoder_input = self.embedding(input_ids, position_ids)
-            hidden = self.decoder(
-                decoder_input, attention_mask, **self._layer_inputs(length, microbatch, padding_mask)
-            )
+            inputs = self._layer_inputs(length, microbatch, padding_mask) | {"attention_mask": attention_mask}
+            hidden = self.decoder(decoder_input, **inputs)
+            if self.mtp_process and self.training and labels is not None:
+                batch = self._mtp_batch(input_ids, position_ids, labels, loss_mask)
+                hidden = self.mtp(hidden, batch, self.embedding, self._predict, **inputs)
         if not self.post_process:
             return hidden
+        gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
+        return self._predict(hidden, labels, gather)
+
+    def _predict(self, hidden: Tensor, labels: Tensor | None, gather: bool = False) -> Tensor:
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        gather = not self.parallel_output if runtime_gather_output is None else runtime_gather_output
         return self.output_layer(hidden, weight, labels, gather)
+
+    def _mtp_batch(
+        self, ids: Tensor | None, positions: Tensor | None, labels: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        positions = positions if self.embedding.position_embeddings else ids  # Otherwise they go unread.
+        if ids is None or positions is None:
+            raise UserError("Multi-token prediction needs input_ids and position_ids on the last stage too.")
+        return ids, positions, labels, torch.ones_like(labels) if mask is None else mask
 
     def _local_shape(self, input_ids: Tensor, hidden: Tensor | None) -> tuple[int, int]:
         """The tokens of a row that this context-parallel rank holds, and the rows."""
@@ -170,21 +216,21 @@ class GPTModel(MegatronModule):
         return dataclasses.replace(
             _microbatch.current(),
             first_sample=self._samples.first_sample(batch_size, groups.dp) if self.training else 0,
-            boundaries=packed and packed._boundaries(length * _comm.size(groups.cp)),
+            boundaries=packed._boundaries(length * _comm.size(groups.cp)) if packed else None,
         )
 
     def _layer_inputs(
         self, length: int, microbatch: Microbatch, padding_mask: Tensor | None
     ) -> dict[str, Any]:
-        inputs = {}
+        inputs: dict[str, Any] = {}
         if padding_mask is not None:
             inputs["padding_mask"] = _transfers.split(padding_mask, self._sequence_group, dim=1)
-        if self.position_embedding_type == "rope":
+        if hasattr(self, "rotary_pos_emb"):
             device = next(self.parameters(), self.rotary_pos_emb.inv_freq).device
             positions = _context_parallel.positions(
                 length, self.pg_collection.cp, None, microbatch.boundaries, device, restart=True
             )
-            inputs["rotary_pos_emb"] = self.rotary_pos_emb._angles(positions)
+            inputs["rotary_pos_emb"] = self.rotary_pos_emb._rotation(positions)
         return inputs
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:

@@ -39,7 +39,7 @@ class _Projection(ShardedModule):
 
 
 class RoutedExperts(MegatronModule):
-    """`linear_fc1.weight` is [E/EP, f/ETP (twice that if gated), h] and `linear_fc2.weight` [E/EP, h, f/ETP]."""
+    """The weights are [E/EP, f/ETP (twice that if gated), h] and [E/EP, h, f/ETP]."""
 
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:
         super().__init__(config, pg_collection)
@@ -59,7 +59,7 @@ class RoutedExperts(MegatronModule):
         )
 
     def forward(self, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
-        """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0; others add nothing."""
+        """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0."""
         first, second = self.linear_fc1, self.linear_fc2
         sharers = _comm.size(self.pg_collection.expt_tp)
         output_bias = second.bias if second.bias is None or sharers == 1 else second.bias / sharers

@@ -59,7 +59,7 @@ class MoELayer(MegatronModule):
         self.token_dispatcher = dispatcher(count, self.local_expert_indices, config, groups)
 
     def forward(self, hidden_states: Tensor, *, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
-        """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] is True for padding."""
+        """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
         # Without sequence parallelism the TP ranks hold the same tokens, so each routes its own slice.
         copies = None if self.config.sequence_parallel else self.pg_collection.tp
         hidden = _transfers.split(hidden_states, copies)

@@ -83,7 +83,7 @@ class TopKRouter(MegatronModule):
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
 
     def forward(self, input: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """[s, b, h] to weights and a boolean map, both [s x b, E]. `padding_mask` [s, b] is True for padding."""
+        """[s, b, h] to weights and a boolean map, both [s x b, E]. `padding_mask` [s, b] marks padding."""
         if input.ndim == 2:
             input = input[:, None]
         if self.training and (eps := self.config.moe_input_jitter_eps):
@@ -194,7 +194,7 @@ class TopKRouter(MegatronModule):
         )
 
     def _with_losses(self, weights: Tensor, logits: Tensor, experts: Tensor, padding: Tensor) -> Tensor:
-        """`weights`, carrying the losses' gradient. Load is that of plain top-k: no bias, groups or dropping."""
+        """`weights`, carrying the losses' gradient. Load is plain top-k's: no bias, groups or dropping."""
         config = self.config
         probs = _SCORES[config.moe_router_score_function](logits)
         if config.moe_router_score_function != "softmax":

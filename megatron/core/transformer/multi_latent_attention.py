@@ -1,0 +1,161 @@
+"""DeepSeek's attention, whose queries, keys and values are expanded from narrow latents."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.core import _context_parallel, _microbatch, _transfers
+from megatron.core._errors import UserError
+from megatron.core._initialization import add_parameter
+from megatron.core._kernels.linear import linear
+from megatron.core._kernels.rope import rotate
+from megatron.core._sharded_module import ShardedModule
+from megatron.core._sharding import Sharding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import _rotary
+from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer.attention import _output_projection
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.spec_utils import build_module
+from megatron.core.transformer.transformer_config import MLATransformerConfig
+
+__all__ = ["MLASelfAttention", "MLASelfAttentionSubmodules"]
+
+
+class _DownProjection(ShardedModule):
+    """Whole on every tensor-parallel rank: it is too narrow for a split to pay for its collective."""
+
+    def __init__(self, input_size: int, output_size: int, *, config: MLATransformerConfig, **_: Any) -> None:
+        super().__init__()
+        sharding = Sharding((output_size, input_size), partial_over=("tp",) * config.sequence_parallel)
+        self.weight = add_parameter(self, "weight", sharding, config.init_method, config, "down_projection")
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, None]:
+        return linear(input_, self.weight, None), None
+
+
+@dataclass(kw_only=True)
+class MLASelfAttentionSubmodules:
+    linear_q_proj: Any = ColumnParallelLinear
+    linear_q_down_proj: Any = _DownProjection
+    linear_q_up_proj: Any = ColumnParallelLinear
+    linear_kv_down_proj: Any = _DownProjection
+    linear_kv_up_proj: Any = ColumnParallelLinear
+    core_attention: Any = DotProductAttention
+    linear_proj: Any = RowParallelLinear
+    q_layernorm: Any = None
+    kv_layernorm: Any = None
+
+
+class MLASelfAttention(MegatronModule):
+    """A query or key head is its unrotated channels, then its rotated ones, which all key heads share.
+
+    As in Megatron, the rotation is the config's, not the model's.
+    """
+
+    config: MLATransformerConfig
+
+    def __init__(
+        self,
+        config: MLATransformerConfig,
+        submodules: MLASelfAttentionSubmodules,
+        layer_number: int,
+        attn_mask_type: AttnMaskType = AttnMaskType.causal,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        if not isinstance(config, MLATransformerConfig):
+            raise UserError("Multi-latent attention needs its sizes; use an MLATransformerConfig.")
+        self.layer_number = layer_number
+        self._build_projections(submodules)
+        self._frequencies, self._gain = (
+            _rotary.frequencies(config.qk_pos_emb_head_dim, config.rotary_percent, config.rotary_base),
+            1.0,
+        )
+        if config.rope_type == "yarn":
+            self._frequencies, self._gain = _rotary.yarn(self._frequencies, config.rotary_base, config)
+        sharpening = _rotary.yarn_gain(config.rotary_scaling_factor, config.mscale_all_dim) ** 2
+        self.core_attention = build_module(
+            submodules.core_attention,
+            config=config,
+            layer_number=layer_number,
+            attn_mask_type=attn_mask_type,
+            attention_type="self",
+            softmax_scale=config.softmax_scale
+            or sharpening * (config.qk_head_dim + config.qk_pos_emb_head_dim) ** -0.5,
+            pg_collection=self.pg_collection,
+        )
+        self.linear_proj = _output_projection(self, submodules.linear_proj, config.v_head_dim)
+
+    def _build_projections(self, parts: MLASelfAttentionSubmodules) -> None:
+        config, tp = self.config, self.pg_collection.tp
+
+        def projection(spec: Any, *sizes: int) -> Any:
+            return build_module(
+                spec, *sizes, config=config, init_method=config.init_method, bias=False, tp_group=tp
+            )
+
+        def norm(spec: Any, width: int) -> Any:
+            return build_module(
+                spec or IdentityOp, config=config, hidden_size=width, eps=config.layernorm_epsilon
+            )
+
+        hidden, heads, rotated = config.hidden_size, config.num_attention_heads, config.qk_pos_emb_head_dim
+        q_width = heads * (config.qk_head_dim + rotated)
+        kv_width = heads * (config.qk_head_dim + config.v_head_dim)
+        if config.q_lora_rank is None:
+            self.linear_q_proj = projection(parts.linear_q_proj, hidden, q_width)
+        else:
+            self.linear_q_down_proj = projection(parts.linear_q_down_proj, hidden, config.q_lora_rank)
+            self.q_layernorm = norm(parts.q_layernorm, config.q_lora_rank)
+            self.linear_q_up_proj = projection(parts.linear_q_up_proj, config.q_lora_rank, q_width)
+        self.linear_kv_down_proj = projection(
+            parts.linear_kv_down_proj, hidden, config.kv_lora_rank + rotated
+        )
+        self.kv_layernorm = norm(parts.kv_layernorm, config.kv_lora_rank)
+        self.linear_kv_up_proj = projection(parts.linear_kv_up_proj, config.kv_lora_rank, kv_width)
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None, *, rotary_pos_emb: None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """[s, b, h] to the same, and the bias still to be added."""
+        config = self.config
+        q_latent = hidden_states
+        if config.q_lora_rank is not None:
+            q_latent = self.q_layernorm(self.linear_q_down_proj(hidden_states)[0])
+        compressed, _ = self.linear_kv_down_proj(hidden_states)
+        kv_latent, shared_key = compressed.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], dim=-1)
+        # The expanded heads are saved by the attention, so dropping either means recomputing both.
+        inputs = q_latent, self.kv_layernorm(kv_latent), shared_key, attention_mask
+        return self.linear_proj(selectively(config, ("core_attn", "mla_up_proj"), self._attend, *inputs))
+
+    def _attend(self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, mask: Tensor | None) -> Tensor:
+        config, plain = self.config, self.config.qk_head_dim
+        expand_queries = self.linear_q_proj if config.q_lora_rank is None else self.linear_q_up_proj
+        query, q_rotary = _heads(expand_queries(q_latent)[0], [plain, config.qk_pos_emb_head_dim])
+        key, value = _heads(self.linear_kv_up_proj(kv_latent)[0], [plain, config.v_head_dim])
+        to_all_heads = _transfers.all_gather if config.sequence_parallel else _transfers.share
+        k_rotary = to_all_heads(shared_key, self.pg_collection.tp)[:, :, None]
+        angles = self._angles(query)
+        q_rotary, k_rotary = (rotate(x, angles, True, self._gain) for x in (q_rotary, k_rotary))
+        query = torch.cat([query, q_rotary], dim=-1)
+        key = torch.cat([key, k_rotary.expand_as(q_rotary)], dim=-1)
+        return self.core_attention(query, key, value, mask)
+
+    def _angles(self, x: Tensor) -> Tensor:
+        self._frequencies = self._frequencies.to(x.device)
+        positions = _context_parallel.positions(
+            len(x), self.pg_collection.cp, None, _microbatch.current().boundaries, x.device, restart=True
+        )
+        return _rotary.angles(positions, self._frequencies, interleaved=True)
+
+
+def _heads(x: Tensor, parts: list[int]) -> tuple[Tensor, ...]:
+    """[s, b, heads x sum(parts)] to one [s, b, heads, part] for each part."""
+    return x.unflatten(-1, (-1, sum(parts))).split(parts, dim=-1)

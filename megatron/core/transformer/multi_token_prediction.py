@@ -1,0 +1,121 @@
+"""Extra layers after the last, of which the nth predicts the token n places beyond the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.core import _comm, _context_parallel, _microbatch, _rng, _transfers
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, checkpoint
+from megatron.core.transformer._norm import Norm
+from megatron.core.transformer.module import MegatronModule, _rename_keys
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.spec_utils import ModuleSpec, _build_part
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+__all__ = ["MultiTokenPredictionBlock", "MultiTokenPredictionBlockSubmodules"]
+
+
+def _metric_names(config: TransformerConfig) -> list[str]:
+    """What the block reports for a training micro-batch, under layer number 0."""
+    return [f"mtp_{depth} loss" for depth in range(1, (config.mtp_num_layers or 0) + 1)]
+
+
+@dataclass
+class MultiTokenPredictionBlockSubmodules:
+    layer_specs: list[ModuleSpec]
+    """A transformer layer for each depth."""
+
+
+class _Depth(MegatronModule):
+    """Its transformer layer is numbered as if it followed the model's last."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        layer: ModuleSpec,
+        depth: int,
+        groups: ProcessGroupCollection,
+        vp_stage: int | None,
+    ) -> None:
+        super().__init__(config, groups)
+        hidden = config.hidden_size
+        self.enorm, self.hnorm = (Norm(config, hidden, config.layernorm_epsilon) for _ in range(2))
+        with _rng.scope(f"mtp {depth}"):
+            self.eh_proj = ColumnParallelLinear(
+                2 * hidden,
+                hidden,
+                config=config,
+                init_method=config.init_method,
+                bias=False,
+                gather_output=True,
+                tp_group=groups.tp,
+            )
+        earlier = get_transformer_layer_offset(config, vp_stage, _comm.rank(groups.pp))
+        number = config.num_layers + depth - earlier
+        self.mtp_model_layer = _build_part(
+            layer, config=config, layer_number=number, pg_collection=groups, vp_stage=vp_stage
+        )
+        self.final_layernorm = Norm(config, hidden, config.layernorm_epsilon)
+
+    def forward(self, hidden: Tensor, embedded: Tensor, **inputs: Any) -> Tensor:
+        """The previous depth's output and the embeddings of the tokens one further on, both [s, b, h]."""
+        mixed, _ = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
+        mixed = _transfers.split(mixed, self.pg_collection.tp if self.config.sequence_parallel else None)
+        return self.final_layernorm(self.mtp_model_layer(mixed.to(embedded.dtype), **inputs)[0])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        _rename_keys(state_dict, prefix, {"transformer_layer.": "mtp_model_layer."})
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class MultiTokenPredictionBlock(MegatronModule):
+    """After a forward pass, `losses` has each depth's mean loss over the whole micro-batch, detached."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        spec: MultiTokenPredictionBlockSubmodules,
+        pg_collection: ProcessGroupCollection | None = None,
+        vp_stage: int | None = None,
+    ) -> None:
+        super().__init__(config, pg_collection)
+        self.layers = nn.ModuleList(
+            _Depth(config, layer, depth, self.pg_collection, vp_stage)
+            for depth, layer in enumerate(spec.layer_specs, 1)
+        )
+        self.losses: dict[str, Tensor] = {}
+
+    def forward(
+        self,
+        hidden: Tensor,
+        batch: tuple[Tensor, Tensor, Tensor, Tensor],
+        embed: Callable[[Tensor, Tensor], Tensor],
+        token_losses: Callable[[Tensor, Tensor], Tensor],
+        **inputs: Any,
+    ) -> Tensor:
+        """`hidden` [s, b, h], unchanged but carrying the gradient of the losses.
+
+        `batch` is ids, positions, labels and loss mask, each [b, s]. `inputs` go to the layers.
+        """
+        config, cp, microbatch = self.config, self.pg_collection.cp, _microbatch.current()
+        columns = torch.stack([column.expand_as(batch[0]).T.double() for column in batch], dim=-1)
+        shifts = _context_parallel.shifts(columns, len(self.layers), cp, microbatch.boundaries)
+        state, sums = hidden, []
+        for layer, shifted in zip(self.layers, shifts, strict=True):
+            ids, positions, labels, mask = shifted.permute(2, 1, 0)
+            run = partial(layer, embedded=embed(ids.long(), positions.long()), **inputs)
+            state = checkpoint(run, False, state) if config.recompute_granularity == "full" else run(state)
+            each = token_losses(state, labels.long())
+            sums.append(torch.stack([(each * mask).sum(), mask.sum(), batch[3].sum()]).to(each.dtype))
+        totals, counts, tokens = _transfers.total(torch.stack(sums), cp).T
+        losses = totals / counts.detach().clamp(min=1)
+        self.losses = dict(zip(_metric_names(config), losses.detach(), strict=True))
+        microbatch.metrics.update({(name, 0): loss for name, loss in self.losses.items()})
+        weighted = losses * tokens.detach() if config.calculate_per_token_loss else losses
+        return MoEAuxLossAutoScaler.apply(hidden, config.mtp_loss_scaling_factor * weighted.mean())
