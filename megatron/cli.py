@@ -15,6 +15,7 @@ _JOBS = {
     "preprocess": ("_tools.preprocess", "tokenize JSON lines into a .bin/.idx pair"),
     "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
+    "verify-layout": ("_tools.verify_layout", "prove that a parallel layout trains the same model"),
     "generate": ("_tools.generate", "sample text from a checkpoint"),
 }
 _USAGE = "usage: megatron JOB [flags]   (megatron JOB --help lists a job's flags)\n\n" + "\n".join(

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from megatron.core._kernels.activation import squared_relu
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training import _command_line, _saved_flags
 from megatron.training._flags import validation
 
@@ -37,11 +37,14 @@ def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) ->
 
 
 def core_transformer_config_from_args(args: Namespace, config_class: type | None = None) -> TransformerConfig:
+    is_latent = args.multi_latent_attention
+    rotary = {"rotary_base": args.rotary_base, "rotary_percent": args.rotary_percent} if is_latent else {}
     return _command_line.build(
-        config_class or TransformerConfig,
+        MLATransformerConfig if is_latent else config_class or TransformerConfig,
         args,
         activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,
         gated_linear_unit=args.swiglu,
         bias_activation_fusion=args.bias_gelu_fusion,
         params_dtype=args.params_dtype,
+        **rotary,
     )

@@ -44,13 +44,22 @@ def _check_positions(c: Any) -> Iterator[str]:
     kind = c.position_embedding_type
     if not c.add_position_embedding and kind == "learned_absolute":
         yield "--no-position-embedding is only an old companion of rope; use --position-embedding-type none."
-    if kind == "rope" and not c.multi_latent_attention and c.kv_channels:
+    if kind in ("rope", "yarn") and not c.multi_latent_attention and c.kv_channels:
         width = int(c.kv_channels * c.rotary_percent)
         if width % 2 or not width:
             yield (
                 f"--rotary-percent {c.rotary_percent} of a head of {c.kv_channels} is {width} channels; "
                 "change it or --kv-channels so that an even number rotate."
             )
+
+
+def _check_scaling(c: Any) -> Iterator[str]:
+    is_scaled = c.use_rope_scaling or (c.rotary_seq_len_interpolation_factor or 1) != 1
+    if is_scaled and (c.multi_latent_attention or c.position_embedding_type == "yarn"):
+        yield (
+            "--use-rope-scaling and --rotary-seq-len-interpolation-factor combine with neither YaRN nor "
+            "--multi-latent-attention; use --rotary-scaling-factor."
+        )
 
 
 def _check_groups(c: Any) -> Iterator[str]:
@@ -80,7 +89,7 @@ class ModelFlags(Config):
     group_query_attention: bool = option(False, "Use --num-query-groups key and value heads, by default 1.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output layer its own matrix.")
     position_embedding_type: str = option(
-        "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope", "none")
+        "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope", "yarn", "none")
     )
     use_rotary_position_embeddings: bool = option(False, "Old spelling of --position-embedding-type rope.")
     add_position_embedding: bool = option(
@@ -91,9 +100,18 @@ class ModelFlags(Config):
     rotary_seq_len_interpolation_factor: float | None = option(None, "Divide positions by this.", above=0)
     use_rope_scaling: bool = option(False, "Slow the low rotary frequencies, as Llama 3.1 does.")
     rope_scaling_factor: float = option(8.0, "How much --use-rope-scaling slows them.", above=0)
+    q_lora_rank: int | None = option(None, "Latent attention: width of the queries' latent, if any.", min=1)
+    kv_lora_rank: int = option(32, "Latent attention: width of the latent of keys and values.", min=1)
     make_vocab_size_divisible_by: int = option(
         128, "Pad the embedding to a multiple of this x TP. Padding never enters the softmax.", min=1
     )
     padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of the padding rule.", min=1)
 
-    _rules = (_check_activation, _check_length, _check_sequence_split, _check_positions, _check_groups)
+    _rules = (
+        _check_activation,
+        _check_length,
+        _check_sequence_split,
+        _check_positions,
+        _check_scaling,
+        _check_groups,
+    )

@@ -49,6 +49,8 @@ def translate(args: Any) -> None:
     args.sequence_parallel &= args.tensor_model_parallel_size != 1
     if (args.moe_expert_capacity_factor or 0) < 0:
         args.moe_expert_capacity_factor = None
+    if args.rotary_seq_len_interpolation_factor == 1:
+        args.rotary_seq_len_interpolation_factor = None
     if args.use_rotary_position_embeddings:
         args.position_embedding_type = "rope"
     if args.recompute_activations or args.moe_layer_recompute:

@@ -16,7 +16,7 @@ from megatron.core._options import Config, options, resolve
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training import _command_line, _schedules
 from megatron.training._flags import others, spellings
 from megatron.training._flags.checkpoint import CheckpointFlags
@@ -46,13 +46,12 @@ def _check_schedules(c: Any) -> Iterator[str]:
     replicas = 1 if c.world_size % _model_ranks(c) else c.world_size // _model_ranks(c)
     batch_size = c.global_batch_size or 1
     try:
-        batch_size = BatchSchedule(**_schedules.batch_settings(c, replicas)).final
+        batches = BatchSchedule(**_schedules.batch_settings(c, replicas))
     except ConfigError as error:
         yield from error.problems
     else:
-        if c.train_samples and not BatchSchedule(**_schedules.batch_settings(c, replicas)).iterations_for(
-            c.train_samples
-        ):
+        batch_size = batches.final
+        if c.train_samples and not batches.iterations_for(c.train_samples):
             yield f"--train-samples {c.train_samples} is less than one batch; raise it."
     ends = c.start_weight_decay, c.end_weight_decay
     if c.lr is not None and (c.weight_decay_incr_style == "constant" or None not in ends):
@@ -73,6 +72,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     ModelFlags,
     ModelParallelConfig,
     TransformerConfig,
+    MLATransformerConfig,
     DistributedDataParallelConfig,
     RunFlags,
     ScheduleFlags,
@@ -87,21 +87,36 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
 _DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
 
 
-def read(argv: Sequence[str], prog: str = "pretrain_gpt.py", ignore_unknown: bool = False) -> Namespace:
-    """The flags as given. What could not be read waits in `_line` for `validate` to report."""
+def read(
+    argv: Sequence[str],
+    prog: str = "pretrain_gpt.py",
+    ignore_unknown: bool = False,
+    tool: type[Config] | None = None,
+) -> Namespace:
+    """The flags as given. What could not be read waits in `_line` for `validate` to report.
+
+    `tool` has the further flags of a tool that takes the trainer's, and its docstring describes that tool.
+    """
+    groups, description = ((tool, *FLAG_GROUPS), tool.__doc__ or "") if tool else (FLAG_GROUPS, _DESCRIPTION)
     other_flags = [*others.KINDS, *others.REFUSED]
-    line = _command_line.read(argv, FLAG_GROUPS, prog, _DESCRIPTION, other_flags, ignore_unknown)
+    line = _command_line.read(argv, groups, prog, description, other_flags, ignore_unknown)
     line.problems += others.problems(line.others)
     args = Namespace(**others.as_attributes(line.others) | vars(line.values), _line=line)
-    args.rank, args.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    args.rank = 0 if tool else int(os.environ.get("RANK", 0))
+    vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
     return args
 
 
-def validate(args: Namespace, *more: type[Config], skip: Sequence[type[Config]] = ()) -> Namespace:
+def validate(
+    args: Namespace,
+    *more: type[Config],
+    first: Sequence[type[Config]] = (),
+    skip: Sequence[type[Config]] = (),
+) -> Namespace:
     """Check `args` against the rules of all groups and of `more`, and add the derived settings."""
     spellings.translate(args)
-    groups = [group for group in (*FLAG_GROUPS, _WholeRun, *more) if group not in skip]
+    groups = [group for group in (*first, *FLAG_GROUPS, _WholeRun, *more) if group not in skip]
     if problems := args._line.problems + resolve(args, groups, args._line.unreadable):
         raise ConfigError(list(dict.fromkeys(problems)))
     batches = BatchSchedule(**_schedules.batch_settings(args, args.world_size // _model_ranks(args)))
@@ -117,6 +132,19 @@ def validate(args: Namespace, *more: type[Config], skip: Sequence[type[Config]] 
         if field.default is not True:
             setattr(args, declared.flags[0][2:].replace("-", "_"), getattr(args, field.name))
     return args
+
+
+def read_for_world(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
+    """Checked flags for a `tool` that reasons about a run of `--world-size` ranks without starting it.
+
+    It needs no tokenizer, data, learning rate or run length.
+    """
+    args = read(argv, prog, tool=tool)
+    if args.train_iters is None and args.train_samples is None:
+        args.train_iters = 2**31
+    if args.lr is None:
+        args.lr = max(args.min_lr, args.lr_warmup_init)
+    return validate(args, first=[tool], skip=[TokenizerConfig])
 
 
 def values(args: Namespace) -> dict[str, Any]:

@@ -171,4 +171,4 @@ def _notes(args: Namespace) -> Iterator[str]:
         "attention dropout on a GPU": args.attention_dropout and torch.cuda.is_available(),
     }
     if dependent := [name for name, applies in exceptions.items() if applies]:
-        yield f"results depend on the parallel layout, because of {' and '.join(dependent)}"
+        yield f"another parallel layout may give other results, because of {' and '.join(dependent)}"
