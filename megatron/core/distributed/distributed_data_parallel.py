@@ -60,7 +60,6 @@ class DistributedDataParallel(Wrapper):
         self._grads_are_final = self._has_megatron_optimizer = False
         self._undo: list[tuple[Tensor, Tensor]] = []
         """Buffers that `finalize_model_grads` changed, with the values that a skipped step restores."""
-        _inner(module).register_forward_pre_hook(self._before_forward)
         self._accumulators = []  # Autograd holds them only weakly.
         for bucket in self._buckets:
             for member in bucket.members:
@@ -68,6 +67,11 @@ class DistributedDataParallel(Wrapper):
                 self._accumulators[-1].register_hook(partial(self._on_gradient, member, bucket))
         if ddp_config.overlap_param_gather:
             self._wait_for_weights_on_use()
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():
+            self.zero_grad_buffer()
+        return self.module(*inputs, **kwargs)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -124,8 +128,7 @@ class DistributedDataParallel(Wrapper):
             _comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
 
     def _end_step(self, taken: bool) -> None:
-        """Called by the optimizer once it has decided, before it writes any weight."""
-        self.finish_param_sync()
+        """Called by the optimizer once it has decided."""
         for buffer, earlier in () if taken else self._undo:
             buffer.copy_(earlier)
         self._undo, self._grads_are_final = [], True
@@ -139,10 +142,6 @@ class DistributedDataParallel(Wrapper):
         if self._grads_are_final and self._serves_torch_optimizer:
             for parameter in (member.tensor for bucket in self._buckets for member in bucket.members):
                 parameter.grad = vars(parameter)["main_grad"].to(parameter.dtype)
-
-    def _before_forward(self, *_: Any) -> None:
-        if self._grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():
-            self.zero_grad_buffer()
 
     def _on_gradient(self, member: Placed, bucket: Bucket, *_: Any) -> None:
         """Runs once per backward pass, also when a kernel wrote `main_grad` and gave autograd nothing."""

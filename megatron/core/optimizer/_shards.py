@@ -1,6 +1,6 @@
 """The part of each parameter that this rank updates, with its optimizer state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from megatron.core._sharding import Placed
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.optimizer.optimizer_config import _DTYPES, OptimizerConfig
+from megatron.core.optimizer._moments import Moment, ScaledMoment
+from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
-MASTER = "fp32_param"
+_MASTER = "fp32_param"
+_CPU_RUN, _GPU_RUN = 2**20, 2**26
 
 
 class Shard:
@@ -25,22 +27,34 @@ class Shard:
         """Of the update's arithmetic."""
         self.master = self.weight.to(self.dtype)
         """`weight` itself, unless that has 16 bits."""
-        self.moments = {
-            kind: torch.zeros_like(self.weight, dtype=self.dtype if stored == "fp32" else _DTYPES[stored])
-            for kind, stored in _moment_dtypes(config).items()
-        }
-
-    @property
-    def state(self) -> dict[str, Tensor]:
+        self.run_limit = limit = _CPU_RUN if self.weight.is_cpu else _GPU_RUN
+        """Elements updated at a time. This bounds the fp32 copies of 16-bit gradients and moments."""
+        self.runs = [slice(start, min(start + limit, len(span))) for start in range(0, len(span), limit)]
+        self.moments = {kind: self._new_moment(stored) for kind, stored in _moment_dtypes(config).items()}
+        self.kinds = [*self.moments, *([] if self.master is self.weight else [_MASTER])]
         """What a checkpoint needs beside the weights."""
-        return self.moments if self.master is self.weight else self.moments | {MASTER: self.master}
+
+    def state(self) -> dict[str, Tensor]:
+        return {kind: self.master if kind == _MASTER else self.moments[kind].values() for kind in self.kinds}
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        for kind, moment in self.moments.items():
+            for run in self.runs:
+                moment.write(run, state[kind][run])
+        if _MASTER in self.kinds:
+            self.master.copy_(state[_MASTER])
 
     def sharded_state(self) -> dict[str, ShardedTensor]:
         key, sharding = self.placed.key, self.placed.sharding
         return {
             kind: ShardedTensor(f"optimizer.state.{kind}.{key}", data, sharding, self.replica, self.span)
-            for kind, data in self.state.items()
+            for kind, data in self.state().items()
         }
+
+    def _new_moment(self, stored: str) -> Moment:
+        if stored == "fp16":
+            return ScaledMoment(torch.zeros_like(self.weight, dtype=torch.float16), self.runs)
+        return Moment(torch.zeros_like(self.weight, dtype=torch.bfloat16 if stored == "bf16" else self.dtype))
 
 
 def owned_shards(config: OptimizerConfig, chunks: Sequence[Any]) -> Iterator[Shard]:

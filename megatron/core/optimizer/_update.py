@@ -13,9 +13,6 @@ from megatron.core._timing import timed
 from megatron.core.optimizer._shards import Shard
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
-_CPU_BATCH, _GPU_BATCH = 2**20, 2**26
-"""Elements. This bounds the fp32 copies of 16-bit gradients and moments."""
-
 _Run = tuple[Shard, slice]
 
 
@@ -29,14 +26,15 @@ def update(
             grads = [shard.grad[run].to(first.dtype) for shard, run in batch]
         with timed(config.timers, "optimizer-inner-step", 1):
             masters = [shard.master[run] for shard, run in batch]
-            stored = [[shard.moments[kind][run] for shard, run in batch] for kind in first.moments]
-            moments = [[tensor.to(first.dtype) for tensor in tensors] for tensors in stored]
+            moments = [[s.moments[kind].read(run).to(s.dtype) for s, run in batch] for kind in first.moments]
             kernel = _adamw if config.optimizer == "adam" else _sgd
             kernel(group, masters, grads, moments, step, _grad_scale(grads, divisor))
-            for narrow, wide in zip(stored, moments, strict=True):
-                _narrow(narrow, wide)
+            for kind, updated in zip(first.moments, moments, strict=True):
+                for (shard, run), values in zip(batch, updated, strict=True):
+                    shard.moments[kind].write(run, values)
         with timed(config.timers, "optimizer-copy-main-to-model-params", 1):
-            _narrow([shard.weight[run] for shard, run in batch], masters)
+            if first.master is not first.weight:
+                torch._foreach_copy_([shard.weight[run] for shard, run in batch], masters)
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[_Run]]:
@@ -44,13 +42,12 @@ def _batches(shards: Sequence[Shard]) -> Iterator[list[_Run]]:
     batch: list[_Run] = []
     size = 0
     for shard in shards:
-        limit = _CPU_BATCH if shard.weight.is_cpu else _GPU_BATCH
-        for start in range(0, len(shard.span), limit):
-            length = min(limit, len(shard.span) - start)
-            if batch and (size + length > limit or shard.weight.dtype != batch[0][0].weight.dtype):
+        for run in shard.runs:
+            length = run.stop - run.start
+            if batch and (size + length > shard.run_limit or shard.weight.dtype != batch[0][0].weight.dtype):
                 yield batch
                 batch, size = [], 0
-            batch.append((shard, slice(start, start + length)))
+            batch.append((shard, run))
             size += length
     if batch:
         yield batch
@@ -64,11 +61,6 @@ def _grad_scale(grads: list[Tensor], divisor: float) -> Tensor | None:
         torch._foreach_div_(grads, divisor)
         return None
     return grads[0].new_full((), divisor)
-
-
-def _narrow(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets[0].dtype != sources[0].dtype:
-        torch._foreach_copy_(targets, sources)
 
 
 def _adamw(

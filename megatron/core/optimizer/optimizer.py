@@ -42,6 +42,7 @@ class MegatronOptimizer:
             chunk._has_megatron_optimizer = True
         groups = self.model_chunks[0].pg_collection
         self._axes = groups.tp, groups.dp_cp, groups.pp
+        self._wait_for_weights()
         self._shards = list(owned_shards(config, self.model_chunks))
         self._device = self._shards[0].weight.device if self._shards else _comm.device(_comm.world())
         self._counted = torch.tensor([not shard.replica for shard in self._shards], device=self._device)
@@ -96,12 +97,13 @@ class MegatronOptimizer:
 
     def reload_model_params(self) -> None:
         """Take the master weights from the model, after its weights alone were loaded or changed."""
+        self._wait_for_weights()
         for shard in self._shards:
             shard.master.copy_(shard.weight)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. It loads only into the same layout; `sharded_state_dict` loads into any."""
-        return self._common_state() | {"state": {shard.name: shard.state for shard in self._shards}}
+        return self._common_state() | {"state": {shard.name: shard.state() for shard in self._shards}}
 
     def sharded_state_dict(
         self, model_sharded_state_dict: Any = None, is_loading: bool = False, metadata: Any = None
@@ -113,15 +115,14 @@ class MegatronOptimizer:
         """Take a `state_dict`, or what `dist_checkpointing.load` made of a `sharded_state_dict`."""
         given = state_dict.get("state", {})
         for shard in self._shards:
-            for kind in shard.state:
+            for kind in shard.kinds:
                 if getattr(given.get(shard.name, {}).get(kind), "shape", None) != shard.weight.shape:
                     raise UserError(
                         f"The given state has no {kind} of {len(shard.span)} values for {shard.placed.key}. "
                         "To change the layout, save and load sharded_state_dict() with dist_checkpointing."
                     )
         for shard in self._shards:
-            for kind, tensor in shard.state.items():
-                tensor.copy_(given[shard.name][kind])
+            shard.load_state(given.get(shard.name, {}))
         self._steps = state_dict["step"]
         self._loss_scale.load_state_dict(state_dict["grad_scaler"])
 
@@ -130,7 +131,12 @@ class MegatronOptimizer:
 
     def _params_norm(self) -> float:
         """The L2 norm of the whole model's master weights. All ranks call it."""
+        self._wait_for_weights()
         return sqrt(self._total(self._sum_of_squares([shard.master for shard in self._shards])).item())
+
+    def _wait_for_weights(self) -> None:
+        for chunk in self.model_chunks:
+            chunk.finish_param_sync()
 
     def _measure(self, count_zeros: bool) -> tuple[float, int | None]:
         """The gradient's norm and zeros, in the step's only read from the device."""
@@ -158,6 +164,7 @@ class MegatronOptimizer:
         return terms
 
     def _apply(self, divisor: float) -> None:
+        self._wait_for_weights()  # Those that no forward pass has used may still be arriving.
         self._steps += 1
         for group, shards in zip(self.param_groups, self._members, strict=True):
             update(self.config, group, shards, self._steps, divisor)
@@ -173,7 +180,7 @@ class MegatronOptimizer:
             ranks.setdefault(key, []).append(f"rank {rank}")
         places = _some([f"{key} ({_some(holders)})" for key, holders in ranks.items()])
         return RunError(
-            f"The gradient of step {self._steps + 1} is not finite in {places}. It was not applied. "
+            f"Optimizer step {self._steps + 1} was not taken: the gradient is not finite in {places}. "
             "To skip such steps and go on, pass --no-check-for-nan-in-loss-and-grad."
         )
 
@@ -197,7 +204,7 @@ def _param_groups(config: OptimizerConfig) -> list[dict[str, Any]]:
 
 def _group_number(config: OptimizerConfig, placed: Placed) -> int:
     """Biases go by name as well as by shape, since those of stacked experts are matrices."""
-    if placed.tensor.ndim == 1 or placed.key.endswith(".bias"):
+    if placed.tensor.ndim <= 1 or placed.key.endswith(".bias"):
         return 1
     is_marked = getattr(placed.tensor, "is_embedding_or_output_parameter", False)
     return (

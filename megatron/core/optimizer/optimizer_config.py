@@ -57,10 +57,10 @@ class OptimizerConfig(Config):
 
     main_params_dtype: str | torch.dtype = option("fp32", "Precision of master weights.", choices=("fp32",))
     exp_avg_dtype: str | torch.dtype = option(
-        "fp32", "How Adam's mean gradient is stored.", choices=("fp32", "bf16")
+        "fp32", "How Adam's mean gradient is stored.", choices=("fp32", "bf16", "fp16")
     )
     exp_avg_sq_dtype: str | torch.dtype = option(
-        "fp32", "How Adam's mean squared gradient is stored.", choices=("fp32", "bf16")
+        "fp32", "How Adam's mean squared gradient is stored.", choices=("fp32", "bf16", "fp16")
     )
 
     fp16: bool = False
