@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
+from megatron.core import _comm, _phases
 from megatron.core._comm import Group, Pending
 from megatron.core._errors import UserError
 
@@ -77,7 +77,8 @@ class Transfer:
     """
 
     def __init__(self, tensor: Tensor, group: Group, forward: Start, backward: Start) -> None:
-        self._route = _Route(group, forward, backward)
+        phase = _phases.current()
+        self._route = _Route(group, forward, backward, phase if phase in ("dispatch", "combine") else None)
         self._ticket = _Depart.apply(tensor, self._route)
 
     @classmethod
@@ -100,17 +101,21 @@ class _Route:
     group: Group
     forward: Start
     backward: Start
+    phase: str | None
+    """The one to which the gradient's journey belongs too."""
     pending: Pending | None = None
 
     def depart(self, start: Start, tensor: Tensor) -> Tensor:
         """An empty tensor, which only links the two ends in the autograd graph."""
-        self.pending = start(tensor.detach(), self.group)
+        with _phases.phase(self.phase):
+            self.pending = start(tensor.detach(), self.group)
         return tensor.new_empty(0)
 
     def arrive(self) -> Tensor:
         pending, self.pending = self.pending, None
         assert pending is not None
-        return pending.wait()
+        with _phases.phase(self.phase):
+            return pending.wait()
 
 
 class _Depart(torch.autograd.Function):

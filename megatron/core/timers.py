@@ -8,6 +8,7 @@ import torch
 
 from megatron.core import _comm
 from megatron.core._errors import UserError
+from megatron.core._phases import event
 
 __all__ = ["Timer", "Timers"]
 
@@ -39,7 +40,7 @@ class Timer:
             raise RuntimeError(f"The timer {self.name} is already running.")
         if barrier:
             _comm.barrier(_comm.world())
-        self._started = _event() if torch.cuda.is_initialized() else perf_counter()
+        self._started = event() if torch.cuda.is_initialized() else perf_counter()
 
     def stop(self, barrier: bool = False) -> None:
         if self._started is None:
@@ -49,7 +50,7 @@ class Timer:
         if isinstance(self._started, float):
             self._seconds += perf_counter() - self._started
         else:
-            self._unread.append((self._started, _event()))
+            self._unread.append((self._started, event()))
             if len(self._unread) > _MAX_UNREAD_SPANS:  # A timer that nobody reports must not hoard events.
                 self._read_oldest()
         self._started = None
@@ -148,12 +149,6 @@ class Timers:
             torch.tensor([mine], dtype=torch.float64, device=_comm.device(world)), world
         )
         return {name: times for name, times in zip(names, everyone.T.tolist(), strict=True) if any(times)}
-
-
-def _event() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
 
 
 def _table(seconds: Mapping[str, list[float]], option: str) -> str:

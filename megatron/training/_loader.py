@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 
 from megatron.core import parallel_state
 from megatron.core._errors import RunError
+from megatron.core._phases import phase
 from megatron.core.datasets._samplers import sample_numbers
 
 _AHEAD = 4
@@ -29,6 +30,7 @@ class Loader(Iterator[Any]):
         self._thread = ThreadPoolExecutor(1, "loader", torch.cuda.set_device, (device,))
         self._reads: deque[Future[Any]] = deque()
 
+    @phase("data")
     def __next__(self) -> Any:
         args = self._args
         for _ in range(_AHEAD + 1 - len(self._reads)):

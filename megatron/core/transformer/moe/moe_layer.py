@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _comm, _transfers
+from megatron.core import _comm, _phases, _transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
@@ -64,10 +64,20 @@ class MoELayer(MegatronModule):
         copies = None if self.config.sequence_parallel else self.pg_collection.tp
         hidden = _transfers.split(hidden_states, copies)
         padding = () if padding_mask is None else (_transfers.split(padding_mask.t(), copies),)
-        routing = Routing.of(self.router(hidden, *padding))
-        finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
+        with _phases.phase("router"):
+            routing = Routing.of(self.router(hidden, *padding))
+        with _phases.phase("dispatch"):
+            finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
         shared = self.shared_experts and selectively(
             self.config, "shared_experts", self.shared_experts, hidden_states
         )
-        output = _transfers.join(finish(self.experts).view(hidden.shape), copies)
+        with _phases.phase("dispatch"):
+            output = _transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
         return output if shared is None else output + shared, None
+
+    def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
+        _phases.switch("experts")
+        results = self.experts(tokens, routing, assignments)
+        _phases.in_backward("experts", results, tokens)
+        _phases.switch("combine")
+        return results

@@ -1,0 +1,188 @@
+"""Where this rank's time goes. Every instant belongs to one phase, and perhaps to one collective.
+
+Nothing is recorded, and `phase` costs one test, unless a `Recorder` is active. On a GPU the stamps are events
+on the current stream. They show a stalled host too, as the device then runs dry, and are read only once the
+device has passed them.
+"""
+
+import gc
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import get_ident
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+_STAMPS_BETWEEN_READS = 1024
+
+
+class Call(NamedTuple):
+    """One collective."""
+
+    name: str
+    group: Hashable
+    number: int | None
+    """Counts the group's collectives, so it is the same on all its ranks. None for a send or receive."""
+
+
+class Place(NamedTuple):
+    path: tuple[str, ...] = ()
+    """The open phases, outermost first."""
+    call: Call | None = None
+
+
+@dataclass
+class Lap:
+    seconds: dict[Place, float] = field(default_factory=lambda: defaultdict(float))
+    calls: dict[Hashable, range] = field(default_factory=dict)
+    """The numbers of the collectives that were launched, by group."""
+
+
+class Recorder:
+    """Follows the thread that made it, and the threads in which autograd runs that one's backward passes."""
+
+    def __init__(self) -> None:
+        self.moves = 0
+        """How often the place has changed."""
+        self.annotates = False
+        """Whether phases also become ranges of torch's profiler."""
+        self._thread, self._on_gpu = get_ident(), torch.cuda.is_initialized()
+        self._stack: list[tuple[Place, Any]] = [(Place(), None)]
+        self._launched: Counter[Hashable] = Counter()
+        self._launched_earlier: Counter[Hashable] = Counter()
+        self._lap = Lap()
+        self._stamps: deque[tuple[Any, Place, Lap]] = deque()
+        self._stamp()
+
+    @contextmanager
+    def active(self) -> Iterator["Recorder"]:
+        global _recorder
+        _recorder = self
+        gc.callbacks.append(_on_collection)
+        try:
+            yield self
+        finally:
+            gc.callbacks.remove(_on_collection)
+            _recorder = None
+
+    def end_lap(self) -> Lap:
+        """Its seconds are complete after `read(wait=True)`."""
+        lap, self._lap = self._lap, Lap()
+        lap.calls = {group: range(self._launched_earlier[group], n) for group, n in self._launched.items()}
+        self._launched_earlier = self._launched.copy()
+        self._stamp()
+        self.read(wait=False)
+        return lap
+
+    def read(self, wait: bool) -> None:
+        """Turn stamps into seconds: all of them, or those that the device has passed."""
+        stamps = self._stamps
+        if wait and self._on_gpu:
+            stamps[-1][0].synchronize()
+        for _ in range(len(stamps) - 1):
+            (start, place, lap), end = stamps[0], stamps[1][0]
+            if self._on_gpu and not end.query():
+                break
+            lap.seconds[place] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            stamps.popleft()
+
+    def place(self) -> Place:
+        """Where the device is, which the host may be far ahead of. Any thread may ask."""
+        stamps = list(self._stamps)
+        passed = bisect_left(stamps, True, key=lambda stamp: self._on_gpu and not stamp[0].query())
+        return stamps[max(passed - 1, 0)][1]
+
+    def _enter(self, name: str | None, call: Call | None = None) -> int:
+        path = self._stack[-1][0].path + ((name,) if name else ())
+        label = self.annotates and (name or (call and call.name))
+        self._stack.append((Place(path, call), label and torch.profiler.record_function(label).__enter__()))
+        self._stamp()
+        return len(self._stack) - 1
+
+    def _leave(self, depth: int) -> None:
+        for _ in range(len(self._stack) - depth):
+            if annotation := self._stack.pop()[1]:
+                annotation.__exit__(None, None, None)
+        self._stamp()
+
+    def _leave_if_in(self, name: str) -> None:
+        if self._stack[-1][0].path[-1:] == (name,):
+            self._leave(len(self._stack) - 1)
+
+    def _stamp(self) -> None:
+        self.moves += 1
+        self._stamps.append((event() if self._on_gpu else perf_counter(), self._stack[-1][0], self._lap))
+
+
+_recorder: Recorder | None = None
+_autograd = ModuleTracker()
+
+
+def _mine() -> Recorder | None:
+    return _recorder if _recorder and (_recorder._thread == get_ident() or _autograd.is_bw) else None
+
+
+def event() -> torch.cuda.Event:
+    """Now, on the current stream."""
+    now = torch.cuda.Event(enable_timing=True)
+    now.record()
+    return now
+
+
+@contextmanager
+def phase(name: str | None, call: Call | None = None) -> Iterator[None]:
+    """The block's time, less that of the phases inside it, belongs to `name`, or to `call` within it."""
+    recorder = _mine() if name or call else None
+    if recorder is None:
+        yield
+        return
+    depth = recorder._enter(name, call)
+    try:
+        yield
+    finally:
+        recorder._leave(depth)
+        if len(recorder._stamps) > _STAMPS_BETWEEN_READS and not call:
+            recorder.read(wait=False)
+
+
+def current() -> str | None:
+    recorder = _mine()
+    return recorder._stack[-1][0].path[-1] if recorder and recorder._stack[-1][0].path else None
+
+
+def switch(name: str) -> None:
+    """Spend the rest of the innermost phase as `name`."""
+    if (recorder := _mine()) and len(recorder._stack) > 1:
+        recorder._leave(len(recorder._stack) - 1)
+        recorder._enter(name)
+
+
+def in_backward(name: str, output: Tensor, input: Tensor) -> None:
+    """Backward is in phase `name` from `output` to `input`, which nothing else may use."""
+    if (recorder := _mine()) and output.grad_fn and input.grad_fn:
+
+        def enter(_: Any) -> None:
+            recorder._enter(name)
+
+        output.grad_fn.register_prehook(enter)
+        input.grad_fn.register_prehook(lambda _: recorder._leave_if_in(name))
+
+
+def launch(name: str, group: Hashable, by_all_ranks: bool = True) -> Call | None:
+    """Announce a collective. The result goes to `phase`, for the launch and again for the wait."""
+    if (recorder := _mine()) is None:
+        return None
+    recorder._launched[group] += by_all_ranks
+    return Call(name, group, recorder._launched[group] - 1 if by_all_ranks else None)
+
+
+def _on_collection(stage: str, _: Any) -> None:
+    """Also sees collections that a script asks for in the middle of a step."""
+    if recorder := _mine():
+        recorder._enter("garbage") if stage == "start" else recorder._leave_if_in("garbage")
