@@ -1,5 +1,6 @@
 """A linear layer whose input may be shared by a tensor-parallel group."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron.core import _comm
+from megatron.core._kernels._adapters.fp8 import Fp8Linear
 from megatron.core._kernels._autograd import add_product, autocast_input, for_autograd, gradient_buffer
 
 
@@ -20,6 +22,11 @@ def linear(
     input gradient is reduced over `group` while the weight gradient is computed, into `main_grad` if any.
     """
     return _Linear.apply(autocast_input(x), weight, bias, group, gather_input)
+
+
+def choose_linear(config: Any, shape: Sequence[int]) -> Callable[..., Tensor]:
+    """`linear`, or its FP8 form, for one weight. A plain `ModelParallelConfig` has no `fp8`."""
+    return Fp8Linear(config, shape) if getattr(config, "fp8", None) else linear
 
 
 class _Linear(torch.autograd.Function):

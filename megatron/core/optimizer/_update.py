@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.core._kernels._adapters import apex
 from megatron.core._timing import timed
 from megatron.core.optimizer._shards import Shard
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
@@ -28,6 +29,8 @@ def update(
             masters = [shard.master[run] for shard, run in batch]
             moments = [[s.moments[kind].read(run).to(s.dtype) for s, run in batch] for kind in first.moments]
             kernel = _adamw if config.optimizer == "adam" else _sgd
+            if kernel is _adamw and config.adam_kernel == "apex":
+                kernel = apex.checked_adamw(_adamw, first.master.device)
             kernel(group, masters, grads, moments, step, _grad_scale(grads, divisor))
             for kind, updated in zip(first.moments, moments, strict=True):
                 for (shard, run), values in zip(batch, updated, strict=True):

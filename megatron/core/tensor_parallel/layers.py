@@ -12,7 +12,7 @@ from megatron.core import _comm, _transfers, parallel_state
 from megatron.core._comm import Group
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
-from megatron.core._kernels.linear import linear
+from megatron.core._kernels.linear import choose_linear
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding, Split
 from megatron.core.model_parallel_config import ModelParallelConfig
@@ -94,6 +94,7 @@ class ColumnParallelLinear(ShardedModule):
         self.tp_group = _resolve_group(tp_group, config)
         sharding = _split((output_size, input_size), 0, self.tp_group, stride)
         self.output_size_per_partition = sharding.local_shape[0]
+        self._linear = choose_linear(config, sharding.local_shape)
         self.weight: Tensor | None = None
         self.bias: Tensor | None = None
         if not skip_weight_param_allocation:
@@ -111,7 +112,7 @@ class ColumnParallelLinear(ShardedModule):
         if weight is None:
             raise UserError("This layer was built with skip_weight_param_allocation; pass `weight`.")
         added, skipped = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        output = linear(input_, weight, added, self.tp_group, self.sequence_parallel)
+        output = self._linear(input_, weight, added, self.tp_group, self.sequence_parallel)
         if self.gather_output if runtime_gather_output is None else runtime_gather_output:
             output = _transfers.join(output, self.tp_group, dim=-1)
         return output, skipped
@@ -145,6 +146,7 @@ class RowParallelLinear(ShardedModule):
         self.tp_group = _resolve_group(tp_group, config)
         sharding = _split((output_size, input_size), 1, self.tp_group)
         self.input_size_per_partition = sharding.local_shape[1]
+        self._linear = choose_linear(config, sharding.local_shape)
         self.weight = add_parameter(self, "weight", sharding, init_method, config, "row_linear")
         replicated = Sharding((output_size,), partial_over=("tp",) * config.sequence_parallel)
         self.bias = add_parameter(self, "bias", replicated, 0.0, config) if bias else None
@@ -154,7 +156,7 @@ class RowParallelLinear(ShardedModule):
         if not self.input_is_parallel:
             input_ = _transfers.split(input_, self.tp_group, dim=-1)
         reduce = _transfers.reduce_scatter if self.sequence_parallel else _transfers.total
-        output = reduce(linear(input_, self.weight, None), self.tp_group)
+        output = reduce(self._linear(input_, self.weight, None), self.tp_group)
         return (output, self.bias) if self.skip_bias_add or self.bias is None else (output + self.bias, None)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron.core import _comm, _context_parallel, _microbatch, _rng, _transfers
 from megatron.core._errors import UserError
+from megatron.core._kernels._adapters import fp8
 from megatron.core._microbatch import Microbatch, SampleCounter
 from megatron.core.models.common._output_layer import OutputLayer
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
@@ -175,7 +176,7 @@ class GPTModel(MegatronModule):
         known = decoder_input if self.pre_process else self.decoder.input_tensor
         length, batch_size = self._local_shape(input_ids, known)
         microbatch = self._microbatch(length, batch_size, packed_seq_params)
-        with microbatch.active():
+        with microbatch.active(), fp8.scope(self.config):
             if self.pre_process and decoder_input is None:
                 decoder_input = self.embedding(input_ids, position_ids)
             inputs = self._layer_inputs(length, microbatch, padding_mask) | {"attention_mask": attention_mask}

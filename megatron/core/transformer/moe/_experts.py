@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron.core import _comm
 from megatron.core._initialization import InitMethod, add_parameter
+from megatron.core._kernels._adapters.fp8 import Fp8Experts
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding, Split
@@ -57,6 +58,8 @@ class RoutedExperts(MegatronModule):
         self.linear_fc2 = _Projection(
             (experts, hidden, width), by_expert, columns, config.output_layer_init_method, config
         )
+        shapes = self.linear_fc1.weight.shape, self.linear_fc2.weight.shape
+        self._run: Any = Fp8Experts(config, *shapes) if config.fp8 else routed_experts
 
     def forward(self, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
         """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0."""
@@ -64,10 +67,8 @@ class RoutedExperts(MegatronModule):
         sharers = _comm.size(self.pg_collection.expt_tp)
         output_bias = second.bias if second.bias is None or sharers == 1 else second.bias / sharers
         weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
-        kernel = self.config.moe_kernel
-        return routed_experts(
-            tokens, routing.experts, routing.probs, weights, self.activation, kernel, assignments
-        )
+        ids, kernel = routing.experts, self.config.moe_kernel
+        return self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """Stacks the weights of each of Megatron's three expert implementations."""

@@ -1,0 +1,44 @@
+"""Other people's GPU libraries. Each is used only when a flag names it, and none owns a parameter."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from megatron.core._errors import UserError, require
+
+DEVICE_TYPE = "cuda"
+
+
+def load(module: str, needed_for: str, install: str, device: torch.device) -> ModuleType:
+    """The library's module, or a `UserError` that says why it cannot work on `device`."""
+    try:
+        loaded = require(module, needed_for=needed_for, install=install)
+    except (OSError, RuntimeError) as error:  # How a half-installed binary package fails.
+        raise UserError(f"{needed_for} needs {module}, which fails to load ({error}). {install}") from None
+    if device.type != DEVICE_TYPE:
+        raise UserError(f"{needed_for} needs a GPU, since {module} does not run on {device.type}")
+    return loaded
+
+
+def row_counts(ends: Tensor) -> list[int]:
+    """The rows of each expert. These libraries take them on the host, so this waits for the GPU."""
+    return [end - start for start, end in pairwise([0, *ends.tolist()])]
+
+
+def sample(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """Normal values for a check, the same every time."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
+
+
+def require_close(flag: str, got: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> None:
+    for mine, right in zip(got, wanted, strict=True):
+        error = float((mine.detach().float() - right.detach()).norm() / right.detach().norm())
+        if not error <= tolerance:
+            raise UserError(
+                f"{flag} computes wrong results here: on a small case the relative error is {error:.2g}, "
+                f"and the limit is {tolerance:g}. Reinstall the library, or remove the flag."
+            )

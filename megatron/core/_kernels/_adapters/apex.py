@@ -1,0 +1,95 @@
+"""NVIDIA apex's fused norms and fused Adam."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core import _device
+from megatron.core._errors import UserError
+from megatron.core._kernels._adapters import load, require_close, sample
+
+# The package named apex on PyPI is something else.
+_INSTALL = (
+    "APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation git+https://github.com/NVIDIA/apex"
+)
+_CHUNK = 65536  # The elements that one block updates, as in apex's own optimizers.
+
+
+def _norms(device: torch.device) -> ModuleType:
+    load("fused_layer_norm_cuda", "--norm-kernel apex", _INSTALL, device)  # apex imports without its kernels.
+    return load("apex.normalization.fused_layer_norm", "--norm-kernel apex", _INSTALL, device)
+
+
+def _optimizers(device: torch.device) -> ModuleType:
+    return load("amp_C", "--adam-kernel apex", _INSTALL, device)
+
+
+def problems(c: Any) -> Iterator[str]:
+    """Why the flags that ask for apex cannot be followed on this machine."""
+    for kernel, library in ((c.norm_kernel, _norms), (c.adam_kernel, _optimizers)):
+        try:
+            if kernel == "apex":
+                library(_device.accelerator())
+        except UserError as error:
+            yield f"{error}. Or remove the flag."
+
+
+def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return _norms(x.device).fused_layer_norm_affine(x, gain.to(x.dtype), bias.to(x.dtype), gain.shape, eps)
+
+
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _norms(x.device).fused_rms_norm_affine(x, gain.to(x.dtype), gain.shape, eps)
+
+
+@cache
+@torch.inference_mode(False)
+@torch.enable_grad()
+def checked_norms(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The two functions of `_kernels.norm`, once they have matched torch's forward and backward."""
+    x, gain, bias, grad = sample(device, torch.float32, (5, 96), (96,), (96,), (5, 96))
+    for ours, theirs, inputs in (
+        (_layer_norm, F.layer_norm, (x.requires_grad_(), gain.requires_grad_(), bias.requires_grad_())),
+        (_rms_norm, F.rms_norm, (x, gain)),
+    ):
+        outputs = ours(*inputs, 0.1), theirs(x, gain.shape, *inputs[1:], 0.1)  # type: ignore[operator]
+        got, wanted = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
+        require_close("--norm-kernel apex", got, wanted, 1e-2)
+    return _layer_norm, _rms_norm
+
+
+def _adamw(
+    group: Mapping[str, Any],
+    weights: list[Tensor],
+    grads: list[Tensor],
+    moments: list[list[Tensor]],
+    step: int,
+    grad_scale: Tensor | None,
+) -> None:
+    """The kernel under `FusedAdam`, which would keep moments of its own."""
+    if weights[0].dtype != torch.float32:
+        raise UserError(f"--adam-kernel apex computes in fp32, not {weights[0].dtype}; remove the flag.")
+    if grad_scale is not None:
+        torch._foreach_div_(grads, grad_scale)
+    skip = weights[0].new_zeros(1, dtype=torch.int32)
+    tensors, decoupled_decay, bias_correction = [grads, weights, *moments], 1, 1
+    settings = group["lr"], *group["betas"], group["eps"], step, decoupled_decay, bias_correction
+    _optimizers(skip.device).multi_tensor_adam(_CHUNK, skip, tensors, *settings, group["weight_decay"])
+
+
+@cache
+def checked_adamw(reference: Callable[..., None], device: torch.device) -> Callable[..., None]:
+    """A function like `reference`, once it has matched it."""
+    group = {"lr": 0.5, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.3}
+    results = []
+    for kernel in (_adamw, reference):
+        weight, grad, mean, square = sample(device, torch.float32, *[(100,)] * 4)
+        kernel(group, [weight], [grad], [[mean], [square.abs_()]], 3, grad.new_full((), 2))
+        results.append((weight, mean, square))
+    require_close("--adam-kernel apex", results[0], results[1], 1e-4)
+    return _adamw

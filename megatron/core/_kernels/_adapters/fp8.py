@@ -1,0 +1,225 @@
+"""FP8 products, by Transformer Engine's `Linear` and `GroupedLinear`.
+
+Those layers are built without weights and borrow ours for each call, so parameters and checkpoints are the
+same with and without FP8. Ranks exchange only 16-bit tensors, so each keeps its scales to itself.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core import _comm, _device, _transfers
+from megatron.core._errors import ConfigError, UserError
+from megatron.core._kernels._adapters import require_close, sample
+from megatron.core._kernels._adapters.transformer_engine import load_engine
+from megatron.core._kernels._experts_types import ExpertWeights
+from megatron.core._kernels.activation import Activation
+
+# Each recipe's class, and the function that says whether this GPU can run it.
+_RECIPES = {
+    "delayed": ("DelayedScaling", "is_fp8_available"),
+    "tensorwise": ("Float8CurrentScaling", "is_fp8_available"),
+    "blockwise": ("Float8BlockScaling", "is_fp8_block_scaling_available"),
+    "mxfp8": ("MXFP8BlockScaling", "is_mxfp8_available"),
+}
+_inside = ContextVar("inside_fp8_scope", default=False)
+
+
+class _Settings(NamedTuple):
+    fp8: str
+    fp8_recipe: str
+    fp8_margin: int
+    fp8_amax_history_len: int
+    fp8_amax_compute_algo: str
+
+    @classmethod
+    def of(cls, config: Any) -> "_Settings":
+        return cls._make(getattr(config, name) for name in cls._fields)
+
+    @property
+    def multiple(self) -> int:
+        """Of every size of a product."""
+        return 32 if self.fp8_recipe == "mxfp8" else 16
+
+
+def _engine(config: Any, part: str = "pytorch") -> ModuleType:
+    return load_engine(part, f"--fp8-format {config.fp8}", _device.accelerator())
+
+
+def problems(c: Any) -> Iterator[str]:
+    """Why a config cannot train in FP8 on this machine."""
+    if not c.fp8:
+        return
+    try:
+        engine = _engine(c)
+    except UserError as error:
+        yield f"{error}. Or remove --fp8-format, and train with --bf16."
+        return
+    if c.fp8_recipe not in _RECIPES:
+        yield f"--fp8-recipe {c.fp8_recipe} is not supported; choose from {', '.join(_RECIPES)}."
+        return
+    available, reason = getattr(engine, _RECIPES[c.fp8_recipe][1])(return_reason=True)
+    if not available:
+        yield f"--fp8-format {c.fp8} with --fp8-recipe {c.fp8_recipe} cannot run on this GPU: {reason}"
+    if c.moe_kernel not in ("auto", "transformer_engine"):
+        yield f"--moe-kernel {c.moe_kernel} cannot compute in --fp8-format {c.fp8}; remove one of the two."
+    parts = set(c.recompute_modules or ()) - {"core_attn"}
+    repeats_products = c.recompute_granularity == "full" or (c.recompute_granularity and parts)
+    if c.fp8_recipe == "delayed" and repeats_products:
+        yield (
+            "--fp8-recipe delayed changes its scales between a forward pass and its recomputation. Use "
+            "--fp8-recipe tensorwise, or recompute only core_attn."
+        )
+
+
+@cache
+def _recipe(settings: _Settings) -> Any:
+    recipes = _engine(settings, "common.recipe")
+    details = {
+        "margin": settings.fp8_margin,
+        "amax_history_len": settings.fp8_amax_history_len,
+        "amax_compute_algo": settings.fp8_amax_compute_algo,
+        "reduce_amax": False,
+    }
+    return getattr(recipes, _RECIPES[settings.fp8_recipe][0])(
+        fp8_format=recipes.Format[settings.fp8.upper()],
+        **(details if settings.fp8_recipe == "delayed" else {}),
+    )
+
+
+@contextmanager
+def scope(config: Any) -> Iterator[None]:
+    """One forward pass. The delayed recipe moves the history of all layers on when the outermost ends."""
+    if not config.fp8 or _inside.get():
+        yield
+        return
+    token = _inside.set(True)
+    try:
+        with _engine(config).autocast(enabled=True, recipe=_recipe(_Settings.of(config))):
+            yield
+    finally:
+        _inside.reset(token)
+
+
+class _Product:
+    """rows @ weight', for a weight [out, in] or [E, out, in]. Not a module: it stays out of `state_dict`."""
+
+    def __init__(self, settings: _Settings, shape: Sequence[int], dtype: torch.dtype) -> None:
+        *experts, outputs, inputs = shape
+        if outputs % settings.multiple or inputs % settings.multiple:
+            raise UserError(
+                f"--fp8-recipe {settings.fp8_recipe} needs widths that are multiples of {settings.multiple} "
+                f"on each rank, but a weight is {outputs} x {inputs}. Change the model's widths or its "
+                "tensor parallelism, or remove --fp8-format."
+            )
+        kind = _engine(settings).GroupedLinear if experts else _engine(settings).Linear
+        self._settings = settings
+        self._layer = kind(*experts, inputs, outputs, bias=False, params_dtype=dtype, device="meta")
+
+    def __call__(self, rows: Tensor, weight: Tensor, *counts: list[int]) -> Tensor:
+        main_grad = getattr(weight, "main_grad", None)
+        self._layer.fuse_wgrad_accumulation = main_grad is not None
+        lent = (
+            {f"weight{e}": part for e, part in enumerate(weight.unbind())} if counts else {"weight": weight}
+        )
+        if counts and main_grad is not None:
+            for part, total in zip(lent.values(), main_grad, strict=True):
+                vars(part)["main_grad"] = total
+        with scope(self._settings):
+            return torch.func.functional_call(self._layer, lent, (rows, *counts), tie_weights=False)
+
+
+def _checked_settings(config: Any) -> _Settings:
+    if found := list(problems(config)):
+        raise ConfigError(found)
+    settings = _Settings.of(config)
+    _check(settings, _device.accelerator())
+    return settings
+
+
+@cache
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _check(settings: _Settings, device: torch.device) -> None:
+    """Both layers, forward and backward. Rounding to FP8 alone costs up to 6%."""
+    for shape, counts in (((128, 256), ()), ((2, 128, 256), ([128, 128],))):
+        rows, weight, grad, total = sample(device, torch.bfloat16, (256, 256), shape, (256, 128), shape)
+        start = 16 * total.float()
+        vars(weight.requires_grad_())["main_grad"] = total = start.clone()
+        output = _Product(settings, shape, weight.dtype)(rows.requires_grad_(), weight, *counts)
+        output.backward(grad)
+        x, w = rows.detach().float().requires_grad_(), weight.detach().float().requires_grad_()
+        wanted = (x.view(*shape[:-2], -1, 256) @ w.mT).view(256, 128)
+        d_x, d_w = torch.autograd.grad(wanted, (x, w), grad.float())
+        assert rows.grad is not None
+        require_close("--fp8-format", (output, rows.grad, total), (wanted, d_x, start + d_w), 0.15)
+
+
+class Fp8Linear:
+    """`_kernels.linear.linear` for one weight."""
+
+    def __init__(self, config: Any, shape: Sequence[int]) -> None:
+        self._settings = _checked_settings(config)
+        self._product = _Product(self._settings, shape, config.params_dtype)
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group = None, gather: bool = False
+    ) -> Tensor:
+        x = (_transfers.all_gather if gather else _transfers.share)(x, group)
+        rows = x.reshape(-1, x.shape[-1])
+        if padding := -len(rows) % self._settings.multiple:
+            output = self._product(F.pad(rows, (0, 0, 0, padding)), weight)[: len(rows)]
+        else:
+            output = self._product(rows, weight)
+        output = output.view(*x.shape[:-1], len(weight))
+        return output if bias is None else output + bias.to(output.dtype)
+
+
+class Fp8Experts:
+    """`_kernels.experts.routed_experts` for one layer. It reads the group sizes on the host, once."""
+
+    def __init__(self, config: Any, first: Sequence[int], second: Sequence[int]) -> None:
+        self._settings = _checked_settings(config)
+        self._up, self._down = (_Product(self._settings, s, config.params_dtype) for s in (first, second))
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        ids: Tensor,
+        probs: Tensor,
+        weights: ExpertWeights,
+        activation: Activation,
+        *_: Any,
+    ) -> Tensor:
+        pair, expert, row, counts = _padded_plan(ids, len(weights.w1), self._settings.multiple)
+        # `embedding` is an `index_select` whose gradient needs no atomics. Padding reads the added zeros.
+        scale = F.embedding(pair, F.pad(probs.reshape(-1, 1), (0, 0, 0, 1)))
+        pre = self._up(F.embedding(pair // ids.shape[1], F.pad(tokens, (0, 0, 0, 1))), weights.w1, counts)
+        if weights.b1 is not None:
+            pre = pre + F.embedding(expert, weights.b1.to(pre.dtype))
+        rows = self._down((activation(pre) * scale).to(pre.dtype), weights.w2, counts)
+        if weights.b2 is not None:
+            rows = rows + (F.embedding(expert, weights.b2) * scale).to(rows.dtype)
+        return F.embedding(row, F.pad(rows, (0, 0, 0, 1))).sum(1)
+
+
+def _padded_plan(ids: Tensor, experts: int, multiple: int) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """Each row's pair and expert, each pair's row, and the rows of each expert: never 0, and a `multiple`.
+
+    The pair of a padding row, and the row of a pair without an expert, are one past the last.
+    """
+    real = torch.where((ids >= 0) & (ids < experts), ids, experts).flatten().long()
+    loads = real.bincount(minlength=experts + 1)[:experts].cpu()
+    counts = (loads + -loads % multiple).clamp(min=multiple)
+    padding = torch.repeat_interleave(counts - loads).to(real.device)
+    expert, order = torch.cat([real, padding]).sort(stable=True)
+    rows = int(counts.sum())
+    row = order.argsort()[: len(real)].clamp(max=rows).view_as(ids)
+    return order[:rows].clamp(max=len(real)), expert[:rows], row, counts.tolist()
