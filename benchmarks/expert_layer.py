@@ -13,7 +13,8 @@ import torch.nn.functional as F
 
 from megatron.core._errors import UserError
 from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.experts import BACKENDS, ExpertWeights, choose_backend, routed_experts
+from megatron.core._kernels.backends import BACKENDS, choose_backend
+from megatron.core._kernels.experts import ExpertWeights, routed_experts
 
 SWIGLU = Activation(F.silu, gated=True)
 SHAPES = {  # tokens, hidden, ffn, experts, top-k

@@ -77,7 +77,12 @@ def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:
 
 
 def bernoulli(probability: float, key: int, *coordinates: Tensor) -> Tensor:
-    return bits(key, *coordinates) < min(int(probability * 2**64) - 2**63, 2**63 - 1)
+    return bits(key, *coordinates) < threshold(probability)
+
+
+def threshold(probability: float) -> int:
+    """What `bits` fall below with this probability."""
+    return min(int(probability * 2**64) - 2**63, 2**63 - 1)
 
 
 def symmetric(key: int, *coordinates: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from megatron.core._errors import UserError
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
-from megatron.core._kernels.experts import ExpertWeights, choose_backend, routed_experts
+from megatron.core._kernels.backends import choose_backend
+from megatron.core._kernels.experts import ExpertWeights, routed_experts
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 

@@ -59,13 +59,12 @@ class TorchExperts:
     def forward(
         self, layer: Layer, expert_ids: Tensor, assignments: int | None, for_backward: bool
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        w1, w2, b1, b2 = layer.weights
-        plan = self.plan(expert_ids, len(w1), assignments)
+        _, w2, _, b2 = layer.weights
+        plan = self.plan(expert_ids, len(w2), assignments)
         scale = layer.probs.flatten()[plan.pair, None]
-        pre = self.gemms.forward(self.gather(layer.tokens, plan), w1, plan.ends)
-        if b1 is not None:
-            pre += b1[plan.experts()]
-        rows = self.gemms.forward(self.act(pre, scale, layer.activation), w2, plan.ends)
+        pre, scaled = self.up(layer, scale, plan)
+        rows = self.gemms.forward(scaled, w2, plan.ends)
+        del scaled
         if b2 is not None:
             rows.addcmul_(b2[plan.experts()], scale)
         return self.combine(rows, plan), (pre, *plan)
@@ -73,25 +72,43 @@ class TorchExperts:
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
     ) -> tuple[Tensor, Tensor]:
-        w1, w2, _, b2 = layer.weights
+        w1, _, _, b2 = layer.weights
         pre, plan = saved[0], Plan(*saved[1:])
         scale = layer.probs.flatten()[plan.pair, None]
-        d_rows = self.gather(grad, plan)
-        z = self.gemms.input_grad(d_rows, w2, plan.ends)
-        scaled, d_pre, d_scale = self.dact(pre, scale, z, layer.activation)
+        d_pre, d_scale = self.down_grad(layer, pre, scale, grad, into.w2, plan)
         if b2 is not None:
+            d_rows = self.gather(grad, plan)
             d_scale += (d_rows * b2[plan.experts()]).sum(1, keepdim=True, dtype=d_scale.dtype)
-        if into.w2 is not None:
-            self.gemms.weight_grad(into.w2, d_rows, scaled, plan.ends)
-        if into.b2 is not None:
-            self._bias_grad(into.b2, d_rows, scale, plan)
-        del d_rows, scaled, z
+            if into.b2 is not None:
+                self._bias_grad(into.b2, d_rows, scale, plan)
+            del d_rows
         if into.w1 is not None:
-            self.gemms.weight_grad(into.w1, d_pre, self.gather(layer.tokens, plan), plan.ends)
+            self.up_weight_grad(into.w1, d_pre, layer.tokens, plan)
         if into.b1 is not None:
             self._bias_grad(into.b1, d_pre, torch.ones_like(scale), plan)
         d_scale[-1].zero_()
         return self.combine(self.gemms.input_grad(d_pre, w1, plan.ends), plan), d_scale.flatten()[plan.row]
+
+    def up(self, layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+        """H and s A."""
+        pre = self.gemms.forward(self.gather(layer.tokens, plan), layer.weights.w1, plan.ends)
+        if layer.weights.b1 is not None:
+            pre += layer.weights.b1[plan.experts()]
+        return pre, self.act(pre, scale, layer.activation, plan.ends)
+
+    def down_grad(
+        self, layer: Layer, pre: Tensor, scale: Tensor, grad: Tensor, d_w2: Tensor | None, plan: Plan
+    ) -> tuple[Tensor, Tensor]:
+        """dH and <Z, A>. Adds to `d_w2`."""
+        d_rows = self.gather(grad, plan)
+        z = self.gemms.input_grad(d_rows, layer.weights.w2, plan.ends)
+        scaled, d_pre, d_scale = self.dact(pre, scale, z, layer.activation, plan.ends)
+        if d_w2 is not None:
+            self.gemms.weight_grad(d_w2, d_rows, scaled, plan.ends)
+        return d_pre, d_scale
+
+    def up_weight_grad(self, d_w1: Tensor, d_pre: Tensor, tokens: Tensor, plan: Plan) -> None:
+        self.gemms.weight_grad(d_w1, d_pre, self.gather(tokens, plan), plan.ends)
 
     def _bias_grad(self, total: Tensor, rows: Tensor, scale: Tensor, plan: Plan) -> None:
         """total[e] += the sum of scale * rows over expert e. A GEMM, since `index_add_` uses atomics."""
@@ -114,13 +131,13 @@ class TorchExperts:
         """[T, h] to [R, h]."""
         return tokens.index_select(0, plan.pair // plan.row.shape[1])
 
-    def act(self, pre: Tensor, scale: Tensor, activation: Activation) -> Tensor:
+    def act(self, pre: Tensor, scale: Tensor, activation: Activation, ends: Tensor) -> Tensor:
         """s A"""
         active = activation(pre)
         return torch.mul(active, scale, out=active.new_empty(active.shape))
 
     def dact(
-        self, pre: Tensor, scale: Tensor, z: Tensor, activation: Activation
+        self, pre: Tensor, scale: Tensor, z: Tensor, activation: Activation, ends: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """s A, dH and <Z, A>. Overwrites `z`."""
         with torch.enable_grad():

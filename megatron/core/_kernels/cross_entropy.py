@@ -16,20 +16,33 @@ from megatron.core._kernels._autograd import (
     gradient_buffer,
     no_autocast,
 )
+from megatron.core._kernels.backends import triton_kernel
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
+_CHUNK_BYTES = 1 << 30
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, valid_rows: int, first_row: int = 0, group: Group = None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    valid_rows: int,
+    first_row: int = 0,
+    group: Group = None,
+    backend: str = "auto",
 ) -> Tensor:
     """The loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
 
     `weight` is this rank's slice of a vocabulary split over `group`, from id `first_row` on. Its rows from
     `valid_rows` on are padding. The gradient of `hidden` is this rank's partial sum. That of `weight` goes to
     its `main_grad` if it has one.
+
+    A GPU holds the logits of one chunk of tokens from forward to backward, and computes the others again: the
+    weight's gradient cannot be had in forward, since it depends on each token's own upstream gradient.
     """
-    return _LinearCrossEntropy.apply(autocast_input(hidden), weight, labels - first_row, valid_rows, group)
+    return _LinearCrossEntropy.apply(
+        autocast_input(hidden), weight, labels - first_row, valid_rows, group, backend
+    )
 
 
 def cross_entropy(
@@ -46,11 +59,18 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _softmax_(logits: Tensor) -> Tensor:
+def _chunk_tokens(hidden: Tensor, weight: Tensor) -> int:
+    """The same on every rank of the group. A CPU has more memory than time, so it takes all at once."""
+    return max(1, len(hidden) if hidden.is_cpu else _CHUNK_BYTES // (len(weight) * hidden.itemsize))
+
+
+def _softmax_(logits: Tensor, backend: str) -> Tensor:
     """Replace each row by its softmax. Returns [T, 2]: its peak, and its sum of exp(logit - peak).
 
     A row of -inf becomes zeros, with a finite peak and a sum of 0.
     """
+    if kernel := triton_kernel(backend, "softmax", logits):
+        return kernel(logits)
     if _cpp.unsuitable(logits.device, logits.dtype) is None:
         return _cpp.softmax_(logits)
     sums = []
@@ -63,7 +83,9 @@ def _softmax_(logits: Tensor) -> Tensor:
     return torch.cat(sums)
 
 
-def _loss_and_gradient_(logits: Tensor, labels: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def _loss_and_gradient_(
+    logits: Tensor, labels: Tensor, group: Group, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
     """Turn `logits` into softmax - one_hot in place; return the loss and the label's logit.
 
     `labels` count from this rank's first column. One all-gather on `group`.
@@ -74,7 +96,7 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, group: Group) -> tuple[T
     index = torch.where(here, labels, 0).long()[:, None]
     if columns:
         target = torch.where(here, logits.gather(1, index).flatten().to(wide), 0)
-        peak, total = _softmax_(logits).unbind(1)
+        peak, total = _softmax_(logits, backend).unbind(1)
     else:
         target = total = logits.new_zeros(len(logits), dtype=wide)
         peak = torch.full_like(total, torch.finfo(wide).min)
@@ -91,30 +113,47 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, group: Group) -> tuple[T
     return loss, target
 
 
+def _chunk(
+    hidden: Tensor, labels: Tensor, matrix: Tensor, group: Group, backend: str
+) -> tuple[Tensor, Tensor]:
+    """The loss of some tokens, and its gradient with respect to their logits."""
+    buffer = torch.mm(hidden, matrix.T, out=_cpp.new_matrix(hidden, len(hidden), len(matrix)))
+    return _loss_and_gradient_(buffer, labels, group, backend)[0], buffer
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, group: Group) -> Tensor:
-        with no_autocast(hidden):
-            buffer = _cpp.new_matrix(hidden, len(hidden), rows)
-            torch.mm(hidden, weight[:rows].to(hidden.dtype).T, out=buffer)
-            loss, _ = _loss_and_gradient_(buffer, labels, group)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, *settings: Any
+    ) -> Tensor:
+        ctx.size, ctx.settings = _chunk_tokens(hidden, weight), settings
         ctx.weight = weight  # A saved tensor can come back as a copy that lacks `main_grad`.
-        ctx.save_for_backward(hidden, weight, buffer)
-        return loss
+        matrix = weight[:rows].to(hidden.dtype)
+        first, *rest = zip(hidden.split(ctx.size), labels.split(ctx.size), strict=True)
+        with no_autocast(hidden):
+            others = [_chunk(*chunk, matrix, *settings)[0] for chunk in rest]
+            loss, kept = _chunk(*first, matrix, *settings)
+        ctx.save_for_backward(hidden, weight, labels, kept)
+        return torch.cat([loss, *others])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, d_logits = ctx.saved_tensors
-        rows = d_logits.shape[1]
-        d_hidden = d_weight = None
+        hidden, weight, labels, kept = ctx.saved_tensors
+        matrix = weight[: kept.shape[1]].to(hidden.dtype)
+        d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+        d_weight = gradient_buffer(ctx.weight) if ctx.needs_input_grad[1] else None
         with no_autocast(hidden):  # `grad` scales the two [T, h] operands, not the [T, V] one.
-            if ctx.needs_input_grad[0]:
-                d_hidden = (d_logits @ weight[:rows].to(hidden.dtype)).mul_(grad[:, None])
-            if ctx.needs_input_grad[1]:
-                d_weight = gradient_buffer(ctx.weight)
-                add_product(d_weight[:rows], d_logits.T, (hidden * grad[:, None]).to(hidden.dtype))
-        return d_hidden, for_autograd(ctx.weight, d_weight), None, None, None
+            for first in range(0, len(hidden), ctx.size):
+                some = slice(first, first + ctx.size)
+                d_logits = _chunk(hidden[some], labels[some], matrix, *ctx.settings)[1] if first else kept
+                if d_hidden is not None:
+                    torch.mm(d_logits, matrix, out=d_hidden[some]).mul_(grad[some, None])
+                if d_weight is not None:
+                    scaled = (hidden[some] * grad[some, None]).to(hidden.dtype)
+                    add_product(d_weight[: len(matrix)], d_logits.T, scaled)
+                del d_logits
+        return d_hidden, for_autograd(ctx.weight, d_weight), None, None, None, None
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -1,65 +1,18 @@
 """The routed experts of an MoE layer, as one autograd function over interchangeable back ends."""
 
 from collections.abc import Sequence
-from functools import cache
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core._errors import UserError
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
-from megatron.core._kernels._experts_types import Backend, ExpertGradients, ExpertWeights, Layer
+from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.backends import check_experts, choose_backend, load_backend
 
-__all__ = ["BACKENDS", "ExpertWeights", "choose_backend", "load_backend", "routed_experts", "unsuitable"]
-
-# A back end is a class that runs the layer, then the class of its `Gemms` if it takes any. They are imported
-# on first use, from this package. `TorchExperts` has torch's operations between the products, `TritonExperts`
-# our kernels. A module that needs a missing package calls `require`, whose error becomes the reason.
-_TORCH, _TRITON = "_experts_torch:TorchExperts", "_triton.experts:TritonExperts"
-_BACKENDS: dict[str, tuple[str, ...]] = {
-    "cpp": ("_cpp:CppExperts",),
-    "torch": (_TORCH, "_experts_torch:LoopGemms"),
-    "grouped_mm": (_TORCH, "_experts_torch:GroupedMmGemms"),
-}
-BACKENDS = ("auto", *_BACKENDS)
-
-
-@cache
-def load_backend(name: str) -> Backend:
-    runner, *gemms = (resolve_name(f"{__package__}.{path}") for path in _BACKENDS[name])
-    return runner(*(kind() for kind in gemms))
-
-
-def unsuitable(
-    name: str, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
-) -> str | None:
-    """Why the back end cannot run such a layer here, or None if it can."""
-    try:
-        return load_backend(name).unsuitable(device, dtype, activation, hidden, ffn)
-    except UserError as error:
-        return str(error)
-
-
-def choose_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
-) -> str:
-    """The back end that will run. `ffn` is the width after the activation, on this rank."""
-    if requested not in BACKENDS:
-        raise UserError(f"--moe-kernel {requested} is unknown; choose from {', '.join(BACKENDS)}.")
-    tuned = "cpp" if device.type == "cpu" else "grouped_mm"
-    name = tuned if requested == "auto" else requested
-    reason = unsuitable(name, device, dtype, activation, hidden, ffn)
-    if reason is None:
-        return name
-    if requested == "auto":
-        return "torch"
-    raise UserError(
-        f"--moe-kernel {requested} cannot be used: {reason}. --moe-kernel auto picks one that can."
-    )
+__all__ = ["ExpertWeights", "routed_experts"]
 
 
 def routed_experts(
@@ -80,7 +33,9 @@ def routed_experts(
     _check_shapes(tokens, expert_ids, probs, weights, activation)
     tokens = autocast_input(tokens)
     probs = probs.to(torch.promote_types(tokens.dtype, torch.float32))
-    name = choose_backend(backend, tokens.device, tokens.dtype, activation, *weights.w2.shape[1:])
+    kind = tokens.device, tokens.dtype, activation, weights.w2.shape[1], weights.w2.shape[2]
+    name = choose_backend(backend, *kind)
+    check_experts(name, *kind, weights.b1 is not None)
     settings = load_backend(name), activation, assignments, torch.is_grad_enabled()
     return _RoutedExperts.apply(
         settings, expert_ids.long(), tokens.contiguous(), probs.contiguous(), *weights

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from megatron.core import _context_parallel, _microbatch, _rng
 from megatron.core._kernels.dropout import Dropout
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 class TokenNoise:
@@ -34,12 +35,12 @@ class TokenNoise:
 class HiddenDropout(nn.Module):
     """Dropout on [s, b, h]."""
 
-    def __init__(self, p: float, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
+    def __init__(self, p: float, groups: ProcessGroupCollection, config: TransformerConfig) -> None:
         super().__init__()
-        self.p = p
-        self._noise = TokenNoise("hidden_dropout", groups, sequence_parallel)
+        self.p, self._backend = p, config.moe_kernel
+        self._noise = TokenNoise("hidden_dropout", groups, config.sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        return Dropout(self.p, self._noise.key, self._noise.coordinates(x))(x)
+        return Dropout(self.p, self._noise.key, self._noise.coordinates(x))(x, self._backend)

@@ -83,7 +83,10 @@ class SelfAttention(MegatronModule):
         query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             angles, gain = Rotation(rotary_pos_emb) if isinstance(rotary_pos_emb, Tensor) else rotary_pos_emb
-            query, key = (rotate(x, angles, self.config.rotary_interleaved, gain) for x in (query, key))
+            query, key = (
+                rotate(x, angles, self.config.rotary_interleaved, gain, self.config.moe_kernel)
+                for x in (query, key)
+            )
         context = selectively(
             self.config, "core_attn", self.core_attention, query, key, value, attention_mask
         )

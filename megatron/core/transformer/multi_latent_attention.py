@@ -143,7 +143,9 @@ class MLASelfAttention(MegatronModule):
         to_all_heads = _transfers.all_gather if config.sequence_parallel else _transfers.share
         k_rotary = to_all_heads(shared_key, self.pg_collection.tp)[:, :, None]
         angles = self._angles(query)
-        q_rotary, k_rotary = (rotate(x, angles, True, self._gain) for x in (q_rotary, k_rotary))
+        q_rotary, k_rotary = (
+            rotate(x, angles, True, self._gain, config.moe_kernel) for x in (q_rotary, k_rotary)
+        )
         query = torch.cat([query, q_rotary], dim=-1)
         key = torch.cat([key, k_rotary.expand_as(q_rotary)], dim=-1)
         return self.core_attention(query, key, value, mask)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core._initialization import InitMethod, Normal
-from megatron.core._kernels.experts import BACKENDS
+from megatron.core._kernels.backends import BACKENDS
 from megatron.core._options import option
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, has_capacity, latent_attention
@@ -184,7 +184,9 @@ class TransformerConfig(ModelParallelConfig):
         "How tokens reach their experts; flex is alltoall.",
         choices=("allgather", "alltoall", "flex"),
     )
-    moe_kernel: str = option("auto", "Back end of the experts.", choices=tuple(BACKENDS))
+    moe_kernel: str = option(
+        "auto", "Back end of the experts, and with Triton of other kernels too.", choices=tuple(BACKENDS)
+    )
 
     num_layers_in_first_pipeline_stage: int | None = option(
         None, "Layers on the first pipeline rank.", flags=("--decoder-first-pipeline-num-layers",), min=0

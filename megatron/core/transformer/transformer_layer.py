@@ -77,10 +77,10 @@ class TransformerLayer(MegatronModule):
         with _rng.scope(f"layer {self.layer_number}"):
             self.input_layernorm = build_module(submodules.input_layernorm, **norm)
             self.self_attention = _build_part(submodules.self_attention, **place)
-            self.self_attention_dropout = HiddenDropout(self.hidden_dropout, groups, config.sequence_parallel)
+            self.self_attention_dropout = HiddenDropout(self.hidden_dropout, groups, config)
             self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
             self.mlp = _build_part(submodules.mlp, **place)
-            self.mlp_dropout = HiddenDropout(self.hidden_dropout, groups, config.sequence_parallel)
+            self.mlp_dropout = HiddenDropout(self.hidden_dropout, groups, config)
 
     def forward(
         self,

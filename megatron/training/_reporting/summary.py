@@ -10,7 +10,7 @@ import torch
 
 from megatron.core import _comm, _device, parallel_state
 from megatron.core._kernels import _cpp
-from megatron.core._kernels.experts import choose_backend
+from megatron.core._kernels.backends import choose_backend
 from megatron.core._sharding import placed_tensors
 from megatron.core.transformer.mlp import _activation
 from megatron.core.utils import get_model_config, unwrap_model

@@ -43,7 +43,13 @@ class OutputLayer(MegatronModule):
             _check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
             hidden = (_transfers.all_gather if is_split else _transfers.share)(hidden, tp)
             losses = linear_cross_entropy(
-                hidden.flatten(0, 1), weight, labels.T.flatten(), self._real_rows, self._first_row, tp
+                hidden.flatten(0, 1),
+                weight,
+                labels.T.flatten(),
+                self._real_rows,
+                self._first_row,
+                tp,
+                self.config.moe_kernel,
             )
             return losses.view(hidden.shape[:2]).T.contiguous()
         logits = linear(hidden, weight, None, tp, is_split).transpose(0, 1).contiguous()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron.core import _microbatch
+from megatron.core._kernels.sinkhorn import balance
 from megatron.core.transformer.moe._routing import marks
-from megatron.core.transformer.moe._sinkhorn import balance
 
 __all__ = [
     "MoEAuxLossAutoScaler",

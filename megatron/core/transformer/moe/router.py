@@ -11,6 +11,7 @@ from megatron.core import _comm, _microbatch, _rng
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels._autograd import autocast_input, no_autocast
+from megatron.core._kernels.sinkhorn import balance
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._config_rules import as_list
@@ -19,7 +20,6 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
 from megatron.core.transformer.moe._router_losses import RouterLosses, loss_coefficients
 from megatron.core.transformer.moe._routing import RouterOutput, Routing, marks
-from megatron.core.transformer.moe._sinkhorn import balance
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, get_capacity, group_limited_topk
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -175,7 +175,7 @@ class TopKRouter(MegatronModule):
             group = self.pg_collection.tp_cp
             everyone = _comm.all_gather(torch.cat([scores, padding[:, None]], dim=1), group)
             limits = self.config.moe_sinkhorn_tol, self.config.moe_sinkhorn_max_iters
-            result = balance(everyone[:, :-1], *limits, padding=everyone[:, -1] > 0)
+            result = balance(everyone[:, :-1], *limits, everyone[:, -1] > 0, self.config.moe_kernel)
             scores = result.scores.narrow(0, _comm.rank(group) * len(scores), len(scores))
             self._report({"sinkhorn_rounds": result.rounds, "sinkhorn_residual": result.residual})
         experts = scores.topk(self.topk).indices

@@ -52,9 +52,7 @@ class LanguageModelEmbedding(MegatronModule):
         )
         is_learned = position_embedding_type == "learned_absolute"
         self.position_embeddings = _PositionEmbedding(config, max_sequence_length) if is_learned else None
-        self.embedding_dropout = HiddenDropout(
-            config.hidden_dropout, self.pg_collection, config.sequence_parallel
-        )
+        self.embedding_dropout = HiddenDropout(config.hidden_dropout, self.pg_collection, config)
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         """[b, s] to [s, b, h], or under sequence parallelism to this rank's [s / TP, b, h]."""

@@ -1,0 +1,26 @@
+"""Our Triton kernels. Nothing imports this package until `--moe-kernel` asks for it.
+
+Widths are compile-time constants; the numbers of tokens and rows are not. Offsets that can pass 2^31 are
+64-bit. No kernel uses atomics, so results repeat bit for bit.
+"""
+
+import torch
+
+from megatron.core._errors import require
+
+INTERPRETED: bool = require("triton", needed_for="it", install="pip install triton").knobs.runtime.interpret
+
+
+def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot work on such tensors, or None if they can."""
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"it does not take {dtype}"
+    if INTERPRETED:
+        return None
+    if device.type != "cuda":
+        return f"it runs on a GPU, not on {device.type} (or very slowly anywhere, with TRITON_INTERPRET=1)"
+    if device.index not in (None, torch.cuda.current_device()):
+        return f"it runs on the current GPU, so call torch.cuda.set_device({device.index}) first"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an Ampere GPU or a later one"
+    return None

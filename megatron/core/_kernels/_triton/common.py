@@ -1,0 +1,89 @@
+"""What the kernels share: the activations, and three things that Triton's interpreter gets wrong."""
+
+from typing import Any
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from megatron.core._kernels._triton import INTERPRETED
+from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
+
+FUNCTIONS = F.gelu, gelu_tanh, F.silu, F.relu, squared_relu
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+def _interpreted_range(*bounds: Any) -> range:
+    """Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+between = _interpreted_range if INTERPRETED else tl.range
+
+
+@triton.jit
+def multiply_add(left, right, total):
+    if _INTERPRETED:  # It would multiply the bits of bf16 numbers as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
+def rounded(x, like):
+    """fp32 `x` in the dtype that `like` points to."""
+    if _INTERPRETED and like.dtype.element_ty == tl.bfloat16:  # It would truncate.
+        bits = x.to(tl.uint32, bitcast=True)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(like.dtype.element_ty)
+
+
+@triton.jit
+def read(pointers, mask):
+    return tl.load(pointers, mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def write(pointers, x, mask):
+    tl.store(pointers, rounded(x, pointers), mask)
+
+
+def constants(activation: Activation) -> dict[str, Any]:
+    return {"FUNCTION": activation.function.__name__, "GATED": activation.gated}
+
+
+@triton.jit
+def activate(x, FUNCTION: tl.constexpr):
+    """The value and the slope. NaN stays NaN."""
+    if FUNCTION == "silu":
+        share = 1 / (1 + tl.exp(-x))
+        return x * share, share * (1 + x * (1 - share))
+    elif FUNCTION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        return x * share, share + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    elif FUNCTION == "gelu_tanh":
+        share = 1 / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+        return x * share, share + x * share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+    elif FUNCTION == "relu":
+        return tl.where(x < 0, 0, x), (x > 0).to(tl.float32)
+    else:
+        tl.static_assert(FUNCTION == "squared_relu")
+        positive = tl.where(x < 0, 0, x)
+        return positive * positive, 2 * positive
+
+
+@triton.jit
+def activation_backward(
+    pre, scaled, d_pre, z, scale, row, column, mask,
+    FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+):  # fmt: skip
+    """Store s A and dH for a tile of Z, and return its Z A. The three pointers are at the tile's row 0."""
+    at = row * (FFN + FFN * GATED) + column
+    active, slope = activate(read(pre + at, mask), FUNCTION)
+    if GATED:
+        up = read(pre + at + FFN, mask)
+        write(d_pre + at + FFN, z * scale * active, mask)
+        active, slope = active * up, slope * up
+    write(d_pre + at, z * scale * slope, mask)
+    write(scaled + row * FFN + column, active * scale, mask)
+    return tl.where(mask, z * active, 0)

@@ -1,0 +1,63 @@
+"""Keyed dropout in one pass, with the hash of `_rng`. Backward hashes again, so no mask is stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.core import _rng
+from megatron.core._kernels._triton.common import read, write
+
+
+def dropout(x: Tensor, probability: float, key: int, coordinates: Sequence[Tensor]) -> Tensor:
+    """The last coordinate varies along the last dimension only, and the others do not vary along it."""
+    of_rows = torch.stack([c.expand(*x.shape[:-1], 1) for c in coordinates[:-1]]).contiguous()
+    return _Dropout.apply(x, of_rows, coordinates[-1].expand(x.shape[-1]).contiguous(), probability, key)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, of_rows: Tensor, of_columns: Tensor, *settings: Any) -> Tensor:
+        ctx.save_for_backward(of_rows, of_columns)
+        ctx.settings = settings
+        return _launch(x, of_rows, of_columns, *settings)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _launch(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None
+
+
+def _launch(x: Tensor, of_rows: Tensor, of_columns: Tensor, probability: float, key: int) -> Tensor:
+    result, rows, width = x.new_empty(x.shape), of_rows[0].numel(), x.shape[-1]
+    grid = triton.cdiv(rows, 4), triton.cdiv(width, 512)
+    numbers = rows, key, _rng.threshold(probability), 1 - probability
+    _dropout[grid](x.contiguous(), of_rows, of_columns, result, *numbers, len(of_rows), width, 4, 512)
+    return result
+
+
+@triton.jit
+def _next(key, coordinate):
+    state = (coordinate + 1).to(tl.uint64) * 0x9E3779B97F4A7C15 + key
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9
+    state = (state ^ state >> 27) * 0x94D049BB133111EB
+    return state ^ state >> 31
+
+
+@triton.jit(do_not_specialize=["rows", "key", "threshold"])
+def _dropout(
+    x, of_rows, of_columns, result, rows, key, threshold, kept_share,
+    COORDINATES: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    state = key.to(tl.int64).to(tl.uint64)
+    for coordinate in tl.static_range(COORDINATES):
+        state = _next(state, tl.load(of_rows + coordinate * rows + row, row < rows, other=0))
+    bits = _next(state, tl.load(of_columns + column, column < WIDTH, other=0)).to(tl.int64)
+    at, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    write(result + at, tl.where(bits < threshold, 0, read(x + at, mask) / kept_share), mask)

@@ -1,0 +1,58 @@
+"""Sinkhorn balancing in the log domain, with a bound on its rounds."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron.core._kernels.backends import triton_kernel
+
+_LOWEST = -1e30
+"""Stands for minus infinity, with room for any number of rounds to add to it."""
+
+
+@dataclass(frozen=True)
+class Balance:
+    scores: Tensor
+    """[T, E]. Their softmax gives every expert the same load."""
+    rounds: Tensor
+    residual: Tensor
+    """The last round's largest correction: about the worst expert's relative distance from its share."""
+
+
+@torch.no_grad()
+def balance(
+    logits: Tensor, tol: float, max_iters: int, padding: Tensor | None = None, backend: str = "auto"
+) -> Balance:
+    """Add an offset to each expert's logits until no offset moves by `tol`, for at most `max_iters` rounds.
+
+    Finite for all finite logits. Tokens marked in `padding` [T] are not counted.
+    """
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = (logits - logits.amax(-1, keepdim=True)).clamp(min=_LOWEST)
+    counted = (
+        torch.ones_like(logits[:, 0]) if padding is None else (~padding | padding.all()).to(logits.dtype)
+    )
+    log_weight = (counted * logits.shape[1] / counted.sum()).log()
+    kernel = triton_kernel(backend, "Sinkhorn", logits) if len(logits) else None
+    offset, rounds, residual = (kernel or offsets)(logits, log_weight, tol, max_iters)
+    return Balance(logits + offset, rounds, residual)
+
+
+def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each expert's offset, the rounds taken and the residual.
+
+    Off the CPU nothing is read back: every round runs, and those after the stop change nothing.
+    """
+    by_expert = logits.T.contiguous()
+    offset, rounds, residual = logits.new_zeros(len(by_expert), 1), logits.new_zeros(()), logits.new_zeros(())
+    moving = torch.ones((), dtype=torch.bool, device=logits.device)
+    for _ in range(max_iters if len(logits) else 0):
+        excess = ((by_expert + offset).log_softmax(0) + log_weight).logsumexp(1, keepdim=True)
+        offset = offset - excess * moving
+        residual = torch.where(moving, excess.abs().amax(), residual)
+        rounds = rounds + moving
+        moving = moving & (residual >= tol)
+        if logits.is_cpu and not moving:
+            break
+    return offset.flatten(), rounds, residual
