@@ -48,11 +48,11 @@ def device(group: Group) -> torch.device:
     return torch.device("cpu")
 
 
-def new_groups(partition: Sequence[Sequence[int]], timeout: timedelta) -> Group:
+def new_groups(partition: Sequence[Sequence[int]], timeout: timedelta, backend: str | None = None) -> Group:
     """Create one group per list of ranks and return this rank's. Every rank must call this alike."""
     if not dist.is_initialized():
         return None
-    group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
+    group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
     return group
 
 

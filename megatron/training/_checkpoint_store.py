@@ -81,7 +81,7 @@ def find(root: Path, iteration: int | None = None) -> Path | None:
             damage = [problem for share in shares for problem in share]
         if not damage:
             if faults:
-                _warn(f"{'; '.join(faults)}. Using {folder} instead.")
+                warn(f"{'; '.join(faults)}. Using {folder} instead.")
             return folder
         faults.append(f"{folder} is damaged ({'; '.join(damage)})")
     if faults:
@@ -89,6 +89,11 @@ def find(root: Path, iteration: int | None = None) -> Path | None:
             f"{failure}: {'; '.join(faults)}. Restore it from a copy, or load another checkpoint."
         )
     return None
+
+
+def iterations(root: Path) -> list[int]:
+    """Those with a folder under `root`, whole or not, newest first. The same on all ranks."""
+    return on_first_rank(f"Cannot list {root}", lambda: list(_saved(root)) if root.is_dir() else [])
 
 
 def _name(iteration: int) -> str:
@@ -170,17 +175,19 @@ def _publish(folder: Path, iteration: int, files: dict[str, Any]) -> None:
 
 
 def _prune(root: Path, iteration: int, keep_last: int | None) -> None:
-    """Checkpoints that are later, visibly damaged or in another format are neither counted nor deleted."""
+    """Not counted or deleted: later, visibly damaged and foreign ones, and imported weights (iteration 0)."""
     try:
         doomed = {iteration: _aside(root / _name(iteration), "old")}
         if keep_last is not None:
-            earlier = [(n, path) for n, path in _saved(root).items() if n < iteration and _looks_whole(path)]
+            earlier = [
+                (n, path) for n, path in _saved(root).items() if 0 < n < iteration and _looks_whole(path)
+            ]
             doomed.update(earlier[keep_last - 1 :])
         for number, path in doomed.items():
             if os.path.lexists(path):
                 _remove(path.rename(_aside(root / _name(number), "deleted")))
     except OSError as error:
-        _warn(f"iteration {iteration} is saved, but an old checkpoint could not be deleted ({error}).")
+        warn(f"iteration {iteration} is saved, but an old checkpoint could not be deleted ({error}).")
 
 
 def _looks_whole(folder: Path) -> bool:
@@ -256,6 +263,6 @@ def _mismatches(folder: Path, files: dict[str, str]) -> list[str]:
     return damage
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     if is_first_rank():
         print(f"warning: {message}", file=sys.stderr, flush=True)

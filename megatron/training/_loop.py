@@ -39,6 +39,7 @@ class Trainer:
     def run(self, stack: ExitStack, train: Split | None, valid: Split | None, test: Split | None) -> None:
         args = self.args
         log = stack.enter_context(closing(Log(args, self.model)))
+        stack.enter_context(checkpointing._background_saves(args))
         if args.exit_signal_handler:
             earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
             stack.callback(signal.signal, signal.SIGTERM, earlier)
@@ -64,6 +65,7 @@ class Trainer:
                 if valid and validates:
                     log.evaluation(self.evaluate(valid))
                     args.consumed_valid_samples += args.eval_iters * args.global_batch_size
+                checkpointing._raise_if_a_save_failed()
                 if saves:
                     checkpointing.save_checkpoint(
                         iteration, self.model, self.optimizer, self.scheduler, self.flops

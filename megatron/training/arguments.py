@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from megatron.core._kernels.activation import squared_relu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-from megatron.training import _command_line, _saved_flags
+from megatron.training import _checkpoint_source, _command_line
 from megatron.training._flags import validation
 
 __all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
@@ -32,7 +32,7 @@ def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) ->
     """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
     if not hasattr(args, "data_parallel_size"):
         vars(args).update({k: v for k, v in (defaults or {}).items() if k not in args._line.given})
-        validation.validate(_saved_flags.adopt_if_asked(args))
+        validation.validate(_checkpoint_source.adopt_if_asked(args))
     return args
 
 

@@ -2,18 +2,27 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megatron.core import _comm, dist_checkpointing
-from megatron.core._errors import UserError
+from megatron.core._errors import RunError, UserError
 from megatron.core._timing import timed
-from megatron.training import _checkpoint_store, _saved_flags, global_vars
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing._format import sharded_leaves
+from megatron.training import _checkpoint_source, _checkpoint_store, _saved_flags, _upcycling, global_vars
+from megatron.training._background_save import Writer
+from megatron.training._checkpoint_store import warn
 from megatron.training._flags import validation
 from megatron.training.utils import print_rank_0
 
 __all__ = ["get_checkpoint_name", "get_checkpoint_tracker_filename", "load_checkpoint", "save_checkpoint"]
+
+_OPTIMIZER = "optimizer.state."
+_MASTER = _OPTIMIZER + "fp32_param."
 
 
 def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False, **_: Any) -> str:
@@ -32,7 +41,7 @@ def save_checkpoint(
     opt_param_scheduler: Any,
     num_floating_point_operations_so_far: float = 0,
 ) -> None:
-    """Save to `--save`, on all ranks."""
+    """Save to `--save`, on all ranks. Only inside `pretrain` does `--async-save` make it return early."""
     args, tokenizer = global_vars.get_args(), global_vars._state.get("tokenizer")
     state = {
         "iteration": iteration,
@@ -48,66 +57,164 @@ def save_checkpoint(
         state["optimizer"] = optimizer.sharded_state_dict()
     if opt_param_scheduler is not None:
         state["opt_param_scheduler"] = opt_param_scheduler.state_dict()
-    with timed(global_vars._state.get("timers"), "save-checkpoint", 0):
+
+    def write(state: dict[str, Any]) -> None:
         folder = _checkpoint_store.save(
             Path(args.save), iteration, state, tokenizer and tokenizer.save, args.keep_last_checkpoints
         )
-    print_rank_0(f"successfully saved checkpoint from iteration {iteration:7d} to {folder}")
+        print_rank_0(f"successfully saved checkpoint from iteration {iteration:7d} to {folder}")
+
+    with timed(global_vars._state.get("timers"), "save-checkpoint", 0):
+        if writer := global_vars._state.get("writer"):
+            writer.start(write, state)
+        else:
+            write(state)
+
+
+@contextmanager
+def _background_saves(args: Namespace) -> Iterator[None]:
+    """Inside, saves follow `--async-save`. Leaving waits for the last one, even if the run has failed."""
+    if not (args.async_save and args.save):
+        yield
+        return
+    writer = global_vars._state["writer"] = Writer(args.distributed_timeout_minutes)
+    try:
+        yield
+    except BaseException:
+        try:
+            writer.wait()
+        except (RunError, UserError) as error:  # The run's own error is the one to raise.
+            warn(str(error))
+        raise
+    else:
+        writer.wait()
+    finally:
+        del global_vars._state["writer"]
+
+
+def _raise_if_a_save_failed() -> None:
+    """On all ranks, once a step."""
+    if writer := global_vars._state.get("writer"):
+        writer.poll()
 
 
 def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_scheduler: Any) -> tuple[int, float]:
     """Load what the flags ask for, on all ranks. Returns the iteration and the FLOPs so far."""
     args = global_vars.get_args()
-    if (found := _saved_flags.source(args)) is None:
+    if (source := _checkpoint_source.choose(args)) is None:
         return 0, 0
-    folder, only_weights = found
+    folder, weights = source.folder, _weights(ddp_model)
     state = dist_checkpointing.load_common_state_dict(folder)
-    request: dict[str, Any] = {"model": _weights(ddp_model)}
-    _require_same_model(args, state, folder, only_weights, request["model"])
-    with_optimizer = optimizer is not None and not (only_weights or args.no_load_optim)
-    if with_optimizer:
-        if "optimizer" not in state:
-            raise UserError(f"{folder} holds only weights. Add --no-load-optim to resume, or --finetune.")
-        request["optimizer"] = optimizer.sharded_state_dict(is_loading=True)
-    if opt_param_scheduler is not None and with_optimizer:
-        opt_param_scheduler.load_state_dict(state["opt_param_scheduler"])
     with timed(global_vars._state.get("timers"), "load-checkpoint", 0):
-        loaded = dist_checkpointing.load(request, folder)
-    if with_optimizer:
+        if not source.only_weights:
+            _resume(args, state, folder, weights, optimizer, opt_param_scheduler)
+            print_rank_0(f"successfully loaded checkpoint from {folder} at iteration {state['iteration']}")
+            return state["iteration"], state["num_floating_point_operations_so_far"]
+        if args.moe_use_upcycling:
+            _upcycle(args, state, folder, weights)
+        else:
+            _require_same_model(args, state, folder, weights, new_run=True)
+            dist_checkpointing.load({"model": weights}, folder)
+    if optimizer is not None:
+        optimizer.reload_model_params()
+    verb = "upcycled" if args.moe_use_upcycling else "loaded"
+    print_rank_0(f"successfully {verb} the weights of {folder}; starting at iteration 0")
+    return 0, 0
+
+
+def _upcycle(args: Namespace, state: dict[str, Any], folder: Path, weights: list[ShardedTensor]) -> None:
+    dense = _saved_flags.of(state, folder)
+    if problems := list(_upcycling.problems(args, dense)):
+        raise UserError(
+            "\n  ".join([f"--moe-use-upcycling cannot start at the loss of {folder}:", *problems])
+        )
+    slices = dense["ffn_hidden_size"] // args.moe_ffn_hidden_size
+    request = _upcycling.request(weights, slices)
+    _require_same_model(args, state, folder, request, new_run=True)
+    dist_checkpointing.load({"model": request}, folder)
+    _upcycling.finish(args, weights, slices)
+
+
+def _resume(
+    args: Namespace,
+    state: dict[str, Any],
+    folder: Path,
+    weights: list[ShardedTensor],
+    optimizer: Any,
+    scheduler: Any,
+) -> None:
+    _require_same_model(args, state, folder, weights, new_run=False)
+    saved, request = _saved_flags.of(state, folder), dict[str, Any](model=weights)
+    continues = optimizer is not None and not args.no_load_optim
+    if continues and "optimizer" in state:
+        if saved["optimizer"] != args.optimizer:
+            raise UserError(
+                f"--optimizer is {args.optimizer} now and {saved['optimizer']} in {folder}. "
+                "Add --no-load-optim to go on with a fresh one."
+            )
+        request = _with_optimizer(weights, optimizer.sharded_state_dict(is_loading=True), folder)
+    elif continues and args.no_save_optim:
+        warn(
+            f"{folder} holds only weights, as --no-save-optim asks, so the optimizer's moments restart at 0."
+        )
+    elif continues:
+        raise UserError(f"{folder} holds only weights. Add --no-load-optim to resume, or --finetune.")
+    if scheduler is not None and continues and "opt_param_scheduler" in state:
+        scheduler.load_state_dict(state["opt_param_scheduler"])
+    loaded = dist_checkpointing.load(request, folder)
+    if "optimizer" in request:
         optimizer.load_state_dict(loaded["optimizer"])
     elif optimizer is not None:
         optimizer.reload_model_params()
-    if only_weights:
-        print_rank_0(f"successfully loaded the weights of {folder}; starting at iteration 0")
-        return 0, 0
-    if opt_param_scheduler is not None:
-        opt_param_scheduler.step(0)
     args.consumed_train_samples = state["consumed_train_samples"]
     args.consumed_valid_samples = state["consumed_valid_samples"]
-    print_rank_0(f"successfully loaded checkpoint from {folder} at iteration {state['iteration']}")
-    return state["iteration"], state["num_floating_point_operations_so_far"]
+    changes = _saved_flags.data_changes(args, saved)
+    if changes and optimizer is not None and args.consumed_train_samples:
+        warn(
+            f"{'; '.join(changes)}. That can change the order of the data, so the run, which goes on from "
+            f"sample {args.consumed_train_samples:,}, may repeat some samples and skip others."
+        )
 
 
-def _weights(model: Sequence[Any]) -> list[Any]:
+def _with_optimizer(weights: list[ShardedTensor], optimizer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Only 16-bit runs store masters. After a change of precision, masters and weights fill each other."""
+    stored = dist_checkpointing.load_tensors_metadata(folder)
+    for tensor in sharded_leaves(optimizer):
+        if tensor.key.startswith(_MASTER) and tensor.key not in stored:
+            tensor.key = tensor.key.removeprefix(_MASTER)
+    exact = [
+        replace(tensor, key=_MASTER + tensor.key)
+        if _MASTER + tensor.key in stored and tensor.data.dtype != stored[tensor.key].dtype
+        else tensor
+        for tensor in weights
+    ]
+    return {"model": exact, "optimizer": optimizer}
+
+
+def _weights(model: Sequence[Any]) -> list[ShardedTensor]:
     return [tensor for chunk in model for tensor in chunk.sharded_state_dict().values()]
 
 
 def _require_same_model(
-    args: Namespace, state: dict[str, Any], folder: Path, only_weights: bool, weights: list[Any]
+    args: Namespace, state: Mapping[str, Any], folder: Path, weights: list[ShardedTensor], new_run: bool
 ) -> None:
-    problems = list(_saved_flags.differences(args, state, folder, _saved_flags.SHAPE))
-    changes = list(_saved_flags.differences(args, state, folder, _saved_flags.BEHAVIOUR))
+    saved, shape, behaviour = _saved_flags.of(state, folder), _saved_flags.SHAPE, _saved_flags.BEHAVIOUR
+    if new_run and args.moe_use_upcycling:
+        shape, behaviour = _saved_flags.without_experts(shape), _saved_flags.without_experts(behaviour)
+    problems = list(_saved_flags.differences(args, saved, shape))
+    changes = list(_saved_flags.differences(args, saved, behaviour))
     ours = getattr(global_vars._state.get("tokenizer"), "vocab_size", None)
     if ours and state["vocab_size"] and ours != state["vocab_size"]:
         problems.append(f"The vocabulary has {ours} tokens now and {state['vocab_size']} in the checkpoint.")
-    everyone = _comm.all_gather_objects([tensor.key for tensor in weights], _comm.world())
-    stored = {
-        key for key in dist_checkpointing.load_tensors_metadata(folder) if "optimizer.state." not in key
-    }
-    if not problems and (surplus := sorted(stored.difference(*everyone))):
-        problems.append(f"The model has no place for {len(surplus)} of its tensors, such as {surplus[0]}.")
-    if problems or (changes and not only_weights):
+    keys = set[str]().union(*_comm.all_gather_objects([tensor.key for tensor in weights], _comm.world()))
+    stored = {key for key in dist_checkpointing.load_tensors_metadata(folder) if _OPTIMIZER not in key}
+    if not problems:
+        lone = {"The model has no place for": stored - keys, "The checkpoint lacks": keys - stored}
+        problems = [f"{who} {len(them)} tensors, such as {min(them)}." for who, them in lone.items() if them]
+    if problems or (changes and not new_run):
         way_out = "Give the checkpoint's values, or --use-checkpoint-args"
+        if args.num_moe_experts and not saved["num_moe_experts"] and not args.moe_use_upcycling:
+            way_out += "; --moe-use-upcycling makes experts of a dense model"
         way_out += "." if problems else "; --finetune starts a new run with the new ones."
         raise UserError(
             "\n  ".join([f"The model differs from that in {folder}:", *problems, *changes, way_out])

@@ -17,7 +17,7 @@ from megatron.core import _comm, num_microbatches_calculator, parallel_state, te
 from megatron.core._errors import ConfigError, UserError
 from megatron.core._options import Config
 from megatron.core.timers import Timers
-from megatron.training import _saved_flags, _schedules, arguments, global_vars
+from megatron.training import _checkpoint_source, _schedules, arguments, global_vars
 from megatron.training._flags import validation
 from megatron.training._reporting.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
@@ -67,7 +67,7 @@ class _Machine(Config):
 def _checked(args: Namespace, *more: type[Config]) -> Namespace:
     if hasattr(args, "data_parallel_size"):
         return args
-    return validation.validate(_saved_flags.adopt_if_asked(args), _Machine, *more)
+    return validation.validate(_checkpoint_source.adopt_if_asked(args), _Machine, *more)
 
 
 def _start(args: Namespace) -> None:

@@ -1,12 +1,15 @@
 """Steps that all ranks take together, so that a failure on one is the same error on all, not a hang."""
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import TypeVar
 
 from megatron.core import _comm
 from megatron.core._errors import RunError, UserError
 
 T = TypeVar("T")
+GROUP: ContextVar[_comm.Group] = ContextVar("checkpoint group")
+"""A thread that saves beside training sets this to another group of all ranks. Default: the world."""
 
 
 class Problems(UserError):
@@ -23,7 +26,7 @@ def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
     """Every rank's result of `step`, which makes no collective. `failure` opens the message of an error."""
     result, cause = None, None
     problems: list[str] = []
-    world = _comm.world()
+    world = GROUP.get(_comm.world())
     try:
         result = step()
     except UserError as error:

@@ -14,9 +14,18 @@ def _check_schedule_source(c: Any) -> Iterator[str]:
 
 def _check_source(c: Any) -> Iterator[str]:
     if c.load is None and c.pretrained_checkpoint is None:
-        needing = {f"--ckpt-step {c.ckpt_step}": c.ckpt_step, "--use-checkpoint-args": c.use_checkpoint_args}
+        needing = {
+            f"--ckpt-step {c.ckpt_step}": c.ckpt_step is not None,
+            "--use-checkpoint-args": c.use_checkpoint_args,
+            "--moe-use-upcycling": c.moe_use_upcycling,
+        }
         for flag in (flag for flag, value in needing.items() if value):
             yield f"{flag} needs a checkpoint; give --load or --pretrained-checkpoint."
+
+
+def _check_upcycling(c: Any) -> Iterator[str]:
+    if c.moe_use_upcycling and not c.num_moe_experts:
+        yield "--moe-use-upcycling needs experts to fill; give --num-experts."
 
 
 @dataclass(kw_only=True)
@@ -30,6 +39,7 @@ class CheckpointFlags(Config):
     keep_last_checkpoints: int | None = option(
         None, "Delete all but this many, once a newer is whole.", min=1
     )
+    async_save: bool = option(False, "Write checkpoints in the background, from a copy in host memory.")
     no_save_optim: bool = option(False, "Save only the weights.")
     load: str | None = option(None, "Folder to resume from. It may be empty only if it is also --save.")
     ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", min=0)
@@ -48,6 +58,6 @@ class CheckpointFlags(Config):
         "On resume, use the schedule of the checkpoint.",
         flags=("--use-checkpoint-opt_param-scheduler", "--use-checkpoint-opt-param-scheduler"),
     )
-    moe_use_upcycling: bool = option(False, "Train the experts from scratch.", unsupported=True)
+    moe_use_upcycling: bool = option(False, "Start the experts as copies of a dense checkpoint's MLP.")
 
-    _rules = (_check_schedule_source, _check_source)
+    _rules = (_check_schedule_source, _check_source, _check_upcycling)

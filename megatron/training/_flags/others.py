@@ -59,7 +59,7 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
     "this library's one checkpoint format is used, which loads in any layout": _switches("""
         --auto-detect-ckpt-format --use-dist-ckpt --dist-ckpt-optim-fully-reshardable
         --no-load-rng --no-save-rng
-        --async-save --use-persistent-ckpt-worker --ckpt-fully-parallel-save --no-ckpt-fully-parallel-save
+        --use-persistent-ckpt-worker --ckpt-fully-parallel-save --no-ckpt-fully-parallel-save
         --ckpt-fully-parallel-load --ckpt-assume-constant-structure""")
     | {
         "--ckpt-format": ("torch", "torch_dist", "torch_dcp", "fsdp_dtensor"),

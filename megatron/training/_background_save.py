@@ -1,0 +1,82 @@
+"""`--async-save`: one thread on each rank writes a copy of the state while training goes on."""
+
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from megatron.core import _comm
+from megatron.core._errors import RunError
+from megatron.core.dist_checkpointing import ShardedTensor, _ranks
+from megatron.core.dist_checkpointing.serialization import _is_main
+
+
+class Writer:
+    """Runs one save at a time. All ranks make the same calls.
+
+    The threads talk over a gloo group of their own, so their collectives need no order with training's.
+    """
+
+    def __init__(self, timeout_minutes: float) -> None:
+        self._minutes = timeout_minutes
+        everyone = [_comm.members(_comm.world())]
+        self._group = _comm.new_groups(everyone, timedelta(minutes=timeout_minutes), backend="gloo")
+        self._pending: Future[None] | None = None
+
+    def start(self, save: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
+        """Call `save` on a copy of `state`. The last save ends first, so there is never a second copy."""
+        self.wait()
+        snapshot, outcome = _on_host(state), Future[None]()
+        device = torch.cuda.current_device() if torch.cuda.is_available() else -1  # -1 changes nothing.
+
+        def write() -> None:
+            try:
+                torch.cuda.set_device(device)
+                _ranks.GROUP.set(self._group)
+                save(snapshot)
+            except BaseException as error:
+                outcome.set_exception(error)
+            else:
+                snapshot.clear()
+                outcome.set_result(None)
+
+        # A daemon, so that a disk that hangs cannot keep the process alive after the timeout.
+        threading.Thread(target=write, name="checkpoint-writer", daemon=True).start()
+        self._pending = outcome
+
+    def poll(self) -> None:
+        """If the save has failed, raise its error on all ranks at the same step."""
+        if self._pending is not None:
+            done = torch.tensor([int(self._pending.done())], device=_comm.device(_comm.world()))
+            if _comm.all_reduce(done, _comm.world(), "min").item():
+                self.wait()
+
+    def wait(self) -> None:
+        """Until the checkpoint is published. It makes no collective, so a failing run may call it too."""
+        pending, self._pending = self._pending, None
+        try:
+            if pending is not None:
+                pending.result(60 * self._minutes)
+        except TimeoutError:
+            raise RunError(
+                f"The background save did not end within --distributed-timeout-minutes {self._minutes}. "
+                "Earlier checkpoints are kept. Check the disk, or raise the limit."
+            ) from None
+
+
+def _on_host(node: Any) -> Any:
+    if isinstance(node, ShardedTensor):
+        # Of a copy that another rank writes, only the dtype is read.
+        return replace(node, data=_on_host(node.data if _is_main(node) else node.data.new_empty(0)))
+    if isinstance(node, torch.Tensor):
+        return node.detach().to("cpu", copy=True)
+    if isinstance(node, Mapping):
+        return {key: _on_host(value) for key, value in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(map(_on_host, node))
+    return copy.deepcopy(node)
