@@ -16,7 +16,9 @@ import torch.distributed as dist
 from support.strict import StrictMode
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest", "megatron.training._pretrain"]
+)
 
 
 def launch(world_size, function, *args, timeout=120, strict=True, **kwargs):

@@ -182,7 +182,7 @@ def with_fault(fault, flags, records):
     [
         (
             "no sum over TP",
-            "--tensor-model-parallel-size 2 --sequence-parallel",
+            "--tensor-model-parallel-size 2 --sequence-parallel --expert-tensor-parallel-size 1",
             "step 1: gradient of decoder.final",
         ),
         ("stale weights", "--use-distributed-optimizer", "step 1: updated embedding."),

@@ -41,9 +41,7 @@ def main(argv: Sequence[str]) -> None:
     args = validation.read_for_world(argv, "megatron verify-layout", VerifyFlags)
     flags, ranks = _miniature.shrink(args)
     axes = ", ".join(f"{axis} {flags[f'{name}_parallel_size']}" for axis, name in _AXES.items())
-    print(
-        f"miniature:  {flags['num_layers']} layers of hidden size {flags['hidden_size']} on {ranks} ranks ({axes})"
-    )
+    print(f"miniature:  {flags['num_layers']} small layers on {ranks} ranks ({axes})")
     for note in _set_aside_exceptions(flags):
         print(f"note:       {note}", flush=True)
     torch.set_num_threads(1)
