@@ -206,6 +206,8 @@ def _groups(c: Any) -> Iterator[str]:
                 f"--moe-router-group-topk {chosen} does not suit --moe-router-topk {topk} of --num-experts "
                 f"{c.num_moe_experts} in --moe-router-num-groups {groups}; choose from {fewest} to {most}."
             )
+        if (scored := c.moe_router_group_score_topk or 0) > (size := c.num_moe_experts // groups):
+            yield f"--moe-router-group-score-topk {scored} is more than a group's {size} experts; lower it."
 
 
 @_for_moe

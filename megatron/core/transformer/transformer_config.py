@@ -150,6 +150,9 @@ class TransformerConfig(ModelParallelConfig):
     moe_router_topk_scaling_factor: float | None = option(None, "Multiplies the routing weights.", above=0)
     moe_router_num_groups: int | None = option(None, "Groups of experts, for group-limited routing.", min=1)
     moe_router_group_topk: int | None = option(None, "Groups whose experts a token may choose.", min=1)
+    moe_router_group_score_topk: int | None = option(
+        None, "A group's score sums its best N experts. Default: top-k / --moe-router-group-topk.", min=1
+    )
     moe_router_dtype: str | None = option(None, "Precision of the router's logits.", choices=("fp32", "fp64"))
     moe_input_jitter_eps: float | None = option(
         None, "Multiply the router's input by U(1-eps, 1+eps).", min=0

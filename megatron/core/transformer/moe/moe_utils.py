@@ -50,14 +50,20 @@ def z_loss_func(logits: Tensor, z_loss_coeff: float) -> Tensor:
 
 
 def group_limited_topk(
-    scores: Tensor, topk: int, num_tokens: int, num_experts: int, num_groups: int, group_topk: int
+    scores: Tensor,
+    topk: int,
+    num_tokens: int,
+    num_experts: int,
+    num_groups: int,
+    group_topk: int,
+    score_topk: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Top-k scores and experts, from each token's best `group_topk` groups.
 
-    A group scores the sum of its best `topk // group_topk` experts.
+    A group scores the sum of its best `score_topk` experts, by default `topk // group_topk`.
     """
     grouped = scores.view(num_tokens, num_groups, num_experts // num_groups)
-    best_groups = grouped.topk(topk // group_topk).values.sum(-1).topk(group_topk).indices
+    best_groups = grouped.topk(score_topk or topk // group_topk).values.sum(-1).topk(group_topk).indices
     return grouped.masked_fill(~marks(best_groups, num_groups)[..., None], -math.inf).flatten(1).topk(topk)
 
 

@@ -164,9 +164,8 @@ class TopKRouter(MegatronModule):
     def _best(self, scores: Tensor) -> Tensor:
         groups, group_topk = self.config.moe_router_num_groups, self.config.moe_router_group_topk
         if groups and group_topk:
-            return group_limited_topk(
-                scores.detach(), self.topk, len(scores), self.num_experts, groups, group_topk
-            )[1]
+            sizes = self.topk, len(scores), self.num_experts, groups, group_topk
+            return group_limited_topk(scores.detach(), *sizes, self.config.moe_router_group_score_topk)[1]
         return scores.detach().topk(self.topk).indices
 
     def _sinkhorn(self, logits: Tensor, padding: Tensor) -> Routing:
