@@ -16,6 +16,7 @@ from megatron.core._kernels.activation import Activation
 Results = Mapping[str, Tensor]
 # Of the relative L2 error. fp32 leaves room for TF32, which a user may have switched on.
 _TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 2e-3, torch.float64: 1e-10}
+_TOLERANCE[torch.float8_e5m2] = 0.15  # Rounding the operands alone costs up to 6%.
 
 
 def disagreement(results: Results, expected: Results, dtype: torch.dtype) -> str | None:

@@ -29,6 +29,10 @@ _BACKENDS: dict[str, tuple[str, ...]] = {
     "triton_grouped_mm": (_TRITON, "_experts_torch:GroupedMmGemms"),
     "triton": (_TRITON, "_triton.gemms:TritonGemms"),
     "triton_fused": ("_triton.experts:FusedExperts", "_triton.gemms:TritonGemms"),
+    "cuda": (_TORCH, "_experts_cuda:CudaGemms"),
+    "triton_cuda": (_TRITON, "_experts_cuda:CudaGemms"),
+    "grouped_gemm": (_TORCH, "_adapters.grouped_gemm:GroupedGemmGemms"),
+    "transformer_engine": (_TORCH, "_adapters.transformer_engine:TransformerEngineGemms"),
 }
 BACKENDS = ("auto", *_BACKENDS)
 _TRUSTED = "cpp", "grouped_mm", "torch"

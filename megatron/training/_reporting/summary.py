@@ -151,7 +151,9 @@ def _kernels(args: Namespace, config: Any) -> str:
         else f"CPU, threads for each rank: {torch.get_num_threads()}"
     )
     text = f"{str(dtype).removeprefix('torch.')} on {where}"
-    if config.num_moe_experts:
+    if config.fp8:
+        text += f"; FP8 by Transformer Engine: {config.fp8}, {config.fp8_recipe}"
+    elif config.num_moe_experts:
         sizes = config.hidden_size, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
         name = choose_backend(config.moe_kernel, device, dtype, _activation(config), *sizes)
         text += f"; experts: cpp ({_cpp.instruction_set()})" if name == "cpp" else f"; experts: {name}"

@@ -1,13 +1,13 @@
 """Other people's GPU libraries. Each is used only when a flag names it, and none owns a parameter."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError, require
+from megatron.core._errors import RunError, UserError, require
+from megatron.core._kernels._agreement import Results, disagreement
 
 DEVICE_TYPE = "cuda"
 
@@ -34,11 +34,9 @@ def sample(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -
     return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 
 
-def require_close(flag: str, got: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> None:
-    for mine, right in zip(got, wanted, strict=True):
-        error = float((mine.detach().float() - right.detach()).norm() / right.detach().norm())
-        if not error <= tolerance:
-            raise UserError(
-                f"{flag} computes wrong results here: on a small case the relative error is {error:.2g}, "
-                f"and the limit is {tolerance:g}. Reinstall the library, or remove the flag."
-            )
+def require_close(flag: str, results: Results, expected: Results, precision: torch.dtype) -> None:
+    if problem := disagreement(results, expected, precision):
+        raise RunError(
+            f"{flag} is wrong on this machine: on a small case, {problem}. Reinstall its library, or remove "
+            "the flag."
+        )

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron.core import _device
 from megatron.core._errors import UserError
 from megatron.core._kernels._adapters import load, require_close, sample
+from megatron.core._kernels._agreement import aside
 
 # The package named apex on PyPI is something else.
 _INSTALL = (
@@ -48,19 +49,22 @@ def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 @cache
-@torch.inference_mode(False)
-@torch.enable_grad()
 def checked_norms(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """The two functions of `_kernels.norm`, once they have matched torch's forward and backward."""
-    x, gain, bias, grad = sample(device, torch.float32, (5, 96), (96,), (96,), (5, 96))
-    for ours, theirs, inputs in (
-        (_layer_norm, F.layer_norm, (x.requires_grad_(), gain.requires_grad_(), bias.requires_grad_())),
-        (_rms_norm, F.rms_norm, (x, gain)),
-    ):
-        outputs = ours(*inputs, 0.1), theirs(x, gain.shape, *inputs[1:], 0.1)  # type: ignore[operator]
-        got, wanted = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
-        require_close("--norm-kernel apex", got, wanted, 1e-2)
+    """The two functions of `_kernels.norm`, once they have matched torch's."""
+    with aside(device), torch.enable_grad():
+        _check_norm(_layer_norm, F.layer_norm, ("input", "gain", "bias"), device)
+        _check_norm(_rms_norm, F.rms_norm, ("input", "gain"), device)
     return _layer_norm, _rms_norm
+
+
+def _check_norm(norm: Callable, reference: Callable, names: tuple[str, ...], device: torch.device) -> None:
+    grad, *inputs = sample(device, torch.float32, (5, 96), (5, 96), *[(96,)] * len(names[1:]))
+    x, *parameters = (tensor.requires_grad_() for tensor in inputs)
+    results = []
+    for output in (norm(x, *parameters, 0.1), reference(x, (96,), *parameters, 0.1)):
+        gradients = zip(names, torch.autograd.grad(output, inputs, grad), strict=True)
+        results.append({"output": output} | {f"{name} gradient": value for name, value in gradients})
+    require_close("--norm-kernel apex", results[0], results[1], torch.float32)
 
 
 def _adamw(
@@ -90,6 +94,6 @@ def checked_adamw(reference: Callable[..., None], device: torch.device) -> Calla
     for kernel in (_adamw, reference):
         weight, grad, mean, square = sample(device, torch.float32, *[(100,)] * 4)
         kernel(group, [weight], [grad], [[mean], [square.abs_()]], 3, grad.new_full((), 2))
-        results.append((weight, mean, square))
-    require_close("--adam-kernel apex", results[0], results[1], 1e-4)
+        results.append({"weight": weight, "first moment": mean, "second moment": square})
+    require_close("--adam-kernel apex", results[0], results[1], torch.float32)
     return _adamw

@@ -19,6 +19,7 @@ from megatron.core import _comm, _device, _transfers
 from megatron.core._errors import ConfigError, UserError
 from megatron.core._kernels._adapters import require_close, sample
 from megatron.core._kernels._adapters.transformer_engine import load_engine
+from megatron.core._kernels._agreement import aside
 from megatron.core._kernels._experts_types import ExpertWeights
 from megatron.core._kernels.activation import Activation
 
@@ -140,15 +141,14 @@ def _checked_settings(config: Any) -> _Settings:
     if found := list(problems(config)):
         raise ConfigError(found)
     settings = _Settings.of(config)
-    _check(settings, _device.accelerator())
+    with aside(_device.accelerator()), torch.enable_grad():
+        _check(settings, _device.accelerator())
     return settings
 
 
 @cache
-@torch.inference_mode(False)
-@torch.enable_grad()
 def _check(settings: _Settings, device: torch.device) -> None:
-    """Both layers, forward and backward. Rounding to FP8 alone costs up to 6%."""
+    """Both layers, forward and backward."""
     for shape, counts in (((128, 256), ()), ((2, 128, 256), ([128, 128],))):
         rows, weight, grad, total = sample(device, torch.bfloat16, (256, 256), shape, (256, 128), shape)
         start = 16 * total.float()
@@ -159,7 +159,9 @@ def _check(settings: _Settings, device: torch.device) -> None:
         wanted = (x.view(*shape[:-2], -1, 256) @ w.mT).view(256, 128)
         d_x, d_w = torch.autograd.grad(wanted, (x, w), grad.float())
         assert rows.grad is not None
-        require_close("--fp8-format", (output, rows.grad, total), (wanted, d_x, start + d_w), 0.15)
+        results = {"output": output, "input gradient": rows.grad, "weight gradient": total}
+        expected = dict(zip(results, (wanted, d_x, start + d_w), strict=True))
+        require_close("--fp8-format", results, expected, torch.float8_e5m2)
 
 
 class Fp8Linear:
