@@ -2,7 +2,7 @@
 TORCH := torch==2.13.0
 NATIVE := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test test-long lint extensions
+.PHONY: demo test test-long lint docs extensions cuda-check
 
 ifdef PYTHON
 RUNNING := extensions
@@ -27,6 +27,17 @@ lint: $(TESTING)
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
 	"$(PYTHON)" -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+# Compiles the CUDA extension, which takes minutes, and reads its machine code. It needs no GPU.
+cuda-check: $(TESTING)
+	"$(PYTHON)" -m pip install --quiet --no-deps -r csrc/cuda/requirements-cutlass.txt
+	command -v nvcc || "$(PYTHON)" -m pip install --quiet --no-deps -r csrc/cuda/requirements-nvcc.txt
+	"$(PYTHON)" -m pip install --quiet "nvidia-cuda-cuobjdump==13.2.*" "nvidia-cuda-nvdisasm==13.2.*"
+	MEGATRON_BUILD_CUDA=1 "$(PYTHON)" setup.py --quiet build_ext --inplace
+	"$(PYTHON)" -m pytest tests/cuda/check_module.py tests/cuda/test_groups_on_host.py
+
+docs: $(RUNNING)
+	"$(PYTHON)" -m megatron.training._flags.reference > docs/flags.md
 
 extensions:
 	"$(PYTHON)" setup.py --quiet build_ext --inplace
