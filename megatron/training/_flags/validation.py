@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -152,5 +153,6 @@ def values(args: Namespace) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field, _ in options(*FLAG_GROUPS)}
 
 
+@cache
 def flag_of(name: str) -> str:
     return next(declared.flags[0] for field, declared in options(*FLAG_GROUPS) if field.name == name)
