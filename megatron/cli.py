@@ -16,6 +16,7 @@ _JOBS = {
     "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
     "verify-layout": ("_tools.verify_layout", "prove that a parallel layout trains the same model"),
+    "convert": ("_tools.convert", "convert weights to and from Hugging Face, and from Megatron-LM"),
     "generate": ("_tools.generate", "sample text from a checkpoint"),
 }
 _USAGE = "usage: megatron JOB [flags]   (megatron JOB --help lists a job's flags)\n\n" + "\n".join(

@@ -57,7 +57,7 @@ def _named(args: Namespace) -> Source | None:
     load, pretrained = args.load, args.pretrained_checkpoint
     may_be_empty = load is None or _is_save(args, load) or (pretrained is not None and Path(load).is_dir())
     # While --load is empty, --ckpt-step is about the pretrained checkpoint.
-    step = args.ckpt_step if pretrained is None or (load and store.iterations(Path(load))) else None
+    step = args.ckpt_step if pretrained is None or (load and store.saved(Path(load))) else None
     if load is not None and (folder := store.find(Path(load), step)):
         return Source(folder, args.finetune or _is_new_beginning(args, folder))
     if not may_be_empty:
@@ -88,7 +88,7 @@ def _is_new_beginning(args: Namespace, folder: Path) -> bool:
 
 
 def _endangers_others(args: Namespace, source: Source | None, latest: Path | None) -> bool:
-    held = store.iterations(Path(args.save))
+    held = store.saved(Path(args.save))
     if source is None or not (_is_save(args, source.folder.parent) or _is_save(args, source.folder)):
         return bool(held or latest)
     # Beside the weights it starts from, a new run writes and prunes only its own iterations.

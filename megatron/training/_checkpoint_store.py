@@ -71,19 +71,14 @@ def find(root: Path, iteration: int | None = None) -> Path | None:
     may also be one checkpoint's own folder. Nothing on disk is changed.
     """
     failure = f"Cannot load from {root}"
-    candidates, faults = on_first_rank(failure, lambda: _candidates(root, iteration))
-    for folder in candidates:
+    folders, faults = candidates(root, iteration)
+    for folder in folders:
         # What was passed over belongs in the message too, should this folder be in another format.
-        context = "; ".join([failure, *faults])
-        files, damage = on_first_rank(context, partial(_inspect, folder))
-        if not damage:
-            shares = on_every_rank(context, partial(_mismatches, folder, files))
-            damage = [problem for share in shares for problem in share]
-        if not damage:
+        if not (found := damage(folder, "; ".join([failure, *faults]))):
             if faults:
                 warn(f"{'; '.join(faults)}. Using {folder} instead.")
             return folder
-        faults.append(f"{folder} is damaged ({'; '.join(damage)})")
+        faults.append(f"{folder} is damaged ({'; '.join(found)})")
     if faults:
         raise UserError(
             f"{failure}: {'; '.join(faults)}. Restore it from a copy, or load another checkpoint."
@@ -91,9 +86,21 @@ def find(root: Path, iteration: int | None = None) -> Path | None:
     return None
 
 
-def iterations(root: Path) -> list[int]:
-    """Those with a folder under `root`, whole or not, newest first. The same on all ranks."""
-    return on_first_rank(f"Cannot list {root}", lambda: list(_saved(root)) if root.is_dir() else [])
+def candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str]]:
+    """The folders that `find` tries, in order, and what is already known to be wrong."""
+    return on_first_rank(f"Cannot load from {root}", lambda: _candidates(root, iteration))
+
+
+def damage(folder: Path, failure: str) -> list[str]:
+    """What is wrong with the files of one checkpoint. The ranks share the reading."""
+    files, found = on_first_rank(failure, partial(_inspect, folder))
+    shares = [found] if found else on_every_rank(failure, partial(_mismatches, folder, files))
+    return [problem for share in shares for problem in share]
+
+
+def saved(root: Path) -> dict[int, Path]:
+    """The folders under `root` by iteration, whole or not, newest first. The same on all ranks."""
+    return on_first_rank(f"Cannot list {root}", lambda: _saved(root) if root.is_dir() else {})
 
 
 def _name(iteration: int) -> str:
@@ -205,7 +212,6 @@ def _remove(path: Path) -> None:
 
 
 def _candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str]]:
-    """The folders to try, in order, and what is already known to be wrong."""
     if root.exists() and not root.is_dir():
         raise UserError(f"it is a file. Give the folder that holds {_TRACKER}, or an iter_* folder.")
     saved, tracker = _saved(root) if root.exists() else {}, root / _TRACKER

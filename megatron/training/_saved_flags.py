@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,17 @@ def differences(args: Namespace, saved: Mapping[str, Any], names: list[str]) -> 
             yield f"{flag} ({name}) is {now} now and {then} in the checkpoint."
 
 
+def model_words(saved: Mapping[str, Any]) -> Iterator[str]:
+    """The command line of the model, without defaults and flags that it does not read."""
+    flags, unread = _in_effect(dict(saved))
+    for name in (*SHAPE, *_COMPANIONS, *BEHAVIOUR):
+        if (value := flags[name]) != _defaults()[name] and not name.startswith(tuple(unread)):
+            yield validation.flag_of(name)
+            if not isinstance(value, bool):
+                yield str(value).replace(" ", "").strip("()")
+
+
+@cache
 def _defaults() -> dict[str, Any]:
     return {field.name: field.default for field, _ in options(*validation.FLAG_GROUPS)}
 
