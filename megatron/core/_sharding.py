@@ -44,6 +44,8 @@ class Sharding:
     splits: tuple[Split, ...] = ()
     padding_rows: int = 0
     """Rows added to dim 0 before it is split. They belong to no piece: zero, never stored."""
+    is_vocabulary: bool = False
+    """A checkpoint may have another number of rows, as Megatron allows: those it lacks are loaded as zero."""
     is_expert: bool = False
     """Copies live on the `expt_dp` group rather than on `dp_cp`."""
     partial_over: tuple[str, ...] = ()

@@ -21,6 +21,7 @@ from megatron.training.utils import print_rank_0
 
 __all__ = ["get_checkpoint_name", "get_checkpoint_tracker_filename", "load_checkpoint", "save_checkpoint"]
 
+_EMBEDDING = "embedding.word_embeddings.weight"
 _OPTIMIZER = "optimizer.state."
 _MASTER = _OPTIMIZER + "fp32_param."
 
@@ -47,6 +48,7 @@ def save_checkpoint(
         "iteration": iteration,
         "consumed_train_samples": args.consumed_train_samples,
         "consumed_valid_samples": args.consumed_valid_samples,
+        "recent_grad_norms": getattr(args, "recent_grad_norms", []),
         "num_floating_point_operations_so_far": num_floating_point_operations_so_far,
         "args": validation.values(args),
         "vocab_size": tokenizer and tokenizer.vocab_size,
@@ -168,6 +170,7 @@ def _resume(
         optimizer.reload_model_params()
     args.consumed_train_samples = state["consumed_train_samples"]
     args.consumed_valid_samples = state["consumed_valid_samples"]
+    args.recent_grad_norms = state.get("recent_grad_norms", [])
     changes = _saved_flags.data_changes(args, saved)
     if changes and optimizer is not None and args.consumed_train_samples:
         warn(
@@ -204,10 +207,15 @@ def _require_same_model(
     problems = list(_saved_flags.differences(args, saved, shape))
     changes = list(_saved_flags.differences(args, saved, behaviour))
     ours = getattr(global_vars._state.get("tokenizer"), "vocab_size", None)
-    if ours and state["vocab_size"] and ours != state["vocab_size"]:
-        problems.append(f"The vocabulary has {ours} tokens now and {state['vocab_size']} in the checkpoint.")
+    tensors = dist_checkpointing.load_tensors_metadata(folder)
+    rows = tensors[_EMBEDDING].shape[0] if _EMBEDDING in tensors else ours
+    if ours and (ours > rows or ours != (state["vocab_size"] or ours)):
+        theirs = state["vocab_size"] or rows
+        problems.append(f"The vocabulary has {ours} tokens now and {theirs} in the checkpoint.")
+    elif ours and ours < rows and new_run:  # Published models pad their embeddings too.
+        changes.append(f"The tokenizer has {ours} tokens, so the last of the {rows} embeddings are left out.")
     keys = set[str]().union(*_comm.all_gather_objects([tensor.key for tensor in weights], _comm.world()))
-    stored = {key for key in dist_checkpointing.load_tensors_metadata(folder) if _OPTIMIZER not in key}
+    stored = {key for key in tensors if _OPTIMIZER not in key}
     if not problems:
         lone = {"The model has no place for": stored - keys, "The checkpoint lacks": keys - stored}
         problems = [f"{who} {len(them)} tensors, such as {min(them)}." for who, them in lone.items() if them]

@@ -67,7 +67,7 @@ def refuse_other_formats(folder: Path) -> None:
     elif kind := marker.get("sharded_backend") or (any(folder.glob("mp_rank_*")) and "torch"):
         raise UserError(
             f"{folder} is a checkpoint of NVIDIA's Megatron-LM (its `{kind}` format), which this release "
-            "neither loads nor overwrites. Give another folder."
+            "neither loads nor overwrites. Import it with `megatron convert`, or give another folder."
         )
 
 

@@ -166,6 +166,8 @@ class Reader(dcp.FileSystemReader):
         return planner
 
     def fill(self, planner: "LoadPlanner") -> None:
+        for rows in planner.zeros:
+            rows.zero_()
         for name, items in planner.by_file.items():
             items.sort(key=lambda item: self.storage_data[item.storage_index].offset)
             try:
@@ -186,15 +188,20 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
         self.by_file: dict[str, list[dcp.ReadItem]] = defaultdict(list)
         self.targets: dict[int, Tensor] = {}
         """By the identity of the read: tied weights make reads that are equal but for their targets."""
+        self.zeros: list[Tensor] = []
 
     def add(self, tensor: ShardedTensor, entry: dcp.TensorStorageMetadata | None) -> None:
         key, shape = tensor.key, tuple(tensor.sharding.shape)
         if entry is None:
             self.problems.append(f"{key} is not in the checkpoint")
-        elif entry.size != shape:
+        elif entry.size != ((*entry.size[:1], *shape[1:]) if tensor.sharding.is_vocabulary else shape):
             self.problems.append(f"{key} has shape {tuple(entry.size)} in the checkpoint and {shape} here")
         else:
             for box in boxes(tensor):
+                if tensor.sharding.is_vocabulary:
+                    rows = max(entry.size[0] - box.offset[0], 0)
+                    self.zeros.append(box.view[rows:])
+                    box = Box(box.offset, box.view[:rows])
                 items = create_read_items_for_chunk_list(key, entry, [_chunk(box)])
                 if sum(math.prod(item.lengths) for item in items) != box.view.numel():
                     self.problems.append(f"{key} is only partly in the checkpoint")

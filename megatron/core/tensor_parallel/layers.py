@@ -60,7 +60,8 @@ def _vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group
     real = rows if unpadded_rows is None else unpadded_rows
     if not 0 < real <= rows:
         raise UserError(f"The vocabulary has {real} tokens, so its padded size cannot be {rows}; raise that.")
-    return dataclasses.replace(_split((rows, width), 0, group), shape=(real, width), padding_rows=rows - real)
+    padded = _split((rows, width), 0, group)
+    return dataclasses.replace(padded, shape=(real, width), padding_rows=rows - real, is_vocabulary=True)
 
 
 class ColumnParallelLinear(ShardedModule):
