@@ -148,6 +148,8 @@ def _run(
     )
     with ExitStack() as stack:
         trainer.run(stack, *splits)
+    for chunk in trainer.model if trainer.optimizer else ():
+        chunk.finish_param_sync()
     if owns_process_group and dist.is_initialized():
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """The base class of model parts, and the wrapper that trains one in half precision."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -43,10 +44,17 @@ class MegatronModule(ShardedModule):
         }
 
     def _require_groups(self, **fields: str) -> None:
-        """Check that each named group has the size that a field of the config gives it."""
+        """Check that each named group has the size that a field of the config gives it.
+
+        A size left at 1 follows the group, as Megatron's own examples expect. That of the pipeline cannot,
+        since it decides which layers to build.
+        """
         for group, field in fields.items():
             actual, wanted = _comm.size(getattr(self.pg_collection, group)), getattr(self.config, field)
-            if actual != wanted:
+            if wanted == 1 < actual and group != "pp":
+                sized: dict[str, Any] = {field: actual}
+                dataclasses.replace(self.config, **sized)  # Raises if the model cannot be split so.
+            elif actual != wanted:
                 raise UserError(
                     f"The config has {field}={wanted}, but the {group} process group has {actual} ranks. "
                     f"First give parallel_state.initialize_model_parallel the same {field}."
