@@ -15,6 +15,7 @@ _JOBS = {
     "preprocess": ("_tools.preprocess", "tokenize JSON lines into a .bin/.idx pair"),
     "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
+    "plan": ("_tools.plan", "work out whether a run fits, and which layouts would"),
     "verify-layout": ("_tools.verify_layout", "prove that a parallel layout trains the same model"),
     "convert": ("_tools.convert", "convert weights to and from Hugging Face, and from Megatron-LM"),
     "generate": ("_tools.generate", "sample text from a checkpoint"),

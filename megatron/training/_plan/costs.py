@@ -1,0 +1,76 @@
+"""What one micro-batch costs one rank in a piece of the model, and how pieces add up."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Work = Mapping[str, float]
+"""Amounts of FLOPS, MOVED and CALLS, and of what is `sent` on each process group."""
+FLOPS, MOVED, CALLS = "flops", "bytes read and written", "kernel launches"
+NOTHING: Work = {}
+
+
+class Cost(NamedTuple):
+    kept: float = 0
+    """Bytes saved for backward."""
+    peak: float = 0
+    """The most bytes alive at once in either direction, `kept` included. 0 if the piece only communicates."""
+    forward: Work = NOTHING
+    backward: Work = NOTHING
+    tail: Work = NOTHING
+    """The rest of forward, after the last tensor is saved. Recomputation stops short of it."""
+
+    def beside(self, alive: float) -> "Cost":
+        """While other tensors are alive that backward does not keep."""
+        return self._replace(peak=self.peak + alive)
+
+    def repeated(self, times: int) -> "Cost":
+        if not times:
+            return Cost()
+        forward = total(scaled(self.forward, times), scaled(self.tail, times - 1))
+        kept, backward = times * self.kept, scaled(self.backward, times)
+        return Cost(kept, kept - self.kept + self.peak, forward, backward, self.tail)
+
+    def recomputed(self, inputs: float) -> "Cost":
+        """Only `inputs` bytes stay, and backward first runs forward again."""
+        return self._replace(
+            kept=inputs, peak=inputs + self.peak, backward=total(self.backward, self.forward)
+        )
+
+
+def sent(group: str, size: float, messages: float = 1) -> Work:
+    return {group: size, f"{group} messages": messages} if size else NOTHING
+
+
+def transfer(forward: Work = NOTHING, backward: Work = NOTHING) -> Cost:
+    return Cost(0, 0, NOTHING, backward, forward)
+
+
+def kernel(kept: float, passing: float, flops: float = 0, weight_bytes: float = 0, calls: int = 1) -> Cost:
+    """`passing` bytes exist only while it runs, and also stand for what it reads and writes."""
+    work = {FLOPS: flops, MOVED: passing + weight_bytes, CALLS: calls}
+    return Cost(kept, kept + passing, work, scaled(work, 2))
+
+
+def chain(*pieces: Cost) -> Cost:
+    """One after the other. Backward frees them from the last, so each peaks on top of those before it."""
+    kept = peak = 0.0
+    forward, tail = [], []
+    for piece in pieces:
+        peak, kept = max(peak, kept + piece.peak), kept + piece.kept
+        if piece.peak:
+            forward += [*tail, piece.forward]
+            tail = []
+        tail.append(piece.tail)
+    return Cost(kept, peak, total(*forward), total(*(piece.backward for piece in pieces)), total(*tail))
+
+
+def total(*works: Work) -> Work:
+    sums: dict[str, float] = {}
+    for work in works:
+        for name, amount in work.items():
+            sums[name] = sums.get(name, 0) + amount
+    return sums
+
+
+def scaled(work: Work, factor: float) -> Work:
+    return {name: amount * factor for name, amount in work.items()}

@@ -1,0 +1,59 @@
+"""The devices that a run can be planned for."""
+
+import os
+import resource
+from dataclasses import dataclass, replace
+
+import torch
+
+GIB = 2**30
+USABLE = 0.9
+"""Of a device's memory. The rest goes to the runtime, communication buffers and gaps between tensors."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """Rates are per second and per rank; those of links count one direction."""
+
+    name: str
+    memory: int
+    flops_16_bit: float
+    flops_32_bit: float
+    memory_rate: float
+    node_rate: float
+    network_rate: float
+    node_size: int = 8
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == "cpu"
+
+    @property
+    def usable_memory(self) -> int:
+        return int(USABLE * self.memory)
+
+
+GPUS = {
+    "a100": Device("a100", 80 * GIB, 312e12, 19.5e12, 2.0e12, 300e9, 25e9),
+    "h100": Device("h100", 81559 * 2**20, 989e12, 67e12, 3.35e12, 450e9, 50e9),
+    "h200": Device("h200", 143771 * 2**20, 989e12, 67e12, 4.8e12, 450e9, 50e9),
+    "b200": Device("b200", 183359 * 2**20, 2250e12, 75e12, 7.7e12, 900e9, 50e9),
+}
+"""The SXM parts in nodes of eight, with one network adapter each."""
+
+
+def cpu(ranks: int) -> Device:
+    """One core of this machine, whose memory `ranks` ranks share."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    memory = memory if limit == resource.RLIM_INFINITY else min(memory, limit)
+    return Device("cpu", memory, 100e9, 100e9, 10e9, 1e9, 1e9, node_size=ranks)
+
+
+def in_use() -> Device:
+    """What this process trains on. An unknown GPU gets its own memory and the rates of an A100."""
+    if not torch.cuda.is_available():
+        return cpu(int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1))))
+    gpu = torch.cuda.get_device_properties()
+    known = next((device for name, device in GPUS.items() if name in gpu.name.lower()), GPUS["a100"])
+    return replace(known, name=gpu.name, memory=gpu.total_memory)

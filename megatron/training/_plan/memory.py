@@ -1,0 +1,63 @@
+"""The most tensor memory that the first rank of each pipeline stage holds in a step."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from megatron.core.optimizer._shards import _CPU_RUN, _GPU_RUN
+from megatron.core.pipeline_parallel._tables import Schedule
+from megatron.training._plan import experts
+from megatron.training._plan.model import Model
+from megatron.training._plan.run import Chunk, Run
+
+
+class State(NamedTuple):
+    """Bytes that last for the whole run."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+
+
+def state(run: Run, chunks: tuple[Chunk, ...]) -> State:
+    buckets = [bucket for chunk in chunks for bucket in run.buckets(chunk)]
+    held = padded = sum(bucket.size for bucket in buckets)
+    if not run.args.use_distributed_optimizer:  # Then only the gradients live in the buckets.
+        held = sum(weight.size for chunk in chunks for weight in run.weights(chunk))
+    each = sum(run.moment_widths) + 4 * (run.width < 4)
+    return State(held * run.width, padded * run.grad_width, each * sum(bucket.owned for bucket in buckets))
+
+
+def activations(model: Model, rank: int, lasting: State) -> int:
+    """All else, at its peak: in the passes or, for a small batch, in the optimizer's step."""
+    run = model.run
+    costs = [model.chunk(chunk) for chunk in run.stages[rank]]
+    passes = max(
+        sum(count * cost.kept for count, cost in zip(counts, costs, strict=True))
+        + costs[running].peak
+        - costs[running].kept
+        for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
+    )
+    between_stages = run.stream * (run.pp > 1) * min(run.microbatches, 2)
+    return int(max(passes + between_stages, _update(run, lasting)) + experts.workspace(run, model.worst))
+
+
+@lru_cache(maxsize=4096)
+def fullest_moments(
+    ranks: int, chunks: int, microbatches: int, rank: int
+) -> set[tuple[int, tuple[int, ...]]]:
+    """Each is the chunk that runs, and how many micro-batches every chunk has between forward and backward."""
+    counts, moments = [0] * chunks, set()
+    for work in Schedule(ranks, chunks, microbatches).table(rank):
+        running = work.stage // ranks
+        counts[running] += not work.is_backward
+        moments.add((running, tuple(counts)))
+        counts[running] -= work.is_backward
+    most = max(sum(counts) for _, counts in moments)
+    return {(running, counts) for running, counts in moments if sum(counts) == most}
+
+
+def _update(run: Run, lasting: State) -> int:
+    """The optimizer widens 16-bit gradients and moments, a run of elements at a time."""
+    narrow = [width < 4 for width in (run.grad_width, *run.moment_widths)]
+    owned = lasting.optimizer // max(sum(run.moment_widths) + 4 * (run.width < 4), 1)
+    return 4 * sum(narrow) * min(owned, 2 * (_CPU_RUN if run.device.is_cpu else _GPU_RUN))

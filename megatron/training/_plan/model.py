@@ -1,0 +1,93 @@
+"""The cost of one micro-batch in a chunk of the model."""
+
+from functools import cache
+from itertools import groupby
+
+from megatron.core._kernels.cross_entropy import _BLOCK_ELEMENTS
+from megatron.core.transformer._recompute import layer_runs
+from megatron.training._plan import experts, pieces
+from megatron.training._plan.attention import attention, has_mask
+from megatron.training._plan.costs import Cost, chain, kernel, transfer
+from megatron.training._plan.run import Chunk, Run
+
+
+class Model:
+    """With `worst`, for the routing that is worst for this rank, in every layer at once."""
+
+    def __init__(self, run: Run, worst: bool = False) -> None:
+        self.run, self.worst = run, worst
+        self.layer, self.chunk = cache(self._layer), cache(self._chunk)
+
+    def _chunk(self, chunk: Chunk) -> Cost:
+        run = self.run
+        mask = run.tokens * run.args.seq_length * has_mask(run)
+        parts = [Cost(mask * bool(run.args.recompute_granularity), 3 * mask)]
+        # A stage keeps what it received. A norm's input is that same tensor, unless the norm copies it.
+        parts.append(_embedding(run) if chunk.is_first else Cost(self._copied_input(), 1))
+        spans = layer_runs(run.args, len(chunk.layers))
+        for (layers, is_recomputed), repeats in groupby(
+            (chunk.layers[s.start : s.stop], r) for s, r in spans
+        ):
+            cost = chain(*(self.layer(kind).repeated(len(list(same))) for kind, same in groupby(layers)))
+            parts.append((self._recomputed(cost) if is_recomputed else cost).repeated(len(list(repeats))))
+        if chunk.is_last:
+            parts += [_stream_norm(run), self._further_tokens(), _loss(run)]
+        return chain(*parts).beside(mask)
+
+    def _copied_input(self) -> float:
+        copies = self.run.stream_width < 4 and _stream_norm(self.run).kept > 2 * self.run.stream
+        return self.run.stream * (copies and self.run.args.recompute_granularity != "full")
+
+    def _recomputed(self, cost: Cost) -> Cost:
+        return cost.recomputed(self.run.stream)
+
+    def _layer(self, kind: str) -> Cost:
+        run, normed = self.run, self.run.own_tokens * self.run.args.hidden_size * self.run.width
+        if kind == "moe":
+            mlp = pieces.selectively(run, ("moe",), experts.moe(run, self.worst), normed)
+        else:
+            mlp = pieces.selectively(run, ("mlp",), pieces.mlp(run, run.args.ffn_hidden_size), normed)
+        norm, dropout = _stream_norm(run), pieces.dropout(run)
+        return chain(norm, attention(run), dropout, norm, mlp, dropout).beside(run.stream)
+
+    def _further_tokens(self) -> Cost:
+        """Multi-token prediction."""
+        run, hidden = self.run, self.run.args.hidden_size
+        if not (depths := run.args.mtp_num_layers):
+            return Cost()
+        joined = pieces.exchanged(run, "tp", run.tokens * hidden * run.width)
+        depth = chain(
+            _stream_norm(run).repeated(2),
+            pieces.column(run, 2 * hidden, hidden / run.tp),
+            transfer(joined, joined if run.args.sequence_parallel else {}),
+            self.layer(run.layers[-1]),
+            _stream_norm(run),
+        )
+        if run.args.recompute_granularity == "full":
+            depth = depth.recomputed(2 * run.stream)
+        shifts = pieces.exchanged(run, "cp", run.tokens * run.cp * 4 * 8 + 2 * depths * 3 * 4)
+        return chain(transfer(shifts), chain(_embedding(run), depth, _loss(run)).repeated(depths))
+
+
+def _stream_norm(run: Run) -> Cost:
+    return pieces.norm(run, run.own_tokens * run.args.hidden_size, run.stream_width)
+
+
+def _embedding(run: Run) -> Cost:
+    """Backward makes a gradient as large as the table."""
+    row = run.args.hidden_size * run.width
+    lookup = kernel(8 * run.tokens, (run.vocab_rows + run.tokens) * row)
+    return chain(lookup, pieces.leave_tp(run, run.tokens * row), pieces.dropout(run))
+
+
+def _loss(run: Run) -> Cost:
+    """The logits become their own gradient in place."""
+    hidden, rows = run.args.hidden_size, run.real_vocab_rows
+    logits, inputs = run.tokens * rows, run.tokens * hidden
+    widened = 4 * min(logits, 2 * _BLOCK_ELEMENTS) * (run.width < 4 and not run.device.is_cpu)
+    passing = max(widened, inputs * (4 + run.width) + pieces.weight_gradient(run, rows * hidden))
+    return chain(
+        pieces.enter_tp(run, inputs * run.width),
+        transfer(pieces.exchanged(run, "tp", run.tp * 3 * run.tokens * 4)),
+        kernel((inputs + logits) * run.width, passing, 2 * logits * hidden, logits * run.width, calls=20),
+    )

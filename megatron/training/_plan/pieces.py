@@ -1,0 +1,135 @@
+"""The cost of the operations that all parts of a model share, and of the ring collectives."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from megatron.core._kernels import norm as norms
+from megatron.training._plan.costs import Cost, Work, chain, kernel, sent, transfer
+from megatron.training._plan.run import Run
+
+HASH_BYTES = 16
+"""For each element of a dropout mask while it is drawn: two int64."""
+
+
+def exchanged(run: Run, group: str, whole: float) -> Work:
+    """An all-gather to `whole` bytes, or a reduce-scatter from them."""
+    ranks = run.groups[group]
+    return sent(group, whole * (ranks - 1) / ranks)
+
+
+def summed(run: Run, group: str, size: float) -> Work:
+    """An all-reduce."""
+    return exchanged(run, group, 2 * size)
+
+
+def gather(run: Run, group: str, whole: float) -> Cost:
+    """An all-gather whose gradient is reduce-scattered, or the other way round."""
+    return transfer(exchanged(run, group, whole), exchanged(run, group, whole))
+
+
+def enter_tp(run: Run, whole: float) -> Cost:
+    if run.args.sequence_parallel:
+        return gather(run, "tp", whole)
+    return transfer(backward=summed(run, "tp", whole))
+
+
+def leave_tp(run: Run, whole: float) -> Cost:
+    return gather(run, "tp", whole) if run.args.sequence_parallel else transfer(summed(run, "tp", whole))
+
+
+def weight_gradient(run: Run, size: float) -> float:
+    """A product in the weights' precision, before it is added to a wider gradient."""
+    return size * run.width * (run.grad_width != run.width)
+
+
+def linear(run: Run, tokens: int, inputs: float, outputs: float, kept: float | None = None) -> Cost:
+    """It keeps its input, unless `kept` says otherwise."""
+    size = inputs * outputs
+    kept = tokens * inputs * run.width if kept is None else kept
+    passing = tokens * (inputs + outputs) * run.width + weight_gradient(run, size)
+    return kernel(kept, passing, 2 * tokens * size, size * run.grad_width)
+
+
+def _in_fp8(run: Run, product: Cost, inputs: float, outputs: float) -> Cost:
+    """Transformer Engine keeps a byte for each element of the whole input, and of the weight."""
+    kept = (run.tokens + outputs) * inputs if run.args.fp8 else product.kept
+    return product._replace(kept=kept, peak=product.peak - product.kept + kept)
+
+
+def column(run: Run, inputs: int, outputs: float, keeps_input: bool = True) -> Cost:
+    """`outputs` is this rank's share. Of a gathered input only the own slice is kept, and gathered again."""
+    whole, own = (tokens * inputs * run.width for tokens in (run.tokens, run.own_tokens))
+    product = _in_fp8(run, linear(run, run.tokens, inputs, outputs, own * keeps_input), inputs, outputs)
+    if not run.args.sequence_parallel:
+        return chain(enter_tp(run, whole), product)
+    again = transfer(backward=exchanged(run, "tp", whole * (not run.args.fp8)))
+    return chain(enter_tp(run, whole), again, product.beside(whole + (whole if run.device.is_cpu else own)))
+
+
+def row(run: Run, inputs: float) -> Cost:
+    hidden = run.args.hidden_size
+    product = _in_fp8(run, linear(run, run.tokens, inputs, hidden), inputs, hidden)
+    return chain(product, leave_tp(run, run.tokens * hidden * run.width))
+
+
+def activation(run: Run, elements: float) -> Cost:
+    """For `elements` outputs."""
+    kept, passing = (3, 3) if run.args.swiglu else (1, 4) if run.args.squared_relu else (1, 2)
+    return kernel(kept * elements * run.width, passing * elements * run.width, calls=2)
+
+
+def mlp(run: Run, width: int, keeps_input: bool = True) -> Cost:
+    own = width / run.tp
+    first = column(run, run.args.hidden_size, own * (1 + run.args.swiglu), keeps_input)
+    return chain(first, activation(run, run.tokens * own), row(run, own))
+
+
+def norm(run: Run, elements: float, width: int | None = None) -> Cost:
+    """On a GPU it is one kernel, which keeps its input."""
+    width = width or run.width
+    each = _kept_by_cpu_norm(run.args.normalization, width) if run.device.is_cpu else width
+    is_fused = each < 2 * width
+    return kernel(elements * each, elements * (2 * width if is_fused else 16))
+
+
+@cache
+def _kept_by_cpu_norm(normalization: str, width: int) -> float:
+    """Bytes for each element, from running the kernel."""
+    x, gain = (
+        torch.ones(shape, dtype=torch.float32 if width == 4 else torch.bfloat16)
+        for shape in [(32, 1024), 1024]
+    )
+    x, gain = x.requires_grad_(), gain.requires_grad_()
+    if normalization == "RMSNorm":
+        return _saved_bytes(lambda: norms.rms_norm(x, gain, 1e-5), len(x)) / x.numel()
+    return _saved_bytes(lambda: norms.layer_norm(x, gain, gain, 1e-5), len(x)) / x.numel()
+
+
+def _saved_bytes(function: Callable[[], Tensor], rows: int) -> int:
+    """Of the tensors that have `rows` rows."""
+    saved: list[Tensor] = []
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)),
+    ):
+        function()
+    return sum({x.data_ptr(): x.nbytes for x in saved if x.ndim and len(x) == rows}.values())
+
+
+def dropout(run: Run) -> Cost:
+    elements = run.own_tokens * run.args.hidden_size
+    return (
+        kernel(elements, elements * (HASH_BYTES + run.width), calls=20) if run.args.hidden_dropout else Cost()
+    )
+
+
+def selectively(run: Run, parts: tuple[str, ...], cost: Cost, inputs: float) -> Cost:
+    return cost.recomputed(inputs) if is_recomputed(run, parts) else cost
+
+
+def is_recomputed(run: Run, parts: tuple[str, ...]) -> bool:
+    chosen = run.args.recompute_modules or ["core_attn"]
+    return run.args.recompute_granularity == "selective" and any(part in chosen for part in parts)

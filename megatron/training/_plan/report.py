@@ -1,0 +1,211 @@
+"""A plan as data, and in words."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from megatron.training._flags import others
+from megatron.training._plan import search, traffic, weights
+from megatron.training._plan.devices import GIB, USABLE
+from megatron.training._plan.plan import Plan
+from megatron.training._plan.run import Run
+from megatron.training._reporting.summary import _batch, _layout, _model, _row
+
+LAYOUT_FIELDS = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "pipeline_model_parallel_layout",
+    "sequence_parallel",
+    "use_distributed_optimizer",
+    "micro_batch_size",
+    "recompute_granularity",
+    "recompute_method",
+    "recompute_num_layers",
+    "recompute_modules",
+)
+_EXPERT_FIELDS = "expert_model_parallel_size", "expert_tensor_parallel_size"
+_MEMORY_HINTS = (
+    "--optimizer-cpu-offload",
+    "--use-torch-fsdp2",
+    "--use-megatron-fsdp",
+    "--distribute-saved-activations",
+    "--fp8-param-gather",
+)
+
+
+def facts(plan: Plan) -> dict[str, Any]:
+    """What `--json` prints. Bytes are those of one rank."""
+    run, c = plan.run, plan.run.args
+    (total, active), best = run.parameters(), search.largest_micro_batch(plan)
+    stages = list(_stages(plan))
+    worst = max(stage["worst_case_peak_memory_bytes"] for stage in stages)
+    sent = [stage["bytes_per_step"] for stage in stages]
+    return {
+        "world_size": c.world_size,
+        "device": run.device.name,
+        "parameters": total,
+        "active_parameters": active,
+        "data_parallel_size": run.dp,
+        "num_microbatches": run.microbatches,
+        "virtual_pipeline_size": c.virtual_pipeline_model_parallel_size,
+        "ffn_hidden_size": c.ffn_hidden_size,
+        "moe_ffn_hidden_size": c.moe_ffn_hidden_size if c.num_moe_experts else None,
+        "kv_channels": c.kv_channels,
+        "num_query_groups": c.num_query_groups,
+        "sequence_parallel": c.sequence_parallel,
+        "grads_in_fp32": run.grad_width == 4,
+        "micro_batch_size": c.micro_batch_size,
+        "global_batch_size": c.global_batch_size,
+        "padded_vocab_size": run.vocab_rows * run.tp,
+        "peak_memory_bytes": plan.peak,
+        "worst_case_peak_memory_bytes": worst,
+        "usable_memory_bytes": run.device.usable_memory,
+        "fits": plan.fits,
+        "fits_worst_case": worst <= run.device.usable_memory,
+        "recommended_micro_batch_size": best and best.run.args.micro_batch_size,
+        "bytes_per_step": {
+            a: max(s.get(a, 0) for s in sent) for a in traffic.AXES.values() if any(a in s for s in sent)
+        },
+        "pipeline_bubble": plan.bubble,
+        "estimated_step_seconds": plan.seconds,
+        "stages": stages,
+        "notes": list(_notes(run)),
+    }
+
+
+def _stages(plan: Plan) -> Iterator[dict[str, Any]]:
+    run = plan.run
+    for rank, (stage, worst) in enumerate(zip(plan.stages(), plan.stages(worst=True), strict=True)):
+        sent = traffic.by_axis(run, plan.sent(rank))
+        yield {
+            "layers": sum(len(chunk.layers) for chunk in run.stages[rank]),
+            "weight_bytes": stage.state.weights,
+            "gradient_bytes": stage.state.gradients,
+            "optimizer_bytes": stage.state.optimizer,
+            "activation_bytes": stage.activations,
+            "peak_memory_bytes": stage.peak,
+            "worst_case_peak_memory_bytes": max(stage.peak, worst.peak),
+            "bytes_per_step": {traffic.AXES[axis]: round(load.bytes) for axis, load in sent.items()},
+        }
+
+
+def _notes(run: Run) -> Iterator[str]:
+    c = run.args
+    if c.fp8:
+        here = "" if torch.cuda.is_available() else "this machine cannot train with --fp8-format, but "
+        yield (
+            f"{here}memory is counted for FP8 as Transformer Engine keeps it: one byte for each input and "
+            "weight of a product, until its backward pass. The time estimate is that of 16 bits"
+        )
+    if ignored := [flag for flag in c._line.others if flag in _MEMORY_HINTS and flag in others.KINDS]:
+        yield f"no effect in this trainer, so no saving is counted: {' '.join(ignored)}"
+    if c.num_moe_experts and c.moe_kernel not in ("auto", "cpp", "grouped_mm"):
+        yield f"--moe-kernel {c.moe_kernel} is counted with the buffers of grouped_mm, whether or not it runs here"
+
+
+def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:
+    always = (*LAYOUT_FIELDS, *_EXPERT_FIELDS * bool(given.args.num_moe_experts)) if whole_layout else ()
+    add, drop = search.flags(given, plan.run, always)
+    return {
+        "world_size": plan.run.args.world_size,
+        "flags": add,
+        "remove_flags": drop,
+        "peak_memory_bytes": plan.peak,
+        "estimated_step_seconds": plan.seconds,
+    }
+
+
+def changes_that_fit(plan: Plan, budget: float) -> list[dict[str, Any]]:
+    found = search.remedies(plan, budget) or list(filter(None, [search.on_more_ranks(plan.run)]))
+    return [alternative(plan.run, other) for other in found]
+
+
+def size(count: float) -> str:
+    unit, name = next(
+        (u for u in ((2**40, "TiB"), (GIB, "GiB"), (2**20, "MiB")) if count >= u[0]), (2**10, "KiB")
+    )
+    return f"{count / unit:,.1f} {name}"
+
+
+def describe(plan: Plan, found: dict[str, Any]) -> str:
+    run, c = plan.run, plan.run.args
+    counts = f"{found['parameters']:,} total, {found['active_parameters']:,} active for each token"
+    if c.mtp_num_layers:
+        depth = sum(weights.count(run.inventory[part]) for part in ("mtp", run.layers[-1], "norm"))
+        counts += f"; multi-token prediction has {c.mtp_num_layers * depth:,} of the total"
+    sent = ", ".join(f"{axis} {size(count)}" for axis, count in found["bytes_per_step"].items())
+    tokens = c.global_batch_size * c.seq_length
+    head = [("model", _model(c, run.vocab_size)), ("parameters", counts), ("layout", _layout(c))]
+    head.append(("batch", _batch(c).rpartition(", ")[0]))
+    tail = [
+        ("sent", f"{sent} in a step, by the busiest rank of each" if sent else "nothing"),
+        ("bubble", f"{plan.bubble:.1%} of a step" if run.pp > 1 else "none, as there is no pipeline"),
+        ("time", f"an estimate: {plan.seconds:.3g} s a step, {tokens / plan.seconds:,.0f} tokens/s"),
+        *(("note", note) for note in found["notes"]),
+        ("verdict", _verdict(plan, found)),
+    ]
+    return "\n".join([*(_row(*row) for row in head), *_table(found["stages"]), *(_row(*row) for row in tail)])
+
+
+def _table(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+    columns = {
+        "weights": "weight_bytes",
+        "gradients": "gradient_bytes",
+        "optimizer": "optimizer_bytes",
+        "activations": "activation_bytes",
+        "peak": "peak_memory_bytes",
+        "worst-case routing": "worst_case_peak_memory_bytes",
+    }
+    rows = [["stage", "layers", *columns]]
+    rows += [
+        [str(n), str(s["layers"]), *(size(s[key]) for key in columns.values())] for n, s in enumerate(stages)
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield f"{'memory:' * (row is rows[0]):<12}" + "  ".join(map(str.rjust, row, widths))
+
+
+def _verdict(plan: Plan, found: dict[str, Any]) -> str:
+    device, best = plan.run.device, found["recommended_micro_batch_size"]
+    rank, stage = max(enumerate(found["stages"]), key=lambda pair: pair[1]["peak_memory_bytes"])
+    text = f"{'fits' if plan.fits else 'does not fit'} on {device.name}: {size(plan.peak)}"
+    text += f" on stage {rank}" * (plan.run.pp > 1)
+    text += f", of {size(device.usable_memory)} usable ({USABLE:.0%} of {size(device.memory)})."
+    if not plan.fits:
+        shares = {
+            "weights": "weight",
+            "gradients": "gradient",
+            "optimizer state": "optimizer",
+            "activations": "activation",
+        }
+        largest = max(shares, key=lambda name: stage[f"{shares[name]}_bytes"])
+        text += f" The largest share is {largest}, {size(stage[f'{shares[largest]}_bytes'])}."
+    elif not found["fits_worst_case"]:
+        text += " It can run out if the routers favour one rank; --moe-expert-capacity-factor bounds that."
+    if best is None:
+        return f"{text} No micro-batch size fits."
+    return f"{text} The largest that fits and divides the global batch is --micro-batch-size {best}."
+
+
+def describe_alternatives(title: str, given: Run, found: Sequence[dict[str, Any]]) -> str:
+    lines = [title]
+    for other in found:
+        words = shlex.join(other["flags"])
+        words += f"  (and remove {' '.join(other['remove_flags'])})" * bool(other["remove_flags"])
+        words = f"{other['world_size']} ranks with " * (other["world_size"] != given.args.world_size) + words
+        lines.append(
+            f"  {size(other['peak_memory_bytes']):>9}  ~{other['estimated_step_seconds']:<6.3g} s  {words}"
+        )
+    return "\n".join(lines)
+
+
+def describe_changes(given: Run, found: Sequence[dict[str, Any]]) -> str:
+    if not found:
+        return "No other layout, recomputation or micro-batch size fits: use a smaller model, or more memory."
+    return describe_alternatives(
+        "Changes that would fit, each with its peak and estimated step:", given, found
+    )

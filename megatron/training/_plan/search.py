@@ -1,0 +1,207 @@
+"""Other settings for the same model and global batch: those that fit, fastest first."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from math import isqrt
+from typing import Any
+
+from megatron.core._batch_schedule import BatchSchedule
+from megatron.core._errors import ConfigError
+from megatron.core._layout import _misfits
+from megatron.core._options import options
+from megatron.core.transformer._config_rules import RULES
+from megatron.training import _schedules
+from megatron.training._flags import validation
+from megatron.training._flags.model import ModelFlags
+from megatron.training._plan.plan import Plan
+from megatron.training._plan.run import Run
+
+Change = dict[str, Any]
+"""New values of flags, by field name."""
+
+_MOST_STAGES, _MOST_DOUBLINGS = 32, 10
+_SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
+_FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+_NO_RECOMPUTATION = dict.fromkeys([*_FULL, "recompute_modules"])
+_UNPLACED = {
+    **dict.fromkeys(["virtual_pipeline_model_parallel_size", "num_layers_per_virtual_pipeline_stage"]),
+    **dict.fromkeys(["num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"]),
+    **dict.fromkeys(["account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"], False),
+    "pipeline_model_parallel_layout": None,
+}
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def attempt(run: Run, change: Mapping[str, Any]) -> Run | None:
+    """The changed run, if the trainer would take it with the same global batch."""
+    c = type(run.args)(**vars(run.args) | change)
+    sizes = {
+        "tp": c.tensor_model_parallel_size,
+        "cp": c.context_parallel_size,
+        "pp": c.pipeline_model_parallel_size,
+        "ep": c.expert_model_parallel_size,
+        "etp": c.expert_tensor_parallel_size,
+    }
+    if any(_misfits(c.world_size, sizes, validation.rank_order(c))):
+        return None
+    dp = c.world_size // (sizes["tp"] * sizes["cp"] * sizes["pp"])
+    if c.global_batch_size % (dp * c.micro_batch_size) or any(
+        any(r(c)) for r in (*RULES, *ModelFlags._rules)
+    ):
+        return None
+    try:
+        BatchSchedule(**_schedules.batch_settings(c, dp))
+        return run.changed(**change)
+    except ConfigError:
+        return None
+
+
+def largest_micro_batch(plan: Plan) -> Plan | None:
+    """Of the sizes that divide the global batch."""
+    run, best = plan.run, None
+    for size in divisors(run.args.global_batch_size // run.dp):
+        if (changed := attempt(run, {"micro_batch_size": size})) and (trial := Plan(changed, plan)).fits:
+            best = trial
+    return best
+
+
+def layouts(run: Run) -> list[Plan]:
+    """One plan for each layout that can fit, with its best micro-batch size and recomputation."""
+    common = _UNPLACED | _NO_RECOMPUTATION | {"micro_batch_size": 1}
+    common |= {"recompute_activations": False, "moe_layer_recompute": False}
+    for splits_context in (run.args.seq_length > _SHORTEST_WORTH_SPLITTING, True):
+        runs = (attempt(run, common | layout) for layout in _candidates(run, splits_context))
+        if plans := [plan for changed in runs if changed and (plan := _tuned(changed))]:
+            break
+    return sorted(plans, key=lambda plan: plan.seconds)
+
+
+def _candidates(run: Run, splits_context: bool) -> Iterator[Change]:
+    """TP stays within a node. Experts are split by width only once there are too few of them."""
+    c, world = run.args, run.args.world_size
+    sizes, experts = divisors(world), c.num_moe_experts or 1
+    tps = [tp for tp in sizes if tp <= min(run.device.node_size, 8)]
+    cps = [
+        cp for cp in sizes if cp == 1 or (splits_context and c.seq_length // cp >= _SHORTEST_CONTEXT_SHARE)
+    ]
+    for tp, cp, pp in itertools.product(
+        tps, cps, [pp for pp in sizes if pp <= min(c.num_layers, _MOST_STAGES)]
+    ):
+        dp, spare = divmod(world, tp * cp * pp)
+        if spare or c.global_batch_size % dp or (cp > 8 and c.seq_length // cp < _SHORTEST_WORTH_SPLITTING):
+            continue
+        splits = [(ep, 1) for ep in divisors(experts)] + [(experts, etp) for etp in tps[1:] if experts > 1]
+        for (ep, etp), placement in itertools.product(splits, _placements(run, pp)):
+            if world % (ep * etp * pp) == 0:
+                yield placement | {
+                    "tensor_model_parallel_size": tp,
+                    "context_parallel_size": cp,
+                    "pipeline_model_parallel_size": pp,
+                    "expert_model_parallel_size": ep,
+                    "expert_tensor_parallel_size": etp if c.num_moe_experts else tp,
+                    "sequence_parallel": tp > 1 and c.seq_length % (tp * cp) == 0,
+                    "use_distributed_optimizer": c.use_distributed_optimizer or world > tp * pp,
+                    **({"moe_token_dispatcher_type": _dispatcher(run)} if ep * etp > 1 else {}),
+                }
+
+
+def _dispatcher(run: Run) -> str:
+    return run.args.moe_token_dispatcher_type.replace("allgather", "alltoall")
+
+
+def _placements(run: Run, pp: int) -> list[Change]:
+    """Without virtual stages and with 2 or 4. Layers that do not divide evenly go to the middle first."""
+    layers, depths, placements = run.args.num_layers, run.args.mtp_num_layers or 0, []
+    for chunks in (1, 4 if layers >= 4 * pp else 2) if 1 < pp <= layers // 2 else (1,):
+        placement: Change = {"virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None}
+        stages = pp * chunks
+        if layers % stages:
+            each, more = divmod(layers + depths + 1, stages)  # The loss counts as a layer.
+            counts = [each + (0 < stage <= more) for stage in range(stages - 1)]
+            last = layers - sum(counts)
+            runs = [(count, len(list(same))) for count, same in itertools.groupby(counts)]
+            middle = "".join(f"(t*{count}|)*{times}" for count, times in runs)
+            placement["pipeline_model_parallel_layout"] = (
+                f"E{middle}{f't*{last}' * (last > 0)}{'m' * depths}L"
+            )
+        placements.append(placement)
+    return placements
+
+
+def _recomputations(run: Run) -> list[Change]:
+    """Each keeps less than the one before."""
+    return [{"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp", "moe"]}, _FULL]
+
+
+def _tuned(run: Run) -> Plan | None:
+    """The least recomputation that fits, then the micro-batch size that is fastest."""
+    if _surely_too_large(run) or (best := Plan(run)).lasting > run.device.usable_memory:
+        return None
+    trials = (Plan(changed, best) for change in _recomputations(run) if (changed := attempt(run, change)))
+    if not (fitting := next((plan for plan in itertools.chain([best], trials) if plan.fits), None)):
+        return None
+    for size in divisors(run.microbatches)[1:]:
+        changed = attempt(fitting.run, {"micro_batch_size": size})
+        if not changed or not (trial := Plan(changed, best)).fits or trial.seconds > 0.99 * fitting.seconds:
+            break
+        fitting = trial
+    return fitting
+
+
+def _surely_too_large(run: Run) -> bool:
+    layers = sum(run.layers.count(kind) * sum(w.size for w in run.local(kind)) for kind in ("dense", "moe"))
+    return layers / run.pp * (run.width + run.grad_width) > run.device.usable_memory
+
+
+def remedies(plan: Plan, budget: float) -> list[Plan]:
+    """Runs that need at most `budget` bytes: by one small change, by all of them, or else by another layout."""
+    run, c = plan.run, plan.run.args
+    singles = [{"micro_batch_size": size} for size in reversed(divisors(c.global_batch_size // run.dp))]
+    ways = [[change for change in singles if change["micro_batch_size"] < c.micro_batch_size]]
+    ways.append([_NO_RECOMPUTATION | change for change in _recomputations(run)])
+    ways.append([{"use_distributed_optimizer": True}])
+    ways.append([{"sequence_parallel": True}] * (run.tp > 1))
+    ways.append([{"moe_token_dispatcher_type": _dispatcher(run)}])
+    found = [trial for way in ways if (trial := _first_within(run, way, budget))]
+    if not found:
+        together = itertools.accumulate((way[-1] for way in (*ways[2:], *ways[:2]) if way), dict.__or__)
+        found = [trial for trial in [_first_within(run, list(together), budget)] if trial]
+    return found or [other for other in layouts(run) if other.peak <= budget][:3]
+
+
+def _first_within(run: Run, changes: list[Change], budget: float) -> Plan | None:
+    trials = (Plan(changed) for change in changes if (changed := attempt(run, change)))
+    return next((trial for trial in trials if trial.peak <= budget), None)
+
+
+def on_more_ranks(run: Run) -> Plan | None:
+    """The best layout of the first doubling of the ranks on which any fits."""
+    for doubling in range(1, _MOST_DOUBLINGS * (not run.device.is_cpu)):
+        larger = run.changed(world_size=run.args.world_size << doubling)
+        if plans := layouts(larger):
+            return plans[0]
+    return None
+
+
+def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
+    """The words to append to the command line of `given`, and the flags to take out of it, to get `wanted`."""
+    old, new, named = vars(given.args), vars(wanted.args), given.args._line.given
+    if any(old[name] != new[name] for name in ("micro_batch_size", "world_size")) or wanted.dp != given.dp:
+        is_implied = "global_batch_size" not in named and not new["step_batch_size_schedule"]
+        always += ("global_batch_size",) * is_implied
+    add: list[str] = []
+    drop: list[str] = []
+    for field, declared in options(*validation.FLAG_GROUPS):
+        name, value = field.name, new[field.name]
+        if name == "virtual_pipeline_model_parallel_size" and new["pipeline_model_parallel_layout"]:
+            value = value if name in named else None
+        if value is None or value is False:
+            drop += declared.flags[:1] * (name in named and bool(old[name]) and name != "sequence_parallel")
+        elif value != old[name] or name in always:
+            words = [] if value is True else value if isinstance(value, list) else [value]
+            add += [declared.flags[0], *map(str, words)]
+    return add, drop

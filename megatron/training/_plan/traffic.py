@@ -1,0 +1,74 @@
+"""What one rank sends in a step, with balanced routing and ring collectives.
+
+Left out are single numbers, such as the gradient's norm, and what is gathered for the log.
+"""
+
+from argparse import Namespace
+from typing import NamedTuple
+
+from megatron.training._plan import devices
+from megatron.training._plan.costs import Work, scaled, sent, total
+from megatron.training._plan.model import Model
+from megatron.training._plan.pieces import exchanged, summed
+from megatron.training._plan.run import Chunk, Run
+
+AXES = {"tp": "TP", "cp": "CP", "pp": "PP", "tp_ep": "EP", "dp_cp": "DP", "expt_dp": "expert DP"}
+"""By the field of `ProcessGroupCollection` that carries nearly all of each."""
+
+
+class Traffic(NamedTuple):
+    bytes: float
+    messages: float
+    """Collectives, or sends."""
+
+
+def per_step(args: Namespace) -> dict[str, Traffic]:
+    """For the mean pipeline stage of the run that this process is part of."""
+    model = Model(Run(args, args.padded_vocab_size, devices.in_use()))
+    stages = [of_stage(model, chunks) for chunks in model.run.stages]
+    return by_axis(model.run, scaled(total(*stages), 1 / len(stages)))
+
+
+def of_stage(model: Model, chunks: tuple[Chunk, ...]) -> Work:
+    return total(
+        scaled(per_microbatch(model, chunks), model.run.microbatches), after_backward(model.run, chunks)
+    )
+
+
+def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
+    """Computation too."""
+    passes = [work for c in map(model.chunk, chunks) for work in (c.forward, c.tail, c.backward)]
+    sends = sum(2 - chunk.is_first - chunk.is_last for chunk in chunks)
+    return total(*passes, sent("pp", sends * model.run.stream, sends))
+
+
+def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
+    """Gradients, new weights, and the counts that move the expert biases."""
+    c, works = run.args, []
+    # gloo is quicker at an all-reduce than at a reduce-scatter, so it does that instead.
+    reductions = 1 if c.use_distributed_optimizer and not run.device.is_cpu else 2
+    for bucket in (bucket for chunk in chunks for bucket in run.buckets(chunk)):
+        each = reductions * run.grad_width + c.use_distributed_optimizer * run.width
+        works.append(exchanged(run, "expt_dp" if bucket.is_expert else "dp_cp", bucket.size * each))
+    partial = [weight for chunk in chunks for weight in run.weights(chunk) if weight.partial_over]
+    for group in ("tp", "expt_tp", "embd"):
+        works.append(
+            summed(run, group, run.grad_width * sum(w.size for w in partial if group in w.partial_over))
+        )
+    if c.moe_router_enable_expert_bias and c.num_moe_experts:
+        routers = sum(run.parts(chunk).count("moe") for chunk in chunks)
+        works.append(scaled(summed(run, "tp_dp_cp", 8 * c.num_moe_experts), routers))
+    return total(*works)
+
+
+def by_axis(run: Run, work: Work) -> dict[str, Traffic]:
+    """The groups that only carry small sums count towards one of their axes. Idle axes are left out."""
+    within = "tp" if run.tp > 1 else "cp"
+    minor = {"tp_cp": within, "embd": "pp", "expt_tp": "tp_ep", "dp": "dp_cp"}
+    minor["tp_dp_cp"] = "dp_cp" if run.groups["dp_cp"] > 1 else within
+    axes = {}
+    for axis in AXES:
+        groups = [group for group in (axis, *(g for g in minor if minor[g] == axis)) if group in work]
+        if groups:
+            axes[axis] = Traffic(sum(work[g] for g in groups), sum(work[f"{g} messages"] for g in groups))
+    return axes
