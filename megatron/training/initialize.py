@@ -15,9 +15,11 @@ import torch.distributed as dist
 
 from megatron.core import _comm, num_microbatches_calculator, parallel_state, tensor_parallel
 from megatron.core._errors import ConfigError, UserError
+from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
 from megatron.training import _checkpoint_source, _schedules, arguments, global_vars
+from megatron.training._diagnostics.config import check_metrics_file
 from megatron.training._flags import validation
 from megatron.training._reporting.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
@@ -61,7 +63,7 @@ def _check_save_folder(c: Any) -> Iterator[str]:
 class _Machine(Config):
     """What the flags need of this machine."""
 
-    _rules = (_check_devices, _check_save_folder, missing_packages)
+    _rules = (_check_devices, _check_save_folder, check_metrics_file, missing_packages, fp8.problems, apex.problems)
 
 
 def _checked(args: Namespace, *more: type[Config]) -> Namespace:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from megatron.core import _comm, _transfers
 from megatron.core._initialization import add_parameter
-from megatron.core._kernels.norm import layer_norm, rms_norm
+from megatron.core._kernels.norm import choose_norms
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -23,8 +23,10 @@ class Norm(ShardedModule):
         self.weight = add_parameter(self, "weight", sharding, 0.0 if self.zero_centered else 1.0, config)
         is_layer_norm = config.normalization == "LayerNorm"
         self.bias = add_parameter(self, "bias", sharding, 0.0, config) if is_layer_norm else None
+        self._norms = choose_norms(config.norm_kernel)
 
     def forward(self, x: Tensor) -> Tensor:
+        layer_norm, rms_norm = self._norms
         gain = self.weight + 1 if self.zero_centered else self.weight
         normed = (
             rms_norm(x, gain, self.eps) if self.bias is None else layer_norm(x, gain, self.bias, self.eps)

@@ -214,7 +214,23 @@ class TransformerConfig(ModelParallelConfig):
         choices=("core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act", "mla_up_proj"),
     )
 
-    fp8: str | None = option(None, "Train with --bf16.", flags=("--fp8-format",), unsupported=True)
+    fp8: str | None = option(
+        None,
+        "Multiply in FP8, with Transformer Engine. hybrid uses e5m2 for gradients.",
+        flags=("--fp8-format",),
+        choices=("e4m3", "hybrid"),
+    )
+    fp8_recipe: str = option(
+        "delayed",
+        "How FP8 values are scaled.",
+        choices=("delayed", "tensorwise", "blockwise", "mxfp8", "custom"),
+    )
+    fp8_margin: int = option(0, "Delayed scaling: powers of two of headroom.")
+    fp8_amax_history_len: int = option(1, "Delayed scaling: passes whose peaks are remembered.", min=1)
+    fp8_amax_compute_algo: str = option(
+        "most_recent", "Delayed scaling: the peak that sets the scale.", choices=("most_recent", "max")
+    )
+    norm_kernel: str = option("auto", "Back end of the norms. auto is torch's.", choices=("auto", "apex"))
     moe_token_dropping: bool = option(False, "Use --moe-expert-capacity-factor.", unsupported=True)
 
     # Megatron's speed settings. They are accepted and have no effect here.

@@ -43,14 +43,8 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
     "to save memory, use --use-distributed-optimizer, recomputation or more model parallelism": _switches("""
         --use-torch-fsdp2 --use-megatron-fsdp --optimizer-cpu-offload --distribute-saved-activations""")
     | {"--empty-unused-memory-level": ("0", "1", "2")},
-    "they only tune FP8": _switches("""
-        --fp8-param-gather --moe-router-padding-for-fp8 --moe-router-padding-for-quantization""")
-    | {
-        "--fp8-recipe": ("delayed", "tensorwise", "blockwise", "mxfp8", "custom"),
-        "--fp8-margin": int,
-        "--fp8-amax-history-len": int,
-        "--fp8-amax-compute-algo": ("most_recent", "max"),
-    },
+    "FP8 casts the weights at each use, and always pads the experts' rows": _switches("""
+        --fp8-param-gather --moe-router-padding-for-fp8 --moe-router-padding-for-quantization"""),
     "one thread reads ahead, and masks are built on the device": {
         "--num-workers": int,
         "--no-create-attention-mask-in-dataloader": bool,
@@ -68,16 +62,11 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
     },
     "diagnostics have their own flags": _switches("""
         --no-barrier-with-level-1-timing --log-batch-size-to-tensorboard --log-learning-rate-to-tensorboard
-        --no-log-learnig-rate-to-tensorboard --no-one-logger --manual-gc --no-manual-gc-eval --profile
-        --use-pytorch-profiler""")
+        --no-log-learnig-rate-to-tensorboard --no-one-logger --use-pytorch-profiler""")
     | {
         "--logging-level": int,
         "--tensorboard-queue-size": int,
         "--rerun-mode": ("disabled", "validate_results", "report_stats"),
-        "--manual-gc-interval": int,
-        "--profile-step-start": int,
-        "--profile-step-end": int,
-        "--profile-ranks": list,
     },
 }  # fmt: skip
 """By the reason why they change nothing."""
