@@ -18,6 +18,7 @@ _JOBS = {
     "plan": ("_tools.plan", "work out whether a run fits, and which layouts would"),
     "verify-layout": ("_tools.verify_layout", "prove that a parallel layout trains the same model"),
     "convert": ("_tools.convert", "convert weights to and from Hugging Face, and from Megatron-LM"),
+    "describe": ("_tools.describe", "print what a checkpoint holds and check its sums"),
     "generate": ("_tools.generate", "sample text from a checkpoint"),
 }
 _USAGE = "usage: megatron JOB [flags]   (megatron JOB --help lists a job's flags)\n\n" + "\n".join(
