@@ -28,7 +28,14 @@ from megatron.core.dist_checkpointing._ranks import (
 )
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
-__all__ = ["load", "load_common_state_dict", "load_tensors_metadata", "save"]
+__all__ = [
+    "get_default_load_sharded_strategy",
+    "get_default_save_sharded_strategy",
+    "load",
+    "load_common_state_dict",
+    "load_tensors_metadata",
+    "save",
+]
 
 
 def save(
@@ -120,6 +127,20 @@ def load_tensors_metadata(
     return {
         k: _TensorMetadata(*v) for k, v in stored.items() if not k.startswith(_format.PLAIN_TENSOR_PREFIX)
     }
+
+
+class _OnlyStrategy:
+    """Stands where Megatron passes a strategy."""
+
+
+def get_default_save_sharded_strategy(backend: str = "torch_dist", version: int = 1) -> _OnlyStrategy:
+    """There is one format, so this has no effect."""
+    return _OnlyStrategy()
+
+
+def get_default_load_sharded_strategy(checkpoint_dir: str | os.PathLike[str] | None = None) -> _OnlyStrategy:
+    """There is one format, so this has no effect."""
+    return _OnlyStrategy()
 
 
 class _Share(NamedTuple):

@@ -1,0 +1,23 @@
+"""Accepted, with no effect: the first copy of a part writes it, and every copy reads it."""
+
+from typing import Any
+
+__all__ = ["FullyParallelLoadStrategyWrapper", "FullyParallelSaveStrategyWrapper"]
+
+
+class FullyParallelSaveStrategyWrapper:
+    def __init__(
+        self, strategy: Any, parallelization_group: Any = None, do_cache_distribution: bool = False
+    ) -> None:
+        self.base_strategy = strategy
+
+
+class FullyParallelLoadStrategyWrapper:
+    def __init__(
+        self,
+        strategy: Any,
+        parallelization_group: Any = None,
+        do_cache_distribution: bool = False,
+        exchange_algo: str = "broadcast",
+    ) -> None:
+        self.base_strategy = strategy
