@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron.core import _phases
 from megatron.core._errors import RunError
 
 Group: TypeAlias = dist.ProcessGroup | None
@@ -22,6 +23,10 @@ _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp
 # Renamed in torch 2.13, where the old names warn.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class CollectiveError(RunError):
+    """Another rank has failed, gone or not come in time."""
 
 
 def world() -> Group:
@@ -60,16 +65,17 @@ class Pending:
     """A collective in flight. Leave its input unchanged and its result unread until `wait`."""
 
     def __init__(
-        self, result: Callable[[], Any], name: str = "", group: Group = None, works: Sequence[Any] = ()
+        self, result: Callable[[], Any], call: _phases.Call | None = None, works: Sequence[Any] = ()
     ) -> None:
-        self._result, self._name, self._group, self._works = result, name, group, list(works)
+        self._result, self._call, self._works = result, call, list(works)
 
     def wait(self) -> Any:
         """The result. The wait is bounded by the group's timeout."""
         works, self._works = self._works, []
-        with _collective(self._name, self._group):
-            for work in works:
-                work.wait()
+        if self._call and works:
+            with _collective(self._call):
+                for work in works:
+                    work.wait()
         return self._result()
 
 
@@ -117,13 +123,13 @@ def start_point_to_point(sends: dict[int, Tensor], receives: dict[int, Tensor], 
     peers = members(group)
     operations = [dist.P2POp(dist.isend, t.contiguous(), peers[peer], group) for peer, t in sends.items()]
     operations += [dist.P2POp(dist.irecv, t, peers[peer], group) for peer, t in receives.items()]
-    with _collective("send or receive", group):
-        return Pending(lambda: receives, "send or receive", group, dist.batch_isend_irecv(operations))
+    with _collective(call := _phases.Call("send or receive", group)):
+        return Pending(lambda: receives, call, dist.batch_isend_irecv(operations))
 
 
 def barrier(group: Group) -> None:
     if size(group) > 1:
-        with _collective("barrier", group):
+        with _collective(_phases.launch("barrier", group)):
             dist.barrier(group)
 
 
@@ -146,7 +152,7 @@ def all_gather_objects(value: Any, group: Group) -> list[Any]:
     """Every rank's `value`. For set-up and reports, not for the step itself."""
     values = [value] * size(group)
     if size(group) > 1:
-        with _collective("all-gather", group):
+        with _collective(_phases.launch("all-gather", group)):
             dist.all_gather_object(values, value, group)
     return values
 
@@ -156,8 +162,8 @@ def _start(
 ) -> Pending:
     if size(group) == 1:
         return Pending(result)
-    with _collective(name, group):
-        return Pending(result, name, group, [collective(*arguments, group=group, async_op=True)])
+    with _collective(call := _phases.launch(name, group)):
+        return Pending(result, call, [collective(*arguments, group=group, async_op=True)])
 
 
 def _require_contiguous(tensor: Tensor) -> None:
@@ -166,13 +172,14 @@ def _require_contiguous(tensor: Tensor) -> None:
 
 
 @contextmanager
-def _collective(name: str, group: Group) -> Iterator[None]:
+def _collective(call: _phases.Call) -> Iterator[None]:
     try:
-        yield
+        with _phases.phase(None, call):
+            yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise RunError(
-            f"{name} among ranks {members(group)} failed. If another rank reported an error, "
+        raise CollectiveError(
+            f"{call.name} among ranks {members(call.group)} failed. If another rank reported an error, "
             f"that is the cause. ({error})"
         ) from error

@@ -26,8 +26,8 @@ class Call(NamedTuple):
     """One collective."""
 
     name: str
-    group: Hashable
-    number: int | None
+    group: Any
+    number: int | None = None
     """Counts the group's collectives, so it is the same on all its ranks. None for a send or receive."""
 
 
@@ -174,12 +174,12 @@ def in_backward(name: str, output: Tensor, input: Tensor) -> None:
         input.grad_fn.register_prehook(lambda _: recorder._leave_if_in(name))
 
 
-def launch(name: str, group: Hashable, by_all_ranks: bool = True) -> Call | None:
-    """Announce a collective. The result goes to `phase`, for the launch and again for the wait."""
+def launch(name: str, group: Hashable) -> Call:
+    """Number a collective. The result goes to `phase`, for the launch and again for the wait."""
     if (recorder := _mine()) is None:
-        return None
-    recorder._launched[group] += by_all_ranks
-    return Call(name, group, recorder._launched[group] - 1 if by_all_ranks else None)
+        return Call(name, group)
+    recorder._launched[group] += 1
+    return Call(name, group, recorder._launched[group] - 1)
 
 
 def _on_collection(stage: str, _: Any) -> None:

@@ -4,7 +4,7 @@ import signal
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,15 @@ import torch
 
 from megatron.core import _comm
 from megatron.core import num_microbatches_calculator as batches
-from megatron.core._errors import RunError
 from megatron.core._microbatch import Metrics
+from megatron.core._phases import phase
 from megatron.core._timing import timed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
+from megatron.training._diagnostics import bad_steps, garbage
 from megatron.training._reporting import totals
-from megatron.training._reporting.log import Log, Step
+from megatron.training._reporting.log import Log
+from megatron.training._reporting.records import Step
 from megatron.training._splits import Split
 from megatron.training.global_vars import get_timers
 from megatron.training.utils import print_rank_0
@@ -38,8 +40,8 @@ class Trainer:
 
     def run(self, stack: ExitStack, train: Split | None, valid: Split | None, test: Split | None) -> None:
         args = self.args
-        log = stack.enter_context(closing(Log(args, self.model)))
         stack.enter_context(checkpointing._background_saves(args))
+        log = Log(args, self.model, stack)
         if args.exit_signal_handler:
             earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
             stack.callback(signal.signal, signal.SIGTERM, earlier)
@@ -54,12 +56,17 @@ class Trainer:
         """Returns why the run stopped early, if it did."""
         args = self.args
         for iteration in range(args.iteration + 1, args.train_iters + 1):
-            step = self.train_step(train)
+            try:
+                step = self.train_step(train)
+            except bad_steps.NotFiniteError as error:
+                log.failed(str(error))
+                raise
             self.flops += log.flops_per_sample * step.batch_size
             reason = self._reason_to_stop()
             validates = valid and args.eval_iters and _is_due(iteration, args.eval_interval)
             ends = reason is not None or iteration == args.train_iters
             saves = args.save and (ends or _is_due(iteration, args.save_interval))
+            garbage.collect(args, before_evaluation=bool(validates))
             log.add(step, self.optimizer, flush=bool(validates or saves or ends))
             with log.paused():
                 if valid and validates:
@@ -67,13 +74,17 @@ class Trainer:
                     args.consumed_valid_samples += args.eval_iters * args.global_batch_size
                 checkpointing._raise_if_a_save_failed()
                 if saves:
-                    checkpointing.save_checkpoint(
-                        iteration, self.model, self.optimizer, self.scheduler, self.flops
-                    )
-                    log.saved(self.flops)
+                    self._save(log)
             if reason is not None and iteration < args.train_iters:
                 return reason
         return None
+
+    @phase("save")
+    def _save(self, log: Log) -> None:
+        checkpointing.save_checkpoint(
+            self.args.iteration, self.model, self.optimizer, self.scheduler, self.flops
+        )
+        log.saved(self.flops)
 
     def train_step(self, data: Split) -> Step:
         args, optimizer = self.args, self.optimizer
@@ -86,11 +97,11 @@ class Trainer:
         reports = self._forward_backward(
             data, batches.get_num_microbatches(), first_sample=args.consumed_train_samples, metrics=metrics
         )
-        try:
-            with timed(get_timers(), "optimizer", 1):
-                applied, grad_norm, num_zeros = optimizer.step()
-        except RunError as error:
-            raise RunError(f"iteration {args.iteration + 1}: {error}") from None
+        losses = totals.of_losses(reports)
+        with timed(get_timers(), "optimizer", 1):
+            applied, grad_norm, num_zeros, finding = bad_steps.guarded_step(
+                args, optimizer, losses.get(("lm loss", 0)), batch_size
+            )
         if applied:
             self.scheduler.step(increment=batch_size)
         args.iteration += 1
@@ -99,12 +110,13 @@ class Trainer:
             iteration=args.iteration,
             consumed_samples=args.consumed_train_samples,
             batch_size=batch_size,
-            totals=totals.of_losses(reports) | totals.of_metrics(metrics),
+            totals=losses | totals.of_metrics(metrics),
             applied=applied,
             learning_rate=self.scheduler.get_lr({}),
             loss_scale=optimizer.get_loss_scale().clone(),
             grad_norm=grad_norm,
             num_zeros=num_zeros,
+            finding=finding,
         )
 
     @torch.no_grad()

@@ -68,16 +68,19 @@ class MegatronOptimizer:
         return loss * self._loss_scale.scale
 
     @torch.no_grad()
-    def step(self, max_grad_norm: float | None = None) -> tuple[bool, float, int | None]:
+    def step(
+        self, max_grad_norm: float | None = None, loss: Tensor | None = None
+    ) -> tuple[bool, float, int | None]:
         """Returns whether the step was taken, the gradient's norm before clipping, and its zeros if logged.
 
         All ranks call it, and all skip a gradient that is not finite or whose norm is above `max_grad_norm`.
+        They do the same if the `loss` that any of them gives is not finite.
         A skipped step leaves weights, moments and expert biases as they were.
         """
         if any(group["lr"] is None for group in self.param_groups):
             raise UserError("The optimizer has no learning rate; set lr in OptimizerConfig.")
         scale = self._loss_scale.scale
-        norm, zeros = self._measure(self.config.log_num_zeros_in_grad)
+        norm, zeros = self._measure(self.config.log_num_zeros_in_grad, loss)
         taken = isfinite(norm) and not (max_grad_norm is not None and norm > max_grad_norm)
         for chunk in self.model_chunks:
             chunk._end_step(taken)
@@ -138,7 +141,7 @@ class MegatronOptimizer:
         for chunk in self.model_chunks:
             chunk.finish_param_sync()
 
-    def _measure(self, count_zeros: bool) -> tuple[float, int | None]:
+    def _measure(self, count_zeros: bool, loss: Tensor | None = None) -> tuple[float, int | None]:
         """The gradient's norm and zeros, in the step's only read from the device."""
         timers = self.config.timers
         if any(bucket.is_reducing for chunk in self.model_chunks for bucket in chunk._buckets):
@@ -147,6 +150,7 @@ class MegatronOptimizer:
             )
         with timed(timers, "optimizer-unscale-and-check-inf", 1):
             squares = self._sum_of_squares([shard.grad for shard in self._shards])
+            squares += 0 if loss is None else (0 * loss).sum()
         with timed(timers, "optimizer-count-zeros", 1):
             grads = [shard.grad for shard in self._shards if count_zeros and not shard.replica]
             zeros = sum((len(grad) - grad.count_nonzero() for grad in grads), torch.zeros_like(squares))
@@ -169,7 +173,8 @@ class MegatronOptimizer:
         for group, shards in zip(self.param_groups, self._members, strict=True):
             update(self.config, group, shards, self._steps, divisor)
 
-    def _non_finite_error(self) -> RunError:
+    def _non_finite_places(self) -> str:
+        """Parameters and their ranks. All ranks call it."""
         finite = squared_norms([shard.grad for shard in self._shards], self._device).isfinite().tolist()
         rank = _comm.rank(_comm.world())
         found = [(shard.placed.key, rank) for shard, ok in zip(self._shards, finite, strict=True) if not ok]
@@ -178,7 +183,10 @@ class MegatronOptimizer:
         ranks: dict[str, list[str]] = {}
         for key, rank in found:
             ranks.setdefault(key, []).append(f"rank {rank}")
-        places = _some([f"{key} ({_some(holders)})" for key, holders in ranks.items()])
+        return _some([f"{key} ({_some(holders)})" for key, holders in ranks.items()])
+
+    def _non_finite_error(self) -> RunError:
+        places = self._non_finite_places() or "the loss"
         return RunError(
             f"Optimizer step {self._steps + 1} was not taken: the gradient is not finite in {places}. "
             "To skip such steps and go on, pass --no-check-for-nan-in-loss-and-grad."

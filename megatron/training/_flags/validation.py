@@ -19,6 +19,7 @@ from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training import _command_line, _schedules
+from megatron.training._diagnostics.config import DiagnosticsConfig
 from megatron.training._flags import others, spellings
 from megatron.training._flags.checkpoint import CheckpointFlags
 from megatron.training._flags.data import DataFlags
@@ -82,6 +83,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     TokenizerConfig,
     CheckpointFlags,
     LoggingConfig,
+    DiagnosticsConfig,
     spellings.Spellings,
 )
 """A field that several groups declare takes its default and help from the first."""
@@ -129,6 +131,7 @@ def validate(
     args.grad_reduce_in_fp32 |= args.bf16 and not args.grad_reduce_in_bf16 and args.main_grads_dtype == "fp32"
     args.check_for_nan_in_loss_and_grad &= not args.fp16 or bool(args.loss_scale)
     args.iteration = args.consumed_train_samples = args.consumed_valid_samples = 0
+    args.recent_grad_norms = []
     for field, declared in options(*FLAG_GROUPS):  # Megatron's scripts read `args.num_experts` and the like.
         if field.default is not True:
             setattr(args, declared.flags[0][2:].replace("-", "_"), getattr(args, field.name))

@@ -36,10 +36,14 @@ class Interval:
     skipped_iterations: int = 0
     nan_iterations: int = 0
     throughput: Throughput | None = None
+    mfu: float | None = None
+    """In percent."""
+    health: Mapping[str, float] = field(default_factory=dict)
+    """Of the routers."""
 
 
 def log_line(interval: Interval) -> str:
-    """Megatron's fields in Megatron's order. Tokens per second and time left come after them all."""
+    """Megatron's fields in Megatron's order. Ours come after them all."""
     speed = interval.throughput
     fields = [
         ("consumed samples", interval.consumed_samples, "12d"),
@@ -57,6 +61,8 @@ def log_line(interval: Interval) -> str:
         ("number of nan iterations", interval.nan_iterations, "3d"),
         ("tokens per second", speed and speed.tokens_per_second, ".1f"),
         ("time left", speed and _duration(speed.seconds_left), ""),
+        ("MFU (%)", interval.mfu, ".3g"),
+        *((name, value, ".4g") for name, value in interval.health.items()),
     ]
     head = f" [{interval.time:%Y-%m-%d %H:%M:%S.%f}]"
     head += f" iteration {interval.iteration:8d}/{interval.train_iters:8d} |"

@@ -5,27 +5,34 @@ import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
+from megatron.core._phases import phase
+from megatron.core.timers import _table
 from megatron.core.utils import get_model_config
 from megatron.training import _command_line
+from megatron.training._diagnostics import links, routers, timings
+from megatron.training._diagnostics.monitor import Diagnosis, Monitor
 from megatron.training._flags import validation
-from megatron.training._reporting import lines, totals
+from megatron.training._reporting import lines, metrics_file, records, summary, totals
 from megatron.training._reporting.config import LoggingConfig
 from megatron.training._reporting.flops import flops_per_token
+from megatron.training._reporting.metrics_file import MetricsFile
+from megatron.training._reporting.records import Step
 from megatron.training._reporting.writers import ScalarWriters
 from megatron.training.global_vars import get_timers
-from megatron.training.utils import is_last_rank, print_rank_last
+from megatron.training.utils import is_last_rank, print_rank_0, print_rank_last
 
 _MAX_UNREAD_STEPS = 100
+_NOT_MEGATRONS = ("sinkhorn_rounds", "sinkhorn_residual")
+"""Metrics that go after all of Megatron's fields."""
 _STEP_TIMERS = """
     forward-backward forward-compute backward-compute batch-generator forward-recv forward-send backward-recv
     backward-send forward-send-forward-recv forward-send-backward-recv backward-send-forward-recv
@@ -36,42 +43,51 @@ _STEP_TIMERS = """
 """.split()  # noqa: SIM905
 
 
-@dataclass(kw_only=True)
-class Step:
-    iteration: int
-    consumed_samples: int
-    batch_size: int
-    totals: totals.Totals
-    applied: bool
-    learning_rate: float
-    """For the next step, as in Megatron's log."""
-    loss_scale: Tensor
-    grad_norm: float | None
-    num_zeros: int | None
-    params_norm: float | None = None
-    seconds: float = 0.0
-    values: dict[str, float] = field(default_factory=dict)
-    """The losses and the metrics' means over layers, once `totals` have been read."""
-
-
 class Log:
-    def __init__(self, args: Namespace, model: Sequence[Any]) -> None:
+    def __init__(self, args: Namespace, model: Sequence[Any], stack: ExitStack) -> None:
         self._args, self._first_iteration = args, args.iteration + 1
         config = get_model_config(model[0])
         self.flops_per_sample = args.seq_length * flops_per_token(
             config, args.seq_length, args.padded_vocab_size
         )
         settings = _command_line.build(LoggingConfig, args) if is_last_rank() else LoggingConfig()
-        self._writers = ScalarWriters(settings, validation.values(args))
+        self._writers = stack.enter_context(closing(ScalarWriters(settings, validation.values(args))))
+        self._metrics: MetricsFile | None = None
+        self._opening: dict[str, Any] = {}
+        """For the line of this job's first step."""
+        if not args.skip_train:
+            self._check_links_and_open_metrics(model, stack)
         self._unread: list[Step] = []
         self._interval: list[Step] = []
+        self._seconds: np.ndarray | float = 0
+        """By rank, phase and kind, since the last log line."""
         self._progress(f"Starting job at iteration {args.iteration}")
+        self._monitor = Monitor(args, model, stack)
         self._clock = time.perf_counter()
 
+    def _check_links_and_open_metrics(self, model: Sequence[Any], stack: ExitStack) -> None:
+        args = self._args
+        checked = links.check(args, model, self.flops_per_sample * args.global_batch_size)
+        self._peak_flops, findings = checked.peak_flops, [checked.warning] if checked.warning else []
+        print_rank_0("\n".join([*checked.lines, *findings]))
+        if args.metrics_file or args.save:
+            about = "\n".join([summary.describe(args, model), *checked.lines])
+            self._opening = {
+                "run": {"summary": about, "flags": validation.values(args)},
+                "findings": findings,
+            }
+            if is_last_rank():
+                path = Path(args.metrics_file or Path(args.save, metrics_file.NAME))
+                self._metrics = stack.enter_context(closing(MetricsFile(path, args.iteration)))
+
+    @phase("logging")
     def add(self, step: Step, optimizer: Any, flush: bool) -> None:
         """Values are read from the device only for a log line, on `flush`, or when many steps wait."""
         args, earlier, self._clock = self._args, self._clock, time.perf_counter()
         step.seconds = self._clock - earlier
+        self._monitor.end_step(step.batch_size)
+        if step.finding:
+            print_rank_last(f"warning: {step.finding}")
         prints = step.iteration % args.log_interval == 0 or step.iteration == self._first_iteration
         writes = (
             args.tensorboard_dir or args.wandb_project
@@ -98,15 +114,21 @@ class Log:
         for name, loss in losses.items() if write else ():
             scalars = {f"{name} validation": loss, f"{name} validation ppl": lines.perplexity(loss)}
             self._writers.write(scalars, args.iteration, args.consumed_train_samples)
+        if self._metrics:
+            self._metrics.write(args.iteration, {"validation" if write else "test": dict(losses)})
+
+    def failed(self, finding: str) -> None:
+        """The run ends here, on all ranks alike."""
+        if self._unread:
+            self._read()
+        if self._metrics:
+            self._metrics.write(self._args.iteration, {"findings": [finding]})
 
     def saved(self, flops: float) -> None:
         args = self._args
         get_timers().log(["save-checkpoint"] if args.timing_log_level else [])
         tokens = args.consumed_train_samples * args.seq_length
         self._progress(f"Saved checkpoint\tIteration: {args.iteration}\tFLOPs: {flops:.2e}\tTokens: {tokens}")
-
-    def close(self) -> None:
-        self._writers.close()
 
     def _progress(self, event: str) -> None:
         args = self._args
@@ -117,17 +139,51 @@ class Log:
 
     def _read(self) -> None:
         steps, self._unread = self._unread, []
-        for step, means in zip(steps, totals.averages([step.totals for step in steps]), strict=True):
-            by_name = defaultdict(list)
-            for (name, _), value in means.items():
+        averages = totals.averages([step.totals for step in steps])
+        for step, means, found in zip(steps, averages, self._monitor.read(), strict=True):
+            by_name, layers = defaultdict(list), defaultdict(dict, records.by_layer(found))
+            for (name, layer), value in means.items():
                 by_name[name].append(float(value))
+                if layer:
+                    layers[name][layer - 1] = float(value)
             step.values, step.totals = {name: fmean(values) for name, values in by_name.items()}, {}
-            if step.iteration % self._args.tensorboard_log_interval == 0:
-                layers = {
-                    f"moe/{name}_layer_{layer - 1}": float(x) for (name, layer), x in means.items() if layer
-                }
-                self._writers.write(self._scalars(step) | layers, step.iteration, step.consumed_samples)
+            step.health = routers.worst(found.health)
+            step.health |= {name: step.values.pop(name) for name in _NOT_MEGATRONS if name in step.values}
+            self._seconds = self._seconds + found.seconds
+            for finding in found.findings:
+                print_rank_last(finding)
+            self._record(step, found, layers)
         self._interval += steps
+
+    def _record(self, step: Step, found: Diagnosis, layers: Mapping[str, Mapping[int, float]]) -> None:
+        args = self._args
+        if step.iteration % args.tensorboard_log_interval == 0:
+            each = {f"moe/{name}_layer_{n}": x for name, values in layers.items() for n, x in values.items()}
+            self._writers.write(self._scalars(step) | each, step.iteration, step.consumed_samples)
+        if self._metrics:
+            opening, self._opening, speed = self._opening, {}, self._speed([step])
+            record = records.of_step(step) | {"tokens per second": speed.tokens_per_second}
+            record |= {"MFU (%)": self._mfu(speed), "layers": layers} | opening
+            record["findings"] = [
+                *opening.get("findings", ()),
+                *filter(None, [step.finding]),
+                *found.findings,
+            ]
+            count = step.iteration - self._first_iteration
+            tables = records.tables(found, args.expert_model_parallel_size, count)
+            self._metrics.write(step.iteration, record | tables)
+
+    def _speed(self, steps: Sequence[Step]) -> lines.Throughput:
+        args, seconds = self._args, fmean(step.seconds for step in steps)
+        samples_per_second = fmean(step.batch_size for step in steps) / seconds
+        return lines.Throughput(
+            samples_per_second * self.flops_per_sample / args.world_size / 1e12,
+            samples_per_second * args.seq_length,
+            (args.train_iters - steps[-1].iteration) * seconds,
+        )
+
+    def _mfu(self, speed: lines.Throughput) -> float:
+        return 100 * 1e12 * speed.tflops_per_device / self._peak_flops
 
     def _scalars(self, step: Step) -> dict[str, float]:
         scalars = {
@@ -139,7 +195,9 @@ class Log:
             "num-zeros": step.num_zeros,
             "params-norm": step.params_norm,
         }
-        return step.values | {name: value for name, value in scalars.items() if value is not None}
+        return (
+            step.values | step.health | {name: value for name, value in scalars.items() if value is not None}
+        )
 
     def _print(self) -> None:
         args, steps, self._interval = self._args, self._interval, []
@@ -147,13 +205,7 @@ class Log:
         values = {
             name: fmean(step.values[name] for step in applied) for name in (last.values if applied else ())
         }
-        seconds = fmean(step.seconds for step in steps)
-        samples_per_second = fmean(step.batch_size for step in steps) / seconds
-        speed = lines.Throughput(
-            samples_per_second * self.flops_per_sample / args.world_size / 1e12,
-            samples_per_second * args.seq_length,
-            (args.train_iters - last.iteration) * seconds,
-        )
+        seconds, speed = fmean(step.seconds for step in steps), self._speed(steps)
         interval = lines.Interval(
             time=datetime.now(),
             iteration=last.iteration,
@@ -171,6 +223,8 @@ class Log:
             skipped_iterations=len(steps) - len(applied),
             nan_iterations=sum(not all(map(math.isfinite, step.values.values())) for step in steps),
             throughput=speed if args.log_throughput else None,
+            mfu=self._mfu(speed),
+            health={name: fmean(step.health.get(name, 0) for step in steps) for name in last.health},
         )
         print_rank_last(lines.log_line(interval))
         scalars = {"iteration-time": seconds, "throughput": speed.tflops_per_device} | _device_memory()
@@ -178,10 +232,11 @@ class Log:
 
     def _timer_table(self, steps: int) -> dict[str, float]:
         """Print it, and return each timer's seconds per step on its slowest rank."""
+        by_phase, self._seconds = np.asarray(self._seconds) / steps, 0
         if not self._args.timing_log_level:
             return {}
-        seconds = get_timers()._seconds_by_rank(_STEP_TIMERS, steps, reset=False)
-        get_timers().log(_STEP_TIMERS, normalizer=steps)
+        seconds = get_timers()._seconds_by_rank(_STEP_TIMERS, steps) | timings.as_timers(by_phase)
+        print_rank_last(_table(seconds, self._args.timing_log_option))
         return {f"{name}-time": max(times) for name, times in seconds.items()}
 
 

@@ -1,0 +1,97 @@
+"""`--metrics-file`: one line of JSON for each step."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megatron.core._errors import UserError
+
+NAME = "metrics.jsonl"
+_WHOLE_LINE = re.compile(rb'\{"iteration": (\d+),.*\}\n')
+
+
+class MetricsFile:
+    """Lines after `iteration`, left by a run that went on past its checkpoint, are dropped.
+
+    A file of which nothing would remain belongs to another run, and is kept as `.old`. Training matters more
+    than its metrics, so a failed write is only a warning.
+    """
+
+    def __init__(self, path: Path, iteration: int) -> None:
+        self._path, self._last = path.resolve(), (-1, 0)
+        self._file: BinaryIO | None = None
+        with self._tolerant():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            kept = 0
+            with self._path.open("rb") as file:
+                for line in file:
+                    if not (match := _WHOLE_LINE.fullmatch(line)) or int(match[1]) > iteration:
+                        break
+                    self._last, kept = (int(match[1]), kept), kept + len(line)
+            if not kept and self._path.stat().st_size:
+                self._path.replace(f"{self._path}.old")
+                self._path.touch()
+            self._file = self._path.open("r+b")
+            self._file.truncate(kept)
+
+    def write(self, iteration: int, fields: Mapping[str, Any]) -> None:
+        """Start the line of `iteration`, or add to it if it is the last. Findings accumulate."""
+        if (file := self._file) is None:
+            return
+        with self._tolerant():
+            record: dict[str, Any] = {"iteration": iteration, "findings": []}
+            if self._last[0] == iteration:
+                file.seek(self._last[1])
+                record = json.loads(file.readline())
+            else:
+                self._last = iteration, file.seek(0, 2)
+            record |= {**fields, "findings": [*record.get("findings", ()), *fields.get("findings", ())]}
+            file.seek(self._last[1])
+            file.write(json.dumps(_strict(record), default=str).encode() + b"\n")
+            file.truncate()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with self._tolerant():
+                file.close()
+
+    @contextmanager
+    def _tolerant(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            print(f"warning: cannot write {self._path} ({error}); going on without it.", file=sys.stderr)
+            self._file = None
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity. Our lists hold neither."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read(run: Path) -> Iterator[dict[str, Any]]:
+    """The steps of a metrics file, or of the one in a `--save` folder. The last line may be unfinished."""
+    path = run / NAME if run.is_dir() else run
+    if not path.is_file():
+        raise UserError(f"There is no {path}; give a run's --save folder or its --metrics-file.")
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            if isinstance(record, dict) and isinstance(record.get("iteration"), int):
+                yield record
+            elif line.strip() and line.endswith(b"\n"):
+                raise UserError(
+                    f"Line {number} of {path} is not a step's metrics; give a run's --metrics-file."
+                )
