@@ -1,5 +1,6 @@
 """Small models, and one training step of them in any layout."""
 
+import math
 import re
 
 import torch
@@ -18,6 +19,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.utils import get_batch_on_this_cp_rank
+from support.ranks import launch
 from support.shared import relative_error
 
 TINY = {
@@ -63,7 +65,7 @@ _WORDS = {
 
 
 def enter(layout):
-    """Make the groups of a layout such as "tp2-sp-ep2-alltoall", and return its config fields."""
+    """Make the groups of a layout such as "tp2-sp-dp2-ep2-alltoall", and return its config fields."""
     fields = {}
     for word in layout.split("-"):
         name, size = re.fullmatch(r"([a-z]+)(\d*)", word).groups()
@@ -138,6 +140,16 @@ def load_stage(model, state):
     )
 
 
+def own_part(batch, packed):
+    """Context parallelism cuts each packed sequence on its own."""
+    cuts = packed.cu_seqlens_q[1:].tolist() if packed else []
+    parts = [
+        get_batch_on_this_cp_rank({key: value.tensor_split(cuts, 1)[index] for key, value in batch.items()})
+        for index in range(len(cuts) + 1)
+    ]
+    return {key: torch.cat([part[key] for part in parts], 1) for key in batch}
+
+
 def step(fields, arguments, batches, state=None, lm_weight=1.0, **more):
     """One step over `batches`, dealt to the data-parallel ranks. Give all ranks' results to `combine`."""
     config = make_config(**fields, finalize_model_grads_func=finalize_model_grads)
@@ -150,7 +162,7 @@ def step(fields, arguments, batches, state=None, lm_weight=1.0, **more):
     own, metrics = batches[rank::ranks], []
 
     def forward_step(iterator, model):
-        batch = get_batch_on_this_cp_rank(dict(next(iterator)))
+        batch = own_part(next(iterator), more.get("packed_seq_params"))
         mask = batch["loss_mask"]
 
         def loss(each):
@@ -179,10 +191,33 @@ def step(fields, arguments, batches, state=None, lm_weight=1.0, **more):
     }
 
 
-def steps_in_layout(layout, jobs):
-    """`step` for each of `jobs`, which are its keywords by name."""
-    added = enter(layout)
-    return {name: step(**job | {"fields": job["fields"] | added}) for name, job in jobs.items()}
+def run_layouts(jobs):
+    """`jobs[layout][name]` are the keywords of `step`. Returns combined results, under the same keys."""
+    results = {}
+    for world in sorted({world_size(layout) for layout in jobs}):
+        own = {layout: named for layout, named in jobs.items() if world_size(layout) == world}
+        ranks = launch(world, _steps, own)
+        for layout, named in own.items():
+            results[layout] = {name: combine([rank[layout][name] for rank in ranks]) for name in named}
+    return results
+
+
+def _steps(jobs):
+    results = {}
+    for layout, named in jobs.items():
+        added = enter(layout)
+        results[layout] = {
+            name: step(**job | {"fields": job["fields"] | added}) for name, job in named.items()
+        }
+    return results
+
+
+def size_of(axis, layout):
+    return int(next(iter(re.findall(rf"\b{axis}(\d+)", layout)), 1))
+
+
+def world_size(layout):
+    return math.prod(size_of(axis, layout) for axis in ("tp", "cp", "pp", "dp"))
 
 
 def combine(results):

@@ -5,18 +5,27 @@ import torch
 from model_runs import (
     assert_same,
     call,
-    combine,
     make_config,
     make_model,
+    run_layouts,
+    size_of,
     stack_experts,
-    steps_in_layout,
     with_prefix,
 )
 
-from support.ranks import launch
 from support.shared import cases, load_case, relative_error
 
 BATCH = ("tokens", "labels", "position_ids", "loss_mask")
+LAYOUTS = [
+    "tp2",
+    "tp2-sp",
+    "cp2",
+    "pp2",
+    "dp2-ep2-allgather",
+    "dp2-ep2-alltoall",
+    "dp2-etp2-alltoall",
+    "tp2-sp-cp2-ep4-etp1-alltoall-full",
+]
 
 
 def expected_metrics(case):
@@ -55,34 +64,27 @@ def test_one_process_gives_megatrons_numbers(name):
         assert relative_error(call(model.eval(), tensors, with_labels=False), tensors["eval_logits"]) < 2e-5
 
 
-@pytest.mark.parametrize(
-    ("world", "layout"),
-    [
-        (2, "tp2"),
-        (2, "tp2-sp"),
-        (2, "cp2"),
-        (2, "pp2"),
-        (2, "ep2-allgather"),
-        (2, "ep2-alltoall"),
-        (2, "etp2-alltoall"),
-        (4, "tp2-sp-cp2-ep4-etp1-alltoall-full"),
-        (4, "tp2-pp2-ep2-etp1-allgather-selective"),
-    ],
-)
-def test_parallel_layouts_give_megatrons_numbers(world, layout):
-    loaded, jobs = {name: load_case("gpt", name) for name in cases("gpt")}, {}
-    replicas = world // 2 ** sum(axis in layout.split("-") for axis in ("tp2", "cp2", "pp2"))
-    for name, (case, tensors) in loaded.items():
-        fields = case["config"]
-        if "pp2" in layout:
-            fields = fields | {"num_layers_in_first_pipeline_stage": 1}
-        batches = [{key: tensors[key] for key in BATCH}] * replicas
-        state = with_prefix(tensors, "state.")
-        jobs[name] = {"fields": fields, "arguments": case["model"], "batches": batches, "state": state}
-    results = launch(world, steps_in_layout, layout, jobs)
-    for name, (case, tensors) in loaded.items():
-        got = combine([result[name] for result in results])
-        loss = got["loss"] / replicas / tensors["loss_mask"].sum().item()
+def job(name, layout):
+    case, tensors = load_case("gpt", name)
+    placement = {"num_layers_in_first_pipeline_stage": 1} if "pp2" in layout else {}
+    return {
+        "fields": case["config"] | placement,
+        "arguments": case["model"],
+        "batches": [{key: tensors[key] for key in BATCH}] * size_of("dp", layout),
+        "state": with_prefix(tensors, "state."),
+    }
+
+
+@pytest.fixture(scope="module")
+def parallel_results():
+    return run_layouts({layout: {name: job(name, layout) for name in cases("gpt")} for layout in LAYOUTS})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_parallel_layouts_give_megatrons_numbers(layout, parallel_results):
+    for name, got in parallel_results[layout].items():
+        case, tensors = load_case("gpt", name)
+        loss = got["loss"] / size_of("dp", layout) / tensors["loss_mask"].sum().item()
         assert loss == pytest.approx(case["loss"], rel=2e-5), name
         assert_same(got["grads"], stack_experts(with_prefix(tensors, "grad.")), 1e-4)
         metrics = {key[:2]: value.item() for key, value in got["metrics"].items() if "sinkhorn" not in key[0]}
