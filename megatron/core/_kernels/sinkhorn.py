@@ -9,6 +9,8 @@ from megatron.core._kernels.backends import triton_kernel
 
 _LOWEST = -1e30
 """Stands for minus infinity, with room for any number of rounds to add to it."""
+NEGLIGIBLE = -60.0
+"""A floor for logits relative to their peak. CPUs take ten times longer on numbers near underflow."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,14 @@ def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> t
     by_expert = logits.T.contiguous()
     offset, rounds, residual = logits.new_zeros(len(by_expert), 1), logits.new_zeros(()), logits.new_zeros(())
     moving = torch.ones((), dtype=torch.bool, device=logits.device)
-    for _ in range(max_iters if len(logits) else 0):
-        excess = ((by_expert + offset).log_softmax(0) + log_weight).logsumexp(1, keepdim=True)
+    weight = log_weight.exp()
+    for earlier in range(max_iters if len(logits) else 0):
+        scores = by_expert + offset
+        if earlier:  # The first round left every expert 1/T of its share or more, so a floor loses nothing.
+            shares = scores.sub_(scores.amax(0)).clamp_(min=NEGLIGIBLE).exp_()
+            excess = shares.mul_(weight / shares.sum(0)).sum(1, keepdim=True).log_()
+        else:
+            excess = (scores.log_softmax(0) + log_weight).logsumexp(1, keepdim=True)
         offset = offset - excess * moving
         residual = torch.where(moving, excess.abs().amax(), residual)
         rounds = rounds + moving

@@ -11,7 +11,7 @@ from megatron.core import _comm, _microbatch, _rng
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels._autograd import autocast_input, no_autocast
-from megatron.core._kernels.sinkhorn import balance
+from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._config_rules import as_list
@@ -178,9 +178,10 @@ class TopKRouter(MegatronModule):
             scores = result.scores.narrow(0, _comm.rank(group) * len(scores), len(scores))
             self._report({"sinkhorn_rounds": result.rounds, "sinkhorn_residual": result.residual})
         experts = scores.topk(self.topk).indices
-        return Routing(
-            experts, (logits.sigmoid() if self.topk == 1 else logits.softmax(-1)).gather(1, experts)
-        )
+        if self.topk == 1:
+            return Routing(experts, logits.gather(1, experts).sigmoid())
+        floor = logits.detach().amax(-1, keepdim=True) + NEGLIGIBLE
+        return Routing(experts, logits.clamp(min=floor).softmax(-1).gather(1, experts))
 
     def _drop(self, routing: Routing, logits: Tensor, padding: Tensor, factor: float) -> Routing:
         batch_size = logits.shape[1]
