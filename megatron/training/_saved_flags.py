@@ -30,6 +30,7 @@ BEHAVIOUR = """
     rope_scaling_factor window_size moe_router_topk moe_router_score_function moe_router_pre_softmax
     moe_router_topk_scaling_factor moe_router_num_groups moe_router_group_topk position_embedding_type
     rope_type rotary_scaling_factor original_max_position_embeddings beta_fast beta_slow mscale mscale_all_dim
+    moe_router_group_score_topk
 """.split()  # noqa: SIM905
 """They change what the same weights compute. Only fine-tuning may change them."""
 _COMPANIONS = ("group_query_attention", "max_position_embeddings")
