@@ -1,48 +1,21 @@
 """The fused and the plain cross-entropy against torch's own in float64."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron.core import _comm
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.cross_entropy import cross_entropy, linear_cross_entropy
+from support.loss_cases import TOLERANCE, assert_matches, expected_linear, expected_smoothed, make_inputs
 from support.ranks import launch
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-
-TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-
-
-def make_inputs(valid, rows, dtype=torch.float64, tokens=23):
-    generator = torch.Generator().manual_seed(valid)
-    hidden, weight = (
-        torch.randn(n, 8, generator=generator).to(dtype).requires_grad_() for n in (tokens, rows)
-    )
-    grad = torch.randn(tokens, generator=generator).to(torch.promote_types(dtype, torch.float32))
-    return hidden, weight, torch.randint(valid, (tokens,), generator=generator), grad
-
-
-def expected_linear(hidden, weight, labels, grad, valid):
-    hidden, weight = (t.detach().double().requires_grad_() for t in (hidden, weight))
-    loss = F.cross_entropy(hidden @ weight[:valid].T, labels, reduction="none")
-    return [loss, *torch.autograd.grad(loss, [hidden, weight], grad.double())]
-
-
-def expected_smoothed(logits, labels, grad, smoothing):
-    logits = logits.detach().double().requires_grad_()
-    targets = torch.full_like(logits, smoothing / (logits.shape[1] - 1)).scatter(
-        1, labels[:, None], 1 - smoothing
-    )
-    loss = F.cross_entropy(logits, targets, reduction="none")
-    return [loss, *torch.autograd.grad(loss, logits, grad.double())]
-
-
-def assert_matches(actual, expected, dtype):
-    for got, want in zip(actual, expected, strict=True):
-        assert_close(got.double(), want, rtol=0, atol=TOLERANCE[dtype] * want.abs().max().item())
 
 
 @pytest.fixture(params=["torch", "baseline", "avx2", "avx512"])
@@ -154,3 +127,40 @@ def test_never_reads_a_value_back():
         smoothed = cross_entropy(hidden @ weight.T, labels, label_smoothing=0.1)
         (linear_cross_entropy(hidden, weight, labels, 50) + smoothed).sum().backward()
     assert weight.grad.shape == weight.shape
+
+
+def in_chunks():
+    """Two ranks, as a GPU would do it: chunks of 10, 10 and 3 tokens, of which the first is kept."""
+    sys.modules[linear_cross_entropy.__module__]._chunk_tokens = lambda hidden, weight: 10
+    group = _comm.world()
+    first = 32 * _comm.rank(group)
+    for dtype in (torch.float64, torch.bfloat16):
+        hidden, weight, labels, grad = make_inputs(50, 64, dtype)
+        rows = min(50 - first, 32)
+        loss = linear_cross_entropy(hidden, weight[first : first + 32], labels, rows, first, group)
+        assert loss.grad_fn.saved_tensors[-1].shape == (10, rows)
+        sums = [_comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
+        assert_matches([loss, *sums], expected_linear(hidden, weight, labels, grad, 50), dtype)
+
+
+def test_in_chunks():
+    launch(2, in_chunks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_gpu_never_holds_all_logits(dtype):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **(kwargs or {}))
+            self.size = max(self.size, getattr(result, "nbytes", 0))
+            return result
+
+    hidden, weight = (
+        torch.empty(n, 64, dtype=dtype, device="meta", requires_grad=True) for n in (8192, 150000)
+    )
+    with Largest() as largest:
+        labels = torch.zeros(8192, dtype=torch.long, device="meta")
+        linear_cross_entropy(hidden, weight, labels, 150000).sum().backward()
+    assert 0.99 * 2**30 < largest.size <= 2**30

@@ -1,0 +1,108 @@
+"""Dropout, RoPE, Sinkhorn and the loss in Triton's interpreter, each against its torch form."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+pytest.importorskip("triton")
+
+from megatron.core import _rng
+from megatron.core._kernels._triton import sinkhorn, softmax
+from megatron.core._kernels.cross_entropy import linear_cross_entropy
+from megatron.core._kernels.dropout import Dropout
+from megatron.core._kernels.rope import rotate
+from megatron.core._kernels.sinkhorn import balance
+from support.loss_cases import assert_matches, expected_linear, make_inputs
+
+pytestmark = [
+    pytest.mark.usefixtures("nan_buffers"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # From numpy, about lanes that are masked.
+]
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def with_gradient(function, x):
+    x = x.detach().requires_grad_()
+    y = function(x)
+    return y, torch.autograd.grad(y, x, normal(*y.shape).to(y.dtype))[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "probability", "dtype"),
+    [
+        (_rng.derive_key("a"), 0.1, torch.float32),
+        (-(2**63), 0.5, torch.bfloat16),
+        (2**63 - 1, 0.9, torch.float16),
+        (-1, 0.3, torch.float32),
+    ],
+)
+def test_dropout_has_the_masks_of_the_keyed_hash(key, probability, dtype):
+    samples, positions = torch.tensor([[2**33], [5]]), torch.tensor([7, 0, 90]).view(3, 1, 1)
+    coordinates = samples, positions, torch.arange(515) + 3
+    dropout, x = (
+        Dropout(probability, key, coordinates),
+        (normal(2, 3, 515).abs() + 1).to(dtype).transpose(0, 1),
+    )
+    results = with_gradient(lambda x: dropout(x, "triton"), x)
+    assert torch.equal(results[0] == 0, _rng.bernoulli(probability, key, *coordinates))
+    assert_close(results, with_gradient(dropout, x))
+
+
+@pytest.mark.parametrize(
+    ("heads", "channels", "turned", "interleaved", "dtype"),
+    [
+        (33, 16, 16, False, torch.float32),
+        (1, 23, 12, True, torch.float32),
+        (3, 80, 20, False, torch.bfloat16),
+    ],
+)
+def test_rope(heads, channels, turned, interleaved, dtype):
+    x = normal(2, 2, heads, 2, channels).to(dtype)[..., 1, :]
+    by_pair = 1000 * normal(2, 1, 1, turned // 2)
+    angles = torch.stack([by_pair, by_pair], dim=-1 if interleaved else -2).flatten(-2)
+    results = with_gradient(lambda x: rotate(x, angles, interleaved, 1.5, "triton"), x)
+    expected = with_gradient(lambda x: rotate(x, angles.double(), interleaved, 1.5), x.double())
+    assert_matches(results, expected, dtype)
+
+
+def test_no_tokens():
+    x, nowhere = torch.empty(0, 2, 3, 8), torch.arange(0).view(0, 1, 1)
+    assert rotate(x, torch.empty(0, 1, 1, 8), False, 1.0, "triton").shape == x.shape
+    assert Dropout(0.5, 1, (nowhere, torch.arange(8)))(x[:, 0], "triton").shape == (0, 3, 8)
+    assert balance(torch.empty(0, 4), 1e-3, 5, None, "triton").rounds == 0
+
+
+@pytest.mark.parametrize("shared_out", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "scale", "tol", "limit"),
+    [(70, 100, 1, 0.05, 6), (37, 5, 4, 0, 3), (1, 1, 1, 1e-3, 2), (9, 4, 1e30, 1e-3, 2)],
+)
+def test_sinkhorn(monkeypatch, shared_out, tokens, experts, scale, tol, limit):
+    """With 100 experts a program takes 32 tokens at a time. Those of the second are all padding."""
+    monkeypatch.setattr(sinkhorn, "_ONE_PROGRAM", 0 if shared_out else 1 << 20)
+    monkeypatch.setattr(sinkhorn, "_PROGRAMS", 2)
+    logits = scale * (normal(tokens, experts) + normal(experts))
+    padding = torch.arange(tokens) // 32 == 1
+    got, want = (balance(logits, tol, limit, padding, backend) for backend in ("triton", "auto"))
+    assert got.rounds == want.rounds and (tokens != 70 or 1 < want.rounds < limit)
+    assert_close((got.scores, got.residual), (want.scores, want.residual))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_loss(dtype):
+    hidden, weight, labels, grad = make_inputs(50, 64, dtype, tokens=5)
+    loss = linear_cross_entropy(hidden, weight, labels, 50, backend="triton")
+    results = [loss, *torch.autograd.grad(loss, [hidden, weight], grad)]
+    assert_matches(results, expected_linear(hidden, weight, labels, grad, 50), dtype)
+
+
+def test_softmax_of_long_and_extreme_rows():
+    logits = 5 * normal(4, 20011)
+    logits[1, -1], logits[2, :9000], logits[3] = 1e4, -torch.inf, -torch.inf
+    expected = logits.double().softmax(1).nan_to_num(), logits.double().logsumexp(1)
+    peak, total = softmax.softmax_(logits).unbind(1)
+    assert peak.isfinite().all()
+    assert_close((logits.double(), (peak + total.log()).double()), expected, rtol=1e-5, atol=1e-12)
