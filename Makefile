@@ -44,7 +44,7 @@ extensions:
 
 .venv/installed: pyproject.toml $(NATIVE)
 	python3 -m venv .venv
-	"$(PYTHON)" -m pip install --quiet $(TORCH) -e .
+	"$(PYTHON)" -m pip install --quiet $(TORCH) -e ".[report]"
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -1,9 +1,10 @@
-"""From text to a trained Mixture-of-Experts model and a sample of its writing. `make demo` runs this.
+"""From text to a Mixture-of-Experts model, a sample of its writing and a report. `make demo` runs this.
 
 Each step is printed as the command that you would type.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import shlex
@@ -96,6 +97,11 @@ def main() -> None:
     saved = draft.rename(args.out / "checkpoints")
     prompt = [] if args.data else ["--prompt", "The return statement"]
     run("Sample from it", tools / "generate.py", "--load", saved, "--top-k", 20, "--ignore-eod", *prompt)
+    report = [tools / "report.py", saved, "--output", args.out / "report.html"]
+    if importlib.util.find_spec("matplotlib"):
+        run("Draw the run", *report)
+    else:
+        print(f"\nFor a report of the run: pip install matplotlib && python {shlex.join(map(str, report))}")
 
 
 if __name__ == "__main__":

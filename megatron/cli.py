@@ -19,6 +19,7 @@ _JOBS = {
     "verify-layout": ("_tools.verify_layout", "prove that a parallel layout trains the same model"),
     "convert": ("_tools.convert", "convert weights to and from Hugging Face, and from Megatron-LM"),
     "describe": ("_tools.describe", "print what a checkpoint holds and check its sums"),
+    "report": ("_tools.report", "draw runs as one HTML page"),
     "generate": ("_tools.generate", "sample text from a checkpoint"),
 }
 _USAGE = "usage: megatron JOB [flags]   (megatron JOB --help lists a job's flags)\n\n" + "\n".join(

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import importlib
 import signal
 import time
 from argparse import Namespace
@@ -40,6 +41,8 @@ class Trainer:
 
     def run(self, stack: ExitStack, train: Split | None, valid: Split | None, test: Split | None) -> None:
         args = self.args
+        if args.save and not args.skip_train:  # It takes seconds, which would make the first save look slow.
+            importlib.import_module("torch.distributed.checkpoint")
         stack.enter_context(checkpointing._background_saves(args))
         log = Log(args, self.model, stack)
         if args.exit_signal_handler:

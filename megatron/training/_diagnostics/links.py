@@ -75,8 +75,9 @@ def check(args: Namespace, model: Sequence[Any], flops_per_step: float) -> Check
         link = links[ranks]
         seconds[axis] = link.seconds(load), link.slowest
         lines.append(
-            f"{'link:':<12}{traffic.AXES[axis]}, {len(ranks)} ranks: bandwidth {size(link.bytes_per_second)}/s, "
-            f"latency {duration(link.latency)}; {size(load.bytes)} a step, about {duration(seconds[axis][0])}"
+            f"{'link:':<12}{traffic.AXES[axis]}, {len(ranks)} ranks: "
+            f"bandwidth {size(link.bytes_per_second)}/s, latency {duration(link.latency)}; "
+            f"{size(load.bytes)} a step, about {duration(seconds[axis][0])}"
         )
     moving = sum(time for time, _ in seconds.values())
     computing = flops_per_step / args.world_size / (peak * _ASSUMED_MFU)

@@ -54,7 +54,7 @@ class MetricsFile:
             record |= {**fields, "findings": [*record.get("findings", ()), *fields.get("findings", ())]}
             file.seek(self._last[1])
             file.write(json.dumps(_strict(record), default=str).encode() + b"\n")
-            file.truncate()
+            file.truncate()  # This flushes too.
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -78,11 +78,16 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read(run: Path) -> Iterator[dict[str, Any]]:
-    """The steps of a metrics file, or of the one in a `--save` folder. The last line may be unfinished."""
+def locate(run: Path) -> Path:
+    """`run` is a metrics file, or a `--save` folder."""
     path = run / NAME if run.is_dir() else run
     if not path.is_file():
         raise UserError(f"There is no {path}; give a run's --save folder or its --metrics-file.")
+    return path
+
+
+def read(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each step with its line number. The last line may be unfinished."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -90,8 +95,10 @@ def read(run: Path) -> Iterator[dict[str, Any]]:
             except ValueError:
                 record = None
             if isinstance(record, dict) and isinstance(record.get("iteration"), int):
-                yield record
+                yield number, record
             elif line.strip() and line.endswith(b"\n"):
-                raise UserError(
-                    f"Line {number} of {path} is not a step's metrics; give a run's --metrics-file."
-                )
+                raise not_metrics(path, number)
+
+
+def not_metrics(path: Path, number: int) -> UserError:
+    return UserError(f"Line {number} of {path} is not a step's metrics; give a run's --metrics-file.")
