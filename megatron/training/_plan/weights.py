@@ -47,6 +47,7 @@ def read_inventory(args: Namespace, vocab_size: int) -> Inventory:
         num_layers_in_last_pipeline_stage=None,
         padded_vocab_size=None,
         fp8=None,
+        norm_kernel="auto",
     )
     config = arguments.core_transformer_config_from_args(small)
     running, ProcessGroupCollection._default = ProcessGroupCollection._default, None
