@@ -28,7 +28,7 @@ LAYOUT = "pipeline_model_parallel_layout"
         ({"sequence_parallel": True}, "--sequence-parallel needs"),
         ({"fp16": True, "bf16": True}, "--fp16 and --bf16"),
         ({"hidden_dropout": 1.0}, "--hidden-dropout 1.0 .* below 1"),
-        ({"fp8": "e4m3"}, "--fp8-format e4m3 is not supported"),
+        ({"fp8": "e5m2"}, "--fp8-format e5m2 is not supported"),
         ({"window_size": (4,)}, "--window-size .* two numbers"),
         ({"window_size": (-2, 0)}, "--window-size -2"),
         ({"mtp_num_layers": -1}, "--mtp-num-layers -1"),
