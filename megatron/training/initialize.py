@@ -18,7 +18,7 @@ from megatron.core._errors import ConfigError, UserError
 from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
-from megatron.training import _checkpoint_source, _schedules, arguments, global_vars
+from megatron.training import _checkpoint_source, _rendezvous, _schedules, arguments, global_vars
 from megatron.training._diagnostics.config import check_metrics_file
 from megatron.training._flags import validation
 from megatron.training._reporting.writers import missing_packages
@@ -80,7 +80,7 @@ def _start(args: Namespace) -> None:
     _prepare_device(args)
     if args.world_size > 1 and not dist.is_initialized():
         backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(minutes=args.distributed_timeout_minutes))
+        _rendezvous.init_process_group(backend, timedelta(minutes=args.distributed_timeout_minutes))
     flags = validation.values(args).items()
     settings = {validation.flag_of(k): v for k, v in flags if not k.endswith(_MAY_DIFFER_BETWEEN_MACHINES)}
     _require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
