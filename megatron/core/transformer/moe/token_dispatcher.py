@@ -5,6 +5,7 @@ back as that rank's weighted sum. Each reads one small tensor back from the devi
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,7 +85,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
         def finish(experts: _Experts) -> Tensor:
             results = experts(transfer.wait(), self._unpack(packed.wait()), sum(assignments))
             returned = Transfer.all_to_all(results, received, sent, group).wait()
-            return returned.new_zeros(tokens.shape).index_add_(0, rows, returned)
+            return _AddRows.apply(returned, rows, len(tokens))
 
         return finish
 
@@ -95,6 +96,19 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
         if everyone.index(sharers[-1]) - everyone.index(sharers[0]) == len(sharers) - 1:
             return by_ep_rank.repeat_interleave(len(sharers), dim=0)
         return by_ep_rank.repeat(len(sharers), 1)
+
+
+class _AddRows(torch.autograd.Function):
+    """`index_add` onto zeros. Torch's own keeps all of `results` for backward, only to read its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, results: Tensor, rows: Tensor, tokens: int) -> Tensor:
+        ctx.save_for_backward(rows)
+        return results.new_zeros(tokens, results.shape[1]).index_add_(0, rows, results)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
 def _counts(owners: Tensor, ranks: int) -> Tensor:
