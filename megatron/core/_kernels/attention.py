@@ -49,10 +49,13 @@ def _fused(
         # With narrower values, torch falls back to a kernel that stores every score.
         return _fused(query, key, F.pad(value, (0, missing)), hidden, scale, p)[..., :-missing]
     visible = None if hidden is None else ~hidden
-    if hidden is None and query.shape[2] != key.shape[2]:
+    queries, keys = query.shape[2], key.shape[2]
+    if hidden is None and queries != keys and not query.is_cuda:
+        visible = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    elif hidden is None and queries != keys:
         from torch.nn.attention.bias import causal_lower_right  # Slow to import.
 
-        visible = causal_lower_right(query.shape[2], key.shape[2])
+        visible = causal_lower_right(queries, keys)
     grouped = query.shape[1] != key.shape[1]
     if grouped and not query.is_cpu and (visible is not None or query.element_size() > 2):
         # Of the fused GPU kernels, only flash takes grouped heads, and it takes no mask and no fp32.
