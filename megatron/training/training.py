@@ -22,6 +22,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.utils import get_model_config
 from megatron.training import _command_line, _schedules, _splits, arguments, checkpointing, initialize
 from megatron.training._loop import Trainer
+from megatron.training._plan import out_of_memory
 from megatron.training._reporting import summary
 from megatron.training.global_vars import get_args, get_timers
 from megatron.training.utils import print_rank_0
@@ -134,6 +135,19 @@ def _run(
 ) -> None:
     owns_process_group = not dist.is_initialized()
     initialize._start(args)
+    with out_of_memory.explained(args):
+        _build_and_train(args, datasets, model_provider, forward_step)
+    if owns_process_group and dist.is_initialized():
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def _build_and_train(
+    args: Namespace,
+    datasets: Callable[..., Any],
+    model_provider: Callable[..., Any],
+    forward_step: Callable[..., Any],
+) -> None:
     with timed(get_timers(), "model-and-optimizer-setup", 0):
         trainer = _build_trainer(args, model_provider, forward_step)
     print_rank_0(summary.describe(args, trainer.model))
@@ -150,6 +164,3 @@ def _run(
         trainer.run(stack, *splits)
     for chunk in trainer.model if trainer.optimizer else ():
         chunk.finish_param_sync()
-    if owns_process_group and dist.is_initialized():
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()

@@ -74,7 +74,7 @@ def _latent(run: Run) -> Cost:
 
 
 def _core(run: Run, heads: int, groups: int, key_size: int, value_size: int) -> tuple[Cost, bool, bool]:
-    """Its cost apart from its inputs and output, and whether it keeps the given queries, and keys and values."""
+    """Its cost without inputs and output; whether it keeps the given queries; and the keys and values."""
     c, batch = run.args, run.args.micro_batch_size
     blocks = _blocks(run)
     scores, seen = batch * sum(q * k for q, k in blocks), batch * sum(k for _, k in blocks)

@@ -53,7 +53,7 @@ def cpu(ranks: int) -> Device:
 def in_use() -> Device:
     """What this process trains on. An unknown GPU gets its own memory and the rates of an A100."""
     if not torch.cuda.is_available():
-        return cpu(int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", 1))))
+        return cpu(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     gpu = torch.cuda.get_device_properties()
     known = next((device for name, device in GPUS.items() if name in gpu.name.lower()), GPUS["a100"])
     return replace(known, name=gpu.name, memory=gpu.total_memory)

@@ -45,7 +45,7 @@ def activations(model: Model, rank: int, lasting: State) -> int:
 def fullest_moments(
     ranks: int, chunks: int, microbatches: int, rank: int
 ) -> set[tuple[int, tuple[int, ...]]]:
-    """Each is the chunk that runs, and how many micro-batches every chunk has between forward and backward."""
+    """Each is the chunk that runs, and how many micro-batches every chunk has under way."""
     counts, moments = [0] * chunks, set()
     for work in Schedule(ranks, chunks, microbatches).table(rank):
         running = work.stage // ranks

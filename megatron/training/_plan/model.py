@@ -3,11 +3,11 @@
 from functools import cache
 from itertools import groupby
 
-from megatron.core._kernels.cross_entropy import _BLOCK_ELEMENTS
+from megatron.core._kernels.cross_entropy import _BLOCK_ELEMENTS, _CHUNK_BYTES
 from megatron.core.transformer._recompute import layer_runs
 from megatron.training._plan import experts, pieces
 from megatron.training._plan.attention import attention, has_mask
-from megatron.training._plan.costs import Cost, chain, kernel, transfer
+from megatron.training._plan.costs import FLOPS, Cost, chain, kernel, scaled, total, transfer
 from megatron.training._plan.run import Chunk, Run
 
 
@@ -81,13 +81,16 @@ def _embedding(run: Run) -> Cost:
 
 
 def _loss(run: Run) -> Cost:
-    """The logits become their own gradient in place."""
-    hidden, rows = run.args.hidden_size, run.real_vocab_rows
-    logits, inputs = run.tokens * rows, run.tokens * hidden
-    widened = 4 * min(logits, 2 * _BLOCK_ELEMENTS) * (run.width < 4 and not run.device.is_cpu)
-    passing = max(widened, inputs * (4 + run.width) + pieces.weight_gradient(run, rows * hidden))
+    """The logits become their own gradient in place. A GPU keeps one chunk, and computes the rest again."""
+    hidden, rows, on_gpu = run.args.hidden_size, run.real_vocab_rows, not run.device.is_cpu
+    chunk = min(run.tokens, max(_CHUNK_BYTES // (run.vocab_rows * run.width), 1)) if on_gpu else run.tokens
+    logits, inputs, again = chunk * rows, run.tokens * hidden, 1 - chunk / run.tokens
+    widened = 4 * min(logits, 2 * _BLOCK_ELEMENTS) * (run.width < 4 and on_gpu)
+    passing = max(widened, chunk * hidden * 4 + pieces.weight_gradient(run, rows * hidden))
+    passing += (inputs + min(chunk, run.tokens - chunk) * rows) * run.width
+    flops, sums = 2 * inputs * rows, pieces.exchanged(run, "tp", run.tp * 3 * run.tokens * 4)
     return chain(
         pieces.enter_tp(run, inputs * run.width),
-        transfer(pieces.exchanged(run, "tp", run.tp * 3 * run.tokens * 4)),
-        kernel((inputs + logits) * run.width, passing, 2 * logits * hidden, logits * run.width, calls=20),
+        transfer(sums, scaled(total(sums, {FLOPS: flops}), again)),
+        kernel((inputs + logits) * run.width, passing, flops, run.tokens * rows * run.width, calls=20),
     )

@@ -1,5 +1,6 @@
 """What the trainer says when a device runs out of memory."""
 
+import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,15 +27,27 @@ def explained(args: Namespace) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and _CPU_ALLOCATOR not in str(error):
             raise
-        cause = str(error)
-    else:
+        traceback.clear_frames(error.__traceback__)  # They hold the tensors of the failed step.
+        raise RunError(f"out of memory. {error}\n{_explain(_plan(args))}") from error
+
+
+def require_room(args: Namespace) -> None:
+    """A CPU's allocator grants more than the machine has, and the process is then killed without a word."""
+    if torch.cuda.is_available() or args.skip_train:
         return
-    # Outside the handler, whose traceback keeps the tensors of the failed step alive.
-    raise RunError(f"out of memory. {cause}\n{_explain(args)}")
+    plan = _plan(args)
+    if (least := min(map(sum, plan.states))) > plan.run.device.memory:
+        raise RunError(
+            f"out of memory. Weights, gradients and optimizer state alone take {report.size(least)} on each "
+            f"rank, which has {report.size(plan.run.device.memory)}.\n{_explain(plan)}"
+        )
 
 
-def _explain(args: Namespace) -> str:
-    plan = Plan(Run(args, get_tokenizer().vocab_size, devices.in_use()))
+def _plan(args: Namespace) -> Plan:
+    return Plan(Run(args, get_tokenizer().vocab_size, devices.in_use()))
+
+
+def _explain(plan: Plan) -> str:
     lines = [
         "The plan for these flags, as tools/plan.py prints it:",
         report.describe(plan, report.facts(plan)),
@@ -42,7 +55,7 @@ def _explain(args: Namespace) -> str:
     budget = plan.run.device.usable_memory
     if plan.fits:
         budget = int(_WORTHWHILE * plan.peak)
-        uneven = "routing that favours this rank (see the worst case above), " * bool(args.num_moe_experts)
+        uneven = "routing that favours this rank (see the worst case above), " * ("moe" in plan.run.layers)
         lines.append(
             f"The plan expected this run to fit. Look for {uneven}other processes on the device, or a limit "
             f"on this one's memory. The changes below aim for {report.size(budget)}."

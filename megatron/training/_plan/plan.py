@@ -25,11 +25,11 @@ class Stage(NamedTuple):
 
 
 class Plan:
-    """`like` is the plan of a run with the same weights on every rank, which spares working them out again."""
+    """`like` is the plan of a run with the same weights on every rank, whose state it borrows."""
 
     def __init__(self, run: Run, like: "Plan | None" = None) -> None:
         self.run, self._model = run, Model(run)
-        self._states: list[memory.State] = like._states if like else self._by_stage()
+        self.states: list[memory.State] = like.states if like else self._by_stage()
         self._syncs: dict[int, Work] = like._syncs if like else {}
 
     def _by_stage(self) -> list[memory.State]:
@@ -37,7 +37,7 @@ class Plan:
         return [states[chunks] for chunks in self.run.stages]
 
     def stage(self, rank: int, model: Model | None = None) -> Stage:
-        return Stage(self._states[rank], memory.activations(model or self._model, rank, self._states[rank]))
+        return Stage(self.states[rank], memory.activations(model or self._model, rank, self.states[rank]))
 
     def stages(self, worst: bool = False) -> list[Stage]:
         model = Model(self.run, worst)
@@ -51,7 +51,7 @@ class Plan:
     @property
     def lasting(self) -> int:
         """What no micro-batch size or recomputation changes."""
-        return max(map(sum, self._states))
+        return max(map(sum, self.states))
 
     @cached_property
     def peak(self) -> int:
@@ -80,7 +80,7 @@ class Plan:
             if rank not in self._syncs:
                 self._syncs[rank] = traffic.after_backward(run, run.stages[rank])
             sync = self._sending(self._syncs[rank]) * (1 - _HIDDEN_BY_OVERLAP * run.args.overlap_grad_reduce)
-            syncs.append(sync + 2 * sum(self._states[rank]) / run.device.memory_rate)
+            syncs.append(sync + 2 * sum(self.states[rank]) / run.device.memory_rate)
         return max(passes) * run.microbatches / (1 - self.bubble) + max(syncs)
 
     def _computing(self, work: Work) -> float:

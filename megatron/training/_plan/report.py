@@ -104,7 +104,7 @@ def _notes(run: Run) -> Iterator[str]:
     if ignored := [flag for flag in c._line.others if flag in _MEMORY_HINTS and flag in others.KINDS]:
         yield f"no effect in this trainer, so no saving is counted: {' '.join(ignored)}"
     if c.num_moe_experts and c.moe_kernel not in ("auto", "cpp", "grouped_mm"):
-        yield f"--moe-kernel {c.moe_kernel} is counted with the buffers of grouped_mm, whether or not it runs here"
+        yield f"--moe-kernel {c.moe_kernel} is counted as grouped_mm, whether or not this machine runs it"
 
 
 def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:

@@ -158,7 +158,7 @@ def _surely_too_large(run: Run) -> bool:
 
 
 def remedies(plan: Plan, budget: float) -> list[Plan]:
-    """Runs that need at most `budget` bytes: by one small change, by all of them, or else by another layout."""
+    """Runs that need at most `budget` bytes: by one small change, by several, or by another layout."""
     run, c = plan.run, plan.run.args
     singles = [{"micro_batch_size": size} for size in reversed(divisors(c.global_batch_size // run.dp))]
     ways = [[change for change in singles if change["micro_batch_size"] < c.micro_batch_size]]
@@ -188,7 +188,7 @@ def on_more_ranks(run: Run) -> Plan | None:
 
 
 def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
-    """The words to append to the command line of `given`, and the flags to take out of it, to get `wanted`."""
+    """The words to append to the command line of `given`, and the flags to remove, to get `wanted`."""
     old, new, named = vars(given.args), vars(wanted.args), given.args._line.given
     if any(old[name] != new[name] for name in ("micro_batch_size", "world_size")) or wanted.dp != given.dp:
         is_implied = "global_batch_size" not in named and not new["step_batch_size_schedule"]

@@ -30,9 +30,6 @@ class PlanFlags(Config):
     device_memory_gib: float | None = option(None, "Memory of each rank, if not the device's usual.", above=0)
     search: bool = option(False, "Also rank the layouts that fit, and print their flags.")
     json: bool = option(False, "Print one JSON object.")
-    fp8: str | None = option(
-        None, "Plan for FP8 products, on any machine.", flags=("--fp8-format",), choices=("e4m3", "hybrid")
-    )
 
 
 def main(argv: Sequence[str]) -> None:
