@@ -43,11 +43,11 @@ class Trainer:
         args = self.args
         if args.save and not args.skip_train:  # It takes seconds, which would make the first save look slow.
             importlib.import_module("torch.distributed.checkpoint")
-        stack.enter_context(checkpointing._background_saves(args))
-        log = Log(args, self.model, stack)
         if args.exit_signal_handler:
             earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
             stack.callback(signal.signal, signal.SIGTERM, earlier)
+        stack.enter_context(checkpointing._background_saves(args))
+        log = Log(args, self.model, stack)
         if train and not args.skip_train and (reason := self._train(train, valid, log)):
             print_rank_0(f"exiting at iteration {args.iteration}: {reason}")
             return
