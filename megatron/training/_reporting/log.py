@@ -128,7 +128,8 @@ class Log:
         args = self._args
         get_timers().log(["save-checkpoint"] if args.timing_log_level else [])
         tokens = args.consumed_train_samples * args.seq_length
-        self._progress(f"Saved checkpoint\tIteration: {args.iteration}\tFLOPs: {flops:.2e}\tTokens: {tokens}")
+        event = "Saving async checkpoint" if args.async_save else "Saved checkpoint"
+        self._progress(f"{event}\tIteration: {args.iteration}\tFLOPs: {flops:.2e}\tTokens: {tokens}")
 
     def _progress(self, event: str) -> None:
         args = self._args
