@@ -10,7 +10,13 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core import _comm
 from megatron.core._kernels._adapters.fp8 import Fp8Linear
-from megatron.core._kernels._autograd import add_product, autocast_input, for_autograd, gradient_buffer
+from megatron.core._kernels._autograd import (
+    add_product,
+    autocast_input,
+    for_autograd,
+    gradient_buffer,
+    no_autocast,
+)
 
 
 def linear(
@@ -55,3 +61,25 @@ class _Linear(torch.autograd.Function):
             add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
         d_bias = rows.sum(0) if needs_bias else None
         return d_x.wait() if d_x else None, for_autograd(ctx.weight, d_weight), d_bias, None, None
+
+
+class WideLinear(torch.autograd.Function):
+    """x @ weight' + bias in the dtype of `weight`. Saves `x` as given, not its wider copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x.to(weight.dtype), weight, bias).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows, (needs_x, needs_weight, needs_bias) = grad.reshape(-1, len(weight)), ctx.needs_input_grad
+        with no_autocast(x):
+            d_weight = rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype) if needs_weight else None
+            return (
+                (grad @ weight).to(x.dtype) if needs_x else None,
+                d_weight,
+                rows.sum(0) if needs_bias else None,
+            )

@@ -90,9 +90,8 @@ def _router(run: Run) -> tuple[Cost, bool]:
     experts, topk, losses = c.num_moe_experts, c.moe_router_topk, loss_coefficients(c)
     width = wide if c.moe_router_dtype else run.width
     inputs = tokens * c.hidden_size
-    copies = inputs * width * (width != run.width or bool(c.moe_input_jitter_eps))
+    copies = 2 * inputs * run.width * bool(c.moe_input_jitter_eps)
     copies += experts * c.hidden_size * width * (width != run.width)
-    copies += inputs * run.width * bool(c.moe_input_jitter_eps)
     scores = tokens * experts * wide
     kept = copies + scores * (1 + bool(losses) * (1 + (c.moe_router_score_function != "softmax")))
     everyone = run.tokens * run.cp
@@ -104,7 +103,7 @@ def _router(run: Run) -> tuple[Cost, bool]:
         transfer(pieces.summed(run, "dp", experts * wide * ("global_load_balancing_loss" in losses))),
         kernel(kept, 2 * inputs * width + 3 * scores + 3 * gathered, 2 * inputs * experts, calls=40),
     )
-    return cost, not copies
+    return cost, not c.moe_input_jitter_eps
 
 
 def _dispatch(run: Run, rows: Load) -> tuple[Cost, Cost]:

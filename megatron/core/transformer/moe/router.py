@@ -11,6 +11,7 @@ from megatron.core import _comm, _microbatch, _rng
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels._autograd import autocast_input, no_autocast
+from megatron.core._kernels.linear import WideLinear
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -99,10 +100,11 @@ class TopKRouter(MegatronModule):
         """The logits, [..., E]."""
         asked = _DTYPES.get(self.config.moe_router_dtype or "")
         dtype = torch.promote_types(asked, input.dtype) if asked else autocast_input(input).dtype
+        weights = self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
         with no_autocast(input):
-            return F.linear(
-                input.to(dtype), self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
-            )
+            if dtype.itemsize > input.itemsize:
+                return WideLinear.apply(input, *weights)
+            return F.linear(input.to(dtype), *weights)
 
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What `forward` returns, from logits [s, b, E]."""
