@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from megatron.core._kernels.activation import squared_relu
+from megatron.core._options import Config
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training import _checkpoint_source, _command_line
 from megatron.training._flags import validation
@@ -19,20 +20,31 @@ _ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
 
 def parse_args(extra_args_provider: _ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Namespace:
     """The process's flags, not yet checked. `extra_args_provider` adds your own to the parser it gets."""
+    args = _read(extra_args_provider, ignore_unknown_args)
+    return _checked(args) if args._line.problems else args
+
+
+def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) -> Namespace:
+    """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
+    return _checked(args, defaults=defaults)
+
+
+def _read(extra_args_provider: _ExtraArgs | None, ignore_unknown_args: bool = False) -> Namespace:
     extra, argv = Namespace(), sys.argv[1:]
     if extra_args_provider is not None:
         parser = ArgumentParser(add_help=False, allow_abbrev=False)
         extra, argv = (extra_args_provider(parser) or parser).parse_known_args(argv)
     args = validation.read(argv, sys.argv[0], ignore_unknown_args)
     vars(args).update(vars(extra))
-    return validation.validate(args) if args._line.problems else args
+    args._line.given |= {name for name, value in vars(extra).items() if value is not None}
+    return args
 
 
-def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) -> Namespace:
-    """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
+def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
+    """Also against the rules of `more`. Flags that are checked already stay as they are."""
     if not hasattr(args, "data_parallel_size"):
         vars(args).update({k: v for k, v in (defaults or {}).items() if k not in args._line.given})
-        validation.validate(_checkpoint_source.adopt_if_asked(args))
+        validation.validate(_checkpoint_source.adopt_if_asked(args), *more)
     return args
 
 

@@ -18,7 +18,7 @@ from megatron.core._errors import ConfigError, UserError
 from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
-from megatron.training import _checkpoint_source, _rendezvous, _schedules, arguments, global_vars
+from megatron.training import _rendezvous, _schedules, arguments, global_vars
 from megatron.training._diagnostics.config import check_metrics_file
 from megatron.training._flags import validation
 from megatron.training._reporting.writers import missing_packages
@@ -36,9 +36,7 @@ def initialize_megatron(
     ignore_unknown_args: bool = False,
 ) -> None:
     """Read the process's flags and start its ranks. `get_args` and its like work afterwards."""
-    args = arguments.parse_args(extra_args_provider, ignore_unknown_args)
-    vars(args).update({k: v for k, v in (args_defaults or {}).items() if k not in args._line.given})
-    _start(_checked(args))
+    _start(_checked(arguments._read(extra_args_provider, ignore_unknown_args), defaults=args_defaults))
 
 
 def _check_devices(c: Any) -> Iterator[str]:
@@ -63,13 +61,18 @@ def _check_save_folder(c: Any) -> Iterator[str]:
 class _Machine(Config):
     """What the flags need of this machine."""
 
-    _rules = (_check_devices, _check_save_folder, check_metrics_file, missing_packages, fp8.problems, apex.problems)
+    _rules = (
+        _check_devices,
+        _check_save_folder,
+        check_metrics_file,
+        missing_packages,
+        fp8.problems,
+        apex.problems,
+    )
 
 
-def _checked(args: Namespace, *more: type[Config]) -> Namespace:
-    if hasattr(args, "data_parallel_size"):
-        return args
-    return validation.validate(_checkpoint_source.adopt_if_asked(args), _Machine, *more)
+def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
+    return arguments._checked(args, _Machine, *more, defaults=defaults)
 
 
 def _start(args: Namespace) -> None:

@@ -71,9 +71,8 @@ def _pretrain(
 ) -> None:
     if process_non_loss_data_func is not None:
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
-    args = args or arguments.parse_args(extra_args_provider)
-    vars(args).update({k: v for k, v in (args_defaults or {}).items() if k not in args._line.given})
-    _run(initialize._checked(args), train_valid_test_dataset_provider, model_provider, forward_step_func)
+    args = initialize._checked(args or arguments._read(extra_args_provider), defaults=args_defaults)
+    _run(args, train_valid_test_dataset_provider, model_provider, forward_step_func)
 
 
 def get_model(
