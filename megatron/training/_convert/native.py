@@ -1,0 +1,110 @@
+"""This library's own checkpoints, read and written a part at a time."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+
+from megatron.core import dist_checkpointing
+from megatron.core._errors import RunError, UserError
+from megatron.core.dist_checkpointing._format import PLAIN_TENSOR_PREFIX
+from megatron.core.dist_checkpointing._ranks import reason
+from megatron.core.dist_checkpointing._tensors import _Writer
+from megatron.training import _checkpoint_store, _saved_flags
+from megatron.training._convert import tokenizer, torch_files
+from megatron.training._convert.model import (
+    EMBEDDING,
+    MODEL_FLAGS,
+    Model,
+    Part,
+    in_shards,
+    require_same_tensors,
+    settings,
+)
+from megatron.training._flags import validation
+
+
+def load(folder: Path) -> Model:
+    state = dist_checkpointing.load_common_state_dict(folder)
+    saved, store = _saved_flags.of(state, folder), torch_files.Store(folder)
+    paths = {flag: folder / path for flag, path in state["tokenizer"].items()}
+    model = Model(
+        settings({name: saved[name] for name in MODEL_FLAGS}),
+        store.shapes.get(EMBEDDING, [1])[0],
+        lambda part: store.read(part.key, () if part.expert is None else (part.expert,)),
+        tokenizer.from_paths(saved["tokenizer_type"], paths, state["vocab_size"]),
+        state.get("hugging_face", {}),
+    )
+    others = ("optimizer.", PLAIN_TENSOR_PREFIX)
+    found = {key: shape for key, shape in store.shapes.items() if not key.startswith(others)}
+    require_same_tensors(folder, {part.key: _whole_shape(part, model) for part in model.shapes}, found)
+    return model
+
+
+def save(model: Model, root: Path, shard_bytes: int) -> Path:
+    """As iteration 0 with no optimizer, from which any run starts afresh."""
+    vocabulary: dict[str, Any] = {"tokenizer_type": model.tokenizer.kind, "vocab_size": None}
+    if model.tokenizer.kind == "NullTokenizer":
+        vocabulary["vocab_size"] = model.tokenizer.size or model.vocab_size
+    state = {
+        "iteration": 0,
+        "consumed_train_samples": 0,
+        "consumed_valid_samples": 0,
+        "num_floating_point_operations_so_far": 0,
+        "args": validation.values(model.args) | vocabulary,
+        "vocab_size": model.tokenizer.size,
+        "tokenizer": model.tokenizer.saved_paths,
+        "hugging_face": model.hugging_face,
+    }
+    causes = []
+
+    def add_weights(folder: Path) -> None:
+        try:
+            model.tokenizer.save(folder)
+            _write(model, folder, shard_bytes)
+        except UserError as error:
+            causes.append(error)
+            raise
+
+    try:
+        return _checkpoint_store.save(root, 0, state, add_weights)
+    except (UserError, RunError) as error:  # The store's own wording is for a run with earlier checkpoints.
+        raise causes[0] if causes else OSError(reason(error.__cause__ or error)) from None
+
+
+def _whole_shape(part: Part, model: Model) -> tuple[int, ...]:
+    return model.shapes[part] if part.expert is None else (model.args.num_moe_experts, *model.shapes[part])
+
+
+class _Planner(dcp.DefaultSavePlanner):
+    def __init__(self, tensors: dict[MetadataIndex, Tensor]) -> None:
+        super().__init__()
+        self.tensors = tensors
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self.tensors.pop(write_item.index)
+
+
+def _write(model: Model, folder: Path, shard_bytes: int) -> None:
+    """Torch's writer holds on to a file's tensors, so each shard is written as if by a rank of its own."""
+    writer, results = _Writer(folder), []
+    entries: dict[str, dcp.TensorStorageMetadata] = {}
+    for number, shard in enumerate(in_shards(((p, model.read(p)) for p in model.shapes), shard_bytes)):
+        items, tensors = [], {}
+        for part in shard:
+            shape, properties = torch.Size(_whole_shape(part, model)), TensorProperties(shard[part].dtype)
+            index = MetadataIndex(part.key, [part.expert or 0] + [0] * (len(shape) - 1))
+            tensors[index] = shard[part] if part.expert is None else shard[part][None]
+            chunk = dcp.ChunkStorageMetadata(torch.Size(index.offset or ()), tensors[index].shape)
+            entries.setdefault(part.key, dcp.TensorStorageMetadata(properties, shape, [])).chunks.append(
+                chunk
+            )
+            data = TensorWriteData(chunk, properties, shape)
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        plan = writer.prepare_global_plan([dcp.SavePlan([])] * number + [dcp.SavePlan(items)])[number]
+        results.append(writer.write_data(plan, _Planner(tensors)).wait())
+    writer.finish(dcp.Metadata(dict(entries)), results)

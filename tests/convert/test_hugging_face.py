@@ -1,0 +1,167 @@
+"""Every family against `transformers`, in both directions."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conversions import (
+    CASES,
+    assert_bitwise,
+    convert,
+    edit_json,
+    logits_in_layouts,
+    our_logits,
+    refusal,
+    safetensors_in,
+    their_logits,
+    tiny,
+    weights_of,
+)
+from safetensors.torch import save_file
+
+from megatron.core import dist_checkpointing
+from megatron.training._convert import families, model
+from support.ranks import launch
+from support.shared import relative_error
+
+TOLERANCE = 2e-5
+
+
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    cases = {}
+    for name in CASES:
+        folder, original = tmp_path_factory.mktemp(name), tiny(name)
+        original.save_pretrained(folder / "hf")
+        convert(folder / "hf", folder / "core", "--model-type GPT --loader hf --saver core")
+        cases[name] = SimpleNamespace(hf=folder / "hf", core=folder / "core", logits=their_logits(original))
+    return cases
+
+
+def saved(folder, case, **changes):
+    tiny(case, **changes).save_pretrained(folder / "hf")
+    return folder / "hf"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_match_and_the_round_trip_is_bitwise(name, imported, tmp_path):
+    case = imported[name]
+    assert relative_error(our_logits(case.core), case.logits) < TOLERANCE
+    convert(case.core, tmp_path / "back", "--loader core --saver hf")
+    assert_bitwise(safetensors_in(tmp_path / "back"), safetensors_in(case.hf))
+    assert torch.equal(their_logits(tmp_path / "back"), case.logits)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_flags_alone_give_the_same_family_and_model(name, imported):
+    """As after fine-tuning, when the original config is no longer at hand."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    case = imported[name]
+    flags = dist_checkpointing.load_common_state_dict(case.core / "iter_0000000")["args"]
+    config = families.fitting_config(model.settings(flags), None) | {"vocab_size": flags["vocab_size"]}
+    assert config["model_type"] == name.partition("-")[0]
+    config = AutoConfig.for_model(**config, bos_token_id=None, eos_token_id=None)
+    assert torch.equal(
+        their_logits(AutoModelForCausalLM.from_pretrained(case.hf, config=config)), case.logits
+    )
+
+
+def test_logits_match_under_tensor_and_expert_parallelism(imported):
+    jobs = [(name, "--tensor-model-parallel-size 2") for name in CASES]
+    jobs += [(name, "--expert-model-parallel-size 2") for name in CASES if "num_experts" in str(CASES[name])]
+    jobs += [(name, "--expert-model-parallel-size 2") for name in CASES if "mixtral" in name]
+    for results in launch(2, logits_in_layouts, [(imported[name].core, layout) for name, layout in jobs]):
+        for (name, layout), logits in zip(jobs, results, strict=True):
+            assert relative_error(logits, imported[name].logits) < TOLERANCE, (name, layout)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe"])
+def test_every_way_of_storing_the_weights_gives_the_same(name, imported, tmp_path):
+    original, expected = tiny(name), weights_of(imported[name].core)
+    original.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    original.save_pretrained(tmp_path / "fused", save_original_format=False)
+    original.config.save_pretrained(tmp_path / "pickle")
+    torch.save(safetensors_in(imported[name].hf), tmp_path / "pickle/pytorch_model.bin")
+    assert len(list(tmp_path.glob("shards/*.safetensors"))) > 3
+    assert any(key.endswith("gate_up_proj") for key in safetensors_in(tmp_path / "fused"))
+    for form in "shards", "fused", "pickle":
+        convert(tmp_path / form, tmp_path / f"{form}-core", "--max-shard-size 0.01")
+        assert_bitwise(weights_of(tmp_path / f"{form}-core"), expected)
+    convert(tmp_path / "shards-core", tmp_path / "back", "--saver hf --max-shard-size 0.02")
+    assert len(list(tmp_path.glob("back/*.safetensors"))) > 3
+    assert torch.equal(their_logits(tmp_path / "back"), imported[name].logits)
+
+
+def test_gpt2_as_published_has_no_prefix_and_mask_buffers(imported, tmp_path):
+    folder = saved(tmp_path, "gpt2")
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in safetensors_in(folder).items()}
+    save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 32, 32)}, folder / "model.safetensors")
+    convert(folder, tmp_path / "core")
+    assert_bitwise(weights_of(tmp_path / "core"), weights_of(imported["gpt2"].core))
+
+
+def test_the_expert_bias_stays_fp32_in_a_16_bit_model(imported, tmp_path):
+    original = safetensors_in(imported["deepseek_v3"].hf)
+    convert(imported["deepseek_v3"].hf, tmp_path / "core", "--bf16 --verify")
+    convert(tmp_path / "core", tmp_path / "back", "--saver hf")
+    rounded = {k: v if k.endswith("e_score_correction_bias") else v.bfloat16() for k, v in original.items()}
+    assert any(tensor.dtype == torch.float32 for tensor in rounded.values())
+    assert_bitwise(safetensors_in(tmp_path / "back"), rounded)
+    assert json.loads((tmp_path / "back/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_deepseek_v3_as_published_has_fp8_blocks_and_a_prediction_layer(tmp_path):
+    folder = saved(tmp_path, "deepseek_v3")
+    tensors, generator = safetensors_in(folder), torch.Generator().manual_seed(2)
+    extra = {k.replace("layers.1.", "layers.2."): v * 2 for k, v in tensors.items() if "layers.1." in k}
+    shapes = {"enorm": (32,), "hnorm": (32,), "shared_head.norm": (32,), "eh_proj": (32, 64)}
+    extra |= {f"model.layers.2.{k}.weight": torch.randn(v, generator=generator) for k, v in shapes.items()}
+    extra["model.layers.2.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    extra["model.layers.2.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    name, scales = "model.layers.0.mlp.up_proj.weight", torch.tensor([[1.0, 2], [4, 8], [0.5, 0.25]])
+    small = tensors[name].to(torch.float8_e4m3fn)
+    save_file(tensors | extra | {name: small, f"{name}_scale_inv": scales}, folder / "model.safetensors")
+    edit_json(
+        folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
+    )
+    convert(folder, tmp_path / "core")
+    ours = weights_of(tmp_path / "core")
+    assert torch.equal(
+        ours["mtp.layers.0.final_layernorm.weight"], extra["model.layers.2.shared_head.norm.weight"]
+    )
+    convert(tmp_path / "core", tmp_path / "back", "--saver hf")
+    restored = (small.float() * torch.kron(scales, torch.ones(16, 16))[:40]).bfloat16()
+    assert_bitwise(safetensors_in(tmp_path / "back"), tensors | extra | {name: restored.float()})
+    assert "quantization_config" not in (tmp_path / "back/config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("llama", {"model_type": "falcon"}, "'falcon'"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ("llama", {"hidden_size": "wide"}, "wrong type"),
+        ("llama", {"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight has no place"),
+        ("llama", {"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
+        ("llama", {"intermediate_size": 48}, "has shape (40, 32), not (48, 32)"),
+        ("llama", {"tie_word_embeddings": True}, "lm_head.weight"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
+        ("mixtral", {"num_local_experts": 2}, "experts.2.w1.weight has no place"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("qwen2_moe", {"use_sliding_window": True, "layer_types": None}, "use_sliding_window"),
+        ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused_by_name(name, change, named, imported, tmp_path):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/model.safetensors").symlink_to(imported[name].hf / "model.safetensors")
+    config = json.loads((imported[name].hf / "config.json").read_text())
+    (tmp_path / "hf/config.json").write_text(json.dumps(config | change))
+    assert named in refusal(tmp_path / "hf", tmp_path / "core")
