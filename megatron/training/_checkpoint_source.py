@@ -18,6 +18,8 @@ class Source(NamedTuple):
     """Verified against its checksums."""
     only_weights: bool
     """A new run starts from it, at iteration 0."""
+    is_restart: bool = False
+    """The same command wrote it."""
 
 
 def adopt_if_asked(args: Namespace) -> Namespace:
@@ -33,12 +35,12 @@ def choose(args: Namespace) -> Source | None:
     """
     if args.save is None or args.skip_train:
         return _named(args)
-    begins_elsewhere = args.finetune or args.ckpt_step is not None or not _is_save(args, args.load)
-    latest = store.find(Path(args.save)) if begins_elsewhere else None
+    begins_anew = args.finetune or args.no_load_optim or args.ckpt_step is not None
+    latest = store.find(Path(args.save)) if begins_anew or not _is_save(args, args.load) else None
     changed = _saved_flags.changed_since(args, latest) if latest else []
     if latest and not changed:
         print_rank_0(f"note: this command wrote {latest}, so it resumes there. To start over, change --save.")
-        return Source(latest, only_weights=False)
+        return Source(latest, only_weights=False, is_restart=True)
     source = _named(args)
     if _endangers_others(args, source, latest):
         flags = ", ".join(changed[:_NAMED]) + ", ..." * (len(changed) > _NAMED)

@@ -109,7 +109,7 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
     state = dist_checkpointing.load_common_state_dict(folder)
     with timed(global_vars._state.get("timers"), "load-checkpoint", 0):
         if not source.only_weights:
-            _resume(args, state, folder, weights, optimizer, opt_param_scheduler)
+            _resume(args, state, source, weights, optimizer, opt_param_scheduler)
             print_rank_0(f"successfully loaded checkpoint from {folder} at iteration {state['iteration']}")
             return state["iteration"], state["num_floating_point_operations_so_far"]
         if args.moe_use_upcycling:
@@ -140,14 +140,15 @@ def _upcycle(args: Namespace, state: dict[str, Any], folder: Path, weights: list
 def _resume(
     args: Namespace,
     state: dict[str, Any],
-    folder: Path,
+    source: _checkpoint_source.Source,
     weights: list[ShardedTensor],
     optimizer: Any,
     scheduler: Any,
 ) -> None:
+    folder = source.folder
     _require_same_model(args, state, folder, weights, new_run=False)
     saved, request = _saved_flags.of(state, folder), dict[str, Any](model=weights)
-    continues = optimizer is not None and not args.no_load_optim
+    continues = optimizer is not None and (source.is_restart or not args.no_load_optim)
     if continues and "optimizer" in state:
         if saved["optimizer"] != args.optimizer:
             raise UserError(
@@ -155,10 +156,8 @@ def _resume(
                 "Add --no-load-optim to go on with a fresh one."
             )
         request = _with_optimizer(weights, optimizer.sharded_state_dict(is_loading=True), folder)
-    elif continues and args.no_save_optim:
-        warn(
-            f"{folder} holds only weights, as --no-save-optim asks, so the optimizer's moments restart at 0."
-        )
+    elif continues and (args.no_save_optim or args.no_load_optim):
+        warn(f"{folder} was saved with --no-save-optim, so the optimizer's moments restart at 0.")
     elif continues:
         raise UserError(f"{folder} holds only weights. Add --no-load-optim to resume, or --finetune.")
     if scheduler is not None and continues and "opt_param_scheduler" in state:

@@ -372,3 +372,19 @@ def test_version_1_as_documented_loads(tmp_path):
 def test_nvidia_checkpoints_are_refused_by_name(name):
     with pytest.raises(UserError, match="NVIDIA"):
         load({}, shared(f"reference/checkpoint/{name}/iter_0000010"))
+
+
+def test_the_calls_of_other_trainers(tmp_path):
+    from megatron.core.dist_checkpointing import serialization
+    from megatron.core.dist_checkpointing.strategies import fully_parallel
+
+    def state(values):
+        return {"w": ShardedTensor.from_rank_offsets("w", values), "o": ShardedObject("o", [1], (1,), (0,))}
+
+    strategy = serialization.get_default_save_sharded_strategy("torch_dist")
+    strategy = fully_parallel.FullyParallelSaveStrategyWrapper(strategy, None)
+    save(state(torch.arange(4)), str(tmp_path), sharded_strategy=strategy, async_sharded_save=False)
+    strategy = serialization.get_default_load_sharded_strategy(str(tmp_path))
+    strategy = fully_parallel.FullyParallelLoadStrategyWrapper(strategy, None)
+    loaded = load(state(torch.zeros(4, dtype=torch.int64)), str(tmp_path), sharded_strategy=strategy)
+    assert loaded["w"].tolist() == [0, 1, 2, 3] and loaded["o"] == [1]

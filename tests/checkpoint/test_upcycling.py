@@ -1,10 +1,10 @@
-"""The oracle is the dense model: its loss on the first batch, and on the validation set."""
+"""The oracle is the dense model's loss on the first batch."""
 
 import pytest
 
-from support.trainer import MOCK, TINY, pretrain_each
+from support.trainer import pretrain_each
 
-BASE = f"{TINY} {MOCK} --hidden-dropout 0 --attention-dropout 0 --init-method-std 0.3 --train-iters 2"
+BASE = "--hidden-dropout 0 --attention-dropout 0 --init-method-std 0.3 --train-iters 2"
 MLPS = {"gelu": "", "swiglu": "--swiglu --disable-bias-linear --position-embedding-type rope"}
 UPCYCLE = "--moe-use-upcycling --num-experts 4"
 ROUTERS = [
@@ -25,19 +25,22 @@ LAYOUTS = [
 
 
 @pytest.fixture(scope="module")
-def dense(tmp_path_factory):
+def dense(tiny, tmp_path_factory):
     """By kind of MLP: the checkpoint, and the losses of fine-tuning it as it is."""
     root, commands = tmp_path_factory.mktemp("dense"), []
     for name, flags in MLPS.items():
-        commands += [(BASE, flags, "--save", root / name), (BASE, flags, "--finetune --load", root / name)]
+        commands += [
+            (tiny, BASE, flags, "--save", root / name),
+            (tiny, BASE, flags, "--finetune --load", root / name),
+        ]
     runs = pretrain_each(commands)
     return {name: (root / name, run.column("lm loss")) for name, run in zip(MLPS, runs[1::2], strict=True)}
 
 
 @pytest.mark.parametrize("mlp", MLPS)
-def test_it_starts_at_the_dense_loss(mlp, dense):
+def test_it_starts_at_the_dense_loss(mlp, tiny, dense):
     folder, losses = dense[mlp]
-    common = BASE, MLPS[mlp], UPCYCLE, "--load", folder
+    common = tiny, BASE, MLPS[mlp], UPCYCLE, "--load", folder
     for flags, run in zip(ROUTERS, pretrain_each([(*common, flags) for flags in ROUTERS]), strict=True):
         assert run.column("iteration") == [1, 2]
         assert run.column("lm loss")[0] == pytest.approx(losses[0], rel=1e-6), flags
@@ -46,9 +49,9 @@ def test_it_starts_at_the_dense_loss(mlp, dense):
         assert run.column("lm loss")[0] == pytest.approx(losses[0], rel=1e-6), flags
 
 
-def test_a_restart_resumes_and_flags_come_from_the_checkpoint(dense, tmp_path):
+def test_a_restart_resumes_and_flags_come_from_the_checkpoint(tiny, dense, tmp_path):
     folder, losses = dense["swiglu"]
-    common = BASE, UPCYCLE, "--use-checkpoint-args --bf16 --train-iters 3"
+    common = tiny, BASE, UPCYCLE, "--use-checkpoint-args --bf16 --train-iters 3"
     by_load = *common, "--load", folder, "--save", tmp_path / "a"
     by_pretrained = (
         *common,
@@ -71,7 +74,7 @@ def test_a_restart_resumes_and_flags_come_from_the_checkpoint(dense, tmp_path):
         assert first.column("lm loss") + second.column("lm loss") == whole.column("lm loss")
 
 
-def test_what_could_not_start_at_the_dense_loss_is_refused_by_name(dense, tmp_path):
+def test_what_could_not_start_at_the_dense_loss_is_refused_by_name(tiny, dense, tmp_path):
     source = "--load", dense["gelu"][0]
     cases = {
         "--moe-router-pre-softmax gives": (*source, "--moe-router-pre-softmax"),
@@ -88,6 +91,6 @@ def test_what_could_not_start_at_the_dense_loss_is_refused_by_name(dense, tmp_pa
         "already has 4 experts": ("--pretrained-checkpoint", tmp_path / "moe"),
     }
     commands = [(*source, "--save", tmp_path / "moe"), *cases.values()]
-    _, *runs = pretrain_each([(BASE, UPCYCLE, *flags) for flags in commands], check=False)
+    _, *runs = pretrain_each([(tiny, BASE, UPCYCLE, *flags) for flags in commands], check=False)
     for message, run in zip(cases, runs, strict=True):
         assert run.status and message in run.output and not run.steps, run.output

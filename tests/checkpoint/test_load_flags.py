@@ -1,0 +1,228 @@
+"""The load flags and bad input, through the trainer."""
+
+import shutil
+
+import pytest
+from runs import curve, folder, iterations, write_corpus
+
+from megatron.core._options import options
+from megatron.core.transformer import MLATransformerConfig
+from megatron.training import _saved_flags
+from megatron.training._flags.model import ModelFlags
+from support.trainer import MOE, pretrain_each, run_here
+
+MODEL = f"{MOE} --hidden-dropout 0 --attention-dropout 0 --eval-iters 1 --train-iters 4"
+AT_THE_END = "iteration 4 on test set"
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    """The flags, folder and log of a run that saved iterations 2 and 4."""
+    root = tmp_path_factory.mktemp("trained")
+    return f"{tiny} {MODEL}", root, pretrain_each([(tiny, MODEL, "--save-interval 2 --save", root)])[0]
+
+
+def run_all(base, **commands):
+    runs = pretrain_each([(base, *flags) for flags in commands.values()], check=False)
+    return dict(zip(commands, runs, strict=True))
+
+
+def assert_refused(run, *messages):
+    assert run.status and not run.steps and all(message in run.output for message in messages), run.output
+
+
+def snapshot(root):
+    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def test_what_each_flag_loads(trained, tmp_path):
+    base, root, whole = trained
+    middle, release = ("--load", root, "--ckpt-step 2"), tmp_path / "imported"
+    shutil.copytree(folder(root, 4), release / "release")
+    (release / "latest_checkpointed_iteration.txt").write_text("release")
+    runs = run_all(
+        base,
+        step=(*middle, "--ckpt-format torch --dist-ckpt-strictness log_all"),
+        no_optim=(*middle, "--no-load-optim"),
+        override=(*middle, "--lr 0.02 --override-opt_param-scheduler"),
+        keep=(*middle, "--lr 0.02 --use-checkpoint-opt_param-scheduler"),
+        neither=(*middle, "--lr 0.02"),
+        evaluate=("--load", root, "--skip-train"),
+        frozen=("--load", root, "--finetune --lr 0"),
+        finetune=("--load", root, "--finetune"),
+        pretrained=("--pretrained-checkpoint", root, "--load", tmp_path / "a", "--save", tmp_path / "a"),
+        pretrained_step=("--pretrained-checkpoint", root, "--ckpt-step 2 --skip-train --load", tmp_path),
+        evaluate_step=(*middle, "--skip-train"),
+        release=("--load", release),
+    )
+    assert_refused(runs.pop("neither"), "is 0.02 now and 0.01 in the checkpoint", "--override-opt_param")
+    assert not any(run.status for run in runs.values()), [run.output for run in runs.values() if run.status]
+    rates, losses = whole.column("learning rate"), whole.column("lm loss")
+    assert curve(runs["step"]) == curve(runs["keep"]) == curve(whole)[2:]
+    assert "one checkpoint format" in runs["step"].output
+    assert runs["override"].column("learning rate") == pytest.approx([2 * rate for rate in rates[2:]])
+    fresh = runs["no_optim"]
+    assert fresh.column("iteration") == [3, 4] and fresh.column("learning rate") == rates[:2]
+    assert fresh.column("lm loss")[0] == losses[2] and fresh.column("lm loss")[1] != losses[3]
+    assert not runs["evaluate"].steps and runs["evaluate"].evaluations == whole.evaluations
+    assert runs["frozen"].evaluations[AT_THE_END] == whole.evaluations[AT_THE_END]
+    tuned = runs["finetune"]
+    assert tuned.column("consumed samples") == [4, 8, 12, 16] and tuned.column("learning rate") == rates
+    assert tuned.column("lm loss")[0] == runs["frozen"].column("lm loss")[0] != losses[0]
+    assert curve(runs["pretrained"]) == curve(runs["release"]) == curve(tuned)
+    early = [list(runs[name].evaluations.values()) for name in ("pretrained_step", "evaluate_step")]
+    assert early[0] == early[1] != list(whole.evaluations.values())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "--position-embedding-type yarn --rotary-scaling-factor 4 --yarn-original-max-position-embeddings 4 "
+        "--window-size 3,0 --qk-layernorm-full-width --group-query-attention --num-query-groups 2 --swiglu",
+        "--multi-latent-attention --position-embedding-type rope --q-lora-rank 8 --kv-lora-rank 8 "
+        "--qk-head-dim 4 --qk-pos-emb-head-dim 4 --v-head-dim 6 --mscale-all-dim 1 --mtp-num-layers 1 "
+        "--normalization RMSNorm --disable-bias-linear --num-experts 4 --moe-layer-freq [0,1]",
+    ],
+    ids=["yarn", "latent"],
+)
+def test_the_checkpoint_gives_the_whole_model(model, tiny, tmp_path):
+    common = "--eval-iters 1 --train-iters 2 --init-method-std 0.3"
+    bare = tiny[tiny.index("--data-path") :], "--micro-batch-size 2 --global-batch-size 4", common
+    first, second = pretrain_each(
+        [
+            (tiny, model, common, "--save", tmp_path),
+            (*bare, "--use-checkpoint-args --skip-train --load", tmp_path),
+        ]
+    )
+    assert second.evaluations == first.evaluations != {}
+
+
+def test_every_model_flag_has_a_class():
+    """A new flag belongs in SHAPE or BEHAVIOUR, unless the same weights evaluate the same without it."""
+    only_training = """
+        tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size sequence_parallel
+        expert_model_parallel_size expert_tensor_parallel_size pipeline_model_parallel_layout
+        virtual_pipeline_model_parallel_size num_layers_in_first_pipeline_stage
+        num_layers_in_last_pipeline_stage account_for_embedding_in_pipeline_split
+        account_for_loss_in_pipeline_split make_vocab_size_divisible_by padded_vocab_size
+        fp16 bf16 fp8 fp32_residual_connection moe_router_dtype deterministic_mode moe_kernel
+        recompute_granularity recompute_method recompute_num_layers recompute_modules
+        moe_token_dispatcher_type init_method_std embedding_init_method_std hidden_dropout attention_dropout
+        calculate_per_token_loss mtp_loss_scaling_factor seq_length moe_input_jitter_eps moe_aux_loss_coeff
+        moe_z_loss_coeff moe_router_load_balancing_type moe_router_bias_update_rate moe_sinkhorn_tol
+        moe_sinkhorn_max_iters moe_router_force_load_balancing moe_expert_capacity_factor
+        moe_token_drop_policy moe_pad_expert_input_to_capacity moe_token_dropping
+        use_rotary_position_embeddings add_position_embedding norm_kernel
+        fp8_margin fp8_recipe fp8_amax_history_len fp8_amax_compute_algo
+    """
+    classes = [*_saved_flags.SHAPE, *_saved_flags.BEHAVIOUR, *_saved_flags._COMPANIONS]
+    flags = {field.name for field, _ in options(ModelFlags, MLATransformerConfig)}
+    assert flags - {*classes, *only_training.split()} == set()
+    assert set(classes) <= flags and len(set(classes)) == len(classes)
+
+
+def test_bad_input_is_named(trained, tmp_path):
+    """C4."""
+    base, root, _ = trained
+    load, typo, own = ("--load", root), tmp_path / "typo", tmp_path / "own"
+    cases = {
+        "(num_layers) is 1 now and 2 in": (*load, "--num-layers 1"),
+        "(num_layers) is 3 now and 2 in": (*load, "--num-layers 3 --finetune"),
+        "(num_moe_experts) is 2 now and 4|(swiglu) is given now": (*load, "--num-experts 2 --swiglu"),
+        "(num_attention_heads) is 2 now and 4": (*load, "--num-attention-heads 2"),
+        "(moe_router_topk) is 3 now and 2|--finetune": (*load, "--moe-router-topk 3"),
+        "is rope now and learned_absolute|no place": (*load, "--position-embedding-type rope --finetune"),
+        "101 tokens now and 100": (*load, "--vocab-size 101"),
+        "--optimizer is sgd now and adam": (*load, "--optimizer sgd"),
+        "no checkpoint of iteration 3|holds 2, 4": (*load, "--ckpt-step 3"),
+        f"--load {typo} holds no checkpoint": ("--load", typo, "--save", own),
+        "typo holds no checkpoint; check": ("--load", typo, "--pretrained-checkpoint", root),
+        f"--pretrained-checkpoint {typo} holds no": ("--pretrained-checkpoint", typo),
+        "--exit-on-missing-checkpoint needs": ("--load", own, "--save", own, "--exit-on-missing-checkpoint"),
+        "--ckpt-step 0 needs a checkpoint": ("--ckpt-step 0",),
+    }
+    for messages, run in run_all(base, **cases).items():
+        assert_refused(run, *messages.split("|"))
+    assert not own.exists()
+
+
+def test_damage_is_named_and_resume_falls_back(trained, tmp_path):
+    """C3."""
+    base, original, whole = trained
+    root = shutil.copytree(original, tmp_path / "run")
+    described = run_here(["describe", str(root), "--tensors", "--all"])
+    expected = ["iteration 4, after 16 samples", "--num-experts 4", "adam (exp_avg, exp_avg_sq)"]
+    expected += ["layers.1.mlp.experts.linear_fc2.weight float32 [4, 32, 32]", "iter_0000002: all match"]
+    assert described.status == 0 and all(text in described.output for text in expected), described.output
+    shard = folder(root, 4) / "__0_0.distcp"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    assert_refused(run_here(["describe", "--load", str(root)]), "__0_0.distcp does not match its checksum")
+    assert run_here(["describe", str(root), "--ckpt-step", "2"]).status == 0
+    assert_refused(run_here(["describe", str(tmp_path)]), "holds no checkpoint")
+    runs = run_all(base, asked=("--load", root, "--ckpt-step 4"), resumed=("--load", root, "--save", root))
+    assert_refused(runs["asked"], "iter_0000004 is damaged")
+    assert f"warning: {folder(root, 4)} is damaged (__0_0.distcp" in runs["resumed"].output
+    assert curve(runs["resumed"]) == curve(whole)[2:]
+    assert run_here(["describe", str(root), "--all"]).status == 0
+
+
+def test_a_change_of_the_data_order_is_reported_before_training(trained, tmp_path):
+    """D5."""
+    base, root, _ = trained
+    write_corpus(tmp_path / "other", seed=1)
+    load = "--load", root, "--ckpt-step 2"
+    cases = {
+        "--train-iters is 5 now and was 4": (*load, "--train-iters 5 --override-opt_param-scheduler"),
+        "--data-path is ['2', ": (*load, "--data-path 2", tmp_path / "other", "1", tmp_path / "other"),
+    }
+    for message, run in run_all(base, **cases).items():
+        before = run.output[: run.output.index("] iteration")]
+        assert f"warning: {message}" in before and "may repeat some samples" in before
+
+
+def test_restarts_of_a_command_that_begins_elsewhere_resume(trained, tmp_path):
+    base, original, whole = trained
+    in_place, rewound = (shutil.copytree(original, tmp_path / name) for name in ("in_place", "rewound"))
+    shutil.rmtree(folder(in_place, 2))
+    starts = {
+        "finetune": ("--finetune --no-load-optim --load", original, "--save", tmp_path / "finetune"),
+        "in_place": ("--finetune --load", in_place, "--save", in_place, "--keep-last-checkpoints 1"),
+        "pretrained": ("--pretrained-checkpoint", original, "--save", tmp_path / "pretrained"),
+        "no_load": ("--save", tmp_path / "no_load"),
+    }
+    commands = [(base, "--train-iters 3 --finetune --load", original)]
+    commands += [(base, "--train-iters 3", *f, x) for f in starts.values() for x in ("--exit-interval 2", "")]
+    commands += [(base, "--ckpt-step 2 --exit-interval 1 --load", rewound, "--save", rewound)] * 2
+    tuned, *runs, third, fourth = pretrain_each(commands)
+    for name, first, second in zip(starts, runs[::2], runs[1::2], strict=True):
+        assert second.column("iteration") == [3] and "resumes there" in second.output, name
+        assert name == "no_load" or curve(first, second) == curve(tuned), name
+    assert curve(third, fourth) == curve(whole)[2:]
+    assert iterations(in_place) == [3, 4] and snapshot(folder(in_place, 4)) == snapshot(folder(original, 4))
+
+
+def test_another_runs_checkpoints_are_never_overwritten(trained, tmp_path):
+    base, original, _ = trained
+    root = shutil.copytree(original, tmp_path / "run")
+    runs = run_all(
+        f"{base} --keep-last-checkpoints 1 --save {root}",
+        fresh=("--seed 5",),
+        in_place=("--finetune --load", root),
+        from_elsewhere=("--load", original),
+        pretrained=("--pretrained-checkpoint", original),
+    )
+    for run in runs.values():
+        assert_refused(run, f"--save {root} holds another run's checkpoints", f"--load {root}")
+    assert "differs in --seed)" in runs["fresh"].output and snapshot(root) == snapshot(original)
+
+
+def test_a_run_that_saves_only_weights_can_restart(trained, tmp_path):
+    base, _, whole = trained
+    own = "--load", tmp_path, "--save", tmp_path, "--exit-interval 2"
+    runs = run_all(base, first=(*own, "--no-save-optim"), without=own, second=(*own, "--no-save-optim"))
+    assert_refused(runs["without"], "holds only weights", "--no-load-optim")
+    assert "starting from random weights" in runs["first"].output
+    assert "moments restart at 0" in runs["second"].output
+    assert runs["second"].column("learning rate") == whole.column("learning rate")[2:]
+    assert runs["second"].column("lm loss")[0] == whole.column("lm loss")[2]
+    assert "optimizer:  not saved" in run_here(["describe", str(tmp_path)]).output
