@@ -112,5 +112,6 @@ def _machine(floats: int) -> tuple[str, int, int]:
 def _workspace(floats: int) -> Tensor:
     """Kept between calls and shared by all layers: fresh pages would cost a tenth of a small layer's time."""
     if len(getattr(_per_thread, "workspace", ())) < floats:
+        _per_thread.workspace = ()  # Free the old one first.
         _per_thread.workspace = torch.empty(floats, dtype=torch.float32, device="cpu")
     return _per_thread.workspace
