@@ -1,6 +1,5 @@
 """When and where a run's steps are reported. Every rank makes the same calls; the last one prints."""
 
-import math
 import time
 from argparse import Namespace
 from collections import defaultdict
@@ -222,7 +221,7 @@ class Log:
             num_zeros=last.num_zeros,
             params_norm=last.params_norm,
             skipped_iterations=len(steps) - len(applied),
-            nan_iterations=sum(not all(map(math.isfinite, step.values.values())) for step in steps),
+            nan_iterations=sum(not step.is_finite for step in steps),
             throughput=speed if args.log_throughput else None,
             mfu=self._mfu(speed),
             health={name: fmean(step.health.get(name, 0) for step in steps) for name in last.health},

@@ -1,6 +1,7 @@
 """What is known about one step, and its line in the metrics file."""
 
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,11 @@ class Step:
     """The losses and the metrics' means over layers, once `totals` have been read."""
     health: dict[str, float] = field(default_factory=dict)
     """Of the routers, by then too."""
+
+    @property
+    def is_finite(self) -> bool:
+        """An overflow under a dynamic loss scale is routine: it has no finding, and does not count."""
+        return all(map(isfinite, [*self.values.values(), (self.finding and self.grad_norm) or 0]))
 
 
 def of_step(step: Step) -> dict[str, Any]:

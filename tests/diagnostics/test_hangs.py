@@ -1,0 +1,141 @@
+"""A rank that is stuck, stopped or gone is named, and the job fails (pitfall H6).
+
+Rank 0 hosts the store, as it does without torchrun. The jobs mostly sleep, so all of them run at once.
+"""
+
+import os
+import signal
+import socket
+import time
+from functools import partial
+
+import pytest
+import torch
+from staging import before, once, step
+
+from megatron.cli import main
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.training._diagnostics.watchdog import State, verdict
+from support.ranks import _CONTEXT
+from support.trainer import Run, words
+
+TIMEOUT = "--hang-timeout-seconds 5"
+EP = "--expert-model-parallel-size 2"
+
+
+def spin():
+    time.sleep(600)
+
+
+def signal_self(number):
+    os.kill(os.getpid(), number)
+
+
+def fail():
+    raise KeyError("a bug of the user's")
+
+
+STOP, KILL = partial(signal_self, signal.SIGSTOP), partial(signal_self, signal.SIGKILL)
+JOBS = {  # Ranks, flags, the rank at fault, and what it does in step 3.
+    "stuck": (2, f"{EP} {TIMEOUT}", 1, spin),
+    "alone": (1, TIMEOUT, 0, spin),
+    "stopped": (2, f"{EP} {TIMEOUT}", 1, STOP),
+    "host stopped": (2, f"{EP} {TIMEOUT}", 0, STOP),
+    "killed": (3, "--global-batch-size 6", 1, KILL),
+    "host killed": (2, EP, 0, KILL),
+    "raised": (2, EP, 1, fail),
+    "no flag": (2, f"{EP} --distributed-timeout-minutes 0.2", 1, partial(time.sleep, 20)),
+    "slow": (2, f"--pipeline-model-parallel-size 2 --global-batch-size 24 {TIMEOUT}", 1, None),
+}
+
+
+def one_rank(rank, ranks, port, log, flags, culprit, fault):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if fault:
+        before(TopKRouter, "forward", once(fault, culprit, 3))
+    elif rank == culprit:  # Slow in each of 12 micro-batches.
+        before(TopKRouter, "forward", lambda *_: time.sleep(0.7 * (step() == 3)))
+    main(["pretrain", *flags])
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def jobs(tiny_moe, tmp_path_factory):
+    """For each job, each rank's output and exit status."""
+    folder, started = tmp_path_factory.mktemp("hangs"), {}
+    try:
+        for name, (ranks, flags, *fault) in JOBS.items():
+            port = free_port()
+            for rank in range(ranks):
+                arguments = rank, ranks, port, folder / f"{name}{rank}", words(tiny_moe, flags), *fault
+                started[name, rank] = _CONTEXT.Process(target=one_rank, args=arguments)
+                started[name, rank].start()
+        deadline = time.monotonic() + 150
+        for (name, rank), process in started.items():
+            if JOBS[name][2:] != (rank, STOP):
+                process.join(max(deadline - time.monotonic(), 0))
+        return {
+            key: Run((folder / "{}{}".format(*key)).read_text(), p.exitcode) for key, p in started.items()
+        }
+    finally:
+        for process in started.values():
+            process.kill()
+
+
+def test_a_rank_stuck_in_its_router_is_named_and_every_rank_is_located(jobs):
+    first, second = jobs["stuck", 0], jobs["stuck", 1]
+    assert (first.status, second.status) == (1, 1)
+    assert "hang: no progress for 5 s. rank 1 is stuck in the router of step 3, at " in first.output
+    assert "(spin)" in first.output and "hang:" not in second.output
+    assert "rank 0: waiting in token dispatch of step 3 (all-gather among 2 ranks)" in first.output
+
+
+def test_a_single_process_is_watched_too(jobs):
+    assert jobs["alone", 0].status == 1 and "rank 0 is stuck in the router" in jobs["alone", 0].output
+
+
+@pytest.mark.parametrize(
+    ("job", "witness", "culprit"),
+    [("stopped", 0, 1), ("host stopped", 1, 0), ("killed", 0, 1), ("host killed", 1, 0)],
+)
+def test_a_stopped_or_killed_rank_is_named(jobs, job, witness, culprit):
+    run = jobs[job, witness]
+    assert run.status == 1 and f"rank {culprit} does not answer" in run.output, run.output
+    assert f"rank {witness}" in run.output and "Traceback" not in run.output
+
+
+def test_the_other_ranks_quote_an_exception(jobs):
+    assert jobs["raised", 0].status == 1
+    assert 'rank 1 has ended (KeyError: "a bug of the user\'s")' in jobs["raised", 0].output
+
+
+def test_without_the_flag_the_timeout_of_the_collective_names_the_rank(jobs):
+    run = jobs["no flag", 0]
+    assert run.status == 1 and "error on rank 0: rank 1 is stuck in the router of step 3" in run.output
+
+
+def test_a_step_longer_than_the_timeout_is_no_hang_while_any_rank_makes_progress(jobs):
+    assert (jobs["slow", 0].status, jobs["slow", 1].status) == (0, 0), jobs["slow", 0].output
+    assert jobs["slow", 1].steps[2]["elapsed time per iteration (ms)"] > 8000
+
+
+def test_a_large_job_is_summed_up_in_a_few_lines():
+    states = [State(where="waiting", waits=True)] * 1024
+    assert verdict(states, set()).startswith("Every rank waits")
+    states[700] = State(where="in data loading")
+    assert verdict(states, set()).splitlines() == [
+        "rank 700 is stuck in data loading.",
+        "  rank 700: in data loading",
+        "  rank 0, rank 1, rank 2, rank 3 and 1019 more: waiting",
+    ]
