@@ -42,10 +42,6 @@ def job(fields, arguments, batches=BATCHES, **more):
     return {"fields": fields, "arguments": arguments, "batches": batches, **more}
 
 
-def orthogonal(tensor):
-    return torch.nn.init.orthogonal_(tensor, 0.5) if tensor.ndim > 1 else tensor.normal_()
-
-
 JOBS = {
     "latent attention, two MTP depths": job(DEEPSEEK, ROPE),
     "packed, per-token loss, direct queries": job(
@@ -57,7 +53,12 @@ JOBS = {
     # Only five of the table's rows are real, so some tensor-parallel ranks hold nothing but padding.
     "learned positions, MTP, padded vocabulary, own init": job(
         BASE
-        | {"mtp_num_layers": 1, "window_size": (3, 0), "init_method": orthogonal, "add_bias_linear": False},
+        | {
+            "mtp_num_layers": 1,
+            "window_size": (3, 0),
+            "init_method": torch.nn.init.xavier_uniform_,
+            "add_bias_linear": False,
+        },
         {"unpadded_vocab_size": 5, "share_embeddings_and_output_weights": True},
         [make_batch(vocabulary=5, seed=seed) for seed in range(2)],
     ),
@@ -77,15 +78,10 @@ JOBS = {
         ROPE | {"share_embeddings_and_output_weights": True},
     ),
 }
-QUICK = [
-    "tp2",
-    "tp2-sp-ep2-etp1-selective",
-    "cp2",
-    "dp2-ep2-alltoall-full",
-    "pp2-vpp2",
-    "tp2-sp-pp2-alltoall-full",
-]
+QUICK = ["tp2", "tp2-sp-ep2-etp1-selective", "cp2-ep2-alltoall", "pp2-vpp2-full"]
 LONG = [
+    "dp2-ep2-alltoall-full",
+    "tp2-sp-pp2-alltoall-full",
     "tp4",
     "tp4-sp-ep2-etp2",
     "cp4-ep4",
