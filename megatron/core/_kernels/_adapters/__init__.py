@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from megatron.core._errors import RunError, UserError, require
+from megatron.core._errors import UserError, require
 from megatron.core._kernels._agreement import Results, disagreement
 
 DEVICE_TYPE = "cuda"
@@ -36,7 +36,7 @@ def sample(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -
 
 def require_close(flag: str, results: Results, expected: Results, precision: torch.dtype) -> None:
     if problem := disagreement(results, expected, precision):
-        raise RunError(
+        raise UserError(
             f"{flag} is wrong on this machine: on a small case, {problem}. Reinstall its library, or remove "
             "the flag."
         )

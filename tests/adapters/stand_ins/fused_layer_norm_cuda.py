@@ -1,0 +1,1 @@
+"""Stands in for the extension behind the norms of apex, which only apex calls."""

@@ -1,0 +1,166 @@
+"""Operands really are rounded to FP8, and delayed scales move on when the real library moves them.
+
+The block recipes take one scale for a whole tensor here.
+"""
+
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+
+from transformer_engine.common.recipe import DelayedScaling, MXFP8BlockScaling
+
+state = SimpleNamespace(recipe=None, is_first=False, depth=0)
+seen = SimpleNamespace(recipes=[], updates=Counter(), products=Counter())
+unavailable = {}
+_delayed = []
+
+
+def _availability(name):
+    def is_available(return_reason=False):
+        return (
+            (name not in unavailable, unavailable.get(name, "")) if return_reason else name not in unavailable
+        )
+
+    return is_available
+
+
+is_fp8_available = _availability("fp8")
+is_mxfp8_available = _availability("mxfp8")
+is_fp8_block_scaling_available = _availability("block")
+
+
+@contextmanager
+def autocast(enabled=True, calibrating=False, recipe=None, amax_reduction_group=None, _graph=False):
+    assert enabled and recipe is not None
+    # With no group, the real one would reduce over the world, whose stages run different layers.
+    assert amax_reduction_group is not None or not getattr(recipe, "reduce_amax", False)
+    seen.recipes.append(recipe)
+    earlier = state.recipe, state.is_first
+    state.recipe, state.is_first = recipe, state.is_first or state.depth == 0
+    state.depth += 1
+    try:
+        yield
+    finally:
+        state.recipe, state.is_first = earlier
+        state.depth -= 1
+        if state.depth == 0 and torch.is_grad_enabled():
+            _update(backward=False)
+
+
+def _update(backward):
+    seen.updates["backward" if backward else "forward"] += 1
+    for quantizer in _delayed:
+        if quantizer.backward == backward:
+            quantizer.update()
+
+
+class _Quantizer:
+    def __init__(self):
+        self.scale, self.amax, self.history, self.recipe = 1.0, 0.0, [], None
+
+    def __call__(self, x, recipe, backward=False):
+        dtype, amax = recipe.fp8_format.value[backward], float(x.abs().max())
+        if self.recipe is None and isinstance(recipe, DelayedScaling):
+            _delayed.append(self)
+        self.recipe, self.backward, self.limit = recipe, backward, torch.finfo(dtype).max
+        self.amax = max(self.amax, amax)
+        scale = self.scale if isinstance(recipe, DelayedScaling) else self.limit / (amax or self.limit)
+        return (x.float() * scale).clamp(-self.limit, self.limit).to(dtype).float() / scale
+
+    def update(self):
+        self.history, self.amax = [*self.history, self.amax][-self.recipe.amax_history_len :], 0.0
+        if amax := max(self.history) if self.recipe.amax_compute_algo == "max" else self.history[-1]:
+            self.scale = self.limit / amax / 2**self.recipe.margin
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, inp, m_splits, *weights):
+        recipe, quantize = state.recipe, layer.quantizers
+        multiple = 32 if isinstance(recipe, MXFP8BlockScaling) else 16
+        assert all(size % multiple == 0 for size in (*m_splits, *weights[0].shape))
+        assert all(w.dtype == inp.dtype and w.is_contiguous() and w.data_ptr() % 16 == 0 for w in weights)
+        xs = [quantize["x", i](x, recipe) for i, x in enumerate(inp.flatten(0, -2).split(m_splits))]
+        ws = [quantize["w", i](w, recipe) for i, w in enumerate(weights)]
+        ctx.save_for_backward(*xs, *ws)
+        ctx.rest = layer, recipe, m_splits, weights, layer.fuse_wgrad_accumulation
+        ctx.is_first = state.is_first
+        state.is_first = False
+        seen.products[type(layer).__name__] += 1
+        out = torch.cat([x @ w.T for x, w in zip(xs, ws, strict=True)]).to(inp.dtype)
+        return out.view(*inp.shape[:-1], -1)  # A view, as in the real one: it cannot be modified in place.
+
+    @staticmethod
+    def backward(ctx, grad):
+        layer, recipe, m_splits, weights, is_fused = ctx.rest
+        saved, d_inp, d_weights = ctx.saved_tensors, [], []
+        for i, (dy, weight) in enumerate(zip(grad.flatten(0, -2).split(m_splits), weights, strict=True)):
+            dy = layer.quantizers["dy", i](dy, recipe, backward=True)
+            d_inp.append(dy @ saved[len(weights) + i])
+            if is_fused and weight.requires_grad:
+                assert weight.main_grad.is_contiguous() and weight.main_grad.data_ptr() % 16 == 0
+                weight.main_grad += dy.T @ saved[i]
+            d_weights.append(None if is_fused else (dy.T @ saved[i]).to(weight.dtype))
+        if ctx.is_first:
+            _update(backward=True)
+        return None, torch.cat(d_inp).to(grad.dtype).view(*grad.shape[:-1], -1), None, *d_weights
+
+
+class _Layer(torch.nn.Module):
+    def __init__(self, names, shape, fuse_wgrad_accumulation, bias, params_dtype, device):
+        super().__init__()
+        assert not bias and device == "meta", "the adapter lends its weights, and adds any bias itself"
+        self.names, self.shape, self.fuse_wgrad_accumulation = names, shape, fuse_wgrad_accumulation
+        self.quantizers = defaultdict(_Quantizer)
+        for name in names:
+            setattr(self, name, torch.nn.Parameter(torch.empty(shape, dtype=params_dtype, device=device)))
+
+    def multiply(self, inp, m_splits):
+        weights = [getattr(self, name) for name in self.names]
+        assert state.depth, "outside autocast, the real layer would not use FP8"
+        assert len(m_splits) == len(weights) and all(type(size) is int for size in m_splits)
+        assert all(weight.shape == self.shape and not weight.is_meta for weight in weights)
+        return _Products.apply(self, inp, m_splits, *weights)
+
+
+class Linear(_Layer):
+    def __init__(
+        self,
+        in_features,
+        out_features,
+        sequence_parallel=False,
+        fuse_wgrad_accumulation=False,
+        *,
+        bias=True,
+        params_dtype=None,
+        device="cuda",
+    ):
+        shape = out_features, in_features
+        super().__init__(["weight"], shape, fuse_wgrad_accumulation, bias, params_dtype, device)
+
+    def forward(self, inp, is_first_microbatch=None, fp8_output=False, fp8_grad=False):
+        assert is_first_microbatch is None
+        return self.multiply(inp, [inp.shape[:-1].numel()])
+
+
+class GroupedLinear(_Layer):
+    def __init__(
+        self,
+        num_gemms,
+        in_features,
+        out_features,
+        sequence_parallel=False,
+        fuse_wgrad_accumulation=False,
+        *,
+        bias=True,
+        params_dtype=None,
+        device="cuda",
+    ):
+        names, shape = [f"weight{i}" for i in range(num_gemms)], (out_features, in_features)
+        super().__init__(names, shape, fuse_wgrad_accumulation, bias, params_dtype, device)
+
+    def forward(self, inp, m_splits, is_first_microbatch=None):
+        assert is_first_microbatch is None
+        return self.multiply(inp, m_splits)
