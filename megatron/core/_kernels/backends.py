@@ -110,7 +110,8 @@ def _checked_kernel(
         raise _refusal(backend, f"for {operation}, {reason}")
     kernel, compare = import_module(f"{__package__}._triton.operations").OPERATIONS[operation]
     with aside(device):
-        require_agreement(backend, *compare(device, dtype), dtype)
+        results, expected = compare(device, dtype)
+        require_agreement(backend, results, expected, dtype)
     return kernel
 
 

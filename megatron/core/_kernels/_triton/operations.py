@@ -40,7 +40,7 @@ def _dropout(device: torch.device, dtype: torch.dtype) -> _Pair:
 
 def _rope(device: torch.device, dtype: torch.dtype) -> _Pair:
     x, by_pair = _normal((3, 2, 3, 64), device, dtype), 1e4 * _normal((3, 1, 1, 24), device, torch.float32, 1)
-    results, expected = {}, {}
+    results, expected = dict[str, Tensor](), dict[str, Tensor]()
     for interleaved, name in enumerate(["RoPE", "interleaved RoPE"]):
         angles = torch.stack([by_pair, by_pair], dim=-1 if interleaved else -2).flatten(-2)
         settings: dict[str, Any] = {"angles": angles, "interleaved": bool(interleaved), "gain": 1.25}

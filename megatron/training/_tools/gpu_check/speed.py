@@ -1,0 +1,217 @@
+"""One MoE layer, forward and backward, against eager torch in the same run."""
+
+import hashlib
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core import _kernels
+from megatron.core._kernels._agreement import ExpertCase, disagreement
+from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.backends import load_backend, unsuitable, uses_triton
+from megatron.core._kernels.experts import ExpertWeights, routed_experts
+from megatron.core.timers import Timer
+from megatron.training._tools.gpu_check.correctness import SWIGLU, widths
+from megatron.training._tools.gpu_check.runner import Record, Setup
+
+
+class Shape(NamedTuple):
+    tokens: int
+    hidden: int
+    ffn: int
+    experts: int
+    topk: int
+    target: float | None = None
+    """The gain over eager that an H100 should reach."""
+    gated: bool = True
+    grouped: bool = False
+    """One rank of expert parallelism: the baseline gets its rows already in the order of the experts."""
+    as_published: bool = False
+    """With the router and without `main_grad`, as in SonicMoE's paper."""
+
+
+_SHAPES = {
+    "Mixtral-8x7B": Shape(8192, 4096, 14336, 8, 2, 1.2),
+    "OLMoE": Shape(16384, 2048, 1024, 64, 8, 1.45),
+    "Qwen3-30B-A3B": Shape(32768, 2048, 768, 128, 8, 1.5),
+    "DeepSeek-V3 shard": Shape(32768, 7168, 2048, 8, 1, 1.2, grouped=True),
+    "ungated shard": Shape(8192, 4096, 16384, 4, 1, 1.12, gated=False, grouped=True),
+    "SonicMoE 1536x256": Shape(24576, 1536, 256, 128, 8, as_published=True),
+    "SonicMoE 4096x1024": Shape(32768, 4096, 1024, 128, 8, as_published=True),
+}
+_TOY_SHAPES = {
+    "toy": Shape(8, 16, 16, 3, 2, as_published=True),
+    "toy shard": Shape(8, 16, 16, 2, 1, gated=False, grouped=True),
+}
+# Rows, columns, depth, warps and stages.
+_OTHER_TILES = [(128, 128, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 5), (128, 64, 64, 8, 6)]
+
+
+def shapes(setup: Setup) -> dict[str, Shape]:
+    return _TOY_SHAPES if setup.toy else _SHAPES
+
+
+def _medians(setup: Setup, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Seconds, by CUDA events. The contenders take turns, so that a drifting clock reaches all alike."""
+    timer, seconds = Timer("layer"), {name: list[float]() for name in contenders}
+    warm_up, repeats = (0, 1) if setup.toy else (2, 20)
+    for _ in range(warm_up + repeats):
+        for name, work in contenders.items():
+            timer.start()
+            work()
+            timer.stop()
+            seconds[name].append(timer.elapsed())
+    return {name: median(times[warm_up:]) for name, times in seconds.items()}
+
+
+def machine(setup: Setup) -> Iterator[Record]:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(_kernels.__file__).parent.rglob("*.py")))
+    yield {
+        "device": platform.machine() if setup.toy else torch.cuda.get_device_name(),
+        "SM": None if setup.toy else "{}{}".format(*torch.cuda.get_device_capability()),
+        "torch": str(torch.__version__),
+        "triton": next((found.version for found in metadata.distributions(name="triton")), None),
+        "hash of the kernels' Python": hashlib.sha256(sources).hexdigest()[:12],
+    }
+    side = 64 if setup.toy else 8192
+    x = torch.randn(side, side, dtype=torch.bfloat16, device=setup.device)
+    seconds = _medians(setup, {"GEMM": lambda: x @ x, "copy": x.clone})
+    yield {
+        "GEMM TFLOP/s": 2 * side**3 / seconds["GEMM"] / 1e12,
+        "copy TB/s": 2 * x.nbytes / seconds["copy"] / 1e12,
+    }
+    for backend in setup.backends:
+        if reason := unsuitable(backend, setup.device, torch.bfloat16, SWIGLU, *widths(setup)):
+            yield {"backend": backend, "unsuitable": reason}
+
+
+class _Layer:
+    """Random inputs of one shape, and the timed step."""
+
+    def __init__(self, shape: Shape, skew: float, device: torch.device) -> None:
+        self.shape, self.activation = shape, Activation(F.silu, shape.gated)
+        tokens, hidden, ffn, experts, topk = shape[:5]
+        normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+        self.bias = skew * normal(experts)
+        self.probs, ids = (normal(tokens, experts) + self.bias).softmax(1).topk(topk)
+        self.ids = ids.sort(0).values if shape.grouped else ids
+        self.tokens, self.grad = normal(2, tokens, hidden, dtype=torch.bfloat16)
+        self.router, *self.weights = (
+            normal(size, dtype=torch.bfloat16).mul_(size[-1] ** -0.5).requires_grad_()
+            for size in (
+                (experts, hidden),
+                (experts, ffn * (1 + shape.gated), hidden),
+                (experts, hidden, ffn),
+            )
+        )
+        for weight in () if shape.as_published else self.weights:
+            vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
+
+    def step(self, backend: str) -> dict[str, Tensor]:
+        x, probs, ids = self.tokens.detach().requires_grad_(), self.probs.detach().requires_grad_(), self.ids
+        if self.shape.as_published:
+            logits, ids = (F.linear(x, self.router).float() + self.bias).topk(self.shape.topk)
+            probs = logits.softmax(1)
+        if backend == "eager":
+            output = self._eager(x, ids, probs)
+        else:
+            output = routed_experts(x, ids, probs, ExpertWeights(*self.weights), self.activation, backend)
+        output.backward(self.grad)
+        for weight in self.weights:
+            if weight.grad is not None and not self.shape.as_published:
+                vars(weight)["main_grad"] += weight.grad
+            weight.grad = None
+        return {"output": output.detach()}
+
+    def _eager(self, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+        experts, order = ids.flatten().sort(stable=True)
+        each = torch.arange(self.shape.experts, device=x.device)
+        ends, token = torch.searchsorted(experts, each, right=True, out_int32=True), order // self.shape.topk
+        pre = F.grouped_mm(
+            x if self.shape.grouped else x.index_select(0, token), self.weights[0].mT, offs=ends
+        )
+        rows = F.grouped_mm(self.activation(pre), self.weights[1].mT, offs=ends)
+        rows = rows * probs.flatten()[order, None].to(x.dtype)
+        return rows if self.shape.grouped else torch.zeros_like(x).index_add(0, token, rows)
+
+
+def prepare(setup: Setup, shape: str) -> Iterator[Record]:
+    """Fill Triton's cache. No kernel depends on the number of tokens."""
+    case = _Layer(shapes(setup)[shape]._replace(tokens=8), 0.0, setup.device)
+    for backend in filter(uses_triton, setup.backends):
+        case.step(backend)
+    yield {"ok": True}
+
+
+def layer(setup: Setup, shape: str) -> Iterator[Record]:
+    sizes = shapes(setup)[shape]
+    flops = 6 * (2 + sizes.gated) * sizes.tokens * sizes.topk * sizes.hidden * sizes.ffn
+    for routing, skew in (("balanced", 0.0), ("skewed", 1.0)):
+        case = _Layer(sizes, skew, setup.device)
+        seconds = _medians(setup, {name: partial(case.step, name) for name in ("eager", *setup.backends)})
+        expected = {"output": case.step("torch")["output"].float()}
+        for name, time in seconds.items():
+            record = {"backend": name, "case": routing, "ms": 1000 * time, "TFLOP/s": flops / time / 1e12}
+            if name != "eager":
+                results, kernels = _profiled(setup, partial(case.step, name))
+                problem = disagreement(results, expected, torch.bfloat16)
+                record |= {"gain": seconds["eager"] / time, "target": sizes.target, "kernels": kernels}
+                record |= {"ok": problem is None, "problem": problem}
+            yield record
+        del case
+
+
+def _profiled(setup: Setup, work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
+    """The result, and the milliseconds in each of the GPU's kernels."""
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(
+        activities=[kinds.CPU if setup.toy else kinds.CUDA], acc_events=True
+    ) as profile:
+        result = work()
+        torch.get_device_module(setup.device).synchronize()
+    events = profile.key_averages()
+    return result, {e.key[:80]: e.self_device_time_total / 1000 for e in events if e.self_device_time_total}
+
+
+def tiles(setup: Setup) -> Iterator[Record]:
+    """The whole layer, with one kernel's tile changed at a time, against the tiles in use."""
+    sizes = _TOY_SHAPES["toy shard"] if setup.toy else _SHAPES["OLMoE"]
+    if unsuitable("triton_fused", setup.device, torch.bfloat16, SWIGLU, sizes.hidden, sizes.ffn):
+        yield {"skipped": "Triton cannot run here"}
+        return
+    module, too_large = (
+        import_module("megatron.core._kernels._triton.tiles"),
+        import_module("triton").OutOfResources,
+    )
+    ids = _Layer(sizes, 0.0, setup.device).ids
+    case = ExpertCase.make(ids, (sizes.experts, sizes.hidden, sizes.ffn), SWIGLU, torch.bfloat16, bias=False)
+    table, expected = module.table(case.grad.device), case.expected()
+    usual = dict(table)
+
+    def run(backend: str, changes: Mapping[str, Any]) -> Any:
+        table.update(usual | dict(changes))
+        return case.run(load_backend(backend))
+
+    trials = [(kernel, tile) for tile in _OTHER_TILES for kernel in usual if usual[kernel] != tile]
+    for kernel, tile in trials[: 1 if setup.toy else None]:
+        backend = "triton" if kernel == "weight_grad" else "triton_fused"
+        record, other = {"case": kernel, "tile": tile}, partial(run, backend, {kernel: module.Tile(*tile)})
+        try:
+            problem = disagreement(other(), expected, torch.bfloat16)
+        except too_large:
+            yield record | {"skipped": "too much shared memory"}
+            continue
+        seconds = _medians(setup, {"usual": partial(run, backend, {}), "other": other})
+        yield record | {
+            "ok": problem is None,
+            "problem": problem,
+            "gain": seconds["usual"] / seconds["other"],
+        }
