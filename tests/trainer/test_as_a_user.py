@@ -11,15 +11,15 @@ import sys
 import pytest
 
 from support.ranks import launch
-from support.shared import ROOT
+from support.shared import ROOT, shared
 from support.trainer import MOE, NULL_TOKENIZER, TINY, Run, pretrain, torchrun, words
 
 OPTIONAL = ["transformers", "tokenizers", "tensorboard", "wandb", "triton", "matplotlib", "plotly"]
 
 
-def python(*arguments, **options):
+def python(*arguments, timeout=280, **options):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -150,3 +150,23 @@ def test_a_wheel_trains_outside_the_checkout(corpus, tmp_path, monkeypatch):
     done = python(*words(launcher, TINY, MOE, corpus, "--expert-model-parallel-size 2"), cwd=tmp_path)
     assert done.returncode == 0 and "experts: cpp" in done.stdout, done.stderr
     assert len(Run(done.stdout, 0).steps) == 4
+
+
+def test_the_character_example_learns_any_text_and_plots(tmp_path):
+    (tmp_path / "text").write_text("Größe und Maß, 大小.\r\n" * 200, "utf-8-sig", newline="")
+    flags = "text --steps 16 --models dense sinkhorn"
+    done = python(ROOT / "examples/characters.py", *flags.split(), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [float(loss) < 2.4 for loss in re.findall(r"validation loss ([\d.]+)", done.stdout)] == [
+        True,
+        True,
+    ]
+    assert "vocabulary 16," in (tmp_path / "runs/characters/dense.log").read_text()
+    assert (tmp_path / "runs/characters/comparison.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_nanogpts_published_loss_is_reproduced(tmp_path):
+    text = shared("data/tinyshakespeare.txt")
+    done = python(ROOT / "examples/characters.py", text, "--models", "dense", cwd=tmp_path, timeout=3600)
+    assert float(re.search(r"validation loss ([\d.]+)", done.stdout)[1]) == pytest.approx(1.88, abs=0.04)
