@@ -145,6 +145,9 @@ def _in_effect(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     freq, experts = flags["moe_layer_freq"], flags["num_moe_experts"]
     if isinstance(freq, list) and all(freq):
         flags["moe_layer_freq"] = 1
+    elif isinstance(freq, int) and freq > 1 and flags["num_layers"] > 1:
+        flags["moe_layer_freq"] = [int(layer % freq == 0) for layer in range(flags["num_layers"])]
+    flags["qk_layernorm"] &= not flags["qk_layernorm_full_width"]
     latent, positions = flags["multi_latent_attention"], flags["position_embedding_type"]
     unread = {
         "moe_": not experts,
