@@ -32,7 +32,7 @@ FINE = """
     --mock-data --tokenizer-type NullTokenizer --vocab-size 8192 --eval-iters 0
     --train-iters 41 --log-interval 1 --manual-gc-interval 40
 """
-PARTS = {
+PARTS: dict[str, list[tuple[Any, str]]] = {
     "phase timers": [(_phases.Recorder, "_enter"), (_phases.Recorder, "_leave"), (_phases, "in_backward")],
     "counting expert load": [(routers.LoadCounter, "_count")],
     "garbage collection": [(garbage, "collect")],
@@ -72,7 +72,7 @@ def main() -> None:
         for owner, name in functions:
             time_calls(part, owner, name)
     time_calls("start-up", links, "check")
-    train_step, rows, results = _loop.Trainer.train_step, [], []
+    train_step, rows, results = _loop.Trainer.train_step, list[list[float]](), list[Any]()
 
     def noting(trainer: _loop.Trainer, data: Any) -> Any:
         if not rows:

@@ -17,7 +17,8 @@ from megatron.cli import main
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training._diagnostics.watchdog import State, verdict
 from support.ranks import _CONTEXT
-from support.trainer import Run, words
+from support.shared import ROOT
+from support.trainer import Run, torchrun, words
 
 TIMEOUT = "--hang-timeout-seconds 5"
 EP = "--expert-model-parallel-size 2"
@@ -44,7 +45,6 @@ JOBS = {  # Ranks, flags, the rank at fault, and what it does in step 3.
     "killed": (3, "--global-batch-size 6", 1, KILL),
     "host killed": (2, EP, 0, KILL),
     "raised": (2, EP, 1, fail),
-    "no flag": (2, f"{EP} --distributed-timeout-minutes 0.2", 1, partial(time.sleep, 20)),
     "slow": (2, f"--pipeline-model-parallel-size 2 --global-batch-size 24 {TIMEOUT}", 1, None),
 }
 
@@ -70,12 +70,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.fixture(scope="module")
-def jobs(tiny_moe, tmp_path_factory):
+def run_at_once(jobs, tiny_moe, folder):
     """For each job, each rank's output and exit status."""
-    folder, started = tmp_path_factory.mktemp("hangs"), {}
+    started = {}
     try:
-        for name, (ranks, flags, *fault) in JOBS.items():
+        for name, (ranks, flags, *fault) in jobs.items():
             port = free_port()
             for rank in range(ranks):
                 arguments = rank, ranks, port, folder / f"{name}{rank}", words(tiny_moe, flags), *fault
@@ -83,7 +82,7 @@ def jobs(tiny_moe, tmp_path_factory):
                 started[name, rank].start()
         deadline = time.monotonic() + 150
         for (name, rank), process in started.items():
-            if JOBS[name][2:] != (rank, STOP):
+            if jobs[name][2:] != (rank, STOP):
                 process.join(max(deadline - time.monotonic(), 0))
         return {
             key: Run((folder / "{}{}".format(*key)).read_text(), p.exitcode) for key, p in started.items()
@@ -91,6 +90,11 @@ def jobs(tiny_moe, tmp_path_factory):
     finally:
         for process in started.values():
             process.kill()
+
+
+@pytest.fixture(scope="module")
+def jobs(tiny_moe, tmp_path_factory):
+    return run_at_once(JOBS, tiny_moe, tmp_path_factory.mktemp("hangs"))
 
 
 def test_a_rank_stuck_in_its_router_is_named_and_every_rank_is_located(jobs):
@@ -120,9 +124,22 @@ def test_the_other_ranks_quote_an_exception(jobs):
     assert 'rank 1 has ended (KeyError: "a bug of the user\'s")' in jobs["raised", 0].output
 
 
-def test_without_the_flag_the_timeout_of_the_collective_names_the_rank(jobs):
-    run = jobs["no flag", 0]
+@pytest.mark.slow
+def test_without_the_flag_the_rank_is_named_before_and_at_the_timeout_of_the_collective(tiny_moe, tmp_path):
+    job = 2, f"{EP} --distributed-timeout-minutes 1", 1, partial(time.sleep, 65)
+    run = run_at_once({"job": job}, tiny_moe, tmp_path)["job", 0]
+    assert "hang: no progress for 54 s. rank 1 is stuck in the router" in run.output
     assert run.status == 1 and "error on rank 0: rank 1 is stuck in the router of step 3" in run.output
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_stopped_rank_0_is_named_and_the_others_are_located(tiny_moe):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    run = torchrun(
+        2, "tests/diagnostics/stopped_rank.py", tiny_moe, EP, TIMEOUT, timeout=200, env=environment
+    )
+    assert run.status and "rank 0 does not answer: it is stopped or gone." in run.output
+    assert "rank 1: waiting in token dispatch of step 3" in run.output
 
 
 def test_a_step_longer_than_the_timeout_is_no_hang_while_any_rank_makes_progress(jobs):

@@ -122,13 +122,13 @@ def _peak(zeros: Tensor, dtype: torch.dtype) -> tuple[float, str]:
 
 
 def _gemm_rate(zeros: Tensor) -> float:
-    largest = min(isqrt(len(zeros) // 2), 512 if zeros.is_cpu else 8192)
+    largest = isqrt(len(zeros) // 2)
     rates = []
     for n in sorted({min(2**power, largest // 8 * 8 or largest) for power in range(6, 14)}):
         matrix, product = zeros[: 2 * n * n].view(2, n, n)
         seconds = _best_time(partial(torch.mm, matrix, matrix, out=product), zeros.device)
         rates.append(2 * n**3 / seconds)
-        if seconds > _LONG_ENOUGH / 2:
+        if seconds > _LONG_ENOUGH / (10 if n > 256 else 1):
             break
     return max(rates)
 

@@ -29,12 +29,12 @@ class LoadCounter:
         rows, experts = config.num_layers + (config.mtp_num_layers or 0), config.num_moe_experts or 0
         self._counts = torch.zeros(rows, 1 + experts, dtype=torch.int64, device=_device.accelerator())
         self._hooks = [
-            layer.router.register_forward_hook(partial(self._count, layer.layer_number - 1))
+            layer.router.register_forward_hook(partial(self._count, number - 1))
             for chunk in model
             for layer in chunk.modules()
             if isinstance(layer, MoELayer)
             and layer.config.num_moe_experts == experts
-            and 0 < (layer.layer_number or 0) <= rows
+            and 0 < (number := layer.layer_number or 0) <= rows
         ]
 
     def take(self) -> Tensor:

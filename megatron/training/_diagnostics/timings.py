@@ -4,7 +4,8 @@ The last rank to reach a collective waits for no one. So the shortest time that 
 transfer, and the rest is waiting. Only durations are compared: this needs no barrier and no common clock.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,9 +61,9 @@ def gather(laps: Sequence[Lap]) -> np.ndarray:
     return everyone.cpu().numpy().swapaxes(0, 1)
 
 
-def _shares_moving(laps: Sequence[Lap]) -> dict[Hashable, dict[int | None, float]]:
+def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
     """Of this rank's time in each collective that the laps launched, by group and number."""
-    spent: dict[Hashable, dict[int | None, float]] = {}
+    spent: dict[Any, dict[int | None, float]] = {}
     for group in [*vars(parallel_state._default_groups()).values(), _comm.world()]:
         if numbers := [number for lap in laps for number in lap.calls.get(group, ())]:
             spent[group] = dict.fromkeys(numbers, 0.0)
@@ -70,9 +71,8 @@ def _shares_moving(laps: Sequence[Lap]) -> dict[Hashable, dict[int | None, float
         for (_, call), seconds in lap.seconds.items():
             if call and call.number in spent.get(call.group, ()):
                 spent[call.group][call.number] += seconds
-    shares = {}
+    shares: dict[Any, dict[int | None, float]] = {}
     for group, own in spent.items():
-        assert isinstance(group, torch.distributed.ProcessGroup)
         times = torch.tensor(list(own.values()), dtype=torch.float64, device=_comm.device(group))
         least = _comm.all_reduce(times, group, "min").tolist()
         shares[group] = {n: low / (mine or 1) for (n, mine), low in zip(own.items(), least, strict=True)}

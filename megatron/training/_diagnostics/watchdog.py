@@ -78,7 +78,7 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         if self._world is not None and len(self._keys) > 1:
-            self._store = self._world.get_group_store().clone()
+            self._store = self._world.get_group_store().clone()  # type: ignore[attr-defined]
             self._post()
             _comm.barrier(self._world)  # Reading a key that is not there yet would block.
             self._poster.start()
@@ -165,6 +165,8 @@ class Watchdog:
     def _explain(self, states: Sequence[State], silent: Collection[int]) -> str:
         if states:
             return verdict(states, silent)
+        if not self._state.waits:
+            return f"rank {self._args.rank} is stuck {self._state.where}. The job's store does not answer."
         return (
             "rank 0 does not answer, or the launcher on its machine: the job's store there is stopped, gone "
             f"or cut off.\n  rank {self._args.rank}: {self._state.where}"

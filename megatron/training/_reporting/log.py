@@ -69,15 +69,11 @@ class Log:
         checked = links.check(args, model, self.flops_per_sample * args.global_batch_size)
         self._peak_flops, findings = checked.peak_flops, [checked.warning] if checked.warning else []
         print_rank_0("\n".join([*checked.lines, *findings]))
-        if args.metrics_file or args.save:
-            about = "\n".join([summary.describe(args, model), *checked.lines])
-            self._opening = {
-                "run": {"summary": about, "flags": validation.values(args)},
-                "findings": findings,
-            }
-            if is_last_rank():
-                path = Path(args.metrics_file or Path(args.save, metrics_file.NAME))
-                self._metrics = stack.enter_context(closing(MetricsFile(path, args.iteration)))
+        about = "\n".join([summary.describe(args, model), *checked.lines])
+        self._opening = {"run": {"summary": about, "flags": validation.values(args)}, "findings": findings}
+        if (args.metrics_file or args.save) and is_last_rank():
+            path = Path(args.metrics_file or Path(args.save, metrics_file.NAME))
+            self._metrics = stack.enter_context(closing(MetricsFile(path, args.iteration)))
 
     @phase("logging")
     def add(self, step: Step, optimizer: Any, flush: bool) -> None:
