@@ -57,7 +57,8 @@ def fullest_moments(
 
 
 def _update(run: Run, lasting: State) -> int:
-    """The optimizer widens 16-bit gradients and moments, a run of elements at a time."""
-    narrow = [width < 4 for width in (run.grad_width, *run.moment_widths)]
+    """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
+    gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in run.moment_widths)
     owned = lasting.optimizer // max(sum(run.moment_widths) + 4 * (run.width < 4), 1)
-    return 4 * sum(narrow) * min(owned, 2 * (_CPU_RUN if run.device.is_cpu else _GPU_RUN))
+    batch = min(owned, _CPU_RUN if run.device.is_cpu else _GPU_RUN)
+    return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

@@ -194,12 +194,10 @@ def _verdict(plan: Plan, found: dict[str, Any]) -> str:
 def describe_alternatives(title: str, given: Run, found: Sequence[dict[str, Any]]) -> str:
     lines = [title]
     for other in found:
-        words = shlex.join(other["flags"])
+        words, seconds = shlex.join(other["flags"]), f"~{other['estimated_step_seconds']:.3g} s"
         words += f"  (and remove {' '.join(other['remove_flags'])})" * bool(other["remove_flags"])
         words = f"{other['world_size']} ranks with " * (other["world_size"] != given.args.world_size) + words
-        lines.append(
-            f"  {size(other['peak_memory_bytes']):>9}  ~{other['estimated_step_seconds']:<6.3g} s  {words}"
-        )
+        lines.append(f"  {size(other['peak_memory_bytes']):>9}  {seconds:>9}  {words}")
     return "\n".join(lines)
 
 

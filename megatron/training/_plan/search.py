@@ -113,28 +113,43 @@ def _dispatcher(run: Run) -> str:
     return run.args.moe_token_dispatcher_type.replace("allgather", "alltoall")
 
 
-def _placements(run: Run, pp: int) -> list[Change]:
-    """Without virtual stages and with 2 or 4. Layers that do not divide evenly go to the middle first."""
-    layers, depths, placements = run.args.num_layers, run.args.mtp_num_layers or 0, []
+def _placements(run: Run, pp: int) -> Iterator[Change]:
+    """Without virtual stages, and with 2 or 4."""
+    layers = run.args.num_layers
     for chunks in (1, 4 if layers >= 4 * pp else 2) if 1 < pp <= layers // 2 else (1,):
-        placement: Change = {"virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None}
-        stages = pp * chunks
-        if layers % stages:
-            each, more = divmod(layers + depths + 1, stages)  # The loss counts as a layer.
-            counts = [each + (0 < stage <= more) for stage in range(stages - 1)]
-            last = layers - sum(counts)
-            runs = [(count, len(list(same))) for count, same in itertools.groupby(counts)]
-            middle = "".join(f"(t*{count}|)*{times}" for count, times in runs)
-            placement["pipeline_model_parallel_layout"] = (
-                f"E{middle}{f't*{last}' * (last > 0)}{'m' * depths}L"
-            )
-        placements.append(placement)
-    return placements
+        layout = (
+            _uneven_layout(layers, run.args.mtp_num_layers or 0, pp * chunks)
+            if layers % (pp * chunks)
+            else None
+        )
+        yield {
+            "virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None,
+            "pipeline_model_parallel_layout": layout,
+        }
+
+
+def _uneven_layout(layers: int, depths: int, stages: int) -> str:
+    """The loss counts as a layer. Those left over go to the middle, which has no embedding."""
+
+    def letters(count: int) -> str:
+        return "t" * count if count < 4 else f"t*{count}"
+
+    each, more = divmod(layers + depths + 1, stages)
+    counts = [each + (0 < stage <= more) for stage in range(stages - 1)]
+    runs = [(letters(count), len(list(same))) for count, same in itertools.groupby(counts)]
+    middle = "".join(f"({stage}|)*{times}" if times > 1 else f"{stage}|" for stage, times in runs)
+    return f"E{middle}{letters(layers - sum(counts))}{'m' * depths}L"
 
 
 def _recomputations(run: Run) -> list[Change]:
-    """Each keeps less than the one before."""
-    return [{"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp", "moe"]}, _FULL]
+    """Each keeps less than the one before. A fused attention kernel alone is not worth running twice."""
+    c = run.args
+    keeps_much = c.multi_latent_attention or (c.attention_dropout and run.device.is_cpu)
+    mlps = ["mlp"] * ("dense" in run.layers) + ["moe"] * ("moe" in run.layers)
+    choices = [["core_attn"], ["core_attn", *mlps]] if keeps_much else [mlps]
+    changes = [{"recompute_granularity": "selective", "recompute_modules": modules} for modules in choices]
+    repeatable = {"fp8_recipe": "tensorwise"} if c.fp8 and c.fp8_recipe == "delayed" else {}
+    return [change | repeatable for change in (*changes, _FULL)]
 
 
 def _tuned(run: Run) -> Plan | None:
@@ -190,17 +205,25 @@ def on_more_ranks(run: Run) -> Plan | None:
 def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
     """The words to append to the command line of `given`, and the flags to remove, to get `wanted`."""
     old, new, named = vars(given.args), vars(wanted.args), given.args._line.given
-    if any(old[name] != new[name] for name in ("micro_batch_size", "world_size")) or wanted.dp != given.dp:
-        is_implied = "global_batch_size" not in named and not new["step_batch_size_schedule"]
-        always += ("global_batch_size",) * is_implied
+    # Defaults that follow other flags have to be stated once those change.
+    replicas_batch = [run.dp * run.args.micro_batch_size for run in (given, wanted)]
+    if (
+        len(set(replicas_batch)) > 1
+        and "global_batch_size" not in named
+        and not new["step_batch_size_schedule"]
+    ):
+        always += ("global_batch_size",)
+    if wanted.tp != given.tp and new["num_moe_experts"]:
+        always += ("expert_tensor_parallel_size",)
+    if any(old[name] != new[name] for name in _UNPLACED):
+        always += ("virtual_pipeline_model_parallel_size",)
     add: list[str] = []
     drop: list[str] = []
     for field, declared in options(*validation.FLAG_GROUPS):
         name, value = field.name, new[field.name]
-        if name == "virtual_pipeline_model_parallel_size" and new["pipeline_model_parallel_layout"]:
-            value = value if name in named else None
         if value is None or value is False:
-            drop += declared.flags[:1] * (name in named and bool(old[name]) and name != "sequence_parallel")
+            is_in_force = wanted.tp > 1 if name == "sequence_parallel" else bool(old[name])
+            drop += declared.flags[:1] * (name in named and is_in_force)
         elif value != old[name] or name in always:
             words = [] if value is True else value if isinstance(value, list) else [value]
             add += [declared.flags[0], *map(str, words)]

@@ -1,0 +1,138 @@
+"""What a step of the real trainer allocates and sends, seen from below it: at torch's dispatcher."""
+
+import gc
+import weakref
+from collections import Counter
+from dataclasses import dataclass, fields
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron.core import parallel_state
+from megatron.core._kernels import _cpp
+from megatron.training import _gpt, initialize, training
+from megatron.training._flags import validation
+from megatron.training._splits import Split
+
+SCALAR_BYTES = 16
+"""All-reduces up to this size are single numbers, which the plan leaves out."""
+
+
+class Wire(TorchDispatchMode):
+    """The bytes that rings would send for the collectives made inside, by the members of their group."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "c10d":
+            self._count(operation._opname, args)
+        return operation(*args, **(kwargs or {}))
+
+    def _count(self, name, args):
+        group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
+        ranks, sizes = group.size(), [t.nbytes for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+        if name == "alltoall_base_":
+            rows = args[4] or [len(args[1]) // ranks] * ranks
+            sent = sizes[1] * (sum(rows) - rows[group.rank()]) / max(sum(rows), 1)
+        else:
+            sent = {
+                "allreduce_": 2 * sizes[0] * (ranks - 1) / ranks * (sizes[0] > SCALAR_BYTES),
+                "_allgather_base_": sizes[-1] * (ranks - 1),
+                "_reduce_scatter_base_": sizes[0] * (ranks - 1),
+                "allgather_": sizes[-1] * (ranks - 1),
+                "send": sizes[0],
+                "broadcast_": sizes[0],
+                "recv_": 0,
+            }[name]
+        self.sent[tuple(dist.get_process_group_ranks(group))] += sent
+
+
+class Meter(Wire):
+    """Also the most bytes that the tensors made inside ever held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self._live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operation, types, args, kwargs)
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._live:
+                self._live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, id(storage))
+                self.peak = max(self.peak, sum(list(self._live.values())))
+        return result
+
+
+def by_members(work):
+    """A plan's bytes, keyed like a meter's."""
+    groups, sent = parallel_state._default_groups(), Counter()
+    for name in (field.name for field in fields(groups) if field.name in work):
+        sent[tuple(dist.get_process_group_ranks(getattr(groups, name)))] += work[name]
+    return +sent
+
+
+def start(argv):
+    args = initialize._checked(validation.read(argv))
+    initialize._start(args)
+    return args
+
+
+def build(args):
+    return training._build_trainer(args, _gpt.model_provider, _gpt.forward_step)
+
+
+def random_data(args, chunks, device="cpu"):
+    def batches():
+        shape, generator = (args.micro_batch_size, args.seq_length), torch.Generator().manual_seed(args.rank)
+        while True:
+            ids = torch.randint(args.vocab_size, shape, generator=generator).to(device)
+            places = torch.arange(args.seq_length, device=device).expand(shape)
+            batch = {
+                "tokens": ids,
+                "labels": ids,
+                "position_ids": places,
+                "loss_mask": torch.ones_like(ids).float(),
+            }
+            yield batch | ({"document_starts": places // 50 * 50} if args.reset_attention_mask else {})
+
+    return Split([batches() for _ in range(chunks)], None)
+
+
+@dataclass
+class Measured:
+    weights: int
+    gradients: int
+    optimizer: int
+    peak: int
+    sent: Counter
+
+
+def _bytes(tensors):
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def measure(args, prepare=lambda trainer: None):
+    """From building the model to the end of its second step. Traffic is that of the second."""
+    vars(_cpp._per_thread).clear()
+    with Meter() as meter:
+        trainer = build(args)
+        prepare(trainer)
+        data = random_data(args, len(trainer.model))
+        gc.collect()
+        for _ in range(2):
+            meter.sent.clear()
+            trainer.train_step(data)
+    for chunk in trainer.model:
+        chunk.finish_param_sync()
+    weights = [weight for chunk in trainer.model for weight in chunk.parameters()]
+    shards = trainer.optimizer._shards
+    state = [moment._data for shard in shards for moment in shard.moments.values()]
+    state += [shard.master for shard in shards if shard.master is not shard.weight]
+    return Measured(
+        _bytes(weights), _bytes(w.main_grad for w in weights), _bytes(state), meter.peak, +meter.sent
+    )

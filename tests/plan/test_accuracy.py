@@ -1,0 +1,176 @@
+"""The plan against the real trainer on CPU ranks: exact state and traffic, and the peak within 10%."""
+
+import gc
+
+import pytest
+import torch
+from measuring import by_members, measure, start
+
+from megatron.core import parallel_state
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.training._loop import Trainer
+from megatron.training._tools import plan as tool
+from support.ranks import launch
+from support.trainer import run_here, words
+
+BASE = """
+    --num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --max-position-embeddings 256
+    --micro-batch-size 2 --lr 1e-3 --train-iters 2 --tokenizer-type NullTokenizer --vocab-size 500
+"""
+NO_DROPOUT = "--hidden-dropout 0 --attention-dropout 0"
+LLAMA = f"""
+    --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear {NO_DROPOUT}
+    --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2
+"""
+MOE = "--num-experts 8 --moe-ffn-hidden-size 64 --moe-aux-loss-coeff 0.01 --moe-router-force-load-balancing"
+DEEPSEEK = f"""
+    {LLAMA.replace("--group-query-attention", "")} {MOE} --multi-latent-attention --qk-layernorm
+    --q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 8 --v-head-dim 16
+    --moe-layer-freq [0,1,1,1] --moe-shared-expert-intermediate-size 64 --moe-router-topk 4
+    --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-dtype fp32
+    --moe-router-num-groups 4 --moe-router-group-topk 2 --mtp-num-layers 1
+"""
+FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers"
+ALL_TO_ALL, ZERO = "--moe-token-dispatcher-type alltoall", "--use-distributed-optimizer"
+TP, PP, CP, EP = (
+    f"--{a}-parallel-size" for a in ("tensor-model", "pipeline-model", "context", "expert-model")
+)
+SP = f"{TP} 2 --sequence-parallel"
+
+CASES = {
+    1: {
+        "GPT-2, dropout": "--num-layers 2",
+        "Llama": LLAMA,
+        "Llama, bf16, head norms": f"{LLAMA} --bf16 --qk-layernorm",
+        "MoE, full recomputation": f"{LLAMA} {MOE} {FULL} 1",
+        "state above all, bf16 moments": f"""{LLAMA} {MOE} --hidden-size 256 --seq-length 16 --num-layers 2
+            --bf16 --grad-reduce-in-bf16 --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16""",
+        "logits above all, SGD": f"{NO_DROPOUT} --vocab-size 8000 --num-layers 1 --optimizer sgd --squared-relu",
+    },
+    2: {
+        "EP, all-to-all, ZeRO": f"{LLAMA} {MOE} {EP} 2 {ALL_TO_ALL} {ZERO} --ddp-bucket-size 50000",
+        "PP, tied": f"{NO_DROPOUT} {PP} 2 --global-batch-size 8",
+        "TP with SP, selective": f"{LLAMA} {MOE} {SP} --recompute-granularity selective --recompute-modules moe",
+        "CP": f"{LLAMA} {CP} 2 {ZERO}",
+    },
+    4: {
+        "DeepSeek, PP x EP, virtual stages": f"""{DEEPSEEK} {PP} 2 {EP} 2 {ALL_TO_ALL} {ZERO}
+            --num-layers-per-virtual-pipeline-stage 1 --global-batch-size 8 --micro-batch-size 1""",
+    },
+}  # fmt: skip
+MORE_CASES = {
+    1: {
+        "GPT-2, recomputed attention": "--recompute-activations",
+        "GPT-2, fp16, block recomputation": f"--fp16 --loss-scale 128 {FULL} 2 --recompute-method block",
+        "DeepSeek, bf16": f"{DEEPSEEK} --bf16",
+        "DeepSeek, recomputed latents": f"{DEEPSEEK} --recompute-activations --recompute-modules mla_up_proj mlp",
+        "the experts of a GPU": f"{LLAMA} {MOE} --moe-kernel grouped_mm --moe-router-topk 4 --bf16 {FULL} 1",
+        "document masks": f"{LLAMA} --reset-attention-mask",
+        "sliding window": f"{LLAMA} --window-size 100,0 --seq-length 1024 --max-position-embeddings 1024",
+        "fp32 stream, gated shared expert": f"""{LLAMA} {MOE} --bf16 --fp32-residual-connection
+            --moe-shared-expert-intermediate-size 128 --moe-shared-expert-gate --moe-input-jitter-eps 0.01""",
+        "Llama, runs of two recomputed": f"{LLAMA} {FULL} 2",
+    },
+    2: {
+        "EP, all-gather, capacity": f"{NO_DROPOUT} {MOE} {EP} 2 --moe-expert-capacity-factor 1 {FULL} 1",
+        "TP without SP, Sinkhorn": f"""{LLAMA} --num-experts 4 {TP} 2 {FULL} 2 --qk-layernorm-full-width
+            --moe-router-load-balancing-type sinkhorn""",
+        "TP above the groups, bf16": f"{LLAMA} --num-query-groups 1 {SP} --bf16",
+        "DP, global balance": f"{LLAMA} {MOE} --moe-router-load-balancing-type global_aux_loss",
+    },
+    4: {
+        "PP 4, uneven, bf16": f"{LLAMA} {PP} 4 --pipeline-model-parallel-layout E|tt|t|tL --global-batch-size 12 --bf16",
+        "DeepSeek, TP x CP, recomputed": f"{DEEPSEEK} {SP} {CP} 2 {EP} 2 {FULL} 1 {ZERO}",
+        "GPT-2, TP x PP, dropout": f"{SP} {PP} 2 --global-batch-size 6 {FULL} 1 {ZERO} --bf16",
+        "EP 4, top-4, bf16": f"{LLAMA} {MOE} {EP} 4 {ALL_TO_ALL} --moe-router-topk 4 --bf16 {ZERO}",
+    },
+}  # fmt: skip
+
+
+def _plan(flags, ranks):
+    return tool.read(words(BASE, flags, f"--world-size {ranks} --device cpu"))
+
+
+def _compare(cases):
+    """On the first rank of each stage: the measured and the planned figures."""
+    found = {}
+    for name, flags in cases.items():
+        args = start(words(BASE, flags))
+        measured, plan = measure(args), _plan(flags, args.world_size)
+        if args.rank % (args.world_size // plan.run.pp) == 0:
+            stage = parallel_state.get_pipeline_model_parallel_rank()
+            found[name] = measured, plan.stage(stage), by_members(plan.sent(stage))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        *(pytest.param(n, cases, id=f"{n}") for n, cases in CASES.items()),
+        *(pytest.param(n, cases, id=f"{n}-more", marks=pytest.mark.slow) for n, cases in MORE_CASES.items()),
+    ],
+)
+def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks, cases):
+    """`pytest -s` prints the table behind docs/layouts.md."""
+    by_rank = launch(ranks, _compare, cases, strict=False, timeout=280)
+    results = [(name, *found[name]) for name in cases for found in by_rank if name in found]
+    for name, measured, planned, _ in results:
+        print(
+            f"\n{name:<36}{measured.peak:>12,}{planned.peak:>12,}{planned.peak / measured.peak - 1:>+8.1%}",
+            end="",
+        )
+    for name, measured, planned, sent in results:
+        assert planned.state == (measured.weights, measured.gradients, measured.optimizer), name
+        # How many ranks a token visits is a matter of chance.
+        assert sent == pytest.approx(measured.sent, rel=0.02 if ALL_TO_ALL in cases[name] else 1e-4), name
+    for name, measured, planned, _ in results:
+        assert planned.peak == pytest.approx(measured.peak, rel=0.1), name
+
+
+SKEWED = f"{LLAMA} --num-experts 8 --moe-ffn-hidden-size 256 --num-layers 2 {EP} 2 {ALL_TO_ALL}"
+
+
+def _route_everything_to_the_first_rank():
+    best = TopKRouter._best
+    TopKRouter._best = lambda router, scores: best(router, scores - 1e4 * (torch.arange(8) >= 4))
+
+
+def _balanced_then_skewed():
+    args = start(words(BASE, SKEWED, "--moe-router-force-load-balancing"))
+    balanced = measure(args).peak
+    _route_everything_to_the_first_rank()
+    return balanced, measure(args).peak
+
+
+def test_the_worst_case_covers_all_tokens_on_one_rank():
+    (balanced, skewed), (_, starved) = launch(2, _balanced_then_skewed, strict=False)
+    [usual], [worst] = (_plan(SKEWED, 2).stages(worst) for worst in (False, True))
+    assert starved < balanced < 0.9 * skewed
+    assert usual.peak < skewed <= worst.peak < 1.1 * skewed
+
+
+def _held_after_steps(steps):
+    """Through the whole loop, with its log."""
+    _route_everything_to_the_first_rank()
+    held, step = [], Trainer.train_step
+
+    def counted(trainer, data):
+        if trainer.args.iteration in (20, steps - 20):
+            gc.collect()
+            tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
+            held.append((len(tensors), sum(x.nbytes for x in tensors)))
+        return step(trainer, data)
+
+    Trainer.train_step = counted
+    small = f"--hidden-size 16 --moe-ffn-hidden-size 8 --num-layers 1 --seq-length 16 --train-iters {steps}"
+    run = run_here(words("pretrain", BASE, SKEWED, small, "--mock-data --eval-iters 0 --log-interval 20"))
+    return run, held
+
+
+@pytest.mark.parametrize("steps", [60, pytest.param(200, marks=pytest.mark.slow)])
+def test_skewed_routing_is_logged_and_leaves_no_tensors_behind(steps):
+    by_rank = launch(2, _held_after_steps, steps, strict=False)
+    assert [step["rank imbalance"] for run, _ in by_rank for step in run.steps] == [2.0] * (steps // 20)
+    for _, ((early_count, early_bytes), (late_count, late_bytes)) in by_rank:
+        # The loader's thread may be a few batches ahead at one time and not at the other.
+        assert late_count - early_count < 20 and late_bytes - early_bytes < 5000
