@@ -89,7 +89,8 @@ def test_real_groups_equal_megatrons(world):
 def _interleaved():
     mpu.initialize_model_parallel(1, 2, 3)
     groups = mpu._default_groups()
-    assert groups.pp is groups.mp is groups.embd and groups.tp is groups.dp is groups.expt_dp
+    assert groups.mp is groups.embd and groups.tp is groups.dp is groups.expt_dp
+    assert groups.pp is not groups.mp  # Sends between stages must not queue behind other collectives.
     assert mpu.create_group([0, 1]).size() == 2
     assert mpu.get_virtual_pipeline_model_parallel_world_size() == 3
     ends = [(mpu.is_pipeline_first_stage(False, c), mpu.is_pipeline_last_stage(False, c)) for c in range(3)]
