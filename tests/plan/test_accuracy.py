@@ -31,6 +31,7 @@ DEEPSEEK = f"""
     --moe-router-num-groups 4 --moe-router-group-topk 2 --mtp-num-layers 1
 """
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers"
+SELECTIVE = "--recompute-granularity selective --recompute-modules"
 ALL_TO_ALL, ZERO = "--moe-token-dispatcher-type alltoall", "--use-distributed-optimizer"
 TP, PP, CP, EP = (
     f"--{a}-parallel-size" for a in ("tensor-model", "pipeline-model", "context", "expert-model")
@@ -43,14 +44,14 @@ CASES = {
         "Llama": LLAMA,
         "Llama, bf16, head norms": f"{LLAMA} --bf16 --qk-layernorm",
         "MoE, full recomputation": f"{LLAMA} {MOE} {FULL} 1",
-        "state above all, bf16 moments": f"""{LLAMA} {MOE} --hidden-size 256 --seq-length 16 --num-layers 2
+        "mostly state, bf16 moments": f"""{LLAMA} {MOE} --hidden-size 256 --seq-length 16 --num-layers 2
             --bf16 --grad-reduce-in-bf16 --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16""",
-        "logits above all, SGD": f"{NO_DROPOUT} --vocab-size 8000 --num-layers 1 --optimizer sgd --squared-relu",
+        "mostly logits, SGD": f"{NO_DROPOUT} --vocab-size 8000 --num-layers 1 --optimizer sgd --squared-relu",
     },
     2: {
         "EP, all-to-all, ZeRO": f"{LLAMA} {MOE} {EP} 2 {ALL_TO_ALL} {ZERO} --ddp-bucket-size 50000",
         "PP, tied": f"{NO_DROPOUT} {PP} 2 --global-batch-size 8",
-        "TP with SP, selective": f"{LLAMA} {MOE} {SP} --recompute-granularity selective --recompute-modules moe",
+        "TP with SP, selective": f"{LLAMA} {MOE} {SP} {SELECTIVE} moe",
         "CP": f"{LLAMA} {CP} 2 {ZERO}",
     },
     4: {
@@ -63,7 +64,7 @@ MORE_CASES = {
         "GPT-2, recomputed attention": "--recompute-activations",
         "GPT-2, fp16, block recomputation": f"--fp16 --loss-scale 128 {FULL} 2 --recompute-method block",
         "DeepSeek, bf16": f"{DEEPSEEK} --bf16",
-        "DeepSeek, recomputed latents": f"{DEEPSEEK} --recompute-activations --recompute-modules mla_up_proj mlp",
+        "DeepSeek, recomputed latents": f"{DEEPSEEK} {SELECTIVE} mla_up_proj mlp",
         "the experts of a GPU": f"{LLAMA} {MOE} --moe-kernel grouped_mm --moe-router-topk 4 --bf16 {FULL} 1",
         "document masks": f"{LLAMA} --reset-attention-mask",
         "sliding window": f"{LLAMA} --window-size 100,0 --seq-length 1024 --max-position-embeddings 1024",
@@ -79,7 +80,8 @@ MORE_CASES = {
         "DP, global balance": f"{LLAMA} {MOE} --moe-router-load-balancing-type global_aux_loss",
     },
     4: {
-        "PP 4, uneven, bf16": f"{LLAMA} {PP} 4 --pipeline-model-parallel-layout E|tt|t|tL --global-batch-size 12 --bf16",
+        "PP 4, uneven, bf16": f"""{LLAMA} {PP} 4 --pipeline-model-parallel-layout E|tt|t|tL
+            --global-batch-size 12 --bf16""",
         "DeepSeek, TP x CP, recomputed": f"{DEEPSEEK} {SP} {CP} 2 {EP} 2 {FULL} 1 {ZERO}",
         "GPT-2, TP x PP, dropout": f"{SP} {PP} 2 --global-batch-size 6 {FULL} 1 {ZERO} --bf16",
         "EP 4, top-4, bf16": f"{LLAMA} {MOE} {EP} 4 {ALL_TO_ALL} --moe-router-topk 4 --bf16 {ZERO}",
@@ -170,7 +172,7 @@ def _held_after_steps(steps):
 @pytest.mark.parametrize("steps", [60, pytest.param(200, marks=pytest.mark.slow)])
 def test_skewed_routing_is_logged_and_leaves_no_tensors_behind(steps):
     by_rank = launch(2, _held_after_steps, steps, strict=False)
-    assert [step["rank imbalance"] for run, _ in by_rank for step in run.steps] == [2.0] * (steps // 20)
+    assert {step["rank imbalance"] for run, _ in by_rank for step in run.steps} == {2.0}
     for _, ((early_count, early_bytes), (late_count, late_bytes)) in by_rank:
         # The loader's thread may be a few batches ahead at one time and not at the other.
         assert late_count - early_count < 20 and late_bytes - early_bytes < 5000

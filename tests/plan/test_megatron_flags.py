@@ -1,4 +1,4 @@
-"""Every flag of Megatron's that `../shared/compat/flags.md` lists is implemented, a hint, or refused by name."""
+"""Every flag in `../shared/compat/flags.md` is implemented, a hint, or refused by name."""
 
 import re
 

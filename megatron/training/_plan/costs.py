@@ -54,7 +54,8 @@ def kernel(kept: float, passing: float, flops: float = 0, weight_bytes: float = 
 def chain(*pieces: Cost) -> Cost:
     """One after the other. Backward frees them from the last, so each peaks on top of those before it."""
     kept = peak = 0.0
-    forward, tail = [], []
+    forward: list[Work] = []
+    tail: list[Work] = []
     for piece in pieces:
         peak, kept = max(peak, kept + piece.peak), kept + piece.kept
         if piece.peak:

@@ -10,6 +10,10 @@ from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
 
+_MARGIN = 1.05
+"""On the worst case, which has to cover the index tensors and statistics that go uncounted."""
+
+
 class State(NamedTuple):
     """Bytes that last for the whole run."""
 
@@ -38,7 +42,8 @@ def activations(model: Model, rank: int, lasting: State) -> int:
         for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
     )
     between_stages = run.stream * (run.pp > 1) * min(run.microbatches, 2)
-    return int(max(passes + between_stages, _update(run, lasting)) + experts.workspace(run, model.worst))
+    most = max(passes + between_stages, _update(run, lasting)) + experts.workspace(run, model.worst)
+    return int(most * (_MARGIN if model.worst and run.ep > 1 else 1))
 
 
 @lru_cache(maxsize=4096)

@@ -22,24 +22,24 @@ class Model:
         run = self.run
         mask = run.tokens * run.args.seq_length * has_mask(run)
         parts = [Cost(mask * bool(run.args.recompute_granularity), 3 * mask)]
-        # A stage keeps what it received. A norm's input is that same tensor, unless the norm copies it.
-        parts.append(_embedding(run) if chunk.is_first else Cost(self._copied_input(), 1))
+        parts.append(_embedding(run) if chunk.is_first else self._received())
         spans = layer_runs(run.args, len(chunk.layers))
         for (layers, is_recomputed), repeats in groupby(
             (chunk.layers[s.start : s.stop], r) for s, r in spans
         ):
             cost = chain(*(self.layer(kind).repeated(len(list(same))) for kind, same in groupby(layers)))
-            parts.append((self._recomputed(cost) if is_recomputed else cost).repeated(len(list(repeats))))
+            parts.append(
+                (cost.recomputed(run.stream) if is_recomputed else cost).repeated(len(list(repeats)))
+            )
         if chunk.is_last:
             parts += [_stream_norm(run), self._further_tokens(), _loss(run)]
         return chain(*parts).beside(mask)
 
-    def _copied_input(self) -> float:
+    def _received(self) -> Cost:
+        """A stage keeps its input, which the first norm counts already unless that keeps a wider copy."""
         copies = self.run.stream_width < 4 and _stream_norm(self.run).kept > 2 * self.run.stream
-        return self.run.stream * (copies and self.run.args.recompute_granularity != "full")
-
-    def _recomputed(self, cost: Cost) -> Cost:
-        return cost.recomputed(self.run.stream)
+        kept = self.run.stream * (copies and self.run.args.recompute_granularity != "full")
+        return Cost(kept, kept)
 
     def _layer(self, kind: str) -> Cost:
         run, normed = self.run, self.run.own_tokens * self.run.args.hidden_size * self.run.width

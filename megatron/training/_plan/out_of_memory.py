@@ -44,7 +44,9 @@ def require_room(args: Namespace) -> None:
 
 
 def _plan(args: Namespace) -> Plan:
-    return Plan(Run(args, get_tokenizer().vocab_size, devices.in_use()))
+    run = Run(args, get_tokenizer().vocab_size, devices.in_use())
+    # The trainer has filled in a padding that would not suit other layouts.
+    return Plan(run if "padded_vocab_size" in args._line.given else run.changed(padded_vocab_size=None))
 
 
 def _explain(plan: Plan) -> str:

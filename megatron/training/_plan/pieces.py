@@ -98,11 +98,9 @@ def norm(run: Run, elements: float, width: int | None = None) -> Cost:
 @cache
 def _kept_by_cpu_norm(normalization: str, width: int) -> float:
     """Bytes for each element, from running the kernel."""
-    x, gain = (
-        torch.ones(shape, dtype=torch.float32 if width == 4 else torch.bfloat16)
-        for shape in [(32, 1024), 1024]
-    )
-    x, gain = x.requires_grad_(), gain.requires_grad_()
+    dtype = torch.float32 if width == 4 else torch.bfloat16
+    x = torch.ones(32, 1024, dtype=dtype, device="cpu", requires_grad=True)
+    gain = torch.ones(1024, dtype=dtype, device="cpu", requires_grad=True)
     if normalization == "RMSNorm":
         return _saved_bytes(lambda: norms.rms_norm(x, gain, 1e-5), len(x)) / x.numel()
     return _saved_bytes(lambda: norms.layer_norm(x, gain, gain, 1e-5), len(x)) / x.numel()

@@ -95,6 +95,8 @@ def _stages(plan: Plan) -> Iterator[dict[str, Any]]:
 
 def _notes(run: Run) -> Iterator[str]:
     c = run.args
+    if c.skip_train:
+        yield "this is the plan for training; with --skip-train, little but the weights is needed"
     if c.fp8:
         here = "" if torch.cuda.is_available() else "this machine cannot train with --fp8-format, but "
         yield (
@@ -148,18 +150,25 @@ def describe(plan: Plan, found: dict[str, Any]) -> str:
         *(("note", note) for note in found["notes"]),
         ("verdict", _verdict(plan, found)),
     ]
-    return "\n".join([*(_row(*row) for row in head), *_table(found["stages"]), *(_row(*row) for row in tail)])
+    return "\n".join(
+        [
+            *(_row(*row) for row in head),
+            *_table(found["stages"], "moe" in run.layers),
+            *(_row(*row) for row in tail),
+        ]
+    )
 
 
-def _table(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _table(stages: Sequence[dict[str, Any]], follows_routing: bool) -> Iterator[str]:
     columns = {
         "weights": "weight_bytes",
         "gradients": "gradient_bytes",
         "optimizer": "optimizer_bytes",
         "activations": "activation_bytes",
         "peak": "peak_memory_bytes",
-        "worst-case routing": "worst_case_peak_memory_bytes",
     }
+    if follows_routing:
+        columns["worst-case routing"] = "worst_case_peak_memory_bytes"
     rows = [["stage", "layers", *columns]]
     rows += [
         [str(n), str(s["layers"]), *(size(s[key]) for key in columns.values())] for n, s in enumerate(stages)

@@ -32,13 +32,15 @@ class Run:
     def __init__(
         self, args: Namespace, vocab_size: int, device: Device, inventory: Inventory | None = None
     ) -> None:
-        self.args, self.vocab_size, self.device = args, vocab_size, device
+        self.args: Any = args
+        self.vocab_size, self.device = vocab_size, device
         self.inventory = inventory or read_inventory(args, vocab_size)
         self.tp, self.cp = tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
         self.pp, self.ep = pp, ep = args.pipeline_model_parallel_size, args.expert_model_parallel_size
         self.etp = etp = args.expert_tensor_parallel_size
         self.layout = Layout(args.world_size, tp, cp, pp, ep, etp, rank_order(args))
-        self.dp, self.virtual = dp, _ = self.layout.dp, args.virtual_pipeline_model_parallel_size or 1
+        self.dp = dp = self.layout.dp
+        self.virtual = args.virtual_pipeline_model_parallel_size or 1
         self.groups = {"tp": tp, "cp": cp, "tp_cp": tp * cp, "pp": pp, "embd": min(pp, 2), "dp": dp}
         self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
         self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": self.layout.edp}

@@ -1,7 +1,8 @@
 """Other settings for the same model and global batch: those that fit, fastest first."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from argparse import Namespace
+from collections.abc import Iterator
 from math import isqrt
 from typing import Any
 
@@ -21,7 +22,7 @@ Change = dict[str, Any]
 
 _MOST_STAGES, _MOST_DOUBLINGS = 32, 10
 _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
-_FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+_FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _NO_RECOMPUTATION = dict.fromkeys([*_FULL, "recompute_modules"])
 _UNPLACED = {
     **dict.fromkeys(["virtual_pipeline_model_parallel_size", "num_layers_per_virtual_pipeline_stage"]),
@@ -36,9 +37,9 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // d for d in small)})
 
 
-def attempt(run: Run, change: Mapping[str, Any]) -> Run | None:
+def attempt(run: Run, change: Change) -> Run | None:
     """The changed run, if the trainer would take it with the same global batch."""
-    c = type(run.args)(**vars(run.args) | change)
+    c = Namespace(**vars(run.args) | change)
     sizes = {
         "tp": c.tensor_model_parallel_size,
         "cp": c.context_parallel_size,
@@ -147,7 +148,9 @@ def _recomputations(run: Run) -> list[Change]:
     keeps_much = c.multi_latent_attention or (c.attention_dropout and run.device.is_cpu)
     mlps = ["mlp"] * ("dense" in run.layers) + ["moe"] * ("moe" in run.layers)
     choices = [["core_attn"], ["core_attn", *mlps]] if keeps_much else [mlps]
-    changes = [{"recompute_granularity": "selective", "recompute_modules": modules} for modules in choices]
+    changes: list[Change] = [
+        {"recompute_granularity": "selective", "recompute_modules": modules} for modules in choices
+    ]
     repeatable = {"fp8_recipe": "tensorwise"} if c.fp8 and c.fp8_recipe == "delayed" else {}
     return [change | repeatable for change in (*changes, _FULL)]
 
@@ -176,14 +179,17 @@ def remedies(plan: Plan, budget: float) -> list[Plan]:
     """Runs that need at most `budget` bytes: by one small change, by several, or by another layout."""
     run, c = plan.run, plan.run.args
     singles = [{"micro_batch_size": size} for size in reversed(divisors(c.global_batch_size // run.dp))]
-    ways = [[change for change in singles if change["micro_batch_size"] < c.micro_batch_size]]
+    ways: list[list[Change]] = [
+        [change for change in singles if change["micro_batch_size"] < c.micro_batch_size]
+    ]
     ways.append([_NO_RECOMPUTATION | change for change in _recomputations(run)])
     ways.append([{"use_distributed_optimizer": True}])
     ways.append([{"sequence_parallel": True}] * (run.tp > 1))
     ways.append([{"moe_token_dispatcher_type": _dispatcher(run)}])
     found = [trial for way in ways if (trial := _first_within(run, way, budget))]
     if not found:
-        together = itertools.accumulate((way[-1] for way in (*ways[2:], *ways[:2]) if way), dict.__or__)
+        strongest = (way[-1] for way in (*ways[2:], *ways[:2]) if way)
+        together = itertools.accumulate(strongest, lambda earlier, change: earlier | change)
         found = [trial for trial in [_first_within(run, list(together), budget)] if trial]
     return found or [other for other in layouts(run) if other.peak <= budget][:3]
 
