@@ -34,6 +34,7 @@ def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedel
         if time.monotonic() > deadline:
             raise RunError(f"{missing} of {world_size} ranks did not start in {timeout}; see their logs.")
         asking = store.multi_get([f"asks/{other}" for other in range(1, world_size)])
-        store.multi_set([f"answers/{theirs.decode()}" for theirs in asking], [word] * len(asking))
+        answers = [f"answers/{theirs.decode()}" for theirs in asking]
+        store.multi_set(answers, [word] * len(answers))  # type: ignore[attr-defined]
         time.sleep(_PAUSE_SECONDS)
     return word

@@ -83,7 +83,7 @@ def _launch(argv, root, moment=None):
     return Run(log.read_text(), 0), counts
 
 
-def stress(scratch, tiny, rounds, kills, seed=0, report=lambda line: None):
+def stress(scratch, tiny, rounds, kills, seed=0, report=lambda line: None, first_kind=None):
     """Each round is one run that is killed `kills` times. Returns the kills by mode, and how they fell."""
     steps, generator, tally = STEPS_PER_KILL * kills + 4, random.Random(seed), Counter()
     whole = scratch / "unbroken"
@@ -95,6 +95,7 @@ def stress(scratch, tiny, rounds, kills, seed=0, report=lambda line: None):
         mode, root, saved = list(MODES)[number % 2], scratch / f"round{number}", 0
         for attempt in range(kills + 1):
             rank, kind = generator.randrange(RANKS), generator.choice(["forward", "tensor", "file", "file"])
+            kind = first_kind if first_kind and not attempt else kind
             moment = (rank, kind, generator.randint(1, events[rank][kind])) if attempt < kills else None
             drafts = {(path, path.stat().st_mtime_ns) for path in root.glob(".iter_*")}
             run, _ = _launch(command(tiny, steps, root, MODES[mode]), root, moment)

@@ -15,7 +15,7 @@ from support.trainer import Run, pretrain
 
 
 def test_a_few_kills(tiny, tmp_path):
-    tally = stress.stress(tmp_path, tiny, rounds=2, kills=2)
+    tally = stress.stress(tmp_path, tiny, rounds=2, kills=2, first_kind="tensor")
     assert tally.total() == 4 and all(tally[mode, "inside a save"] for mode in stress.MODES)
 
 
