@@ -9,7 +9,6 @@ from megatron.training._plan import experts
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
-
 _MARGIN = 1.05
 """On the worst case, which has to cover the index tensors and statistics that go uncounted."""
 
