@@ -1,7 +1,8 @@
 """What the diagnostics that are on by default cost, as a share of a step of the `fine` model.
 
 Comparing runs with and without them would drown in noise, so their code is timed directly, inside a real run.
-Flags go on to the trainer, and it also runs under torchrun. The log line itself is counted as a diagnostic.
+The 40 timed steps hold one log line and one full garbage collection, where the defaults have one in 100.
+Flags go on to the trainer, and it also runs under torchrun. Megatron's own log line is counted in too.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ FINE = """
     --disable-bias-linear --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
     --seq-length 256 --max-position-embeddings 256 --micro-batch-size 8 --lr 1e-4 --lr-decay-style constant
     --mock-data --tokenizer-type NullTokenizer --vocab-size 8192 --eval-iters 0
-    --train-iters 41 --log-interval 1 --manual-gc-interval 40
+    --train-iters 42 --log-interval 40 --manual-gc-interval 40
 """
 PARTS: dict[str, list[tuple[Any, str]]] = {
     "phase timers": [(_phases.Recorder, "_enter"), (_phases.Recorder, "_leave"), (_phases, "in_backward")],

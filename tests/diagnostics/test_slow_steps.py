@@ -16,12 +16,13 @@ from megatron.core import _phases
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.training import checkpointing, get_args
+from megatron.training import _loop, checkpointing, get_args
 from megatron.training._diagnostics.slow_steps import HISTORY, alarm
 from megatron.training._diagnostics.timings import MOVING, PHASES, WAITING, WORKING
 from support.trainer import pretrain
 
-DELAY = 2.0
+DELAY = 1.0
+"""Seconds, at least. It grows with the steps, so that it stands out on a loaded machine too."""
 ROW = {name: row for row, name in enumerate(PHASES)}
 HEALTHY = np.load(Path(__file__).with_name("healthy_run.npz"))["seconds"].astype(np.float32)
 """The "time" of a tiny model's 500 steps at EP 2, on two cores that a dozen other processes were using."""
@@ -56,8 +57,15 @@ def test_a_slow_transfer_blames_no_rank_and_a_common_delay_all():
     assert "every rank spent" in found[40] and len(found) == 2
 
 
-def sleep():
-    time.sleep(DELAY)
+_starts = []
+
+
+def time_steps():
+    before(_loop.Trainer, "train_step", lambda *_: _starts.append(time.perf_counter()))
+
+
+def sleep(times=1):
+    time.sleep(times * max(DELAY, 10 * np.median(np.diff(_starts))))
 
 
 def stage_delays():
@@ -65,8 +73,8 @@ def stage_delays():
         tokens.register_hook(in_backward)
 
     def read_slowly(dataset, number):
-        if number == 38:  # Rank 1's share of step 10.
-            time.sleep(2 * DELAY)
+        if number == 46 and _starts:  # Of rank 1's share of step 12. Reading ahead hides four steps of this.
+            sleep(times=2)
 
     class SlowToFree:
         def __init__(self):
@@ -75,11 +83,12 @@ def stage_delays():
         def __del__(self):
             sleep()
 
+    time_steps()
     in_backward = once(sleep, 0, 6)
     before(TopKRouter, "forward", once(sleep, 1, 4))
     before(RoutedExperts, "forward", stall_in_backward)
     before(GPTDataset, "__getitem__", read_slowly)
-    before(TopKRouter, "routing", once(SlowToFree, 0, 13))
+    before(TopKRouter, "routing", once(SlowToFree, 0, 14))
     before(checkpointing, "save_checkpoint", once(sleep, 1, 16))
     for rank in (0, 1):
         before(dist, "all_to_all_single", once(sleep, rank, 18))
@@ -98,8 +107,8 @@ def delayed(tiny_moe, tmp_path_factory):
     [
         (4, "rank 1 spent .* in the router"),
         (6, "rank 0 spent .* in the experts"),
-        (10, "rank 1 spent .* in data loading"),
-        (13, "rank 0 spent .* in garbage collection"),
+        (12, "rank 1 spent .* in data loading"),
+        (14, "rank 0 spent .* in garbage collection"),
         (16, "rank 1 spent .* in a checkpoint save"),
         (18, "no rank was late, but communication in (token dispatch|combining expert outputs) .*"),
     ],
@@ -115,8 +124,8 @@ def test_waiting_for_a_late_rank_is_not_moving_bytes(delayed):
     def on_rank_0(step, kind):
         return sum(ranks[0] for ranks in delayed[1][step - 1]["time"][kind].values())
 
-    assert on_rank_0(4, "waiting") > 0.8 * DELAY > on_rank_0(4, "moving")
-    assert on_rank_0(18, "moving") > 0.8 * DELAY > on_rank_0(18, "waiting")
+    assert on_rank_0(4, "waiting") > max(0.8 * DELAY, 2 * on_rank_0(4, "moving"))
+    assert on_rank_0(18, "moving") > max(0.8 * DELAY, on_rank_0(18, "waiting"))
 
 
 def test_the_table_of_timers_shows_the_same(delayed):
@@ -124,11 +133,12 @@ def test_the_table_of_timers_shows_the_same(delayed):
     rows = re.findall(r"  (\S+):\n +rank  0: (\S+)\n +rank  1: (\S+)", table)
     ms = {name: [float(first), float(second)] for name, first, second in rows}
     assert {"dispatch", "experts", "combine", "moving-bytes", "all-grads-sync"} <= ms.keys()
-    assert ms["router"][1] >= 1000 * DELAY > 2 * ms["router"][0]
+    assert ms["router"][1] >= max(1000 * DELAY, 2 * ms["router"][0])
     assert ms["waiting-for-ranks"][0] > 800 * DELAY
 
 
 def stage_late_first_stage():
+    time_steps()
     before(TopKRouter, "forward", once(sleep, 0, 4))
 
 

@@ -59,7 +59,8 @@ class Monitor:
         """Of the steps since the last call. A few small collectives, and a wait for the device."""
         (iterations, laps, counts), self._unread = zip(*self._unread, strict=True), []
         self._recorder.read(wait=True)
-        steps = zip(iterations, timings.gather(laps), routers.gather(counts), strict=True)
+        loads = routers.start_sum(counts)
+        steps = zip(iterations, timings.gather(laps), loads.wait().cpu().numpy(), strict=True)
         return [self._diagnose(*step) for step in steps]
 
     def _diagnose(self, iteration: int, seconds: np.ndarray, counts: np.ndarray) -> Diagnosis:

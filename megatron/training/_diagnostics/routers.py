@@ -53,10 +53,10 @@ class LoadCounter:
             self._counts[row].scatter_add_(0, slots.flatten(), is_real.long().expand_as(slots).flatten())
 
 
-def gather(steps: Sequence[Tensor]) -> np.ndarray:
+def start_sum(steps: Sequence[Tensor]) -> _comm.Pending:
     """The counts of all ranks, [steps, layers, 1 + experts]. Each token is routed on exactly one."""
-    counts, world = torch.stack(list(steps)), _comm.world()
-    return (_comm.all_reduce(counts, world) if counts.shape[2] > 1 else counts).cpu().numpy()
+    counts = torch.stack(list(steps))
+    return _comm.start_all_reduce(counts, _comm.world() if counts.shape[2] > 1 else None)
 
 
 def health(counts: np.ndarray, expert_ranks: int) -> dict[str, np.ndarray]:

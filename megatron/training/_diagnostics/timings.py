@@ -62,21 +62,29 @@ def gather(laps: Sequence[Lap]) -> np.ndarray:
 
 
 def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
-    """Of this rank's time in each collective that the laps launched, by group and number."""
+    """Of this rank's time in each collective that the laps launched, by group and number.
+
+    Only for the parallel axes. The whole world meets just to log or save, which counts as waiting.
+    """
     spent: dict[Any, dict[int | None, float]] = {}
-    for group in [*vars(parallel_state._default_groups()).values(), _comm.world()]:
+    for group in dict.fromkeys(vars(parallel_state._default_groups()).values()):
         if numbers := [number for lap in laps for number in lap.calls.get(group, ())]:
             spent[group] = dict.fromkeys(numbers, 0.0)
     for lap in laps:
         for (_, call), seconds in lap.seconds.items():
             if call and call.number in spent.get(call.group, ()):
                 spent[call.group][call.number] += seconds
-    shares: dict[Any, dict[int | None, float]] = {}
-    for group, own in spent.items():
-        times = torch.tensor(list(own.values()), dtype=torch.float64, device=_comm.device(group))
-        least = _comm.all_reduce(times, group, "min").tolist()
-        shares[group] = {n: low / (mine or 1) for (n, mine), low in zip(own.items(), least, strict=True)}
-    return shares
+    minima = [
+        _comm.start_all_reduce(torch.tensor([*own.values()], device=_comm.device(group)), group, "min")
+        for group, own in spent.items()
+    ]
+    return {
+        group: {
+            number: min(least / (mine or 1), 1)
+            for (number, mine), least in zip(own.items(), pending.wait().tolist(), strict=True)
+        }
+        for (group, own), pending in zip(spent.items(), minima, strict=True)
+    }
 
 
 def as_timers(table: np.ndarray) -> dict[str, list[float]]:

@@ -49,12 +49,16 @@ class MetricsFile:
             if self._last[0] == iteration:
                 file.seek(self._last[1])
                 record = json.loads(file.readline())
+                file.truncate(file.seek(self._last[1]))
             else:
                 self._last = iteration, file.seek(0, 2)
             record |= {**fields, "findings": [*record.get("findings", ()), *fields.get("findings", ())]}
-            file.seek(self._last[1])
-            file.write(json.dumps(_strict(record), default=str).encode() + b"\n")
-            file.truncate()  # This flushes too.
+            try:
+                text = json.dumps(record, default=str, allow_nan=False)
+            except ValueError:
+                text = json.dumps(_strict(record), default=str)
+            file.write(f"{text}\n".encode())
+            file.flush()
 
     def close(self) -> None:
         file, self._file = self._file, None
