@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from megatron.training._tools import gpu_check
 from megatron.training._tools.gpu_check import speed
 from megatron.training._tools.gpu_check.runner import Setup
+from support import ranks  # noqa: F401  Its fork server has torch loaded.
 from support.shared import ROOT
 
 STAGES = [

@@ -1,5 +1,6 @@
 """`megatron gpu-check`: check and time every kernel on this GPU, and name the fastest correct back end."""
 
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -38,6 +39,7 @@ def main(argv: Sequence[str]) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not torch.cuda.is_available():
         raise UserError("torch finds no GPU here; --device cpu runs every stage at toy size.")
+    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
     runner = Runner(Path(flags.output), 60 * flags.minutes)
     with tempfile.TemporaryDirectory() as folder:
         fastest = _stages(runner, Setup(torch.device(flags.device), flags.backends or BACKENDS[1:], folder))

@@ -39,7 +39,6 @@ class Runner:
         self.records: list[Record] = []
         self._output, self._seconds, self._deadline = output, seconds, time.monotonic() + seconds
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__package__, "torch._dynamo"])
         self._save()
 
     def stage(self, name: str, setup: Setup, tasks: Sequence[Task], together: bool = False) -> None:
