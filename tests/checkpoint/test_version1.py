@@ -1,0 +1,34 @@
+"""Checkpoints that release 0.1 wrote, and how that release went on from them. Never write them again.
+
+Two ranks saved each at iteration 3 of 6, in bf16 with the distributed optimizer; `common.json` has the flags.
+The continuation is in fp32, whose rounding differs little between machines.
+"""
+
+import json
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from megatron.training import _saved_flags
+from megatron.training.tokenizer import build_tokenizer
+from support.trainer import pretrain_each
+
+FROZEN = Path(__file__).parent / "version1"
+EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+
+
+def test_version_1_trains_on_as_it_did(tmp_path):
+    copy = shutil.copytree(FROZEN, tmp_path / "copy")
+    commands = [(EXPECTED["flags"], "--use-checkpoint-args --load", name) for name in EXPECTED["lm loss"]]
+    runs = pretrain_each(commands, prepare=partial(os.chdir, copy))
+    for losses, run in zip(EXPECTED["lm loss"].values(), runs, strict=True):
+        assert run.column("iteration") == [4, 5, 6] and "may repeat" not in run.output
+        assert run.column("lm loss") == pytest.approx(losses, rel=1e-5)
+
+
+def test_version_1_has_its_tokenizer():
+    tokenizer = build_tokenizer(_saved_flags.for_one_process(FROZEN / "grouped" / "iter_0000003"))
+    assert tokenizer.tokenize("the hat") == [28, 26, 7, 0, 19] and tokenizer.eod == 29
