@@ -46,6 +46,8 @@ class DistributedDataParallel(Wrapper):
         self.config, self.ddp_config, self.module = config, ddp_config, module
         self.pg_collection = groups = pg_collection or parallel_state._default_groups()
         parameters = [placed for placed in placed_tensors(_inner(module)) if placed.tensor.requires_grad]
+        for placed in parameters:
+            _refuse_split_by_hand(placed, groups)
         smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
         size = ddp_config.bucket_size or max(smallest, 1_000_000 * _comm.size(groups.dp_cp))
         self._buckets = []
@@ -170,6 +172,20 @@ class DistributedDataParallel(Wrapper):
 def _inner(module: nn.Module) -> nn.Module:
     """Looks through our wrappers only: a user's model may have weights beside a child called `module`."""
     return _inner(module.module) if isinstance(module, Wrapper) else module
+
+
+def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> None:
+    """Such a parameter would be taken for a copy, and be reduced, clipped and saved wrongly."""
+    marks, sharding = vars(placed.tensor), placed.sharding
+    if marks.get("tensor_model_parallel") and not sharding.splits and _comm.size(groups.tp) > 1:
+        raise UserError(
+            f"{placed.name} is marked tensor_model_parallel by hand, which is not supported; "
+            "use ColumnParallelLinear, RowParallelLinear or VocabParallelEmbedding."
+        )
+    if marks.get("allreduce") is False and not sharding.is_expert and _comm.size(groups.tp_ep) > 1:
+        raise UserError(
+            f"{placed.name} is marked allreduce=False by hand, which is not supported; use MoELayer."
+        )
 
 
 def _finish_gathers(buckets: list[Bucket], *_: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron.core import _comm
+from megatron.core._sharding import Placed
 from megatron.core._timing import timed
 from megatron.core.process_groups_config import ProcessGroupCollection
 
@@ -38,10 +39,8 @@ def finalize_model_grads(
     members = [member for chunk in model for bucket in chunk._buckets for member in bucket.members]
     for axis, timer in _PARTIAL_SUMS.items():
         with timed(timers, timer, 1):
-            _sum(
-                [m.tensor.main_grad for m in members if axis in m.sharding.partial_over],
-                getattr(groups, axis),
-            )
+            partial = [m.tensor.main_grad for m in members if _is_partial(m, axis, model[0].config)]
+            _sum(partial, getattr(groups, axis))
     for chunk in model:
         routers = [module for module in chunk.modules() if hasattr(module, "end_step")]
         chunk._undo = [(buffer, buffer.clone()) for r in routers for buffer in r.buffers(recurse=False)]
@@ -52,6 +51,12 @@ def finalize_model_grads(
         total = _comm.all_reduce(_comm.all_reduce(num_tokens.clone(), groups.pp, "max"), groups.dp_cp)
         for chunk in model:
             chunk.scale_gradients(1 / total.clamp(min=1).double())
+
+
+def _is_partial(member: Placed, axis: str, config: Any) -> bool:
+    """A user's own parameter says so as in Megatron, by its `sequence_parallel` attribute."""
+    is_marked = axis == "tp" and getattr(member.tensor, "sequence_parallel", False)
+    return axis in member.sharding.partial_over or (is_marked and config.sequence_parallel)
 
 
 def _sum(grads: list[Tensor], group: _comm.Group) -> None:
