@@ -20,11 +20,11 @@ from megatron.core.datasets.utils import Split, get_blend_from_list
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.training._flags.data import sources
+from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training.global_vars import get_args, get_timers, get_tokenizer
 from megatron.training.initialize import _require_agreement
 
-_FINGERPRINT_SAMPLES = 16
+_FINGERPRINT_SAMPLES, _FINGERPRINT_BLOCKS, _BLOCK_BYTES = 16, 256, 2**16
 
 
 def build_model(
@@ -90,12 +90,13 @@ def _loss(loss_mask: Tensor, token_losses: Tensor) -> tuple[Tensor, Tensor, dict
 def datasets(sizes: list[int]) -> list[Any]:
     args = get_args()
     kind = MockGPTDataset if args.mock_data else GPTDataset
-    built = BlendedMegatronDatasetBuilder(
-        kind, sizes, lambda: True, _dataset_config(args, get_tokenizer())
-    ).build()
+    config = _dataset_config(args, get_tokenizer())
+    built = BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
     fingerprints = {
         f"the {split.name} data": _fingerprint(data) for split, data in zip(Split, built, strict=True)
     }
+    if args.world_size > 1:
+        fingerprints["the checksum of the data's tokens"] = _checksum(_prefixes(config))
     _require_agreement(fingerprints, "Give every machine the same files.")
     return built
 
@@ -113,7 +114,7 @@ def _dataset_config(args: Any, tokenizer: Any) -> GPTDatasetConfig:
         sequence_length=args.seq_length,
         blend=get_blend_from_list(words),
         blend_per_split=own if any(own) else None,
-        split=None if any(own) else args.split or "969,30,1",
+        split=None if any(own) else args.split or DEFAULT_SPLIT,
         num_dataset_builder_threads=args.num_dataset_builder_threads,
         path_to_cache=args.data_cache_path,
         mmap_bin_files=args.mmap_bin_files,
@@ -136,6 +137,23 @@ def _fingerprint(dataset: Any) -> str:
     return f"{len(dataset):,} samples with checksum {digest.hexdigest()[:8]}"
 
 
+def _checksum(prefixes: list[str]) -> str:
+    """Of evenly spaced blocks, which cover all of a small corpus."""
+    digest = hashlib.sha256()
+    for path in (Path(f"{prefix}.bin") for prefix in prefixes):
+        size, blocks = path.stat().st_size, _FINGERPRINT_BLOCKS // len(prefixes) + 1
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // blocks, _BLOCK_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:8]
+
+
+def _prefixes(config: GPTDatasetConfig) -> list[str]:
+    blends = filter(None, [config.blend, *(config.blend_per_split or [])])
+    return [prefix for prefixes, _ in blends for prefix in prefixes]
+
+
 def _check_data(c: Any) -> Iterator[str]:
     if c.dataloader_type == "external":
         yield "--dataloader-type external is for scripts that call megatron.training.pretrain; use single."
@@ -150,8 +168,7 @@ def _check_data(c: Any) -> Iterator[str]:
     except (OSError, UnicodeError) as error:
         yield f"--data-args-path {c.data_args_path} cannot be read ({error}); give a text file."
     else:
-        for prefixes, _ in filter(None, [config.blend, *(config.blend_per_split or [])]):
-            yield from filter(None, map(_missing_files, prefixes))
+        yield from filter(None, map(_missing_files, _prefixes(config)))
 
 
 def _missing_files(prefix: str) -> str | None:

@@ -32,7 +32,7 @@ def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) ->
     datasets = list(provider(requested_samples(args)))
     is_external = args.dataloader_type == "external"
     own = [0 if data is None else 1 if is_external else len(data) for data in datasets]
-    lengths = [max(column) for column in zip(*_comm.all_gather_objects(own, _comm.world()), strict=True)]
+    lengths = [_agreed(column) for column in zip(*_comm.all_gather_objects(own, _comm.world()), strict=True)]
     _require_enough(args, lengths[0])
     starts = args.consumed_train_samples, args.consumed_valid_samples, 0
 
@@ -45,6 +45,18 @@ def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) ->
         Split(iterators(data, first, index > 0), None if is_external else length) if length else None
         for index, (data, first, length) in enumerate(zip(datasets, starts, lengths, strict=True))
     ]
+
+
+def _agreed(lengths: tuple[int, ...]) -> int:
+    """Of one split on each rank, with 0 where it was not built."""
+    longest = max(lengths)
+    for rank, length in enumerate(lengths):
+        if 0 < length < longest:
+            raise UserError(
+                f"The ranks disagree: a dataset has {longest:,} samples on rank {lengths.index(longest)} and "
+                f"{length:,} on rank {rank}. Give all the whole dataset, or use --dataloader-type external."
+            )
+    return longest
 
 
 def _require_enough(args: Namespace, length: int) -> None:

@@ -33,17 +33,26 @@ def _read(extra_args_provider: _ExtraArgs | None, ignore_unknown_args: bool = Fa
     extra, argv = Namespace(), sys.argv[1:]
     if extra_args_provider is not None:
         parser = ArgumentParser(add_help=False, allow_abbrev=False)
-        extra, argv = (extra_args_provider(parser) or parser).parse_known_args(argv)
+        parser = extra_args_provider(parser) or parser
+        if "--help" in argv or "-h" in argv:
+            parser.print_help()
+        extra, argv = parser.parse_known_args(argv)
     args = validation.read(argv, sys.argv[0], ignore_unknown_args)
-    vars(args).update(vars(extra))
+    _set_unless_given(args, vars(extra))
     args._line.given |= {name for name, value in vars(extra).items() if value is not None}
     return args
+
+
+def _set_unless_given(args: Namespace, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if validation.FIELD_OF.get(name, name) not in args._line.given:
+            setattr(args, name, value)
 
 
 def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
     """Also against the rules of `more`. Flags that are checked already stay as they are."""
     if not hasattr(args, "data_parallel_size"):
-        vars(args).update({k: v for k, v in (defaults or {}).items() if k not in args._line.given})
+        _set_unless_given(args, defaults or {})
         validation.validate(_checkpoint_source.adopt_if_asked(args), *more)
     return args
 
@@ -58,5 +67,6 @@ def core_transformer_config_from_args(args: Namespace, config_class: type | None
         gated_linear_unit=args.swiglu,
         bias_activation_fusion=args.bias_gelu_fusion,
         params_dtype=args.params_dtype,
+        _padded_vocabulary=getattr(args, "_padded_vocabulary", None),
         **rotary,
     )

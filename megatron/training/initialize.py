@@ -78,6 +78,7 @@ def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] |
 def _start(args: Namespace) -> None:
     tokenizer = build_tokenizer(args)
     args.padded_vocab_size = _padded_vocab_size(args, tokenizer.vocab_size)
+    args._padded_vocabulary = args.padded_vocab_size, tokenizer.vocab_size
     timers = Timers(args.timing_log_level, args.timing_log_option)
     global_vars._state.update(args=args, tokenizer=tokenizer, timers=timers)
     _prepare_device(args)

@@ -1,14 +1,17 @@
 """Training a model of one's own with the flags, loop and checkpoints of `pretrain_gpt.py`."""
 
 import inspect
+import itertools
 from argparse import Namespace
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from megatron.core import _device, parallel_state
+from megatron.core import _device, _microbatch, _rng, parallel_state
 from megatron.core._errors import UserError
 from megatron.core._timing import timed
 from megatron.core.distributed import (
@@ -18,9 +21,9 @@ from megatron.core.distributed import (
 )
 from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
-from megatron.training import _command_line, _schedules, _splits, arguments, checkpointing, initialize
+from megatron.training import _command_line, _gpt, _schedules, _splits, arguments, checkpointing, initialize
 from megatron.training._loop import Trainer
 from megatron.training._plan import out_of_memory
 from megatron.training._reporting import summary
@@ -51,11 +54,11 @@ def _pretrain_with_container(
     train_valid_test_dataset_provider: Callable[..., Any],
     model_type: ModelType,
     forward_step_func: Callable[..., Any],
-    model_provider: Callable[..., Any],
+    model_provider: Callable[..., Any] | None = None,
     *rest: Any,
     **keywords: Any,
 ) -> None:
-    providers = train_valid_test_dataset_provider, model_provider
+    providers = train_valid_test_dataset_provider, model_provider or _gpt.model_provider
     _pretrain(*providers, model_type, forward_step_func, *rest, **keywords, args=cfg_container)  # type: ignore[misc]
 
 
@@ -72,7 +75,35 @@ def _pretrain(
     if process_non_loss_data_func is not None:
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
     args = initialize._checked(args or arguments._read(extra_args_provider), defaults=args_defaults)
-    _run(args, train_valid_test_dataset_provider, model_provider, forward_step_func)
+    datasets = _seeded(args.seed)(train_valid_test_dataset_provider)
+    _run(args, datasets, model_provider, _seeded_by_sample(args, forward_step_func))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Users' own code draws from torch's generators, which differ between processes unless seeded."""
+    with ExitStack() as stack:
+        for device in {torch.device("cpu"), _device.accelerator()}:
+            stack.enter_context(_rng.borrowed_generator(device)).manual_seed(seed)
+        yield
+
+
+def _seeded_by_sample(args: Namespace, forward_step: Callable[..., Any]) -> Callable[..., Any]:
+    """So that torch's own dropout agrees between tensor-parallel ranks, and repeats after a resume."""
+    evaluations = itertools.count(-1, -1)
+
+    def step(batches: Any, model: Any) -> Any:
+        sample = _microbatch.current().first_sample
+        with _seeded(_rng.derive_key(args.seed, _stage(), next(evaluations) if sample is None else sample)):
+            return forward_step(batches, model)
+
+    return step
+
+
+def _stage() -> int:
+    chunk = parallel_state.get_virtual_pipeline_model_parallel_rank() or 0
+    ranks = parallel_state.get_pipeline_model_parallel_world_size()
+    return chunk * ranks + parallel_state.get_pipeline_model_parallel_rank()
 
 
 def get_model(
@@ -100,9 +131,15 @@ def get_model(
         }
         parameters = inspect.signature(model_provider_func).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        chunk = model_provider_func(**{k: v for k, v in offered.items() if takes_all or k in parameters})
+        # Layers that do not know their place in the pipeline would start equal on every stage.
+        stage = _stage()
+        with _seeded(args.seed + 100 * stage), _rng.scope(f"stage {stage}") if stage else nullcontext():
+            chunk = model_provider_func(**{k: v for k, v in offered.items() if takes_all or k in parameters})
         chunk = chunk.to(_device.accelerator())
         vars(chunk).setdefault("config", config)
+        if not hasattr(chunk, "sharded_state_dict"):  # A plain torch module.
+            chunk.pg_collection = offered["pg_collection"]
+            chunk.sharded_state_dict = MethodType(MegatronModule.sharded_state_dict, chunk)
         model.append(Float16Module(config, chunk) if args.fp16 or args.bf16 else chunk)
     if not wrap_with_ddp:
         return model

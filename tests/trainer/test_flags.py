@@ -106,6 +106,7 @@ def test_all_problems_come_together_and_each_once():
         ("--tensor-model-parallel-size 4 --num-experts 4 --seq-length 30", "a multiple of 4"),
         ("--no-position-embedding", "--position-embedding-type none"),
         ("--position-embedding-type rope --rotary-percent 0.01", "an even number"),
+        ("--position-embedding-type rope --rope-type yarn", "--position-embedding-type yarn"),
         ("--position-embedding-type mrope", "not supported"),
         ("--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3", "work: 1, 2, 4"),
         ("--data-path a", "--data-path and --mock-data"),

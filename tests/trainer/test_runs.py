@@ -188,7 +188,9 @@ def test_ranks_that_disagree_on_flags_or_data_find_out_at_the_start(write_corpus
         write_corpus([range(n, n + 50)] * 40, f"{name}/data")
         for name, n in zip("abc", (0, 0, 1), strict=True)
     )
+    edited = write_corpus([range(50)] * 39 + [[7, *range(1, 50)]], "d/data")
     for second, message in [
+        (words(TINY, edited), "the checksum of the data's tokens is"),
         (words(TINY, one, "--lr 0.5"), "--lr is 0.01 on rank 0 and 0.5 on rank 1"),
         (words(TINY, other), "the train data is 99 samples with checksum"),
         (words(TINY, same), None),

@@ -232,6 +232,8 @@ class TransformerConfig(ModelParallelConfig):
     )
     norm_kernel: str = option("auto", "Back end of the norms. auto is torch's.", choices=("auto", "apex"))
     moe_token_dropping: bool = option(False, "Use --moe-expert-capacity-factor.", unsupported=True)
+    _padded_vocabulary: tuple[int, int] | None = None
+    """From the trainer: its padded size and its tokenizer's, since Megatron gives a model only the first."""
 
     # Megatron's speed settings. They are accepted and have no effect here.
     moe_grouped_gemm: bool = False
@@ -239,6 +241,12 @@ class TransformerConfig(ModelParallelConfig):
     moe_router_fusion: bool = False
     moe_shared_expert_overlap: bool = False
     moe_enable_deepep: bool = False
+    moe_flex_dispatcher_backend: str = "deepep"
+    moe_router_padding_for_fp8: bool = False
+    moe_router_padding_for_quantization: bool = False
+    moe_use_legacy_grouped_gemm: bool = False
+    overlap_moe_expert_parallel_comm: bool = False
+    delay_wgrad_compute: bool = False
     moe_per_layer_logging: bool = False
     masked_softmax_fusion: bool = False
     bias_dropout_fusion: bool = False

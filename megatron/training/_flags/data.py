@@ -8,6 +8,8 @@ from megatron.core._errors import UserError
 from megatron.core._options import Config, option
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
+DEFAULT_SPLIT = "969,30,1"
+
 
 def sources(c: Any) -> list[str]:
     """The flags given, of those that each name the data."""
@@ -41,7 +43,9 @@ class DataFlags(Config):
     """Data."""
 
     data_path: list[str] | None = option(None, "Prefixes of .bin/.idx pairs, each perhaps after a weight.")
-    split: str | None = option(None, "Shares of train, valid and test in --data-path. Default: 969,30,1.")
+    split: str | None = option(
+        None, f"Shares of train, valid and test in --data-path. Default: {DEFAULT_SPLIT}."
+    )
     train_data_path: list[str] | None = option(None, "Training data, instead of --data-path and --split.")
     valid_data_path: list[str] | None = option(None, "Validation data, likewise.")
     test_data_path: list[str] | None = option(None, "Test data, likewise.")

@@ -83,6 +83,17 @@ REFUSED = {
 """With the way out."""
 
 KINDS = {flag: kind for kinds in NO_EFFECT.values() for flag, kind in kinds.items()}
+_DEFAULTS = {
+    "distributed_backend": "nccl",
+    "transformer_impl": "transformer_engine",
+    "ckpt_format": "torch_dist",
+    "num_workers": 2,
+    "use_legacy_models": False,
+    "fp16_lm_cross_entropy": False,
+    "spec": None,
+    "yaml_cfg": None,
+}
+"""Megatron's, of what scripts modelled on its own read."""
 
 
 def problems(given: Mapping[str, Sequence[str]]) -> Iterator[str]:
@@ -95,7 +106,7 @@ def problems(given: Mapping[str, Sequence[str]]) -> Iterator[str]:
 
 def as_attributes(given: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Under Megatron's names, for users' own scripts to read. `--no-x` is `x = False`."""
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = dict(_DEFAULTS)
     for flag, kind in KINDS.items():
         name, words = flag[2:].replace("-", "_"), given.get(flag)
         if kind is bool:

@@ -22,7 +22,7 @@ from megatron.training import _command_line, _schedules
 from megatron.training._diagnostics.config import DiagnosticsConfig
 from megatron.training._flags import others, spellings
 from megatron.training._flags.checkpoint import CheckpointFlags
-from megatron.training._flags.data import DataFlags
+from megatron.training._flags.data import DEFAULT_SPLIT, DataFlags
 from megatron.training._flags.model import ModelFlags
 from megatron.training._flags.run import RunFlags, ScheduleFlags
 from megatron.training._reporting.config import LoggingConfig
@@ -63,11 +63,16 @@ def _check_schedules(c: Any) -> Iterator[str]:
             yield from error.problems
 
 
+def _check_rope_type(c: Any) -> Iterator[str]:
+    if "rope_type" in c._line.given and c.rope_type == "yarn" and not c.multi_latent_attention:
+        yield "--rope-type yarn is for --multi-latent-attention; use --position-embedding-type yarn."
+
+
 @dataclass
 class _WholeRun(Config):
     """Rules that span the groups of flags."""
 
-    _rules = (_check_layout, _check_schedules)
+    _rules = (_check_layout, _check_schedules, _check_rope_type)
 
 
 FLAG_GROUPS: tuple[type[Config], ...] = (
@@ -88,6 +93,22 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
 )
 """A field that several groups declare takes its default and help from the first."""
 _DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
+FIELD_OF = {
+    name: field.name
+    for field, declared in options(*FLAG_GROUPS)
+    if field.default is not True and (name := declared.flags[0][2:].replace("-", "_")) != field.name
+}
+"""The fields that Megatron's scripts know by the name of their flag, such as `args.num_experts`."""
+
+
+class _Args(Namespace):
+    """Reads and writes a setting under either of its names."""
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, FIELD_OF.get(name, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[FIELD_OF.get(name, name)] = value
 
 
 def read(
@@ -104,7 +125,7 @@ def read(
     other_flags = [*others.KINDS, *others.REFUSED]
     line = _command_line.read(argv, groups, prog, description, other_flags, ignore_unknown)
     line.problems += others.problems(line.others)
-    args = Namespace(**others.as_attributes(line.others) | vars(line.values), _line=line)
+    args = _Args(**others.as_attributes(line.others) | vars(line.values), _line=line)
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
     vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
@@ -132,9 +153,8 @@ def validate(
     args.check_for_nan_in_loss_and_grad &= not args.fp16 or bool(args.loss_scale)
     args.iteration = args.consumed_train_samples = args.consumed_valid_samples = 0
     args.recent_grad_norms = []
-    for field, declared in options(*FLAG_GROUPS):  # Megatron's scripts read `args.num_experts` and the like.
-        if field.default is not True:
-            setattr(args, declared.flags[0][2:].replace("-", "_"), getattr(args, field.name))
+    if args.split is None and (args.data_path or args.data_args_path):
+        args.split = DEFAULT_SPLIT
     return args
 
 

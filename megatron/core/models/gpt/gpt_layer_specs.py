@@ -33,8 +33,8 @@ def get_gpt_layer_local_spec(
     moe_grouped_gemm: bool = False,
     qk_layernorm: bool = False,
     multi_latent_attention: bool = False,
-    *,
     normalization: str | None = None,
+    *,
     qk_l2_norm: bool = False,
     moe_use_legacy_grouped_gemm: bool = False,
 ) -> ModuleSpec:

@@ -79,6 +79,8 @@ class GPTModel(MegatronModule):
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
         self.mtp_process = post_process and bool(config.mtp_num_layers)
         self._samples = SampleCounter()
+        if config._padded_vocabulary and config._padded_vocabulary[0] == vocab_size:
+            unpadded_vocab_size = unpadded_vocab_size or config._padded_vocabulary[1]
         if pre_process or self.mtp_process:
             with _rng.scope("embedding"):
                 sizes = vocab_size, max_sequence_length, position_embedding_type
