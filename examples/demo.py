@@ -5,6 +5,7 @@ Each step is printed as the command that you would type.
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import shlex
@@ -12,7 +13,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -29,6 +30,7 @@ MODEL = """
 """
 LIBRARY_CHARACTERS = 1_500_000
 PASSAGE_CHARACTERS = 3000
+FEWEST_DOCUMENTS = 10
 MOST_SECONDS_FOR_A_STEP = 24 * 3600
 
 
@@ -45,6 +47,24 @@ def python_text() -> Iterator[str]:
     return (passage for _, passage in sorted(passages))  # Mixed, so that validation sees both kinds.
 
 
+def write_lines(path: Path, texts: Iterable[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def with_enough_documents(corpus: Path, folder: Path) -> Path:
+    """Validation gets whole documents, so a corpus of very few, such as one book, is cut into more."""
+    if corpus.suffix == ".gz" or not corpus.is_file():
+        return corpus
+    with corpus.open(encoding="utf-8-sig") as file:
+        lines = list(itertools.islice(filter(str.strip, file), FEWEST_DOCUMENTS))
+    if len(lines) == FEWEST_DOCUMENTS:
+        return corpus
+    text = "\n".join("\n".join(t) if isinstance(t := json.loads(line)["text"], list) else t for line in lines)
+    size = min(len(text) // FEWEST_DOCUMENTS or 1, PASSAGE_CHARACTERS)
+    return write_lines(folder / "passages.jsonl", (text[i : i + size] for i in range(0, len(text), size)))
+
+
 def run(title: str, *words: object) -> None:
     command = [str(word) for word in words]
     print(f"\n== {title}\n$ python {shlex.join(command)}", flush=True)
@@ -59,9 +79,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    corpus, draft = args.data or args.out / "python.jsonl", args.out / "checkpoints.new"
-    if args.data is None:
-        corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in python_text()))
+    corpus = args.data.expanduser() if args.data else write_lines(args.out / "python.jsonl", python_text())
+    draft = args.out / "checkpoints.new"
     tools = Path(os.path.relpath(ROOT / "tools"))
     tokenizer = (
         "--tokenizer-type",
@@ -78,6 +97,7 @@ def main() -> None:
         *(tools / "train_tokenizer.py", "--input", corpus, "--output-prefix", args.out / "tokenizer"),
         *("--vocab-size", 2048),
     )
+    corpus = with_enough_documents(corpus, args.out)  # Only now, since the tool above explains bad lines.
     run(
         "Tokenize the text",
         *(tools / "preprocess_data.py", "--input", corpus, "--output-prefix", args.out / "corpus"),

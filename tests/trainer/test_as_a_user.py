@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import socket
 import subprocess
@@ -37,6 +38,15 @@ def test_the_demo_trains_on_a_users_text_and_samples(tmp_path):
     run = Run(done.stdout, 0)
     assert "EP 2" in run.output and "ms per token" in run.output
     assert run.evaluations["iteration 20 on validation set"] < run.steps[0]["lm loss"] - 1
+
+
+@pytest.mark.parametrize("texts", [["One long book. " * 50], ["ab", ["cd", "ef"], "ghijk"]])
+def test_the_demo_cuts_up_a_corpus_too_short_to_spare_a_document_for_validation(texts, tmp_path):
+    demo = runpy.run_path(str(ROOT / "examples/demo.py"))
+    cut = demo["with_enough_documents"](demo["write_lines"](tmp_path / "few", texts), tmp_path)
+    passages = [json.loads(line)["text"] for line in cut.read_text().splitlines()]
+    assert len(passages) >= 10 and "".join(passages) in (texts[0], "ab\ncd\nef\nghijk")
+    assert demo["with_enough_documents"](cut, tmp_path / "unused") == cut
 
 
 def test_the_required_packages_are_enough_and_nothing_warns(tmp_path):
@@ -109,7 +119,6 @@ def run_example(name, argv):
     """On ranks that are already joined, which spares the start of torchrun."""
     import contextlib
     import io
-    import runpy
 
     import torch.distributed as dist
 
