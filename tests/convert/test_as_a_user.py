@@ -154,13 +154,21 @@ def test_the_tokenizer_goes_along_and_may_be_smaller_than_the_embedding(tokenize
     assert codec.decode(ids) in run_here(["generate", *words(*sampling), "the quick"]).output
     loading = [RUN, "--mock-data --use-checkpoint-args --load", tmp_path / "core"]
     smaller, larger = pretrain_each(
-        [loading, [*loading, "--tokenizer-type NullTokenizer --vocab-size 401"]], check=False
+        [
+            [*loading, "--save", tmp_path / "tuned"],
+            [*loading, "--tokenizer-type NullTokenizer --vocab-size 401"],
+        ],
+        check=False,
     )
     assert not smaller.status and f"has {len(codec)} tokens" in smaller.output
     assert larger.status and "401 tokens now and 400" in larger.output
     convert(tmp_path / "core", tmp_path / "back", "--saver hf")
     assert_bitwise(safetensors_in(tmp_path / "back"), safetensors_in(tmp_path / "hf"))
-    assert AutoTokenizer.from_pretrained(tmp_path / "back").encode(TEXT) == codec.encode(TEXT)
+    convert(tmp_path / "tuned", tmp_path / "tuned-hf", "--saver hf")
+    config = json.loads((tmp_path / "tuned-hf/config.json").read_text())
+    assert (config["vocab_size"], config["eos_token_id"]) == (len(codec), codec.eos_token_id)
+    for export in "back", "tuned-hf":
+        assert AutoTokenizer.from_pretrained(tmp_path / export).encode(TEXT) == codec.encode(TEXT)
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen2_moe"])

@@ -239,7 +239,6 @@ def _at_inference(args: Namespace) -> Namespace:
         a.moe_router_score_function = "sigmoid" if a.moe_router_topk == 1 else "softmax"
     a.moe_router_pre_softmax &= a.moe_router_score_function == "softmax"
     a.moe_router_topk_scaling_factor = a.moe_router_topk_scaling_factor or 1
-    a.moe_layer_freq = [int(is_moe) for is_moe in fields.moe_layers(a)]
     if a.moe_router_group_topk in (None, a.moe_router_num_groups):
         a.moe_router_num_groups = a.moe_router_group_topk = a.moe_router_group_score_topk = None
     else:
@@ -247,7 +246,6 @@ def _at_inference(args: Namespace) -> Namespace:
             a.moe_router_group_score_topk or a.moe_router_topk // a.moe_router_group_topk
         )
     a.window_size = (a.window_size[0], 0) if a.window_size and a.window_size[0] >= 0 else None
-    a.qk_layernorm &= not a.qk_layernorm_full_width
     a.mscale = a.mscale or 1
     if a.rotary_scaling_factor == 1:
         a.rope_type = "rope"

@@ -124,7 +124,9 @@ def in_shards(tensors: Iterable[tuple[T, Tensor]], limit: int) -> Iterator[dict[
             yield shard
             shard.clear()
             size = 0
-        shard[name] = tensor.clone(memory_format=torch.contiguous_format)  # It may be a view of a file.
+        # Views of one tensor cannot be saved side by side, and would keep all of it alive.
+        is_alone = tensor.nbytes > limit
+        shard[name] = tensor.contiguous() if is_alone else tensor.clone(memory_format=torch.contiguous_format)
         size += tensor.nbytes
         del tensor
     yield shard

@@ -1,6 +1,8 @@
 """`megatron convert`: weights to and from Hugging Face, and from NVIDIA's Megatron-LM."""
 
+import ctypes
 import math
+import platform
 import signal
 import sys
 import threading
@@ -28,6 +30,7 @@ _CORE = ("core", "mcore", "megatron", "legacy")
 _HF = ("hf", "huggingface")
 _NO_EFFECT = "Megatron's; it has no effect, as the result loads in any layout and with any kernels."
 _IMPLEMENTATIONS = ("local", "transformer_engine")
+_M_MMAP_THRESHOLD = -3
 
 
 def _plugin(word: str) -> str:
@@ -106,6 +109,9 @@ def main(argv: Sequence[str]) -> None:
     if target.resolve() == Path(flags.load_dir).resolve():
         raise UserError(f"--save-dir {flags.save_dir} is the --load-dir; give another folder.")
     output.require_free(target)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise tensors of up to 32 MB go on the heap, where the holes they leave add up to gigabytes.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
     folder, is_hugging_face, model = _load(flags)
     if flags.verify and (is_hugging_face or flags.saver in _HF):
         verify.transformers()
