@@ -47,6 +47,7 @@ class Wire(TorchDispatchMode):
                 "send": sizes[0],
                 "broadcast_": sizes[0],
                 "recv_": 0,
+                "barrier": 0,
             }[name]
         self.sent[tuple(dist.get_process_group_ranks(group))] += sent
 
@@ -64,8 +65,12 @@ class Meter(Wire):
             if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._live:
                 self._live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, id(storage))
-                self.peak = max(self.peak, sum(list(self._live.values())))
+                self.peak = max(self.peak, self.held)
         return result
+
+    @property
+    def held(self):
+        return sum(list(self._live.values()))
 
 
 def by_members(work):

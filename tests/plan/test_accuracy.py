@@ -4,10 +4,11 @@ import gc
 
 import pytest
 import torch
-from measuring import by_members, measure, start
+from measuring import Meter, by_members, measure, start
 
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.training._diagnostics import slow_steps
 from megatron.training._loop import Trainer
 from megatron.training._tools import plan as tool
 from support.ranks import launch
@@ -151,28 +152,28 @@ def test_the_worst_case_covers_all_tokens_on_one_rank():
     assert usual.peak < skewed <= worst.peak < 1.1 * skewed
 
 
-def _held_after_steps(steps):
-    """Through the whole loop, with its log."""
+def _held_at_steps(steps):
+    """Through the whole loop, a few steps after each line of its log."""
     _route_everything_to_the_first_rank()
-    held, step = [], Trainer.train_step
+    slow_steps.HISTORY = 10  # So that this bounded record of timings fills early.
+    held, step, meter = [], Trainer.train_step, Meter()
 
     def counted(trainer, data):
-        if trainer.args.iteration in (20, steps - 20):
+        if trainer.args.iteration % 10 == 5:
             gc.collect()
-            tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
-            held.append((len(tensors), sum(x.nbytes for x in tensors)))
+            held.append(meter.held)
         return step(trainer, data)
 
     Trainer.train_step = counted
     small = f"--hidden-size 16 --moe-ffn-hidden-size 8 --num-layers 1 --seq-length 16 --train-iters {steps}"
-    run = run_here(words("pretrain", BASE, SKEWED, small, "--mock-data --eval-iters 0 --log-interval 20"))
+    with meter:
+        run = run_here(words("pretrain", BASE, SKEWED, small, "--mock-data --eval-iters 0 --log-interval 10"))
     return run, held
 
 
-@pytest.mark.parametrize("steps", [60, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [30, pytest.param(200, marks=pytest.mark.slow)])
 def test_skewed_routing_is_logged_and_leaves_no_tensors_behind(steps):
-    by_rank = launch(2, _held_after_steps, steps, strict=False)
+    by_rank = launch(2, _held_at_steps, steps, strict=False)
     assert {step["rank imbalance"] for run, _ in by_rank for step in run.steps} == {2.0}
-    for _, ((early_count, early_bytes), (late_count, late_bytes)) in by_rank:
-        # The loader's thread may be a few batches ahead at one time and not at the other.
-        assert late_count - early_count < 20 and late_bytes - early_bytes < 5000
+    for _, held in by_rank:
+        assert held[1:] == [held[1]] * (steps // 10 - 1)

@@ -15,7 +15,7 @@ from megatron.cli import main
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from support.trainer import pretrain, pretrain_each
 
-QUICK = ("gpt-345m-fp16-2024", "sinkhorn-tp2-cp2-pp2-ep2", "flame-moe-290m")
+QUICK = ("mixtral-8x7b", "sinkhorn-tp2-cp2-pp2-ep2", "flame-moe-290m")
 FP8 = ("llama3-8b-fp8-mock", "deepseek-v3-fp8")
 TOKENS = 400
 SMALL = {
