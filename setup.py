@@ -143,7 +143,7 @@ with ParallelCompile(max=4):
         ext_modules=[
             extension("megatron._dataset_index", "datasets"),
             # -fno-wrapv undoes a flag of Python's own that slows index arithmetic.
-            extension(KERNELS, "cpu", "-ffp-contract=fast", "-fno-wrapv"),
+            extension(KERNELS, "cpu", "-ffp-contract=fast", "-fno-math-errno", "-fno-wrapv"),
             *cuda,
         ],
         # pip adds these to its isolated build environment. Running this file directly downloads nothing.

@@ -1,30 +1,74 @@
 """The module built from csrc/cpu.
 
-Tensors are passed as the addresses of contiguous data, 0 for none. Dtypes and activation functions are
-numbered as in csrc/cpu/kernels.h.
+A struct of csrc/cpu/kernels.h is passed as a tuple of its fields, and an enum as its position. A tensor
+stands for its address: it is contiguous unless it comes with strides. Workspaces are counted in floats.
 """
 
-from collections.abc import Sequence
 from typing import TypeAlias
 
-# tokens, slots, experts, hidden, ffn, gated
-_Sizes: TypeAlias = tuple[int, int, int, int, int, bool]
-# sizes, function, dtype, and the addresses of tokens, probs, w1, w2, b1, b2, pair, ends and the first GEMM
-_Layer: TypeAlias = tuple[_Sizes, int, int, Sequence[int]]
-# instruction set, threads, workspace
-_Machine: TypeAlias = tuple[str, int, int]
+from torch import Tensor
+
+_Machine: TypeAlias = tuple[str, int, Tensor]
+_Matrix: TypeAlias = tuple[Tensor | None, int, int]
+_Heads: TypeAlias = tuple[Tensor, int, int, int, int]
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
 
-def workspace_size(sizes: _Sizes, threads: int, /) -> int:
-    """In floats, for `forward` and `backward`."""
+def has_bfloat16() -> int: ...
+def prefer_huge_pages(data: Tensor, size: int, /) -> None: ...
+def plan(expert_ids: Tensor, pairs: int, experts: int, pair: Tensor, ends: Tensor, /) -> None: ...
+def experts_workspace(sizes: tuple, threads: int, /) -> int: ...
+def experts(machine: _Machine, layer: tuple, output: _Matrix, /) -> None: ...
+def experts_backward(
+    machine: _Machine, layer: tuple, d_output: _Matrix, d_input: _Matrix, d_probs: Tensor, d_weights: tuple, /
+) -> None: ...
+def multiply_workspace(threads: int, /) -> int: ...
+def multiply(machine: _Machine, product: tuple, /) -> None: ...
+def softmax(machine: _Machine, logits: _Matrix, rows: int, n: int, sums: Tensor, /) -> None:
+    """In place. The workspace holds a row for each thread."""
 
-def prefer_huge_pages(address: int, size: int, /) -> None: ...
-def plan(expert_ids: int, pairs: int, experts: int, pair: int, ends: int, /) -> None: ...
-def forward(layer: _Layer, machine: _Machine, output: int, /) -> None: ...
-def backward(layer: _Layer, machine: _Machine, gradients: Sequence[int], /) -> None:
-    """The gradients are those of the output, tokens, probs, w1, w2, b1 and b2."""
+def attention_workspace(keys: int, key_size: int, value_size: int, threads: int, /) -> int: ...
+def attention(machine: _Machine, attention: tuple, /) -> None: ...
+def attention_backward(machine: _Machine, attention: tuple, gradients: tuple, /) -> None: ...
+def rms_norm(
+    machine: _Machine, x: _Matrix, rows: int, n: int, gain: Tensor, eps: float, y: _Matrix, scales: Tensor, /
+) -> None: ...
+def rms_norm_backward(
+    machine: _Machine,
+    x: _Matrix,
+    rows: int,
+    n: int,
+    gain: Tensor,
+    scales: Tensor,
+    d_y: _Matrix,
+    d_x: _Matrix,
+    d_gains: Tensor,
+    parts: int,
+    /,
+) -> None:
+    """`d_gains` is [parts, n], for the caller to add up."""
 
-def softmax(machine: _Machine, logits: int, dtype: int, rows: int, columns: int, sums: int, /) -> None:
-    """The workspace holds a row for each thread."""
+def rotate(
+    machine: _Machine,
+    rotation: tuple,
+    x: _Heads,
+    y: _Heads,
+    positions: int,
+    batch: int,
+    heads: int,
+    n: int,
+    /,
+) -> None: ...
+def dropout(machine: _Machine, dropout: tuple, x: _Matrix, y: _Matrix, rows: int, n: int, /) -> None: ...
+def symmetric(
+    machine: _Machine, of_rows: Tensor, of_columns: Tensor, values: Tensor, rows: int, n: int, /
+) -> None:
+    """The float64 values of `_rng.symmetric`, from `_rng.addends`."""
+
+def top_k(machine: _Machine, scores: _Matrix, rows: int, n: int, k: int, best: Tensor, /) -> int:
+    """0 if `best` is not to be used: there is a tie or a NaN, or k is above 32."""
+
+def adamw(
+    machine: _Machine, settings: tuple, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, n: int, /
+) -> None: ...

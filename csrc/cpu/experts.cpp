@@ -130,12 +130,13 @@ class WavePass {
       const Matrix ones = float_matrix(&one, 0), scale = float_matrix(&scale_[first], 1);
       products.push_back({Form::nn, d_pre, w_.w1.from(e * width), result_.from(first), rows, hidden, width});
       if (d.w1)
-        products.push_back({Form::tn, d_pre, input_.from(first), d.w1.from(e * width), width, hidden, rows});
+        products.push_back(
+            {Form::tn, d_pre, input_.from(first), d.w1.from(e * width), width, hidden, rows, true});
       if (d.w2)
         products.push_back(
-            {Form::tn, d_output, scaled_.from(first), d.w2.from(e * hidden), hidden, s_.ffn, rows});
-      if (d.b1) products.push_back({Form::tn, ones, d_pre, d.b1.from(e), 1, width, rows});
-      if (d.b2) products.push_back({Form::tn, scale, d_output, d.b2.from(e), 1, hidden, rows});
+            {Form::tn, d_output, scaled_.from(first), d.w2.from(e * hidden), hidden, s_.ffn, rows, true});
+      if (d.b1) products.push_back({Form::tn, ones, d_pre, d.b1.from(e), 1, width, rows, true});
+      if (d.b2) products.push_back({Form::tn, scale, d_output, d.b2.from(e), 1, hidden, rows, true});
     }
     return products;
   }
@@ -205,12 +206,12 @@ Index workspace_floats(const Sizes& sizes, int threads) {
   return threads * kGemmScratch + wave_capacity(sizes) * floats_per_row(sizes);
 }
 
-void experts_forward(const Layer& layer, Matrix output, const Machine& machine) {
+void experts_forward(const Machine& machine, const Layer& layer, Matrix output) {
   for (const Wave& wave : waves(layer)) WavePass(layer, wave, machine).forward(output);
 }
 
-void experts_backward(const Layer& layer, Matrix d_output, Matrix d_input, float* d_probs,
-                      const Weights& d_weights, const Machine& machine) {
+void experts_backward(const Machine& machine, const Layer& layer, Matrix d_output, Matrix d_input,
+                      float* d_probs, const Weights& d_weights) {
   for (const Wave& wave : waves(layer)) {
     WavePass(layer, wave, machine).backward(d_output, d_input, d_probs, d_weights);
   }

@@ -31,19 +31,13 @@ struct Layer {
   Matrix pre;  // [rows, width]: the first GEMM's output. Forward writes it if present; backward reads it.
 };
 
-struct Machine {
-  const Kernels* kernels;
-  int threads;
-  float* workspace;  // Of workspace_floats; what it holds on entry does not matter.
-};
-
 // One wave's intermediate results and under 1 MiB for each thread, however many tokens there are.
 Index workspace_floats(const Sizes& sizes, int threads);
 
 // Both add to their fp32 results, except that d_probs is overwritten where a pair is valid. The results are
 // bitwise the same for any number of threads.
-void experts_forward(const Layer& layer, Matrix output, const Machine& machine);
-void experts_backward(const Layer& layer, Matrix d_output, Matrix d_input, float* d_probs,
-                      const Weights& d_weights, const Machine& machine);
+void experts_forward(const Machine& machine, const Layer& layer, Matrix output);
+void experts_backward(const Machine& machine, const Layer& layer, Matrix d_output, Matrix d_input,
+                      float* d_probs, const Weights& d_weights);
 
 }  // namespace megatron

@@ -1,16 +1,20 @@
 // The matrix product of one tile. Included through isa.h only.
 //
-// B is packed into panels that stream from the L2 cache; a strip of A stays in L1; kStrip x kPanel sums stay
-// in registers. Packing is also where rows are gathered and 16-bit numbers become floats.
+// B is packed into panels that stream from the L2 cache, past a strip of A's rows. Packing is also where rows
+// are gathered and 16-bit numbers become floats.
 
-constexpr int kPanel = kPanelVectors * kLanes;
-static_assert(kTileRows % kStrip == 0 && kTileColumns % kPanel == 0 && kPanel <= 32 && kStrip <= 16);
+// A transposed A is packed in bands, each a whole number of both strips and vectors.
+constexpr int kBand = std::lcm(kStrip, kLanes);
+static_assert(kTileRows % kBand == 0);
 
 INLINE void prefetch(const char* data, Index bytes) {
   for (Index offset = 0; offset < bytes; offset += 64) __builtin_prefetch(data + offset);
 }
 
-// [depth, n] into panels of [depth, Width], the last one filled up with zeros.
+// From one panel to the next. The extra cache line spreads the panels over the cache's sets.
+INLINE Index panel_floats(Index width, Index depth) { return width * depth + 16; }
+
+// [depth, n] into panels of [depth, Width], with zeros up to a whole vector.
 template <int Width>
 NOINLINE void pack(const Matrix source, Index depth, Index n, float* panels, float* spare) {
   constexpr Index kAhead = 4;
@@ -19,170 +23,106 @@ NOINLINE void pack(const Matrix source, Index depth, Index n, float* panels, flo
     const float* row = read(source.at(k), source.dtype, n, spare);
     float* target = panels + k * Width;
     Index column = 0;
-    for (; column + Width <= n; column += Width, target += depth * Width) {
-      if constexpr (Width % kLanes == 0) {
-        for (int i = 0; i < Width; i += kLanes) store(target + i, load(row + column + i));
-      } else {
-        std::memcpy(target, row + column, Width * sizeof(float));
-      }
+    for (; column + Width <= n; column += Width, target += panel_floats(Width, depth)) {
+      UNROLLED for (int i = 0; i < Width; i += kLanes) store(target + i, load(row + column + i));
     }
-    if (column < n) {
-      for (int i = 0; i < Width; ++i) target[i] = column + i < n ? row[column + i] : 0;
-    }
+    each_vector(n - column, [=](Index i, auto count) { store(target + i, load(row + column + i, count)); });
   }
 }
 
-// [n, depth] into panels of [depth, kPanel]. The last row stands in for those past it.
+// [n, depth] into panels of [depth, Width]. The last row stands in for those past it, up to a whole vector.
+template <int Width>
 NOINLINE void pack_transposed(const Matrix source, Index depth, Index n, float* panels, float* spare) {
-  for (Index first = 0; first < (n + kPanel - 1) / kPanel * kPanel; first += kLanes) {
+  for (Index first = 0; first < n; first += kLanes) {
     const float* rows[kLanes];
     const char* next[kLanes];
     for (int i = 0; i < kLanes; ++i) {
-      rows[i] = read(source.at(std::min(first + i, n - 1)), source.dtype, depth, spare + i * kDepth);
+      rows[i] = read(source.at(std::min(first + i, n - 1)), source.dtype, depth, spare + i * depth);
       next[i] = source.at(std::min(first + kLanes + i, n - 1));
     }
-    float* target = panels + first / kPanel * kPanel * depth + first % kPanel;
+    float* target = panels + first / Width * panel_floats(Width, depth) + first % Width;
     Index k = 0;
     for (; k + kLanes <= depth; k += kLanes) {
       Floats block[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
         block[i] = load(rows[i] + k);
         __builtin_prefetch(next[i] + k * source.item_size());
       }
       transpose(block);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(target + (k + i) * kPanel, block[i]);
+      UNROLLED for (int i = 0; i < kLanes; ++i) store(target + (k + i) * Width, block[i]);
     }
     for (; k < depth; ++k) {
-      for (int i = 0; i < kLanes; ++i) target[k * kPanel + i] = rows[i][k];
+      for (int i = 0; i < kLanes; ++i) target[k * Width + i] = rows[i][k];
     }
   }
 }
 
-// Walks over a rectangle that will be needed soon, a cache line a step. Taken between multiplications, the
-// steps are free; in one burst they would stall as long as the loads that they are meant to speed up.
-class Fetcher {
- public:
-  Fetcher(const Matrix& matrix, Index rows, Index columns)
-      : matrix_(matrix), rows_(rows), bytes_(columns * matrix.item_size()) {}
-
-  INLINE void step() {
-    if (next_ >= end_) {
-      if (row_ >= rows_) return;
-      next_ = matrix_.at(row_++);
-      end_ = next_ + bytes_;
+// One strip of C, from a block that is set up for the first panel.
+INLINE void multiply_strip(Block& block, Index rows, Index n, Fetcher& near, Fetcher& far) {
+  for (; n > 0; n -= kPanel, block.c += kPanel, block.b += panel_floats(kPanel, block.depth)) {
+    const Index columns = std::min<Index>(n, kPanel), vectors = ceil_div(columns, kLanes);
+    if (columns % kLanes == 0) {
+      for (Index row = 0; row < rows; ++row)
+        prefetch(reinterpret_cast<char*>(block.c + row * block.c_stride), 4 * kPanel);
+      multiply(block, rows, vectors, near, far);
+      continue;
     }
-    __builtin_prefetch(next_, 0, 2);
-    next_ += 64;
-  }
-
- private:
-  Matrix matrix_;
-  Index rows_, bytes_, row_ = 0;
-  const char *next_ = nullptr, *end_ = nullptr;
-};
-
-// What one call of multiply_strip works on.
-struct Strip {
-  const float* a;  // Element (row, k) is at a[row * RowStep + k * DepthStep].
-  const float* panels;
-  Matrix c;
-  Index rows, n, depth;
-  bool accumulate;
-};
-
-template <int Rows, int RowStep>
-INLINE void add_outer_product(Floats (&sums)[Rows][kPanelVectors], const float* a, const float* b) {
-#pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kPanelVectors; ++v) sums[row][v] += a[row * RowStep] * load(b + v * kLanes);
-  }
-}
-
-// Rows x kPanel elements of C.
-template <int Rows, int RowStep, int DepthStep>
-INLINE void multiply(const float* a, const float* b, Index depth, float* c, Index stride, bool accumulate,
-                     Fetcher& near, Fetcher& far) {
-  Floats sums[Rows][kPanelVectors] = {};
-  for (; depth >= 8; depth -= 8) {
-    near.step();
-    far.step();
-#pragma GCC unroll 8
-    for (int k = 0; k < 8; ++k, a += DepthStep, b += kPanel) add_outer_product<Rows, RowStep>(sums, a, b);
-  }
-  for (; depth > 0; --depth, a += DepthStep, b += kPanel) add_outer_product<Rows, RowStep>(sums, a, b);
-#pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kPanelVectors; ++v) {
-      float* target = c + row * stride + v * kLanes;
-      store(target, accumulate ? load(target) + sums[row][v] : sums[row][v]);
+    float edge[kStrip * kPanel];
+    Block aside = block;
+    aside.c = edge, aside.c_stride = kPanel, aside.accumulate = false;
+    multiply(aside, rows, vectors, near, far);
+    for (Index row = 0; row < rows; ++row) {
+      float *c = block.c + row * block.c_stride, *sums = edge + row * kPanel;
+      for (Index i = 0; i < columns; ++i) c[i] = block.accumulate ? c[i] + sums[i] : sums[i];
     }
   }
 }
 
-// One strip of C, with strip.rows <= Rows.
-template <int Rows, int RowStep, int DepthStep>
-NOINLINE void multiply_strip(const Strip& strip, Fetcher& near, Fetcher& far) {
-  if constexpr (Rows > 1) {
-    if (strip.rows < Rows) return multiply_strip<Rows - 1, RowStep, DepthStep>(strip, near, far);
-  }
-  const Index n = strip.n, stride = strip.c.stride;
-  for (Index column = 0; column < n; column += kPanel) {
-    float* c = strip.c.floats(0, column);
-    for (int row = 0; row < Rows; ++row) prefetch(reinterpret_cast<char*>(c + row * stride), 4 * kPanel + 60);
-    const bool whole = column + kPanel <= n;
-    float edge[Rows * kPanel];
-    multiply<Rows, RowStep, DepthStep>(strip.a, strip.panels + column * strip.depth, strip.depth,
-                                       whole ? c : edge, whole ? stride : kPanel, whole && strip.accumulate,
-                                       near, far);
-    if (whole) continue;
-    for (int row = 0; row < Rows; ++row, c += stride) {
-      const float* sums = edge + row * kPanel;
-      for (Index i = 0; i < n - column; ++i) c[i] = strip.accumulate ? c[i] + sums[i] : sums[i];
-    }
-  }
+// k is cut into about equal blocks. Where A is packed too they are shallower, so that both fit the L2 cache.
+inline Index block_depth(const Product& p) {
+  const Index blocks = ceil_div(p.k, p.form == Form::tn ? kDepth / 2 : kDepth);
+  return std::min(p.k, ceil_div(ceil_div(p.k, blocks), 16) * 16);
 }
-
-// k is cut into about equal blocks of at most kDepth.
-inline Index block_depth(Index k) { return std::min(k, ceil_div(ceil_div(k, ceil_div(k, kDepth)), 16) * 16); }
 
 // For the block of B that starts at `first`. Weights come from main memory, and each is used by few rows.
-inline Fetcher fetch_b(const Product& p, Index first) {
-  const Index depth = std::min(block_depth(p.k), p.k - first);
-  return p.form == Form::nt ? Fetcher(p.b.from(0, first), p.n, depth) : Fetcher(p.b.from(first), depth, p.n);
+inline Fetcher fetch_b(const Product& p, Index first, Index steps) {
+  const Index depth = std::min(block_depth(p), p.k - first);
+  if (p.form == Form::nt) return Fetcher(p.b.from(0, first), p.n, depth, steps);
+  return Fetcher(p.b.from(first), depth, p.n, steps);
 }
 
 void gemm(const Product& product, const Product& next, float* scratch) {
-  const auto [form, a, b, c, m, n, k] = product;
+  const auto [form, a, b, c, m, n, k, accumulate] = product;
   float* panels = scratch;
-  float* strips = panels + kTileColumns * kDepth;
-  float* spare = strips + kTileRows * kDepth;
-  for (Index first = 0; first < k; first += block_depth(k)) {
-    const Index depth = std::min(block_depth(k), k - first);
+  float* bands = panels + (kTileColumns + 8) * kDepth;
+  float* spare = bands + (kTileRows + 8) * kDepth;
+  for (Index first = 0; first < k; first += block_depth(product)) {
+    const Index depth = std::min(block_depth(product), k - first);
     if (form == Form::nt) {
-      pack_transposed(b.from(0, first), depth, n, panels, spare);
+      pack_transposed<kPanel>(b.from(0, first), depth, n, panels, spare);
     } else {
       pack<kPanel>(b.from(first), depth, n, panels, spare);
     }
-    if (form == Form::tn) pack<kStrip>(a.from(first), depth, m, strips, spare);
-    Fetcher far = first + depth < k ? fetch_b(product, first + depth) : fetch_b(next, 0);
+    if (form == Form::tn) pack<kBand>(a.from(first), depth, m, bands, spare);
+    const Index steps = ceil_div(n, kPanel) * ceil_div(depth, Fetcher::kInterval),
+                strips = ceil_div(m, kStrip);
+    Fetcher far = first + depth < k ? fetch_b(product, first + depth, strips * steps)
+                                    : fetch_b(next, 0, strips * steps);
     for (Index row = 0; row < m; row += kStrip) {
-      const Index rows = std::min<Index>(kStrip, m - row),
-                  rows_after = std::min<Index>(kStrip, m - row - rows);
+      const Index rows = std::min<Index>(kStrip, m - row), after = std::min<Index>(kStrip, m - row - rows);
+      Block block{{}, 1, panels, kPanel, c.floats(row), c.stride, depth, accumulate || first > 0};
+      Fetcher near;
       if (form == Form::tn) {
-        Fetcher near(c.from(row + rows), rows_after, n);
-        multiply_strip<kStrip, 1, kStrip>({strips + row * depth, panels, c.from(row), rows, n, depth, true},
-                                          near, far);
+        block.a_step = kBand;
+        for (Index i = 0; i < rows; ++i)
+          block.a[i] = bands + row / kBand * panel_floats(kBand, depth) + row % kBand + i;
+        near = Fetcher(c.from(row + rows), after, n, steps);
       } else {
-        constexpr int kRowStep = kDepth + 16;  // Not a power of two: the rows fall into different cache sets.
-        for (Index i = 0; i < rows; ++i) convert(a.at(row + i, first), a.dtype, depth, strips + i * kRowStep);
-        Fetcher near(a.from(row + rows, first), rows_after, depth);
-        multiply_strip<kStrip, kRowStep, 1>({strips, panels, c.from(row), rows, n, depth, first > 0}, near,
-                                            far);
+        for (Index i = 0; i < rows; ++i)
+          block.a[i] = read(a.at(row + i, first), a.dtype, depth, spare + i * (kDepth + 16));
+        near = Fetcher(a.from(row + rows, first), after, depth, steps);
       }
+      multiply_strip(block, rows, n, near, far);
     }
   }
 }

@@ -6,8 +6,16 @@
 
 #include "simd.h"
 #include "rows.h"
+#include "registers.h"
 #include "gemm.h"
+#include "hash.h"
+#include "layers.h"
+#include "attention.h"
 
 constexpr Kernels table(const char* name) {
-  return {name, gemm, read, write, add, dot, activate, activate_backward, softmax};
+  return {name,    gemm,    read,      write,
+          add,     dot,     activate,  activate_backward,
+          softmax, attend,  rms_norm,  rms_norm_backward,
+          rotate,  dropout, symmetric, top_k,
+          adamw};
 }

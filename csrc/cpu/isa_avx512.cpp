@@ -3,14 +3,15 @@
 
 #ifdef __x86_64__
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"))), \
+                             apply_to = function)
 #else
-#pragma GCC target("avx512f,fma")
+#pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma")
 #endif
 
 namespace megatron {
 namespace {
-constexpr int kLanes = 16, kStrip = 12, kPanelVectors = 2;
+constexpr int kLanes = 16, kStrip = 6, kPanelVectors = 4;
 #include "isa.h"
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 namespace megatron {
@@ -14,7 +15,7 @@ using Index = std::int64_t;
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// How numbers are stored; arithmetic is always fp32. Python passes both enums by position.
+// How numbers are stored; arithmetic is always fp32. Python passes enums by position.
 enum class Dtype { float32, bfloat16, float16 };
 
 enum class Function { gelu, gelu_tanh, silu, relu, squared_relu };
@@ -44,16 +45,28 @@ inline Matrix float_matrix(float* data, Index stride) {
   return {reinterpret_cast<char*>(data), Dtype::float32, stride};
 }
 
+// A tensor of four dimensions, the last of them contiguous.
+struct Heads {
+  char* data;
+  Dtype dtype;
+  Index strides[3];
+
+  Matrix of(Index i, Index j) const {
+    return Matrix{data, dtype, strides[2]}.from(0, i * strides[0] + j * strides[1]);
+  }
+};
+
 enum class Form {
-  nn,  // C  = A B,   A [m, k], B [k, n]
-  nt,  // C  = A B',  A [m, k], B [n, k]
-  tn,  // C += A' B,  A [k, m], B [k, n]: a weight's gradient
+  nn,  // C = A B,   A [m, k], B [k, n]
+  nt,  // C = A B',  A [m, k], B [n, k]
+  tn,  // C = A' B,  A [k, m], B [k, n]: a weight's gradient
 };
 
 struct Product {
   Form form;
-  Matrix a, b, c;  // c is fp32.
-  Index m, n, k;   // All positive.
+  Matrix a, b, c;           // c is fp32.
+  Index m, n, k;            // All positive.
+  bool accumulate = false;  // C += instead.
 
   // The product that gives one rectangle of C.
   Product part(Index row, Index column, Index rows, Index columns) const {
@@ -63,7 +76,8 @@ struct Product {
             c.from(row, column),
             rows,
             columns,
-            k};
+            k,
+            accumulate};
   }
 };
 
@@ -72,12 +86,52 @@ struct Product {
 constexpr Index kTileRows = 384;
 constexpr Index kTileColumns = 256;
 constexpr Index kDepth = 256;
+constexpr Index kWidestPanel = 64;
 constexpr Index kGemmScratch = (kTileRows + kTileColumns + 48) * kDepth;  // In floats.
+
+// Element (r, c) is dropped if the hash of rows[r] + columns[c] is below the threshold.
+struct Dropout {
+  const Index *rows, *columns;  // Null for no dropout.
+  Index threshold;
+  float kept;  // The share of elements that stay.
+};
+
+struct Rotation {
+  const float *cos, *sin;  // [positions, pairs]
+  Index pairs;
+  bool interleaved;
+};
+
+struct Attention {
+  static constexpr Index kKeys = 96, kMostQueries = 64;  // In a block of scores.
+
+  Index batch, heads, queries, key_size, groups, keys, value_size;
+  Index parts;                      // Tasks that share the queries of one key head.
+  float scale;                      // Positive.
+  Heads query, key, value, output;  // [batch, heads or groups, queries or keys, size]
+  // [batch, heads, queries], written by forward. A weight is share exp(scale (score - peak)).
+  float *peaks, *shares;
+  const std::uint8_t* hidden;  // [batch, keys, queries]. Null is causal, with the queries last.
+  Index hidden_stride;
+  Dropout dropout;
+};
+
+struct AttentionGradients {
+  Heads output, query;
+  Heads key, value;  // With parts x batch samples, for the caller to add up.
+};
+
+struct Adam {
+  float grad_factor, mean_rate, beta2, square_rate, decay, step_size, root_factor, eps;
+  bool clears_grad;  // Otherwise the gradient is left multiplied by its factor.
+};
+
+constexpr Index kMostChoices = 32;
 
 struct Kernels {
   const char* name;
-  // Each element is summed in an order that depends on k alone, so tiling never changes a result.
-  // `next` is the product that this thread will do afterwards; its B is prefetched.
+  // Each element is summed in an order that depends on the form and k alone, so tiling never changes a
+  // result. `next` is the product that this thread will do afterwards; its B is prefetched.
   void (*gemm)(const Product& product, const Product& next, float* scratch);
   // `n` elements as floats: where they lie if they are fp32, otherwise converted into `spare`.
   const float* (*read)(const char* source, Dtype dtype, Index n, float* spare);
@@ -93,6 +147,26 @@ struct Kernels {
                              float* d_gate, float* d_up, Index n);
   // Softmax in place; sums[0] is the peak, and sums[1] the sum of exp(x - peak). A row of -inf gives zeros.
   void (*softmax)(float* row, Index n, float* sums);
+  // One task of the forward pass or, given gradients, of the backward pass.
+  void (*attend)(const Attention& a, const AttentionGradients* d, Index task, float* scratch);
+  // Returns the scale, 1 / rms(x). Backward adds to d_gain.
+  float (*rms_norm)(const char* x, const float* gain, float eps, char* y, Dtype dtype, Index n);
+  void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y, char* d_x,
+                            float* d_gain, Dtype dtype, Index n);
+  // All rows are at one position. Channels past the pairs are copied.
+  void (*rotate)(const Rotation& r, Index position, Matrix x, Matrix y, Index rows, Index n);
+  void (*dropout)(const Dropout& d, Index row, const char* x, char* y, Dtype dtype, Index n);
+  // Uniform in (-1, 1), from the hash of row + columns[i].
+  void (*symmetric)(Index row, const Index* columns, double* values, Index n);
+  // The places of each row's k largest, in order. Returns false if a tie or a NaN leaves them open.
+  bool (*top_k)(Matrix scores, Index rows, Index n, Index k, Index* best);
+  void (*adamw)(const Adam& settings, float* weight, float* grad, float* mean, float* square, Index n);
+};
+
+struct Machine {
+  const Kernels* kernels;
+  int threads;
+  float* workspace;  // What it holds on entry does not matter.
 };
 
 extern const Kernels kBaseline;

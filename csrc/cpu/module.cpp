@@ -1,40 +1,27 @@
-// The Python module; megatron/_cpu_kernels.pyi has its signatures. Tensors arrive as addresses: the caller
-// owns them, has checked their shapes and has made them contiguous. With only integers to pass, Python's own
-// C API is as short as pybind11, whose headers would double the build time.
+// The Python module; megatron/_cpu_kernels.pyi has its signatures. The caller has checked the tensors' shapes
+// and strides. Python's own C API is as short here as pybind11, whose headers would double the build time.
 #include <Python.h>
 #include <sys/mman.h>
 
-#include <exception>
+#include <stdexcept>
+#include <tuple>
+#include <type_traits>
 
 #include "experts.h"
-#include "parallel.h"
+#include "operations.h"
 #include "schedule.h"
 
 namespace megatron {
 namespace {
-
-using Integer = long long;  // Format "L"; also holds addresses.
-
-template <class T>
-T* pointer(Integer address) {
-  return reinterpret_cast<T*>(address);
-}
-
-Matrix matrix(Integer address, Index columns, Dtype dtype = Dtype::float32) {
-  return {pointer<char>(address), dtype, columns};
-}
-
-Weights weights(const Integer (&at)[4], const Sizes& s, Dtype dtype) {
-  return {matrix(at[0], s.hidden, dtype), matrix(at[1], s.ffn, dtype), matrix(at[2], s.width(), dtype),
-          matrix(at[3], s.hidden, dtype)};
-}
 
 // Those that this CPU can run, fastest first.
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> found;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) found.push_back(&kAvx512);
+    if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl"))
+      found.push_back(&kAvx512);
     found.push_back(&kAvx2);
   }
 #endif
@@ -42,60 +29,93 @@ std::vector<const Kernels*> supported() {
   return found;
 }
 
-// Converters for the format "O&". They return 0 once they have set an exception.
+// One Python argument, which becomes whatever it is read into. A struct arrives as a tuple of its fields.
+struct Argument {
+  PyObject* object;
 
-int to_sizes(PyObject* tuple, Sizes* sizes) {
-  Integer tokens, slots, experts, hidden, ffn;
-  int gated;
-  if (!PyArg_ParseTuple(tuple, "LLLLLp", &tokens, &slots, &experts, &hidden, &ffn, &gated)) return 0;
-  *sizes = {tokens, slots, experts, hidden, ffn, gated != 0};
-  return 1;
-}
-
-int to_layer(PyObject* tuple, Layer* layer) {
-  Sizes s;
-  int function, type;
-  Integer input, probs, w[4], pair, ends, pre;
-  if (!PyArg_ParseTuple(tuple, "O&ii(LLLLLLLLL)", to_sizes, &s, &function, &type, &input, &probs, w, w + 1,
-                        w + 2, w + 3, &pair, &ends, &pre)) {
-    return 0;
+  template <class... Fields>
+  void unpack(Fields&... fields) const {
+    if (!PyTuple_Check(object) || PyTuple_GET_SIZE(object) != sizeof...(fields))
+      throw std::invalid_argument("expected a tuple of another length");
+    Py_ssize_t i = 0;
+    ((Argument{PyTuple_GET_ITEM(object, i++)}.read(fields), check()), ...);
   }
-  const Dtype dtype = Dtype(type);
-  *layer = {s,
-            Function(function),
-            matrix(input, s.hidden, dtype),
-            pointer<float>(probs),
-            weights(w, s, dtype),
-            pointer<Index>(pair),
-            pointer<Index>(ends),
-            matrix(pre, s.width(), dtype)};
-  return 1;
-}
 
-int to_machine(PyObject* tuple, Machine* machine) {
-  const char* isa;
-  int threads;
-  Integer workspace;
-  if (!PyArg_ParseTuple(tuple, "siL", &isa, &threads, &workspace)) return 0;
-  for (const Kernels* kernels : supported()) {
-    *machine = {kernels, threads, pointer<float>(workspace)};
-    if (std::strcmp(isa, kernels->name) == 0) return 1;
+  static void check() {
+    if (PyErr_Occurred()) throw std::invalid_argument("");
   }
-  PyErr_Format(PyExc_ValueError, "this CPU cannot run %s", isa);
-  return 0;
-}
 
-template <class Work>
-PyObject* without_gil(const Work& work) {
+  template <class Number>
+  void read(Number& number) const {
+    if constexpr (std::is_floating_point_v<Number>) {
+      number = PyFloat_AsDouble(object);
+    } else {
+      number = Number(PyLong_AsLongLong(object));
+    }
+  }
+
+  // A tensor, or None.
+  template <class T>
+  void read(T*& pointer) const {
+    PyObject* address = object == Py_None ? nullptr : PyObject_CallMethod(object, "data_ptr", nullptr);
+    pointer = address ? static_cast<T*>(PyLong_AsVoidPtr(address)) : nullptr;
+    Py_XDECREF(address);
+  }
+
+  void read(const Kernels*& chosen) const {
+    for (const Kernels* kernels : supported()) {
+      chosen = kernels;
+      if (PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, kernels->name) == 0) return;
+    }
+    throw std::invalid_argument("this CPU cannot run that instruction set");
+  }
+
+  void read(Machine& x) const { unpack(x.kernels, x.threads, x.workspace); }
+  void read(Matrix& x) const { unpack(x.data, x.dtype, x.stride); }
+  void read(Heads& x) const { unpack(x.data, x.dtype, x.strides[0], x.strides[1], x.strides[2]); }
+  void read(Product& x) const { unpack(x.form, x.a, x.b, x.c, x.m, x.n, x.k, x.accumulate); }
+  void read(Sizes& x) const { unpack(x.tokens, x.slots, x.experts, x.hidden, x.ffn, x.gated); }
+  void read(Weights& x) const { unpack(x.w1, x.w2, x.b1, x.b2); }
+  void read(Layer& x) const {
+    unpack(x.sizes, x.function, x.input, x.probs, x.weights, x.pair, x.ends, x.pre);
+  }
+  void read(Dropout& x) const { unpack(x.rows, x.columns, x.threshold, x.kept); }
+  void read(Rotation& x) const { unpack(x.cos, x.sin, x.pairs, x.interleaved); }
+  void read(AttentionGradients& x) const { unpack(x.output, x.query, x.key, x.value); }
+  void read(Attention& x) const {
+    unpack(x.batch, x.heads, x.queries, x.key_size, x.groups, x.keys, x.value_size, x.parts, x.scale, x.query,
+           x.key, x.value, x.output, x.peaks, x.shares, x.hidden, x.hidden_stride, x.dropout);
+  }
+  void read(Adam& x) const {
+    unpack(x.grad_factor, x.mean_rate, x.beta2, x.square_rate, x.decay, x.step_size, x.root_factor, x.eps,
+           x.clears_grad);
+  }
+};
+
+struct WithoutGil {
   PyThreadState* state = PyEval_SaveThread();
-  try {
-    work();
-  } catch (const std::exception& error) {
-    PyEval_RestoreThread(state);
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+template <class Result, class... Parameters>
+PyObject* call(Result (*function)(Parameters...), PyObject* arguments) try {
+  std::tuple<std::decay_t<Parameters>...> values;
+  std::apply([&](auto&... each) { Argument{arguments}.unpack(each...); }, values);
+  const auto run = [&] { return WithoutGil(), std::apply(function, values); };
+  if constexpr (std::is_void_v<Result>) {
+    run();
+    Py_RETURN_NONE;
+  } else {
+    return PyLong_FromLongLong(run());
   }
-  PyEval_RestoreThread(state);
-  Py_RETURN_NONE;
+} catch (const std::exception& error) {
+  return PyErr_Occurred() ? nullptr : PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+
+template <auto Function>
+PyMethodDef method(const char* name) {
+  return {name, [](PyObject*, PyObject* arguments) { return call(Function, arguments); }, METH_VARARGS,
+          nullptr};
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -106,87 +126,45 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
-PyObject* workspace_size(PyObject*, PyObject* args) {
-  Sizes sizes;
-  int threads;
-  if (!PyArg_ParseTuple(args, "O&i", to_sizes, &sizes, &threads)) return nullptr;
-  return PyLong_FromLongLong(workspace_floats(sizes, threads));
-}
-
-PyObject* plan(PyObject*, PyObject* args) {
-  Integer ids, pairs, experts, pair, ends;
-  if (!PyArg_ParseTuple(args, "LLLLL", &ids, &pairs, &experts, &pair, &ends)) return nullptr;
-  return without_gil([&] {
-    sort_by_expert(pointer<Index>(ids), pairs, experts, pointer<Index>(pair), pointer<Index>(ends));
-  });
-}
-
-PyObject* forward(PyObject*, PyObject* args) {
-  Layer layer;
-  Machine machine;
-  Integer output;
-  if (!PyArg_ParseTuple(args, "O&O&L", to_layer, &layer, to_machine, &machine, &output)) return nullptr;
-  return without_gil([&] { experts_forward(layer, matrix(output, layer.sizes.hidden), machine); });
-}
-
-PyObject* backward(PyObject*, PyObject* args) {
-  Layer layer;
-  Machine machine;
-  Integer d_output, d_input, d_probs, d[4];
-  if (!PyArg_ParseTuple(args, "O&O&(LLLLLLL)", to_layer, &layer, to_machine, &machine, &d_output, &d_input,
-                        &d_probs, d, d + 1, d + 2, d + 3)) {
-    return nullptr;
-  }
-  const Sizes& s = layer.sizes;
-  return without_gil([&] {
-    experts_backward(layer, matrix(d_output, s.hidden, layer.input.dtype), matrix(d_input, s.hidden),
-                     pointer<float>(d_probs), weights(d, s, Dtype::float32), machine);
-  });
-}
-
-void softmax_rows(Matrix logits, Index rows, float* sums, const Machine& machine) {
-  const Index columns = logits.stride, share = ceil_div(Index{1} << 17, columns);
-  const bool in_place = logits.dtype == Dtype::float32;
-  parallel_for(ceil_div(rows, share), machine.threads, [&](Index task, Index, int worker) {
-    for (Index row = task * share; row < std::min(rows, (task + 1) * share); ++row) {
-      float* values = in_place ? logits.floats(row) : machine.workspace + worker * columns;
-      machine.kernels->read(logits.at(row), logits.dtype, columns, values);
-      machine.kernels->softmax(values, columns, sums + 2 * row);
-      if (!in_place) machine.kernels->write(values, columns, logits.at(row), logits.dtype);
-    }
-  });
-}
-
-PyObject* softmax(PyObject*, PyObject* args) {
-  Machine machine;
-  Integer logits, rows, columns, sums;
-  int dtype;
-  if (!PyArg_ParseTuple(args, "O&LiLLL", to_machine, &machine, &logits, &dtype, &rows, &columns, &sums))
-    return nullptr;
-  return without_gil(
-      [&] { softmax_rows(matrix(logits, columns, Dtype(dtype)), rows, pointer<float>(sums), machine); });
-}
-
 // Advice only, so a system without huge pages is no error.
-PyObject* prefer_huge_pages(PyObject*, PyObject* args) {
-  Integer address, bytes;
-  if (!PyArg_ParseTuple(args, "LL", &address, &bytes)) return nullptr;
+void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr Integer kPage = 2 << 20;
-  const Integer first = ceil_div(address, kPage) * kPage, end = (address + bytes) / kPage * kPage;
-  if (first < end) madvise(pointer<void>(first), end - first, MADV_HUGEPAGE);
+  constexpr Index kPage = 2 << 20;
+  const Index address = reinterpret_cast<Index>(data);
+  const Index first = ceil_div(address, kPage) * kPage, end = (address + bytes) / kPage * kPage;
+  if (first < end) madvise(data + (first - address), end - first, MADV_HUGEPAGE);
 #endif
-  Py_RETURN_NONE;
+}
+
+bool has_bfloat16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
-    {"workspace_size", workspace_size, METH_VARARGS, nullptr},
-    {"plan", plan, METH_VARARGS, nullptr},
-    {"forward", forward, METH_VARARGS, nullptr},
-    {"backward", backward, METH_VARARGS, nullptr},
-    {"softmax", softmax, METH_VARARGS, nullptr},
-    {"prefer_huge_pages", prefer_huge_pages, METH_VARARGS, nullptr},
+    method<prefer_huge_pages>("prefer_huge_pages"),
+    method<workspace_floats>("experts_workspace"),
+    method<sort_by_expert>("plan"),
+    method<experts_forward>("experts"),
+    method<experts_backward>("experts_backward"),
+    method<has_bfloat16>("has_bfloat16"),
+    method<multiply_workspace>("multiply_workspace"),
+    method<multiply>("multiply"),
+    method<softmax>("softmax"),
+    method<attention_workspace>("attention_workspace"),
+    method<attention>("attention"),
+    method<attention_backward>("attention_backward"),
+    method<rms_norm>("rms_norm"),
+    method<rms_norm_backward>("rms_norm_backward"),
+    method<rotate>("rotate"),
+    method<dropout>("dropout"),
+    method<symmetric>("symmetric"),
+    method<top_k>("top_k"),
+    method<adamw>("adamw"),
     {},
 };
 

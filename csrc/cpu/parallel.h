@@ -28,7 +28,7 @@ void parallel_for(Index count, int threads, const Task& task) {
   };
   if (count <= 1 || threads <= 1) return work();
 #ifdef _OPENMP
-    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(threads)
   work();
 #else

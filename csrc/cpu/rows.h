@@ -90,10 +90,9 @@ float activate_backward(Function function, const float* gate, const float* up, f
 }
 
 void softmax(float* row, Index n, float* sums) {
-  constexpr float kNothing = -std::numeric_limits<float>::infinity();
   Floats peaks = splat(std::numeric_limits<float>::lowest()), totals{};
   each_vector(n, [&](Index i, auto count) {
-    const Floats x = load(row + i, count, kNothing);
+    const Floats x = load(row + i, count, kMinusInfinity);
     peaks = select(x > peaks, x, peaks);
   });
   float peak = peaks[0];
@@ -103,7 +102,7 @@ void softmax(float* row, Index n, float* sums) {
   for (Index first = 0; first < n; first += kRun) {
     Floats run{};
     each_vector(std::min(kRun, n - first), [&run, peak, part = row + first](Index i, auto count) {
-      const Floats x = exp_negative(load(part + i, count, kNothing) - peak);
+      const Floats x = exp_negative(load(part + i, count, kMinusInfinity) - peak);
       run += x;
       store(part + i, x, count);
     });

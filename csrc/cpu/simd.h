@@ -5,18 +5,43 @@ typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
+#define UNROLLED _Pragma("GCC unroll 16")
 #define NOINLINE __attribute__((noinline))
 #define INLINE inline __attribute__((always_inline))
 
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+INLINE Floats larger(Floats x, Floats y) { return x > y ? x : y; }  // y if either is NaN.
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 
-INLINE float sum(Floats x) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+// Inside a function with the pack `Lane`: lane i of the result is that lane of a followed by b.
+#ifdef __clang__
+#define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, (lanes)...)
+#else
+#define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, Ints{(lanes)...})
+#endif
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+
+template <int... Lane>
+INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
 }
+
+template <int Size, int... Lane>
+INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, Lane...>) {
+  return SHUFFLE(x, x, Lane ^ Size);
+}
+
+template <int Size = kLanes / 2>
+INLINE float sum(Floats x) {
+  x += swap_lanes<Size>(x, kEachLane);
+  if constexpr (Size > 1) return sum<Size / 2>(x);
+  return x[0];
+}
+
+INLINE bool any(Ints mask) { return sum(select(mask, splat(1), Floats{})) > 0; }
 
 // The first `count` lanes; the others are `rest`.
 INLINE Floats load(const float* source, Index count = kLanes, float rest = 0) {
@@ -92,23 +117,15 @@ INLINE Floats exp_negative(Floats x) {
 // One round of a transposition: swaps the off-diagonal Size x Size blocks of two rows that are Size apart.
 template <int Size, int... Lane>
 INLINE void swap_blocks(Floats& a, Floats& b, std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-#define SHUFFLE(lanes) __builtin_shufflevector(a, b, (lanes)...)
-#else
-#define SHUFFLE(lanes) __builtin_shuffle(a, b, Ints{(lanes)...})
-#endif
-  const Floats upper = SHUFFLE(Lane & Size ? kLanes + Lane - Size : Lane);
-  b = SHUFFLE(Lane & Size ? kLanes + Lane : Lane + Size);
+  const Floats upper = SHUFFLE(a, b, Lane & Size ? kLanes + Lane - Size : Lane);
+  b = SHUFFLE(a, b, Lane & Size ? kLanes + Lane : Lane + Size);
   a = upper;
-#undef SHUFFLE
 }
 
 template <int Size = kLanes / 2>
 INLINE void transpose(Floats (&rows)[kLanes]) {
-#pragma GCC unroll 16
-  for (int row = 0; row < kLanes; ++row) {
-    if (!(row & Size))
-      swap_blocks<Size>(rows[row], rows[row | Size], std::make_integer_sequence<int, kLanes>());
+  UNROLLED for (int row = 0; row < kLanes; ++row) {
+    if (!(row & Size)) swap_blocks<Size>(rows[row], rows[row | Size], kEachLane);
   }
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from megatron.core import _device, _rng
+from megatron.core._kernels.normal import normal
 from megatron.core._sharding import Sharding
 
 InitMethod = Callable[[Tensor], Any]
-_BLOCK_ELEMENTS = {"cpu": 2**16, "cuda": 2**24}
+_BLOCK_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _fill(weight: Tensor, sharding: Sharding, init: InitMethod, key: int) -> Non
         part = weight[piece.local]
         if isinstance(init, Normal):
             for block, offset in _blocks(part, piece.offset):
-                values = _rng.normal(key, *_rng.grid(offset, block.shape, block.device)).mul_(init.std)
+                values = normal(key, offset, block.shape, block.device).mul_(init.std)
                 block.copy_(values.float())  # So that a float64 model starts from the same weights.
         elif sharding.is_expert:
             for expert, matrix in enumerate(part, piece.offset[0]):

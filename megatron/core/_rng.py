@@ -71,9 +71,19 @@ def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:
     Coordinate c selects output c of the SplitMix64 stream seeded by the key and the earlier coordinates.
     """
     for coordinate in coordinates:
-        key = _mix((coordinate + 1) * _signed(0x9E3779B97F4A7C15) + key)
+        key = _mix(_steps(coordinate) + key)
     assert isinstance(key, Tensor)
     return key
+
+
+def addends(shape: Sequence[int], key: int, *coordinates: Tensor) -> tuple[Tensor, Tensor]:
+    """For a kernel that does the last round of `bits`: a number for each row and each column, to add and mix.
+
+    The last coordinate varies along the last dimension of `shape` only, and the others do not vary along it.
+    """
+    *of_rows, of_columns = coordinates
+    rows = bits(key, *of_rows) if of_rows else of_columns.new_full((), key)
+    return rows.expand(*shape[:-1], 1).contiguous(), _steps(of_columns).expand(shape[-1]).contiguous()
 
 
 def bernoulli(probability: float, key: int, *coordinates: Tensor) -> Tensor:
@@ -92,7 +102,12 @@ def symmetric(key: int, *coordinates: Tensor) -> Tensor:
 
 def normal(key: int, *coordinates: Tensor) -> Tensor:
     """Standard normal float64 values."""
-    return symmetric(key, *coordinates).erfinv_().mul_(math.sqrt(2))
+    return to_normal(symmetric(key, *coordinates))
+
+
+def to_normal(uniform: Tensor) -> Tensor:
+    """In place, from the values of `symmetric`."""
+    return uniform.erfinv_().mul_(math.sqrt(2))
 
 
 @contextmanager
@@ -109,6 +124,10 @@ def borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
 
 def _signed(value: int) -> int:
     return value - 2**64
+
+
+def _steps(coordinate: Tensor) -> Tensor:
+    return (coordinate + 1) * _signed(0x9E3779B97F4A7C15)
 
 
 def _mix(state: Tensor) -> Tensor:

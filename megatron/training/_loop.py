@@ -58,6 +58,7 @@ class Trainer:
     def _train(self, train: Split, valid: Split | None, log: Log) -> str | None:
         """Returns why the run stopped early, if it did."""
         args = self.args
+        self.optimizer._clear_grads_while_updating()
         for iteration in range(args.iteration + 1, args.train_iters + 1):
             try:
                 step = self.train_step(train)

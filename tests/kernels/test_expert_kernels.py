@@ -93,7 +93,7 @@ def test_cpp_gives_the_same_bits_on_any_number_of_threads(set_threads):
 
 def test_cpp_workspace_grows_with_neither_tokens_nor_tokens_times_threads():
     def size(tokens, threads):
-        return 4 * _cpp._native().workspace_size((tokens, 8, 64, 1024, 512, True), threads)
+        return 4 * _cpp._native().experts_workspace((tokens, 8, 64, 1024, 512, True), threads)
 
     assert size(1 << 20, 1) == size(1 << 12, 1) < 32 << 20
     assert size(1 << 20, 129) - size(1 << 20, 1) <= 128 << 20

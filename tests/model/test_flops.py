@@ -53,7 +53,8 @@ def _in_place_product(_, left, right, **__):
 )
 def test_flops_equal_the_products_run(fields, norm_weights):
     """Megatron's count has half of attention's products, some norms' weights, and no router."""
-    model, batch = make_model(make_config(**TINY | fields), **ROPE), make_batch()
+    model = make_model(make_config(**TINY | fields), **ROPE).double()  # Keeps attention out of the C++.
+    batch = make_batch()
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _in_place_product})
     with counter, sdpa_kernel(SDPBackend.MATH):
         call(model, batch).sum().backward()

@@ -34,11 +34,3 @@ def gradient_buffer(weight: Tensor) -> Tensor:
 def for_autograd(weight: Tensor | None, buffer: Tensor | None) -> Tensor | None:
     """What backward returns for a weight once its `gradient_buffer` is filled."""
     return None if buffer is getattr(weight, "main_grad", None) else buffer
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` may have a wider dtype."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)

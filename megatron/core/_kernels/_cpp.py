@@ -1,4 +1,4 @@
-"""The kernels in csrc/cpu. They take bare addresses, so this file owns every allocation."""
+"""The kernels in csrc/cpu. They take shapes and strides on trust, and allocate no tensor."""
 
 import threading
 from collections.abc import Sequence
@@ -38,24 +38,60 @@ def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def takes(first: Tensor, *others: Tensor) -> bool:
+    """Whether the C++ can work on these tensors: one dtype, real memory, and none of them empty."""
+    return unsuitable(first.device, first.dtype) is None and all(
+        type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype == first.dtype and x.numel()
+        for x in (first, *others)
+    )
+
+
+def run(kernel: str, *arguments: Any, workspace: int = 0) -> Any:
+    """Call a kernel on torch's threads. `workspace` is in floats."""
+    machine = instruction_set(), torch.get_num_threads(), _workspace(workspace)
+    return getattr(_native(), kernel)(machine, *arguments)
+
+
+def workspace_for(kernel: str, *sizes: Any) -> int:
+    return getattr(_native(), f"{kernel}_workspace")(*sizes, torch.get_num_threads())
+
+
+def with_contiguous_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def strided(x: Tensor) -> tuple:
+    """A tensor of two or four dimensions, the last of them contiguous, as the C++ takes it."""
+    return x, _DTYPES.index(x.dtype), *x.stride()[:-1]
+
+
+def rows(x: Tensor | None) -> tuple:
+    """A contiguous tensor, as the matrix of its last dimension's rows."""
+    return (None, 0, 0) if x is None or not x.numel() else (x, _DTYPES.index(x.dtype), x.shape[-1])
+
+
 def instruction_set() -> str:
     """The best that this CPU has: avx512, avx2 or baseline."""
     return _native().instruction_sets()[0]
 
 
-def new_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
+def multiplies_faster(dtype: torch.dtype) -> bool:
+    """Than torch, which is level in fp32, and has the advantage where the CPU has bf16 instructions."""
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and not _native().has_bfloat16())
+
+
+def new_matrix(like: Tensor, *shape: int) -> Tensor:
     """`new_empty` for a large buffer on any device. A CPU touches fresh huge pages ten times as fast."""
-    matrix = like.new_empty(rows, columns)
-    if unsuitable(like.device, like.dtype) is None:
-        _native().prefer_huge_pages(matrix.data_ptr(), matrix.nbytes)
+    matrix = like.new_empty(shape)
+    if takes(matrix):
+        _native().prefer_huge_pages(matrix, matrix.nbytes)
     return matrix
 
 
 def softmax_(logits: Tensor) -> Tensor:
     """Replace each row of a contiguous matrix by its softmax; return its peak and sum, as [T, 2]."""
     sums = logits.new_empty(len(logits), 2, dtype=torch.float32)
-    machine = _machine(torch.get_num_threads() * logits.shape[1])
-    _native().softmax(machine, logits.data_ptr(), _DTYPES.index(logits.dtype), *logits.shape, sums.data_ptr())
+    run("softmax", rows(logits), *logits.shape, sums, workspace=torch.get_num_threads() * logits.shape[1])
     return sums
 
 
@@ -74,11 +110,11 @@ class CppExperts:
     ) -> tuple[Tensor, Sequence[Tensor]]:
         experts, width, _ = layer.weights.w1.shape
         pair, ends = expert_ids.new_empty(expert_ids.numel()), expert_ids.new_empty(experts)
-        _native().plan(expert_ids.data_ptr(), len(pair), experts, pair.data_ptr(), ends.data_ptr())
-        rows = int(ends[-1])
-        saved = pair[:rows], ends, new_matrix(layer.tokens, rows if for_backward else 0, width)
+        _native().plan(expert_ids, len(pair), experts, pair, ends)
+        count = int(ends[-1])
+        saved = pair[:count], ends, new_matrix(layer.tokens, count if for_backward else 0, width)
         output = torch.zeros_like(layer.tokens, dtype=torch.float32)
-        _native().forward(*_describe(layer, saved), output.data_ptr())
+        _run_experts("experts", layer, saved, rows(output))
         return output.to(layer.tokens.dtype), saved
 
     def backward(
@@ -86,32 +122,25 @@ class CppExperts:
     ) -> tuple[Tensor, Tensor]:
         d_tokens, d_probs = torch.zeros_like(layer.tokens, dtype=torch.float32), torch.zeros_like(layer.probs)
         sums = [total if total is None else total.float().contiguous() for total in into]
-        _native().backward(*_describe(layer, saved), _addresses([grad, d_tokens, d_probs, *sums]))
+        gradients = rows(grad), rows(d_tokens), d_probs, tuple(map(rows, sums))
+        _run_experts("experts_backward", layer, saved, *gradients)
         for total, summed in zip(into, sums, strict=True):
             if total is not None and summed is not None and summed is not total:
                 total.copy_(summed)
         return d_tokens.to(layer.tokens.dtype), d_probs
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None or tensor.numel() == 0 else tensor.data_ptr() for tensor in tensors]
-
-
-def _describe(layer: Layer, saved: Sequence[Tensor]) -> tuple[tuple, tuple]:
-    """The layer and the machine, as the C++ takes them."""
+def _run_experts(kernel: str, layer: Layer, saved: Sequence[Tensor], *arguments: Any) -> None:
     sizes = *layer.probs.shape, *layer.weights.w2.shape, layer.activation.gated
-    kinds = _FUNCTIONS.index(layer.activation.function), _DTYPES.index(layer.tokens.dtype)
-    tensors = _addresses([layer.tokens, layer.probs, *layer.weights, *saved])
-    return (sizes, *kinds, tensors), _machine(_native().workspace_size(sizes, torch.get_num_threads()))
-
-
-def _machine(floats: int) -> tuple[str, int, int]:
-    return instruction_set(), torch.get_num_threads(), _workspace(floats).data_ptr()
+    inputs = rows(layer.tokens), layer.probs, tuple(map(rows, layer.weights))
+    pair, ends, pre = saved
+    described = sizes, _FUNCTIONS.index(layer.activation.function), *inputs, pair, ends, rows(pre)
+    run(kernel, described, *arguments, workspace=workspace_for("experts", sizes))
 
 
 def _workspace(floats: int) -> Tensor:
     """Kept between calls and shared by all layers: fresh pages would cost a tenth of a small layer's time."""
-    if len(getattr(_per_thread, "workspace", ())) < floats:
+    if not hasattr(_per_thread, "workspace") or len(_per_thread.workspace) < floats:
         _per_thread.workspace = ()  # Free the old one first.
         _per_thread.workspace = torch.empty(floats, dtype=torch.float32, device="cpu")
     return _per_thread.workspace

@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core._kernels._autograd import add_product
 from megatron.core._kernels._experts_types import ExpertGradients, Gemms, Layer
 from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.product import add_product
 
 _ALIGNMENT = 16  # Bytes; grouped_mm asks it of pointers and row strides.
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core import _rng
+from megatron.core._kernels._attention_cpp import CppAttention, suits_cpp
+from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.dropout import Dropout
 
 
@@ -19,6 +21,9 @@ def attention(
     the last sq positions. On a GPU, dropout runs inside torch's fused kernel: its masks repeat from run
     to run, but differ between layouts.
     """
+    query, key, value = map(autocast_input, (query, key, value))
+    if suits_cpp(query, key, value, hidden, scale):
+        return CppAttention.apply(query, key, value, hidden, scale, dropout)
     if dropout is None:
         return _fused(query, key, value, hidden, scale, 0.0)
     if query.is_cpu:
@@ -39,7 +44,8 @@ def reference_attention(
     scores = (query.to(wide) * scale) @ key.mT
     sees_nothing = hidden.all(-1, keepdim=True)
     weights = scores.masked_fill(hidden & ~sees_nothing, -math.inf).softmax(-1)
-    return ((dropout(weights) if dropout else weights) @ value).masked_fill(sees_nothing, 0).to(query.dtype)
+    used = dropout.reference(weights) if dropout else weights
+    return (used @ value).masked_fill(sees_nothing, 0).to(query.dtype)
 
 
 def _fused(

@@ -10,13 +10,13 @@ from megatron.core import _comm
 from megatron.core._comm import Group
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._autograd import (
-    add_product,
     autocast_input,
     for_autograd,
     gradient_buffer,
     no_autocast,
 )
 from megatron.core._kernels.backends import triton_kernel
+from megatron.core._kernels.product import add_product, product
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
 _CHUNK_BYTES = 1 << 30
@@ -71,7 +71,7 @@ def _softmax_(logits: Tensor, backend: str) -> Tensor:
     """
     if kernel := triton_kernel(backend, "softmax", logits):
         return kernel(logits)
-    if _cpp.unsuitable(logits.device, logits.dtype) is None:
+    if _cpp.takes(logits):
         return _cpp.softmax_(logits)
     sums = []
     for rows in logits.split(max(1, _BLOCK_ELEMENTS // logits.shape[1])):
@@ -117,7 +117,7 @@ def _chunk(
     hidden: Tensor, labels: Tensor, matrix: Tensor, group: Group, backend: str
 ) -> tuple[Tensor, Tensor]:
     """The loss of some tokens, and its gradient with respect to their logits."""
-    buffer = torch.mm(hidden, matrix.T, out=_cpp.new_matrix(hidden, len(hidden), len(matrix)))
+    buffer = product(hidden, matrix.T, out=_cpp.new_matrix(hidden, len(hidden), len(matrix)))
     return _loss_and_gradient_(buffer, labels, group, backend)[0], buffer
 
 
@@ -148,7 +148,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 some = slice(first, first + ctx.size)
                 d_logits = _chunk(hidden[some], labels[some], matrix, *ctx.settings)[1] if first else kept
                 if d_hidden is not None:
-                    torch.mm(d_logits, matrix, out=d_hidden[some]).mul_(grad[some, None])
+                    product(d_logits, matrix, out=d_hidden[some]).mul_(grad[some, None])
                 if d_weight is not None:
                     scaled = (hidden[some] * grad[some, None]).to(hidden.dtype)
                     add_product(d_weight[: len(matrix)], d_logits.T, scaled)

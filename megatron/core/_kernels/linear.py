@@ -4,19 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron.core import _comm
 from megatron.core._kernels._adapters.fp8 import Fp8Linear
 from megatron.core._kernels._autograd import (
-    add_product,
     autocast_input,
     for_autograd,
     gradient_buffer,
     no_autocast,
 )
+from megatron.core._kernels.product import add_product, affine, product
 
 
 def linear(
@@ -42,7 +41,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.group, ctx.gather_input = weight, group, gather_input
-        output = F.linear(_comm.start_all_gather(x, group if gather_input else None).wait(), weight, bias)
+        output = affine(_comm.start_all_gather(x, group if gather_input else None).wait(), weight, bias)
         return output.detach()  # Not a view in autograd's eyes, so callers may modify it in place.
 
     @staticmethod
@@ -55,7 +54,7 @@ class _Linear(torch.autograd.Function):
         d_x = d_weight = None
         if needs_x:
             reduce = _comm.start_reduce_scatter if ctx.gather_input else _comm.start_all_reduce
-            d_x = reduce((rows @ weight.to(rows.dtype)).view(*grad.shape[:-1], x.shape[-1]), ctx.group)
+            d_x = reduce(product(rows, weight.to(rows.dtype)).view(*grad.shape[:-1], x.shape[-1]), ctx.group)
         if needs_weight:
             d_weight = gradient_buffer(ctx.weight)
             add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
@@ -69,7 +68,7 @@ class WideLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(x.to(weight.dtype), weight, bias).detach()
+        return affine(x.to(weight.dtype), weight, bias).detach()
 
     @staticmethod
     @once_differentiable
@@ -77,9 +76,9 @@ class WideLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows, (needs_x, needs_weight, needs_bias) = grad.reshape(-1, len(weight)), ctx.needs_input_grad
         with no_autocast(x):
-            d_weight = rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype) if needs_weight else None
+            d_weight = product(rows.T, x.reshape(-1, x.shape[-1]).to(grad.dtype)) if needs_weight else None
             return (
-                (grad @ weight).to(x.dtype) if needs_x else None,
+                product(rows, weight).view(x.shape).to(x.dtype) if needs_x else None,
                 d_weight,
                 rows.sum(0) if needs_bias else None,
             )

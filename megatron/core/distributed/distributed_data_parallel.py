@@ -59,7 +59,7 @@ class DistributedDataParallel(Wrapper):
             group = groups._data_parallel(members[0].sharding)
             self._buckets.append(Bucket(members, grad_dtype, group, ddp_config.use_distributed_optimizer))
         self._syncing = True
-        self._grads_are_final = self._has_megatron_optimizer = False
+        self._grads_are_final = self._grads_are_zero = self._has_megatron_optimizer = False
         self._undo: list[tuple[Tensor, Tensor]] = []
         """Buffers that `finalize_model_grads` changed, with the values that a skipped step restores."""
         self._accumulators = []  # Autograd holds them only weakly.
@@ -89,10 +89,11 @@ class DistributedDataParallel(Wrapper):
             if bucket.is_reducing:
                 bucket.finish_reduction(1)
             bucket.arrived.clear()
-            bucket.grads.zero_()
+            if not self._grads_are_zero:
+                bucket.grads.zero_()
             for member in bucket.members:
                 member.tensor.grad = None
-        self._grads_are_final = False
+        self._grads_are_final = self._grads_are_zero = False
 
     def start_grad_sync(self, *unused: Any) -> None:
         for bucket in self._buckets:

@@ -1,6 +1,6 @@
-"""The update itself: torch's fused kernels, over batches small enough to widen on the way.
+"""The update itself: fused kernels, over batches small enough to widen on the way.
 
-The kernels are called directly because `torch.optim` imports the compiler, at a cost of seconds.
+Torch's kernels are called directly because `torch.optim` imports the compiler, at a cost of seconds.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.core._kernels import _cpp
 from megatron.core._kernels._adapters import apex
 from megatron.core._timing import timed
 from megatron.core.optimizer._shards import Shard
@@ -18,9 +19,17 @@ _Run = tuple[Shard, slice]
 
 
 def update(
-    config: OptimizerConfig, group: Mapping[str, Any], shards: Sequence[Shard], step: int, divisor: float
+    config: OptimizerConfig,
+    group: Mapping[str, Any],
+    shards: Sequence[Shard],
+    step: int,
+    divisor: float,
+    clear: bool,
 ) -> None:
-    """Take step number `step` along each gradient / `divisor`, with the settings of `group`."""
+    """Take step number `step` along each gradient / `divisor`, with the settings of `group`.
+
+    `clear` leaves the gradients at zero. It needs `can_clear`.
+    """
     for batch in _batches(shards):
         first = batch[0][0]
         with timed(config.timers, "optimizer-copy-to-main-grad", 1):
@@ -28,16 +37,28 @@ def update(
         with timed(config.timers, "optimizer-inner-step", 1):
             masters = [shard.master[run] for shard, run in batch]
             moments = [[s.moments[kind].read(run).to(s.dtype) for s, run in batch] for kind in first.moments]
-            kernel = _adamw if config.optimizer == "adam" else _sgd
-            if kernel is _adamw and config.adam_kernel == "apex":
-                kernel = apex.checked_adamw(_adamw, first.master.device)
-            kernel(group, masters, grads, moments, step, _grad_scale(grads, divisor))
+            if _runs_in_cpp(config, first):
+                _cpp_adamw(group, masters, grads, moments, step, divisor, clear)
+            else:
+                kernel = _adamw if config.optimizer == "adam" else _sgd
+                if kernel is _adamw and config.adam_kernel == "apex":
+                    kernel = apex.checked_adamw(_adamw, first.master.device)
+                kernel(group, masters, grads, moments, step, _grad_scale(grads, divisor))
             for kind, updated in zip(first.moments, moments, strict=True):
                 for (shard, run), values in zip(batch, updated, strict=True):
                     shard.moments[kind].write(run, values)
         with timed(config.timers, "optimizer-copy-main-to-model-params", 1):
             if first.master is not first.weight:
                 torch._foreach_copy_([shard.weight[run] for shard, run in batch], masters)
+
+
+def can_clear(config: OptimizerConfig, shards: Sequence[Shard]) -> bool:
+    """Whether the update can zero these gradients in passing, which spares a pass over memory."""
+    return all(_runs_in_cpp(config, shard) and shard.grad.dtype == shard.dtype for shard in shards)
+
+
+def _runs_in_cpp(config: OptimizerConfig, shard: Shard) -> bool:
+    return config.optimizer == "adam" and config.adam_kernel != "apex" and _cpp.takes(shard.master)
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[_Run]]:
@@ -91,6 +112,23 @@ def _adamw(
         maximize=False,
         grad_scale=grad_scale,
     )
+
+
+def _cpp_adamw(
+    group: Mapping[str, Any],
+    weights: list[Tensor],
+    grads: list[Tensor],
+    moments: list[list[Tensor]],
+    step: int,
+    divisor: float,
+    clear: bool,
+) -> None:
+    lr, (beta1, beta2) = group["lr"], group["betas"]
+    rates = 1 - beta1, beta2, 1 - beta2
+    move = 1 - lr * group["weight_decay"], lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, group["eps"]
+    for tensors in zip(weights, grads, *moments, strict=True):
+        _cpp.run("adamw", (1 / divisor, *rates, *move, clear), *tensors, len(tensors[0]))
+    torch.autograd.graph.increment_version(weights)
 
 
 def _sgd(

@@ -15,7 +15,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer._loss_scale import LossScale
 from megatron.core.optimizer._norms import squared_norms
 from megatron.core.optimizer._shards import Shard, owned_shards
-from megatron.core.optimizer._update import update
+from megatron.core.optimizer._update import can_clear, update
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
 __all__ = ["MegatronOptimizer"]
@@ -48,6 +48,7 @@ class MegatronOptimizer:
         self._counted = torch.tensor([not shard.replica for shard in self._shards], device=self._device)
         self._loss_scale = LossScale(config)
         self._steps = 0
+        self._clears_grads = False
         self.param_groups = _param_groups(config)
         self._members: list[list[Shard]] = [[] for _ in self.param_groups]
         for shard in self._shards:
@@ -171,7 +172,14 @@ class MegatronOptimizer:
         self._wait_for_weights()  # Those that no forward pass has used may still be arriving.
         self._steps += 1
         for group, shards in zip(self.param_groups, self._members, strict=True):
-            update(self.config, group, shards, self._steps, divisor)
+            update(self.config, group, shards, self._steps, divisor, self._clears_grads)
+        for chunk in self.model_chunks:
+            chunk._grads_are_zero = self._clears_grads
+
+    def _clear_grads_while_updating(self) -> None:
+        """For a caller that leaves the gradients alone from `step` to `zero_grad_buffer`."""
+        is_whole = not any(bucket.sharded for chunk in self.model_chunks for bucket in chunk._buckets)
+        self._clears_grads = is_whole and can_clear(self.config, self._shards)
 
     def _non_finite_places(self) -> str:
         """Parameters and their ranks. All ranks call it."""

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core import _comm, _transfers, parallel_state
 from megatron.core._comm import Group
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
+from megatron.core._kernels.embedding import embedding
 from megatron.core._kernels.linear import choose_linear
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding, Split
@@ -192,11 +192,11 @@ class VocabParallelEmbedding(ShardedModule):
         """[b, s] to [b, s, h]; with `reduce_scatter_embeddings`, to [s / TP, b, h]."""
         _check_ids(input_, self._real_rows, "token id", "vocabulary")
         if _comm.size(self.tp_group) == 1:
-            vectors = F.embedding(input_, self.weight)
+            vectors = embedding(input_, self.weight)
         else:
             elsewhere = (input_ < self.vocab_start_index) | (input_ >= self.vocab_end_index)
             rows = torch.where(elsewhere, 0, input_ - self.vocab_start_index)
-            vectors = F.embedding(rows, self.weight).masked_fill(elsewhere[..., None], 0)
+            vectors = embedding(rows, self.weight).masked_fill(elsewhere[..., None], 0)
         if self.reduce_scatter_embeddings:
             return _transfers.reduce_scatter(vectors.transpose(0, 1).contiguous(), self.tp_group)
         return _transfers.total(vectors, self.tp_group)

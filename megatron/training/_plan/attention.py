@@ -28,12 +28,12 @@ def _grouped(run: Run) -> Cost:
     )
     new_queries = queries * (is_normed or is_rotated or heads > groups > 1)
     new_keys = keys * (is_normed or is_rotated)
-    core, keeps_queries, keeps_keys = _core(run, heads, groups, c.kv_channels, c.kv_channels)
+    core, keeps_keys = _core(run, heads, groups, c.kv_channels, c.kv_channels)
     if pieces.is_recomputed(run, ("core_attn",)):
-        core, keeps_queries, keeps_keys = core.recomputed(0), True, True
+        core, keeps_keys = core.recomputed(0), True
     # The values are a view of the projection's output, and keep all of it.
-    inputs = new_queries * keeps_queries + new_keys * keeps_keys
-    inputs += mixed * (keeps_keys or (keeps_queries and not new_queries))
+    inputs = new_queries + new_keys * keeps_keys
+    inputs += mixed * (keeps_keys or not new_queries)
     turning = kernel(unit * inputs, unit * (queries + keys) * is_rotated, calls=16 * is_rotated)
     return chain(
         projection,
@@ -59,9 +59,8 @@ def _latent(run: Run) -> Cost:
     norms = pieces.norm(run, own * (q_rank + c.kv_lora_rank)) if c.qk_layernorm else Cost()
     latents = own * run.width * (q_rank + compressed)
     expanded = heads * (c.qk_head_dim + c.v_head_dim)
-    core, keeps_queries, keeps_keys = _core(run, heads, heads, key_size, c.v_head_dim)
-    is_padded = run.device.is_cpu and c.v_head_dim < key_size
-    inputs = heads * key_size * (keeps_queries + keeps_keys) + expanded * (keeps_keys and not is_padded)
+    core, keeps_keys = _core(run, heads, heads, key_size, c.v_head_dim)
+    inputs = heads * key_size * (1 + keeps_keys) + expanded * keeps_keys
     attend = chain(
         pieces.column(run, q_rank or c.hidden_size, heads * key_size, keeps_input=bool(q_rank)),
         pieces.column(run, c.kv_lora_rank, expanded),
@@ -73,8 +72,8 @@ def _latent(run: Run) -> Cost:
     return chain(down, norms, attend, pieces.row(run, heads * c.v_head_dim))
 
 
-def _core(run: Run, heads: int, groups: int, key_size: int, value_size: int) -> tuple[Cost, bool, bool]:
-    """Its cost without inputs and output; whether it keeps the given queries; and the keys and values."""
+def _core(run: Run, heads: int, groups: int, key_size: int, value_size: int) -> tuple[Cost, bool]:
+    """Its cost without inputs and output. It keeps the given queries; the flag is for keys and values."""
     c, batch = run.args, run.args.micro_batch_size
     blocks = _blocks(run)
     scores, seen = batch * sum(q * k for q, k in blocks), batch * sum(k for _, k in blocks)
@@ -82,25 +81,18 @@ def _core(run: Run, heads: int, groups: int, key_size: int, value_size: int) -> 
     whole = run.tokens * run.cp * groups * (key_size + value_size) * run.width
     sent = pieces.gather(run, "cp", whole)
     queries, output = (run.tokens * heads * size * run.width for size in (key_size, value_size))
-    if c.attention_dropout and run.device.is_cpu:  # The reference kernel, which stores fp32 scores.
-        kept = (
-            scores * heads * 9
-            + scores // batch
-            + 4 * heads * (run.tokens * key_size + seen * (key_size + value_size))
-        )
-        largest = batch * heads * max(q * k for q, k in blocks)
-        return chain(sent, kernel(kept, largest * (pieces.HASH_BYTES - 1), flops)), False, False
     kept = 4 * run.tokens * heads + whole * (run.cp > 1) + output * (len(blocks) > 1)
+    passing = 2 * output + queries + whole * (1 + (len(blocks) > 1))
     is_windowed = blocks[-1][1] < c.seq_length or len(blocks) > 2 * (run.cp > 1) + (run.cp == 1)
-    is_masked = has_mask(run) or is_windowed or (run.cp > 1 and run.device.is_cpu)
-    kept += is_masked * run.width * (scores if has_mask(run) else scores // batch)
-    if run.device.is_cpu and value_size < key_size:  # Values are padded to the size of the keys.
-        kept += seen * groups * key_size * run.width + queries - output * (len(blocks) > 1)
+    is_masked, mask = has_mask(run) or is_windowed, scores if has_mask(run) else scores // batch
     repeats = not run.device.is_cpu and groups < heads and (is_masked or run.cp > 1 or run.width > 2)
+    if run.device.is_cpu:  # The C++ keeps the given mask, and transposes it for each pass.
+        kept, passing = kept + is_windowed * mask, passing + is_masked * mask // len(blocks)
+    else:
+        kept += is_masked * run.width * mask
     if repeats:
         kept += seen * heads * (key_size + value_size) * run.width - whole * (run.cp > 1)
-    passing = 2 * output + queries + whole * (1 + (len(blocks) > 1))
-    return chain(sent, kernel(kept, passing, flops, calls=len(blocks))), True, run.cp == 1 and not repeats
+    return chain(sent, kernel(kept, passing, flops, calls=len(blocks))), run.cp == 1 and not repeats
 
 
 def _blocks(run: Run) -> list[tuple[int, int]]:

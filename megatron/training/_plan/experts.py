@@ -144,10 +144,13 @@ def uses_cpp(run: Run) -> bool:
 
 
 def workspace(run: Run, worst: bool) -> int:
-    """The bytes that the C++ experts hold on to between calls."""
+    """The bytes that the C++ kernels hold on to between calls."""
     c = run.args
-    if "moe" not in run.layers or not uses_cpp(run):
-        return 0
-    shape = c.num_moe_experts // run.ep, c.hidden_size, c.moe_ffn_hidden_size // run.etp
-    sizes = int(load(run, worst).received), c.moe_router_topk, *shape, c.swiglu
-    return 4 * _cpp._native().workspace_size(sizes, 1)
+    floats = [_cpp._native().multiply_workspace(1)] if pieces.multiplies_in_cpp(run) else []
+    if run.device.is_cpu and not _cpp.unsuitable(torch.device("cpu"), c.params_dtype):
+        floats.append(_cpp._native().attention_workspace(c.seq_length, c.kv_channels, c.kv_channels, 1))
+    if "moe" in run.layers and uses_cpp(run):
+        shape = c.num_moe_experts // run.ep, c.hidden_size, c.moe_ffn_hidden_size // run.etp
+        sizes = int(load(run, worst).received), c.moe_router_topk, *shape, c.swiglu
+        floats.append(_cpp._native().experts_workspace(sizes, 1))
+    return 4 * max(floats, default=0)

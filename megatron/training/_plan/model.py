@@ -74,9 +74,10 @@ def _stream_norm(run: Run) -> Cost:
 
 
 def _embedding(run: Run) -> Cost:
-    """Backward makes a gradient as large as the table."""
+    """Backward makes a gradient as large as the table, unless it can add rows to the whole step's."""
     row = run.args.hidden_size * run.width
-    lookup = kernel(8 * run.tokens, (run.vocab_rows + run.tokens) * row)
+    table = 0 if run.device.is_cpu and run.grad_width >= 4 else run.vocab_rows
+    lookup = kernel(8 * run.tokens, (table + run.tokens) * row)
     return chain(lookup, pieces.leave_tp(run, run.tokens * row), pieces.dropout(run))
 
 

@@ -1,12 +1,8 @@
 """The cost of the operations that all parts of a model share, and of the ring collectives."""
 
-from collections.abc import Callable
-from functools import cache
-
 import torch
-from torch import Tensor
 
-from megatron.core._kernels import norm as norms
+from megatron.core._kernels import _cpp
 from megatron.training._plan.costs import Cost, Work, chain, kernel, sent, transfer
 from megatron.training._plan.run import Run
 
@@ -42,7 +38,16 @@ def leave_tp(run: Run, whole: float) -> Cost:
 
 def weight_gradient(run: Run, size: float) -> float:
     """A product in the weights' precision, before it is added to a wider gradient."""
-    return size * run.width * (run.grad_width != run.width)
+    return size * run.width * (run.grad_width != run.width and not multiplies_in_cpp(run))
+
+
+def multiplies_in_cpp(run: Run) -> bool:
+    dtype = run.args.params_dtype
+    return (
+        run.device.is_cpu
+        and not _cpp.unsuitable(torch.device("cpu"), dtype)
+        and _cpp.multiplies_faster(dtype)
+    )
 
 
 def linear(run: Run, tokens: int, inputs: float, outputs: float, kept: float | None = None) -> Cost:
@@ -88,40 +93,18 @@ def mlp(run: Run, width: int, keeps_input: bool = True) -> Cost:
 
 
 def norm(run: Run, elements: float, width: int | None = None) -> Cost:
-    """On a GPU it is one kernel, which keeps its input."""
-    width = width or run.width
-    each = _kept_by_cpu_norm(run.args.normalization, width) if run.device.is_cpu else width
-    is_fused = each < 2 * width
-    return kernel(elements * each, elements * (2 * width if is_fused else 16))
-
-
-@cache
-def _kept_by_cpu_norm(normalization: str, width: int) -> float:
-    """Bytes for each element, from running the kernel."""
-    dtype = torch.float32 if width == 4 else torch.bfloat16
-    x = torch.ones(32, 1024, dtype=dtype, device="cpu", requires_grad=True)
-    gain = torch.ones(1024, dtype=dtype, device="cpu", requires_grad=True)
-    if normalization == "RMSNorm":
-        return _saved_bytes(lambda: norms.rms_norm(x, gain, 1e-5), len(x)) / x.numel()
-    return _saved_bytes(lambda: norms.layer_norm(x, gain, gain, 1e-5), len(x)) / x.numel()
-
-
-def _saved_bytes(function: Callable[[], Tensor], rows: int) -> int:
-    """Of the tensors that have `rows` rows."""
-    saved: list[Tensor] = []
-    with (
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)),
-    ):
-        function()
-    return sum({x.data_ptr(): x.nbytes for x in saved if x.ndim and len(x) == rows}.values())
+    """One kernel, which keeps its input."""
+    size = elements * (width or run.width)
+    return kernel(size, 2 * size)
 
 
 def dropout(run: Run) -> Cost:
     elements = run.own_tokens * run.args.hidden_size
-    return (
-        kernel(elements, elements * (HASH_BYTES + run.width), calls=20) if run.args.hidden_dropout else Cost()
-    )
+    if not run.args.hidden_dropout:
+        return Cost()
+    if run.device.is_cpu:  # The C++ keeps a number for each row, and no mask.
+        return kernel(8 * run.own_tokens, 2 * elements * run.width)
+    return kernel(elements, elements * (HASH_BYTES + run.width), calls=20)
 
 
 def selectively(run: Run, parts: tuple[str, ...], cost: Cost, inputs: float) -> Cost:

@@ -13,6 +13,7 @@ from megatron.core._initialization import add_parameter
 from megatron.core._kernels._autograd import autocast_input, no_autocast
 from megatron.core._kernels.linear import WideLinear
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
+from megatron.core._kernels.top_k import top_k
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._config_rules import as_list
@@ -102,9 +103,7 @@ class TopKRouter(MegatronModule):
         dtype = torch.promote_types(asked, input.dtype) if asked else autocast_input(input).dtype
         weights = self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
         with no_autocast(input):
-            if dtype.itemsize > input.itemsize:
-                return WideLinear.apply(input, *weights)
-            return F.linear(input.to(dtype), *weights)
+            return WideLinear.apply(input if dtype.itemsize > input.itemsize else input.to(dtype), *weights)
 
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What `forward` returns, from logits [s, b, E]."""
@@ -168,7 +167,7 @@ class TopKRouter(MegatronModule):
         if groups and group_topk:
             sizes = self.topk, len(scores), self.num_experts, groups, group_topk
             return group_limited_topk(scores.detach(), *sizes, self.config.moe_router_group_score_topk)[1]
-        return scores.detach().topk(self.topk).indices
+        return top_k(scores, self.topk)
 
     def _sinkhorn(self, logits: Tensor, padding: Tensor) -> Routing:
         scores = logits.detach()
@@ -179,7 +178,7 @@ class TopKRouter(MegatronModule):
             result = balance(everyone[:, :-1], *limits, everyone[:, -1] > 0, self.config.moe_kernel)
             scores = result.scores.narrow(0, _comm.rank(group) * len(scores), len(scores))
             self._report({"sinkhorn_rounds": result.rounds, "sinkhorn_residual": result.residual})
-        experts = scores.topk(self.topk).indices
+        experts = top_k(scores, self.topk)
         if self.topk == 1:
             return Routing(experts, logits.gather(1, experts).sigmoid())
         floor = logits.detach().amax(-1, keepdim=True) + NEGLIGIBLE
@@ -202,7 +201,7 @@ class TopKRouter(MegatronModule):
         if config.moe_router_score_function != "softmax":
             probs = _normalized(probs)
         if self.expert_bias is not None or config.moe_router_group_topk:
-            experts = logits.detach().flatten(0, 1).topk(self.topk).indices
+            experts = top_k(logits.flatten(0, 1), self.topk)
         chosen = marks(experts, self.num_experts).view(logits.shape)
         losses, tokens = self._losses(logits, probs, chosen, ~padding.view(*logits.shape[:2], 1))
         self.losses = {name: loss.detach() for name, loss in losses.items()}

@@ -1,0 +1,105 @@
+// Norm, rotation, top-k and AdamW; kernels.h says what each does. Included through isa.h only.
+
+float rms_norm(const char* x, const float* gain, float eps, char* y, Dtype dtype, Index n) {
+  const float scale = 1 / __builtin_sqrtf(dot(x, x, dtype, n) / n + eps);
+  each_vector(n, [=](Index i, auto count) {
+    store(y, dtype, i, load(x, dtype, i, count) * scale * load(gain + i, count), count);
+  });
+  return scale;
+}
+
+void rms_norm_backward(const char* x, const float* gain, float scale, const char* d_y, char* d_x,
+                       float* d_gain, Dtype dtype, Index n) {
+  Floats along{};
+  each_vector(n, [&](Index i, auto count) {
+    const Floats term = load(x, dtype, i, count) * scale * load(d_y, dtype, i, count);
+    along += term * load(gain + i, count);
+    store(d_gain + i, load(d_gain + i, count) + term, count);
+  });
+  const float share = sum(along) / n * scale;
+  each_vector(n, [=](Index i, auto count) {
+    const Floats d_normed = load(d_y, dtype, i, count) * load(gain + i, count);
+    store(d_x, dtype, i, (d_normed - load(x, dtype, i, count) * share) * scale, count);
+  });
+}
+
+template <int... Lane>
+INLINE Floats each_twice(Floats x, std::integer_sequence<int, Lane...>) {
+  return SHUFFLE(x, x, Lane / 2);
+}
+
+void rotate(const Rotation& r, Index position, Matrix x, Matrix y, Index rows, Index n) {
+  const Index pairs = r.pairs, size = x.item_size();
+  const float *cos = r.cos + position * pairs, *sin = r.sin + position * pairs;
+  const Floats signs = select((lane_numbers(kEachLane) & 1) == 0, splat(-1), splat(1));
+  const Dtype dtype = x.dtype;
+  for (Index row = 0; row < rows; ++row) {
+    const char* source = x.at(row);
+    char* target = y.at(row);
+    if (r.interleaved) {
+      each_vector(2 * pairs, [=](Index i, auto count) {
+        const Floats own = load(source, dtype, i, count), other = signs * swap_lanes<1>(own, kEachLane);
+        const Floats c = load(cos + i / 2, count / 2), s = load(sin + i / 2, count / 2);
+        store(target, dtype, i, own * each_twice(c, kEachLane) + other * each_twice(s, kEachLane), count);
+      });
+    } else {
+      each_vector(pairs, [=](Index i, auto count) {
+        const Floats first = load(source, dtype, i, count), second = load(source, dtype, pairs + i, count);
+        const Floats c = load(cos + i, count), s = load(sin + i, count);
+        store(target, dtype, i, first * c - second * s, count);
+        store(target, dtype, pairs + i, second * c + first * s, count);
+      });
+    }
+    if (n > 2 * pairs)
+      std::memcpy(target + 2 * pairs * size, source + 2 * pairs * size, (n - 2 * pairs) * size);
+  }
+}
+
+// Each lane keeps the sorted list of one row, with one entry more than is wanted, to see a tie at the edge.
+bool top_k(Matrix scores, Index rows, Index n, Index k, Index* best) {
+  Ints doubtful{};
+  for (Index first = 0; first < rows; first += kLanes) {
+    Floats values[kMostChoices + 1];
+    Ints places[kMostChoices + 1];
+    for (Index j = 0; j <= k; ++j) values[j] = splat(kMinusInfinity), places[j] = Ints{};
+    each_vector(n, [&](Index column, auto count) {
+      Floats block[kLanes];
+      for (int i = 0; i < kLanes; ++i)
+        block[i] = load(scores.floats(std::min(first + i, rows - 1), column), count);
+      transpose(block);
+      for (Index i = 0; i < count; ++i) {
+        Floats value = block[i];
+        Ints place = Ints{} + int(column + i);
+        doubtful |= value != value;
+        for (Index j = 0; j <= k; ++j) {
+          const Floats held = values[j];
+          const Ints held_place = places[j], wins = value > held;
+          values[j] = wins ? value : held, places[j] = wins ? place : held_place;
+          value = wins ? held : value, place = wins ? held_place : place;
+        }
+      }
+    });
+    for (Index j = 0; j < k; ++j) {
+      doubtful |= values[j] == values[j + 1];
+      for (Index i = 0; i < std::min<Index>(kLanes, rows - first); ++i)
+        best[(first + i) * k + j] = places[j][i];
+    }
+  }
+  return !any(doubtful);
+}
+
+void adamw(const Adam& settings, float* weight, float* grad, float* mean, float* square, Index n) {
+  each_vector(n, [=, s = settings](Index i, auto count) {
+    const Floats g = load(grad + i, count) * s.grad_factor, earlier = load(mean + i, count);
+    const Floats m = earlier + s.mean_rate * (g - earlier);
+    const Floats v = s.beta2 * load(square + i, count) + s.square_rate * g * g;
+    Floats root;
+    for (int lane = 0; lane < kLanes; ++lane) root[lane] = __builtin_sqrtf(v[lane]);
+    store(weight + i, load(weight + i, count) * s.decay - s.step_size * m / (root * s.root_factor + s.eps),
+          count);
+    // The moments of an idle expert decay towards subnormal numbers, which are slow on some CPUs.
+    store(mean + i, select(magnitude(m) < 1e-30f, Floats{}, m), count);
+    store(square + i, select(v < 1e-37f, Floats{}, v), count);
+    store(grad + i, s.clears_grad ? Floats{} : g, count);
+  });
+}

@@ -1,0 +1,57 @@
+"""Dense matrix products. They are torch's, except for 16-bit numbers on a CPU without instructions for them.
+
+There torch reaches from a fiftieth to a quarter of its fp32 rate, and the C++ widens them while it packs.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.core._kernels import _cpp
+
+_NN, _NT, _TN = range(3)
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """left @ right. `out` is contiguous."""
+    if not _suits_cpp(left, right):
+        return torch.mm(left, right, out=out)
+    return _multiply(left.new_empty(len(left), right.shape[1]) if out is None else out, left, right, False)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where `total` may have a wider dtype."""
+    if _suits_cpp(left, right) and _cpp.takes(total) and total.is_contiguous():
+        _multiply(total, left, right, True)
+    elif total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, without a gradient."""
+    if not _suits_cpp(x, weight):
+        return F.linear(x, weight, bias)
+    result = x.new_empty(*x.shape[:-1], len(weight))
+    if bias is not None:
+        result.copy_(bias)
+    _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.T, bias is not None)
+    return result
+
+
+def _suits_cpp(left: Tensor, right: Tensor) -> bool:
+    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype)
+
+
+def _multiply(total: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> Tensor:
+    (m, n), k = total.shape, len(right)
+    if (left.shape, right.shape) != ((m, k), (k, n)):
+        raise ValueError(f"{list(left.shape)} times {list(right.shape)} is not {[m, n]}")
+    if left.stride(1) != 1:
+        form, left = _TN, left.T
+    else:
+        form, right = (_NN, right) if right.stride(1) == 1 else (_NT, right.T)
+    matrices = (_cpp.strided(_cpp.with_contiguous_rows(x)) for x in (left, right, total))
+    _cpp.run("multiply", (form, *matrices, m, n, k, accumulate), workspace=_cpp.workspace_for("multiply"))
+    return total
