@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import MethodType
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.core import _device, _microbatch, _rng, parallel_state
+from megatron.core import _comm, _device, _microbatch, _rng, parallel_state
 from megatron.core._errors import UserError
 from megatron.core._timing import timed
 from megatron.core.distributed import (
@@ -178,6 +179,17 @@ def _run(
         dist.destroy_process_group()
 
 
+def _require_distinct_keys(model: list[Any]) -> None:
+    """A collective. Otherwise the first save would fail, and lose all training up to it."""
+    own = [{t.key for t in checkpointing._weights([chunk]) if t.replica_id == 0} for chunk in model]
+    stages = itertools.chain(*_comm.all_gather_objects(own, parallel_state._default_groups().pp))
+    if shared := [key for key, count in Counter(itertools.chain(*stages)).items() if count > 1]:
+        raise UserError(
+            f"Several pipeline stages have a weight named {min(shared)}, so --save cannot tell them apart. "
+            "Name layers by their number in the whole model, as in an nn.ModuleDict."
+        )
+
+
 def _build_and_train(
     args: Namespace,
     datasets: Callable[..., Any],
@@ -186,6 +198,8 @@ def _build_and_train(
 ) -> None:
     with timed(get_timers(), "model-and-optimizer-setup", 0):
         trainer = _build_trainer(args, model_provider, forward_step)
+    if args.save:
+        _require_distinct_keys(trainer.model)
     print_rank_0(summary.describe(args, trainer.model))
     args.iteration, trainer.flops = checkpointing.load_checkpoint(
         trainer.model, trainer.optimizer, trainer.scheduler

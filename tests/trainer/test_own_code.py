@@ -102,6 +102,12 @@ def test_pipeline_stages_of_ones_own_do_not_start_as_copies():
     assert not any(torch.equal(*pair) for pair in zip(first, second, strict=True))
 
 
+def test_stages_whose_names_would_collide_in_a_checkpoint_are_refused_before_training(tmp_path):
+    flags = TINY, NULL_TOKENIZER, "--pipeline-model-parallel-size 2 --save", tmp_path
+    with pytest.raises(AssertionError, match=r"stages have a weight named 0\.weight"):
+        run_script(2, flags, random_tokens, torch_model, ModelType.encoder_or_decoder, copying_step)
+
+
 def uneven_data(sizes):
     return random_tokens([sizes[0] + torch.distributed.get_rank(), 0, 0])
 
