@@ -74,7 +74,7 @@ def compare(flags: Flags, records: list[Record]) -> list[Comparison]:
     for trial, expected in zip(TRIALS, records, strict=True):
         peaks = {name: float(np.abs(value).max()) for name, value in expected.items()}
         largest = max(peak for name, peak in peaks.items() if "gradient of" in name)
-        own = {}
+        own: dict[str, float] = {}
         for seen in _observe(flags, trial):
             floor = _NOISE_SHARE * largest if "gradient of" in seen.name else _LEARNING_RATE
             known = seen.name in expected
