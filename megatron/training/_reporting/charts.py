@@ -26,6 +26,7 @@ _PHASE_COLOURS = {
     "experts": "#10b981",
     "combine": "#047857",
     "optimizer": "#a78bfa",
+    "garbage": "#92400e",
     "save": "#f9a8d4",
     "the rest": "#78716c",
     "moving": "#dc2626",
@@ -59,17 +60,17 @@ def _as_svg(draw: Callable[P, Axes]) -> Callable[P, str]:
     return svg
 
 
-def _axes(xlabel: str) -> Axes:
-    axes = Figure((5.4, 2.5), layout="constrained").subplots()
+def _axes(xlabel: str, inches: tuple[float, float] = (4.2, 2.5)) -> Axes:
+    axes = Figure(inches, layout="constrained").subplots()
     axes.set_xlabel(xlabel)
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     return axes
 
 
 @_as_svg
 def curves(runs: Sequence[History], name: str, dots: str = "", from_zero: bool = False) -> Axes:
     """`name` against the step for each run, and the series `dots` as points."""
-    axes = _axes("step")
+    axes = _axes("step", (6.2, 1.9))
     for run, colour in zip(runs, cycle(COLOURS)):
         if series := run.series.get(name):
             axes.plot(*_thinned(series), color=colour, linewidth=1.2, marker="." if len(series) < 30 else "")
@@ -103,7 +104,7 @@ def time_by_rank(run: History) -> Axes:
             axes.barh(ranks, width, 0.7 if len(ranks) <= 64 else 1, left, **style)  # type: ignore[arg-type]
             left = left + width
     axes.set(ylabel="rank", ylim=(len(ranks) - 0.5, -0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     axes.figure.legend(loc="outside right upper", fontsize=8, handlelength=0.9, labelspacing=0.35)
     return axes

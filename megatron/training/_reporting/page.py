@@ -16,12 +16,13 @@ _HEAD = """<!doctype html>
 <title>Training report</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1f2937; background: #f6f7f9; margin: 0 auto;
-       max-width: 1160px; padding: 20px; overflow-wrap: anywhere; }
+       max-width: 1280px; padding: 20px; overflow-wrap: anywhere; }
 h1 { font-size: 22px; margin: 0 0 12px; }
 h2 { font-size: 17px; margin: 24px 0 10px; }
 .card { background: white; border: 1px solid #e5e7eb; border-radius: 8px; padding: 10px 14px;
         margin: 0 0 12px; }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)); gap: 0 12px; }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, var(--least)), 1fr));
+        gap: 0 12px; }
 .scroll { overflow-x: auto; overflow-wrap: normal; }
 figcaption { font-weight: 600; } small { font-weight: 400; color: #6b7280; margin-left: 6px; }
 svg { width: 100%; height: auto; display: block; }
@@ -31,8 +32,7 @@ th, td { text-align: right; padding: 3px 0 3px 18px; }
 tr > :first-child { text-align: left; padding-left: 0; }
 i { display: inline-block; width: 11px; height: 11px; border-radius: 3px; margin-right: 8px; }
 ul { margin: 4px 0 0; padding-left: 20px; } p { margin: 4px 0 0; }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; font-size: 13px;
-     align-content: start; }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; font-size: 13px; }
 dt { color: #6b7280; } dd { margin: 0; }
 </style></head><body>
 <h1>Training report</h1>
@@ -52,9 +52,9 @@ def render(runs: Sequence[History]) -> str:
         f'<i style="background: {charts.COLOURS[index % len(charts.COLOURS)]}"></i>{escape(run.name)}'
         for index, run in enumerate(runs)
     ]
-    parts = [_HEAD, _overview(runs, names), _grid(_comparisons(runs))]
+    parts = [_HEAD, _overview(runs, names), _grid(_comparisons(runs), 440)]
     for run, name in zip(runs, names, strict=True):
-        parts += [f"<h2>{name}</h2>", _findings(run), _grid(_details(run), _summary(run))]
+        parts += [f"<h2>{name}</h2>", _findings(run), _grid(_details(run), 360), _summary(run)]
     return "\n".join([*parts, "</body></html>\n"])
 
 
@@ -69,12 +69,12 @@ def _overview(runs: Sequence[History], names: Sequence[str]) -> str:
     return f'<div class="card scroll"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
 
 
-def _grid(figures: Iterator[tuple[str, str, str]], more: str = "") -> str:
+def _grid(figures: Iterator[tuple[str, str, str]], least_width: int) -> str:
     cards = (
         f'<figure class="card"><figcaption>{title} <small>{note}</small></figcaption>{svg}</figure>'
         for title, note, svg in figures
     )
-    return f'<div class="grid">{"".join(cards)}{more}</div>'
+    return f'<div class="grid" style="--least: {least_width}px">{"".join(cards)}</div>'
 
 
 def _comparisons(runs: Sequence[History]) -> Iterator[tuple[str, str, str]]:
@@ -82,13 +82,13 @@ def _comparisons(runs: Sequence[History]) -> Iterator[tuple[str, str, str]]:
     yield "Throughput", "tokens per second", charts.curves(runs, "tokens per second", from_zero=True)
     yield "Gradient norm", "before clipping", charts.curves(runs, "grad norm", from_zero=True)
     if any(run.loads for run in runs):
-        note = "max over mean load in the worst layer; 1 is even"
+        note = "max over mean load, worst layer"
         yield "Router balance", note, charts.curves(runs, "max over mean load", from_zero=True)
 
 
 def _details(run: History) -> Iterator[tuple[str, str, str]]:
     if run.timed_steps:
-        yield "Time per phase and rank", "the legend has the mean over ranks", charts.time_by_rank(run)
+        yield "Time per phase and rank", "legend: mean of ranks", charts.time_by_rank(run)
     if run.loads:
         row = charts.least_even_row(run)
         yield "Expert load", "in the last tenth of the run", charts.load_by_layer(run)
