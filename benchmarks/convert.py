@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,17 +27,17 @@ def write_model(folder: Path, size: str) -> None:
     from safetensors.torch import save_file
 
     hidden, width, layers, vocabulary = SIZES[size]
-    layer = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    layer: dict[str, tuple[int, ...]] = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
     layer |= {f"self_attn.{x}_proj": (hidden if x in "qo" else hidden // 4, hidden) for x in "qkvo"}
     expert = {"w1": (width, hidden), "w2": (hidden, width), "w3": (width, hidden)}
     layer |= {f"block_sparse_moe.experts.{e}.{k}": v for e in range(EXPERTS) for k, v in expert.items()}
     layer["block_sparse_moe.gate"] = (EXPERTS, hidden)
     tables = dict.fromkeys(("model.embed_tokens", "lm_head"), (vocabulary, hidden))
-    files = [tables | {"model.norm": (hidden,)}]
+    files: list[Mapping[str, tuple[int, ...]]] = [tables | {"model.norm": (hidden,)}]
     files += [{f"model.layers.{i}.{name}": shape for name, shape in layer.items()} for i in range(layers)]
     values = torch.randn(vocabulary * hidden, generator=torch.Generator().manual_seed(0)).bfloat16()
     folder.mkdir()
-    places = {}
+    places: dict[str, str] = {}
     for number, shapes in enumerate(files):
         tensors = {f"{k}.weight": values[: torch.Size(v).numel()].view(v).clone() for k, v in shapes.items()}
         save_file(tensors, folder / f"model-{number}.safetensors")
