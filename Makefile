@@ -17,7 +17,7 @@ demo: $(RUNNING)
 	"$(PYTHON)" examples/demo.py $(if $(DATA),--data "$$DATA")
 
 test: $(TESTING)
-	"$(PYTHON)" -m pytest -m "not slow"
+	"$(PYTHON)" -m pytest -m "not slow" -n logical --maxprocesses 4 --dist worksteal
 
 test-long: $(TESTING)
 	"$(PYTHON)" -m pytest -m slow --timeout 7200

@@ -204,7 +204,8 @@ def test_scalars_reach_tensorboard_for_every_step(corpus, tmp_path):
 
     flags = "--log-interval 1 --moe-per-layer-logging --eval-iters 1 --log-progress --tensorboard-dir"
     each = pretrain(TINY, MOE, corpus, "--log-interval 1")
-    pretrain(TINY, MOE, corpus, flags, tmp_path / "events", "--log-interval 3 --save", tmp_path / "run")
+    run = pretrain(TINY, MOE, corpus, flags, tmp_path / "events", "--log-interval 3 --save", tmp_path / "run")
+    assert run.column("lm loss")[1] == pytest.approx(np.mean(each.column("lm loss")[:3]))
     events = EventAccumulator(str(tmp_path / "events")).Reload()
     assert [event.value for event in events.Scalars("lm loss")] == pytest.approx(each.column("lm loss"))
     assert {"moe/load_balancing_loss_layer_1", "lm loss validation"} <= set(events.Tags()["scalars"])

@@ -196,7 +196,7 @@ class Log:
         )
 
     def _print(self) -> None:
-        args, steps, self._interval = self._args, self._interval, []
+        args, steps = self._args, self._interval
         last, applied = steps[-1], [step for step in steps if step.applied]
         values = {
             name: fmean(step.values[name] for step in applied) for name in (last.values if applied else ())
@@ -224,14 +224,17 @@ class Log:
         )
         print_rank_last(lines.log_line(interval))
         scalars = {"iteration-time": seconds, "throughput": speed.tflops_per_device} | _device_memory()
-        self._writers.write(scalars | self._timer_table(len(steps)), last.iteration, last.consumed_samples)
+        ends = last.iteration % args.log_interval == 0  # The extra line after the first step ends nothing.
+        scalars |= self._timer_table(len(steps), reset=ends)
+        self._writers.write(scalars, last.iteration, last.consumed_samples)
+        self._interval = [] if ends else steps
 
-    def _timer_table(self, steps: int) -> dict[str, float]:
+    def _timer_table(self, steps: int, reset: bool) -> dict[str, float]:
         """Print it, and return each timer's seconds per step on its slowest rank."""
-        by_phase, self._seconds = np.asarray(self._seconds) / steps, 0
+        by_phase, self._seconds = np.asarray(self._seconds) / steps, 0 if reset else self._seconds
         if not self._args.timing_log_level:
             return {}
-        seconds = get_timers()._seconds_by_rank(_STEP_TIMERS, steps) | timings.as_timers(by_phase)
+        seconds = get_timers()._seconds_by_rank(_STEP_TIMERS, steps, reset) | timings.as_timers(by_phase)
         print_rank_last(_table(seconds, self._args.timing_log_option))
         return {f"{name}-time": max(times) for name, times in seconds.items()}
 
