@@ -4,7 +4,6 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -92,6 +91,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     spellings.Spellings,
 )
 """A field that several groups declare takes its default and help from the first."""
+_FLAG_OF = {field.name: declared.flags[0] for field, declared in options(*FLAG_GROUPS)}
 _DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
 FIELD_OF = {
     name: field.name
@@ -176,6 +176,5 @@ def values(args: Namespace) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field, _ in options(*FLAG_GROUPS)}
 
 
-@cache
 def flag_of(name: str) -> str:
-    return next(declared.flags[0] for field, declared in options(*FLAG_GROUPS) if field.name == name)
+    return _FLAG_OF[name]
