@@ -36,6 +36,7 @@ BEHAVIOUR = """
 _COMPANIONS = ("group_query_attention", "max_position_embeddings")
 _UNLESS_GIVEN = ("seq_length", "moe_router_load_balancing_type", "moe_aux_loss_coeff", "moe_router_dtype")
 _TOKENIZER = ("tokenizer_type", "vocab_size")
+_TOKENIZER_PATHS = ("tokenizer_model", "vocab_file", "merge_file")
 _SAMPLE_ORDER = """
     seed seq_length train_iters train_samples global_batch_size data_path train_data_path data_args_path
     mock_data split mid_level_dataset_surplus dataloader_type
@@ -69,7 +70,18 @@ def adopt(args: Namespace, folder: Path) -> None:
     vars(args).update({name: saved[name] for name in names})
     if not given & {*_TOKENIZER, "tokenizer_model", "vocab_file"}:
         vars(args).update({name: saved[name] for name in _TOKENIZER})
-        vars(args).update({name: str(folder / path) for name, path in state["tokenizer"].items()})
+        vars(args).update({name: str(path) for name, path in tokenizer_paths(state, folder).items()})
+
+
+def tokenizer_paths(state: Mapping[str, Any], folder: Path) -> dict[str, Path]:
+    """By flag. A checkpoint may set no other flag, such as --trust-remote-code, and name no outside file."""
+    for flag, name in state["tokenizer"].items():
+        if flag not in _TOKENIZER_PATHS or name == ".." or Path(str(name)).name != name:
+            raise UserError(
+                f"{folder} gives its tokenizer as {flag} = {name!r}, which a checkpoint may not do. "
+                "Get another copy of it."
+            )
+    return {flag: folder / name for flag, name in state["tokenizer"].items()}
 
 
 def without_experts(names: list[str]) -> list[str]:

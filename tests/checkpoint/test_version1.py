@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from megatron.core._errors import UserError
 from megatron.training import _saved_flags
+from megatron.training._convert import native
 from megatron.training.tokenizer import build_tokenizer
 from support.trainer import pretrain_each
 
@@ -32,3 +34,17 @@ def test_version_1_trains_on_as_it_did(tmp_path):
 def test_version_1_has_its_tokenizer():
     tokenizer = build_tokenizer(_saved_flags.for_one_process(FROZEN / "grouped" / "iter_0000003"))
     assert tokenizer.tokenize("the hat") == [28, 26, 7, 0, 19] and tokenizer.eod == 29
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{"trust_remote_code": "yes"}, {"save": "here"}, {"vocab_file": "../mine"}, {"merge_file": "/mine"}],
+)
+def test_its_tokenizer_sets_no_other_flag_and_names_no_outside_file(entry, tmp_path):
+    folder = shutil.copytree(FROZEN / "grouped" / "iter_0000003", tmp_path / "copy")
+    common = json.loads((folder / "common.json").read_text())
+    common["state"]["tokenizer"] |= entry
+    (folder / "common.json").write_text(json.dumps(common))
+    for load in _saved_flags.for_one_process, native.load:
+        with pytest.raises(UserError, match=f"{min(entry)} = .* may not"):
+            load(folder)

@@ -31,7 +31,7 @@ from megatron.training._flags import validation
 def load(folder: Path) -> Model:
     state = dist_checkpointing.load_common_state_dict(folder)
     saved, store = _saved_flags.of(state, folder), torch_files.Store(folder)
-    paths = {flag: folder / path for flag, path in state["tokenizer"].items()}
+    paths = _saved_flags.tokenizer_paths(state, folder)
     model = Model(
         settings({name: saved[name] for name in MODEL_FLAGS}),
         store.shapes.get(EMBEDDING, [1])[0],
