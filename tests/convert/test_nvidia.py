@@ -224,6 +224,16 @@ def test_torch_dist_with_numbered_layers_an_optimizer_and_common_pt(case, tmp_pa
     assert_bitwise(weights_of(tmp_path / "core"), stacked(state))
 
 
+def test_without_a_tracker_the_newest_iteration_is_taken(tmp_path):
+    args, state, _ = reference("gpt2")
+    source = write_ranks(tmp_path / "theirs", args, state)
+    (source / "latest_checkpointed_iteration.txt").unlink()
+    [newest] = source.glob("iter_*")
+    shutil.copytree(newest, source / "iter_0000000")
+    assert f"from {newest}" in convert(source, tmp_path / "newest")
+    assert "iter_0000000 in" in convert(source, tmp_path / "first", "--ckpt-step 0")
+
+
 def test_padding_is_dropped_where_the_true_size_is_known(tmp_path):
     args, state, _ = reference("mixtral")
     source = write_ranks(tmp_path / "null", args | {"vocab_size": 50}, state, tp=2)

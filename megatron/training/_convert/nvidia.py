@@ -16,6 +16,7 @@ from megatron.core._errors import UserError
 from megatron.core._options import options
 from megatron.core.dist_checkpointing._format import COMMON_FILE, MARKER_FILE, read_json
 from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.training import _checkpoint_store
 from megatron.training._convert import tokenizer, torch_files
 from megatron.training._convert.model import (
     EMBEDDING,
@@ -66,12 +67,10 @@ _RANK_FILE = "model_optim_rng.pt"
 
 def find(root: Path, iteration: int | None) -> Path | None:
     """The folder of NVIDIA's checkpoint that `root` is or names; None if it is not one of theirs."""
-    tracker, folder = root / "latest_checkpointed_iteration.txt", root
-    if iteration is not None:
-        folder = root / f"iter_{iteration:07d}"
-    elif tracker.is_file():
-        text = tracker.read_text("utf-8-sig", "replace").strip()
-        folder = root / (f"iter_{int(text):07d}" if re.fullmatch("[0-9]{1,18}", text) else "release")
+    folders, faults = _checkpoint_store.candidates(root, iteration)
+    if faults or not folders or (folders == [root] and iteration is not None):
+        return None
+    folder = folders[0]
     if any(folder.glob("mp_rank_*")):
         return folder
     is_theirs = (folder / MARKER_FILE).is_file() and not (folder / COMMON_FILE).exists()
