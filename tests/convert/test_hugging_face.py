@@ -144,6 +144,7 @@ def test_deepseek_v3_as_published_has_fp8_blocks_and_a_prediction_layer(tmp_path
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("llama", {"rope_scaling": "linear"}, "impossible value"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"hidden_size": "wide"}, "wrong type"),

@@ -49,7 +49,7 @@ _YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
 def _read_rope(c: Values) -> Values:
     """Version 5 of `transformers` gathers all of it under `rope_parameters`."""
     rope: Values = {name: c[name] for name in ("rope_theta", "partial_rotary_factor") if name in c}
-    rope |= c.get("rope_scaling") or c.get("rope_parameters") or {}
+    rope = {**rope, **(c.get("rope_scaling") or c.get("rope_parameters") or {})}
     kind, is_latent = rope.get("rope_type", rope.get("type", "default")), "deepseek" in c["model_type"]
     require(rope, partial_rotary_factor=1.0)
     flags = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
