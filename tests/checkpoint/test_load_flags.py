@@ -163,7 +163,7 @@ def test_damage_is_named_and_resume_falls_back(trained, tmp_path):
     assert_refused(runs["asked"], "iter_0000004 is damaged")
     assert f"warning: {folder(root, 4)} is damaged (__0_0.distcp" in runs["resumed"].output
     assert curve(runs["resumed"]) == curve(whole)[2:]
-    assert run_here(["describe", str(root), "--all"]).status == 0
+    assert run_here(["describe", "--all", str(root)]).status == 0
 
 
 def test_a_change_of_the_data_order_is_reported_before_training(trained, tmp_path):

@@ -32,7 +32,9 @@ class DescribeConfig(Config):
 
 
 def main(argv: Sequence[str]) -> None:
-    argv = ["--load", *argv] if argv and not argv[0].startswith("-") else argv
+    at = next((at for at, word in enumerate(argv) if word not in ("--all", "--tensors")), None)
+    if at is not None and not argv[at].startswith("-"):
+        argv = [*argv[:at], "--load", *argv[at:]]
     purpose = "Print what a checkpoint holds and check its sums. The exit status is 1 if it is damaged."
     flags = parse(argv, [DescribeConfig], "megatron describe", purpose)
     root = Path(flags.load)
