@@ -138,6 +138,11 @@ def test_bad_flags_are_named(capsys, flags, message):
     assert stop.value.code == 2 and message in capsys.readouterr().err
 
 
+def test_it_says_that_a_checkpoints_flags_are_not_read(plan):
+    [note] = plan(LLAMA_7B, "--use-checkpoint-args --load elsewhere")["notes"]
+    assert "--use-checkpoint-args" in note and not plan(LLAMA_7B)["notes"]
+
+
 def _limit_memory():
     resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30, resource.getrlimit(resource.RLIMIT_AS)[1]))
 

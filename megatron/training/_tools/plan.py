@@ -35,6 +35,11 @@ class PlanFlags(Config):
 def main(argv: Sequence[str]) -> None:
     plan = read(argv)
     run, found = plan.run, report.facts(plan)
+    if run.args.use_checkpoint_args:
+        found["notes"].append(
+            "the plan opens no checkpoint, so it is for the model of these flags and not that of "
+            "--use-checkpoint-args; `megatron describe` prints a checkpoint's flags"
+        )
     texts = [report.describe(plan, found)]
     if run.args.search:
         best = search.layouts(run)[:_LAYOUTS_SHOWN]
