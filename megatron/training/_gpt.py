@@ -91,6 +91,8 @@ def datasets(sizes: list[int]) -> list[Any]:
     args = get_args()
     kind = MockGPTDataset if args.mock_data else GPTDataset
     config = _dataset_config(args, get_tokenizer())
+    if config.split_matrix and not args.eval_iters:  # Nothing would read their indices.
+        config.split_matrix[1:] = None, None
     built = BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
     fingerprints = {
         f"the {split.name} data": _fingerprint(data) for split, data in zip(Split, built, strict=True)

@@ -105,9 +105,8 @@ def assert_same_step(got, expected):
     torch.testing.assert_close(got["grads"], expected["grads"], rtol=1e-9, atol=1e-12 * largest)
 
 
-@pytest.mark.parametrize(
-    "layouts", [QUICK, pytest.param(LONG, marks=pytest.mark.slow)], ids=["quick", "long"]
-)
+@pytest.mark.slow  # The trainer's random layouts cover this ground in every run.
+@pytest.mark.parametrize("layouts", [QUICK, LONG], ids=["quick", "long"])
 def test_layout_changes_nothing(layouts, alone):
     name = "latent attention, two MTP depths"
     placed = JOBS[name] | {"fields": DEEPSEEK | {"pipeline_model_parallel_layout": "Etttt|mmL"}}

@@ -1,6 +1,7 @@
 """The plan against the real trainer on CPU ranks: exact state and traffic, and the peak within 10%."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -160,6 +161,8 @@ def _held_at_steps(steps):
 
     def counted(trainer, data):
         if trainer.args.iteration % 10 == 5:
+            torch.distributed.barrier()
+            time.sleep(0.2)  # gloo's own thread lets go of a collective's tensors after it has ended.
             gc.collect()
             held.append(meter.held)
         return step(trainer, data)

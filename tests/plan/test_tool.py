@@ -176,7 +176,7 @@ def test_a_gpu_error_that_the_plan_did_not_expect_says_so():
     run = pretrain(
         TINY,
         MOCK,
-        "--tensor-model-parallel-size 2",
+        "--tensor-model-parallel-size 2 --seq-length 128 --max-position-embeddings 128",
         ranks=2,
         prepare=partial(_fail_in_mlp, error),
         check=False,

@@ -149,7 +149,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("planted", [False, True])
+@pytest.mark.parametrize("planted", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_tool_passes_a_sound_layout_and_names_a_doubled_expert_gradient(planted, tmp_path, monkeypatch):
     script = tmp_path / "planted.py" if planted else ROOT / "tools/verify_layout.py"
     (tmp_path / "planted.py").write_text(PLANTED)

@@ -19,7 +19,7 @@ from megatron.core._kernels.backends import triton_kernel
 from megatron.core._kernels.product import add_product, product
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
-_CHUNK_BYTES = 1 << 30
+_CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 1 << 28, 1 << 30
 
 
 def linear_cross_entropy(
@@ -37,7 +37,7 @@ def linear_cross_entropy(
     `valid_rows` on are padding. The gradient of `hidden` is this rank's partial sum. That of `weight` goes to
     its `main_grad` if it has one.
 
-    A GPU holds the logits of one chunk of tokens from forward to backward, and computes the others again: the
+    It holds the logits of one chunk of tokens from forward to backward, and computes the others again: the
     weight's gradient cannot be had in forward, since it depends on each token's own upstream gradient.
     """
     return _LinearCrossEntropy.apply(
@@ -60,8 +60,9 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _chunk_tokens(hidden: Tensor, weight: Tensor) -> int:
-    """The same on every rank of the group. A CPU has more memory than time, so it takes all at once."""
-    return max(1, len(hidden) if hidden.is_cpu else _CHUNK_BYTES // (len(weight) * hidden.itemsize))
+    """The same on every rank of the group."""
+    limit = _CPU_CHUNK_BYTES if hidden.is_cpu else _GPU_CHUNK_BYTES
+    return max(1, limit // (len(weight) * hidden.itemsize))
 
 
 def _softmax_(logits: Tensor, backend: str) -> Tensor:

@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import groupby
 
-from megatron.core._kernels.cross_entropy import _BLOCK_ELEMENTS, _CHUNK_BYTES
+from megatron.core._kernels.cross_entropy import _BLOCK_ELEMENTS, _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES
 from megatron.core.transformer._recompute import layer_runs
 from megatron.training._plan import experts, pieces
 from megatron.training._plan.attention import attention, has_mask
@@ -82,9 +82,10 @@ def _embedding(run: Run) -> Cost:
 
 
 def _loss(run: Run) -> Cost:
-    """The logits become their own gradient in place. A GPU keeps one chunk, and computes the rest again."""
+    """The logits become their own gradient in place. One chunk is kept, and the rest computed again."""
     hidden, rows, on_gpu = run.args.hidden_size, run.real_vocab_rows, not run.device.is_cpu
-    chunk = min(run.tokens, max(_CHUNK_BYTES // (run.vocab_rows * run.width), 1)) if on_gpu else run.tokens
+    limit = _GPU_CHUNK_BYTES if on_gpu else _CPU_CHUNK_BYTES
+    chunk = min(run.tokens, max(limit // (run.vocab_rows * run.width), 1))
     logits, inputs, again = chunk * rows, run.tokens * hidden, 1 - chunk / run.tokens
     widened = 4 * min(logits, 2 * _BLOCK_ELEMENTS) * (run.width < 4 and on_gpu)
     passing = max(widened, chunk * hidden * 4 + pieces.weight_gradient(run, rows * hidden))
