@@ -69,6 +69,9 @@ def symmetric(
 def top_k(machine: _Machine, scores: _Matrix, rows: int, n: int, k: int, best: Tensor, /) -> int:
     """0 if `best` is not to be used: there is a tie or a NaN, or k is above 32."""
 
+def sum_of_squares(machine: _Machine, x: _Matrix, n: int, total: Tensor, /) -> None:
+    """`total` is float64."""
+
 def adamw(
     machine: _Machine, settings: tuple, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, n: int, /
 ) -> None: ...

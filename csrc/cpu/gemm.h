@@ -58,19 +58,18 @@ NOINLINE void pack_transposed(const Matrix source, Index depth, Index n, float* 
 }
 
 // One strip of C, from a block that is set up for the first panel.
-INLINE void multiply_strip(Block& block, Index rows, Index n, Fetcher& near, Fetcher& far) {
+template <class... Fetchers>
+INLINE void multiply_strip(Block& block, Index rows, Index n, Fetchers&... fetchers) {
   for (; n > 0; n -= kPanel, block.c += kPanel, block.b += panel_floats(kPanel, block.depth)) {
     const Index columns = std::min<Index>(n, kPanel), vectors = ceil_div(columns, kLanes);
     if (columns % kLanes == 0) {
-      for (Index row = 0; row < rows; ++row)
-        prefetch(reinterpret_cast<char*>(block.c + row * block.c_stride), 4 * kPanel);
-      multiply(block, rows, vectors, near, far);
+      multiply(block, rows, vectors, fetchers...);
       continue;
     }
     float edge[kStrip * kPanel];
     Block aside = block;
     aside.c = edge, aside.c_stride = kPanel, aside.accumulate = false;
-    multiply(aside, rows, vectors, near, far);
+    multiply(aside, rows, vectors, fetchers...);
     for (Index row = 0; row < rows; ++row) {
       float *c = block.c + row * block.c_stride, *sums = edge + row * kPanel;
       for (Index i = 0; i < columns; ++i) c[i] = block.accumulate ? c[i] + sums[i] : sums[i];
@@ -106,23 +105,22 @@ void gemm(const Product& product, const Product& next, float* scratch) {
     if (form == Form::tn) pack<kBand>(a.from(first), depth, m, bands, spare);
     const Index steps = ceil_div(n, kPanel) * ceil_div(depth, Fetcher::kInterval),
                 strips = ceil_div(m, kStrip);
-    Fetcher far = first + depth < k ? fetch_b(product, first + depth, strips * steps)
-                                    : fetch_b(next, 0, strips * steps);
+    Fetcher next_b = first + depth < k ? fetch_b(product, first + depth, strips * steps)
+                                       : fetch_b(next, 0, strips * steps);
     for (Index row = 0; row < m; row += kStrip) {
       const Index rows = std::min<Index>(kStrip, m - row), after = std::min<Index>(kStrip, m - row - rows);
       Block block{{}, 1, panels, kPanel, c.floats(row), c.stride, depth, accumulate || first > 0};
-      Fetcher near;
+      Fetcher next_a, next_c(c.from(row + rows), after, n, steps);
       if (form == Form::tn) {
         block.a_step = kBand;
         for (Index i = 0; i < rows; ++i)
           block.a[i] = bands + row / kBand * panel_floats(kBand, depth) + row % kBand + i;
-        near = Fetcher(c.from(row + rows), after, n, steps);
       } else {
         for (Index i = 0; i < rows; ++i)
           block.a[i] = read(a.at(row + i, first), a.dtype, depth, spare + i * (kDepth + 16));
-        near = Fetcher(a.from(row + rows, first), after, depth, steps);
+        next_a = Fetcher(a.from(row + rows, first), after, depth, steps);
       }
-      multiply_strip(block, rows, n, near, far);
+      multiply_strip(block, rows, n, next_a, next_b, next_c);
     }
   }
 }

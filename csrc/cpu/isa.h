@@ -13,9 +13,8 @@
 #include "attention.h"
 
 constexpr Kernels table(const char* name) {
-  return {name,    gemm,    read,      write,
-          add,     dot,     activate,  activate_backward,
-          softmax, attend,  rms_norm,  rms_norm_backward,
-          rotate,  dropout, symmetric, top_k,
-          adamw};
+  // clang-format off
+  return {name, gemm, read, write, add, dot, activate, activate_backward, softmax, attend, rms_norm,
+          rms_norm_backward, rotate, dropout, symmetric, top_k, sum_of_squares, adamw};
+  // clang-format on
 }

@@ -18,6 +18,8 @@ inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 // How numbers are stored; arithmetic is always fp32. Python passes enums by position.
 enum class Dtype { float32, bfloat16, float16 };
 
+inline Index item_size(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+
 enum class Function { gelu, gelu_tanh, silu, relu, squared_relu };
 
 // A row-major matrix that someone else owns.
@@ -28,7 +30,7 @@ struct Matrix {
   const Index* gather = nullptr;  // If set, row r is row gather[r] of the data.
 
   explicit operator bool() const { return data != nullptr; }
-  Index item_size() const { return dtype == Dtype::float32 ? 4 : 2; }
+  Index item_size() const { return megatron::item_size(dtype); }
   char* at(Index row, Index column = 0) const {
     return data + ((gather ? gather[row] : row) * stride + column) * item_size();
   }
@@ -160,6 +162,7 @@ struct Kernels {
   void (*symmetric)(Index row, const Index* columns, double* values, Index n);
   // The places of each row's k largest, in order. Returns false if a tie or a NaN leaves them open.
   bool (*top_k)(Matrix scores, Index rows, Index n, Index k, Index* best);
+  float (*sum_of_squares)(const char* x, Dtype dtype, Index n);
   void (*adamw)(const Adam& settings, float* weight, float* grad, float* mean, float* square, Index n);
 };
 

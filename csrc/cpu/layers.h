@@ -1,4 +1,5 @@
-// Norm, rotation, top-k and AdamW; kernels.h says what each does. Included through isa.h only.
+// Norm, rotation, top-k and the optimizer's passes; kernels.h says what each does. Included through isa.h
+// only.
 
 float rms_norm(const char* x, const float* gain, float eps, char* y, Dtype dtype, Index n) {
   const float scale = 1 / __builtin_sqrtf(dot(x, x, dtype, n) / n + eps);
@@ -88,8 +89,25 @@ bool top_k(Matrix scores, Index rows, Index n, Index k, Index* best) {
   return !any(doubtful);
 }
 
+constexpr Index kPage = 4096;  // In bytes. The hardware's own prefetcher stops at the end of each.
+
+float sum_of_squares(const char* x, Dtype dtype, Index n) {
+  Floats totals[4] = {};
+  Index first = 0;
+  for (; first + 4 * kLanes <= n; first += 4 * kLanes) {
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const Floats term = load(x, dtype, first + i * kLanes, kLanes);
+      totals[i] += term * term;
+      __builtin_prefetch(x + (first + i * kLanes) * item_size(dtype) + kPage, 0, 2);
+    }
+  }
+  const char* rest = x + first * item_size(dtype);
+  return sum(totals[0] + totals[1] + totals[2] + totals[3]) + dot(rest, rest, dtype, n - first);
+}
+
 void adamw(const Adam& settings, float* weight, float* grad, float* mean, float* square, Index n) {
   each_vector(n, [=, s = settings](Index i, auto count) {
+    for (const float* each : {weight, grad, mean, square}) __builtin_prefetch(each + i + kPage / 8, 0, 2);
     const Floats g = load(grad + i, count) * s.grad_factor, earlier = load(mean + i, count);
     const Floats m = earlier + s.mean_rate * (g - earlier);
     const Floats v = s.beta2 * load(square + i, count) + s.square_rate * g * g;

@@ -164,6 +164,7 @@ PyMethodDef methods[] = {
     method<dropout>("dropout"),
     method<symmetric>("symmetric"),
     method<top_k>("top_k"),
+    method<sum_of_squares>("sum_of_squares"),
     method<adamw>("adamw"),
     {},
 };

@@ -125,6 +125,15 @@ bool top_k(Machine machine, Matrix scores, Index rows, Index n, Index k, Index* 
   return certain;
 }
 
+void sum_of_squares(Machine machine, Matrix x, Index n, double* total) {
+  constexpr Index kRun = 2048;  // Short enough to sum in fp32.
+  std::vector<float> runs(ceil_div(n, kRun));
+  each_row(machine, runs.size(), kRun / 8, [&](Index run) {
+    runs[run] = machine.kernels->sum_of_squares(x.at(0, run * kRun), x.dtype, std::min(kRun, n - run * kRun));
+  });
+  *total = std::accumulate(runs.begin(), runs.end(), 0.0);
+}
+
 void adamw(Machine machine, Adam settings, float* weight, float* grad, float* mean, float* square, Index n) {
   each_run(machine, n, 1, [&](Index i, Index end, int) {
     machine.kernels->adamw(settings, weight + i, grad + i, mean + i, square + i, end - i);

@@ -22,6 +22,7 @@ void dropout(Machine machine, Dropout dropout, Matrix x, Matrix y, Index rows, I
 void symmetric(Machine machine, const Index* of_rows, const Index* of_columns, double* values, Index rows,
                Index n);
 bool top_k(Machine machine, Matrix scores, Index rows, Index n, Index k, Index* best);
+void sum_of_squares(Machine machine, Matrix x, Index n, double* total);
 void adamw(Machine machine, Adam settings, float* weight, float* grad, float* mean, float* square, Index n);
 
 }  // namespace megatron

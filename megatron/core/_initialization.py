@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.core import _device, _rng
+from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._kernels.normal import normal
 from megatron.core._sharding import Sharding
 
@@ -46,7 +47,8 @@ def add_parameter(
     """
     device = _device.for_new_weights(config.use_cpu_initialization)
     constant = 0.0 if callable(init) else init
-    weight = torch.full(sharding.local_shape, constant, dtype=config.params_dtype, device=device)
+    weight = torch.empty(sharding.local_shape, dtype=config.params_dtype, device=device)
+    on_huge_pages(weight).fill_(constant)
     if callable(init):
         key = _rng.new_key(label or name)
         if config.perform_initialization and not weight.is_meta:

@@ -18,6 +18,7 @@ from megatron.core._kernels.normal import normal
 from megatron.core._kernels.product import add_product, affine, product
 from megatron.core._kernels.rope import rotate
 from megatron.core._kernels.top_k import top_k
+from megatron.core.optimizer._norms import squared_norms
 from megatron.core.optimizer._update import _adamw, _cpp_adamw
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -120,6 +121,15 @@ def test_16_bit_products_round_once(isa, dtype, monkeypatch):
                 assert torch.equal(total, (start + exact).to(total.dtype))
     with pytest.raises(ValueError, match="times"):
         product(a, b[1:])
+
+
+@each_dtype
+def test_sums_of_squares(isa, dtype):
+    tensors = [randn(n, dtype=dtype) for n in (0, 1, 67, 2048, 700_001)] + [
+        torch.full((9,), torch.inf, dtype=dtype)
+    ]
+    expected = torch.stack([tensor.double().square().sum() for tensor in tensors])
+    assert_close(squared_norms(tensors, torch.device("cpu")), expected, rtol=3e-7, atol=0)
 
 
 ADAM = {"lr": 0.01, "betas": (0.9, 0.95), "weight_decay": 0.1, "eps": 1e-3}

@@ -80,12 +80,11 @@ def multiplies_faster(dtype: torch.dtype) -> bool:
     return dtype == torch.float16 or (dtype == torch.bfloat16 and not _native().has_bfloat16())
 
 
-def new_matrix(like: Tensor, *shape: int) -> Tensor:
-    """`new_empty` for a large buffer on any device. A CPU touches fresh huge pages ten times as fast."""
-    matrix = like.new_empty(shape)
-    if takes(matrix):
-        _native().prefer_huge_pages(matrix, matrix.nbytes)
-    return matrix
+def on_huge_pages(fresh: Tensor) -> Tensor:
+    """For a buffer not yet written, on any device. A CPU touches huge pages ten times as fast."""
+    if takes(fresh):
+        _native().prefer_huge_pages(fresh, fresh.nbytes)
+    return fresh
 
 
 def softmax_(logits: Tensor) -> Tensor:
@@ -112,7 +111,7 @@ class CppExperts:
         pair, ends = expert_ids.new_empty(expert_ids.numel()), expert_ids.new_empty(experts)
         _native().plan(expert_ids, len(pair), experts, pair, ends)
         count = int(ends[-1])
-        saved = pair[:count], ends, new_matrix(layer.tokens, count if for_backward else 0, width)
+        saved = pair[:count], ends, on_huge_pages(layer.tokens.new_empty(count if for_backward else 0, width))
         output = torch.zeros_like(layer.tokens, dtype=torch.float32)
         _run_experts("experts", layer, saved, rows(output))
         return output.to(layer.tokens.dtype), saved

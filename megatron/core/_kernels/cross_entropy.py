@@ -118,7 +118,7 @@ def _chunk(
     hidden: Tensor, labels: Tensor, matrix: Tensor, group: Group, backend: str
 ) -> tuple[Tensor, Tensor]:
     """The loss of some tokens, and its gradient with respect to their logits."""
-    buffer = product(hidden, matrix.T, out=_cpp.new_matrix(hidden, len(hidden), len(matrix)))
+    buffer = product(hidden, matrix.T, out=_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))))
     return _loss_and_gradient_(buffer, labels, group, backend)[0], buffer
 
 

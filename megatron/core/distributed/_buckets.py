@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from megatron.core import _comm
+from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._sharding import Placed
 
 _ALIGNMENT = 64
@@ -28,7 +29,7 @@ class Bucket:
         share = _round_up(end, owners * _ALIGNMENT) // owners
         first = _comm.rank(group) * share if sharded else 0
         self._owned = slice(first, first + share)
-        self.grads = members[0].tensor.new_zeros(owners * share, dtype=grad_dtype)
+        self.grads = on_huge_pages(members[0].tensor.new_empty(owners * share, dtype=grad_dtype)).zero_()
         self.params = members[0].tensor.new_zeros(owners * share) if sharded else None
         for member, start in zip(members, self._starts, strict=True):
             parameter, place = member.tensor, slice(start, start + member.tensor.numel())

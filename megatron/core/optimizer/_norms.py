@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from megatron.core._kernels import _cpp
+
 _ROW = 1024
 _BLOCK = 4096 * _ROW
 """Elements widened at a time, when they have 16 bits."""
@@ -16,9 +18,17 @@ def squared_norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros(0, dtype=torch.float64, device=device)
     if device.type == "cpu":
-        return torch.stack([_by_rows(tensor) for tensor in tensors])
+        return torch.stack(
+            [_in_cpp(tensor) if _cpp.takes(tensor) else _by_rows(tensor) for tensor in tensors]
+        )
     dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
     return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype)).double().square()
+
+
+def _in_cpp(tensor: Tensor) -> Tensor:
+    total = tensor.new_empty((), dtype=torch.float64)
+    _cpp.run("sum_of_squares", _cpp.rows(tensor.contiguous()), tensor.numel(), total)
+    return total
 
 
 def _by_rows(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._sharding import Placed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.optimizer._moments import Moment, ScaledMoment
@@ -27,7 +28,8 @@ class Shard:
         """Of the update's arithmetic."""
         self.master = self.weight.to(self.dtype)
         """`weight` itself, unless that has 16 bits."""
-        self.run_limit = limit = _CPU_RUN if self.weight.is_cpu else _GPU_RUN
+        widens = self.master is not self.weight or set(_moment_dtypes(config).values()) - {"fp32"}
+        self.run_limit = limit = _CPU_RUN if self.weight.is_cpu and widens else _GPU_RUN
         """Elements updated at a time. This bounds the fp32 copies of 16-bit gradients and moments."""
         self.runs = [slice(start, min(start + limit, len(span))) for start in range(0, len(span), limit)]
         self.moments = {kind: self._new_moment(stored) for kind, stored in _moment_dtypes(config).items()}
@@ -54,7 +56,8 @@ class Shard:
     def _new_moment(self, stored: str) -> Moment:
         if stored == "fp16":
             return ScaledMoment(torch.zeros_like(self.weight, dtype=torch.float16), self.runs)
-        return Moment(torch.zeros_like(self.weight, dtype=torch.bfloat16 if stored == "bf16" else self.dtype))
+        dtype = torch.bfloat16 if stored == "bf16" else self.dtype
+        return Moment(on_huge_pages(torch.empty_like(self.weight, dtype=dtype)).zero_())
 
 
 def owned_shards(config: OptimizerConfig, chunks: Sequence[Any]) -> Iterator[Shard]:
