@@ -52,7 +52,7 @@ def make_step(shape: str, skew: float, device: torch.device, dtype: torch.dtype)
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["coarse", "fine", "sparse"])
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS[1:], default=BACKENDS[1:])
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS[1:], help="default: all that can run")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' mean router logits")
@@ -62,11 +62,12 @@ def main(argv: list[str] | None = None) -> None:
     for shape in args.shapes:
         count, hidden, ffn, _, top_k = SHAPES[shape]
         seconds: dict[str, list[float]] = {}
-        for backend in args.backends:
+        for backend in args.backends or BACKENDS[1:]:
             try:
                 seconds[choose_backend(backend, args.device, dtype, SWIGLU, hidden, ffn)] = []
             except UserError as error:
-                print(error)
+                if args.backends:
+                    parser.error(str(error))
         step = make_step(shape, args.skew, args.device, dtype)
         for _ in range(1 + args.repeats):
             for backend, times in seconds.items():
