@@ -1,5 +1,5 @@
 import pytest
-from runs import write_corpus
+from saved_runs import write_corpus
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import torch
-from runs import EP2, HARDEST, assert_identical, curve, stored, write_corpus
+from saved_runs import EP2, HARDEST, assert_identical, curve, stored, write_corpus
 
 from megatron import cli
 from support.ranks import launch

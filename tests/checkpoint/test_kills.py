@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import stress
 import torch.distributed as dist
-from runs import assert_identical, stored
+from saved_runs import assert_identical, stored
 
 from megatron.core._errors import RunError
 from megatron.training._rendezvous import fresh_prefix

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from runs import curve, folder, iterations, write_corpus
+from saved_runs import curve, folder, iterations, write_corpus
 
 from megatron.core._options import options
 from megatron.core.transformer import MLATransformerConfig

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import EP2, HARDEST, assert_identical, curve, stored
+from saved_runs import EP2, HARDEST, assert_identical, curve, stored
 
 from support.trainer import pretrain_each
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from runs import EP2, HARDEST, assert_identical, iterations, stored
+from saved_runs import EP2, HARDEST, assert_identical, iterations, stored
 
 from megatron.core import _comm, parallel_state
 from megatron.training import _checkpoint_store as store
