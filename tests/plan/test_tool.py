@@ -149,14 +149,15 @@ def _limit_memory():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_a_failed_allocation_is_followed_by_the_plan_and_what_would_fit():
-    logits = "--vocab-size 500000 --hidden-size 8 --micro-batch-size 512 --global-batch-size 512"
-    run = pretrain(TINY, MOCK, logits, prepare=_limit_memory, check=False)
+    wide = "--ffn-hidden-size 500000 --hidden-size 8 --micro-batch-size 512 --global-batch-size 512"
+    run = pretrain(TINY, MOCK, wide, prepare=_limit_memory, check=False)
     text = " ".join(run.output.split())
     assert run.status == 1 and "Traceback" not in text
     assert re.search(
         "out of memory.*can't allocate memory.*does not fit on cpu.*largest share is activations", text
     )
-    assert "--micro-batch-size 128" in text.partition("Changes that would fit")[2]
+    # Five tensors of 32 MB a sample: 32 samples fit 8 GiB, and 64 do not.
+    assert "--micro-batch-size 32" in text.partition("Changes that would fit")[2]
 
 
 def test_a_model_beyond_the_machine_stops_before_the_system_kills_it():
