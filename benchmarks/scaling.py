@@ -12,11 +12,7 @@ from statistics import fmean, median
 from benchmarks import _runs
 
 MICROBATCHES = 4
-LAYOUTS = {
-    "DP=2": "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather",
-    "DP=2, plain": "",
-    "EP=2": "--expert-model-parallel-size 2",
-}
+LAYOUTS = {"DP=2": "", "EP=2": "--expert-model-parallel-size 2"}
 
 
 def main() -> None:
@@ -38,7 +34,8 @@ def main() -> None:
                 run = _runs.pretrain([*flags, 2 * batch, *layout.split()], ranks=2, threads=1)
                 shares[name].append(independent / run.median_step)
     for name, values in shares.items():
-        print(f"{name}: {median(values):.0%} of independent runs ({min(values):.0%} to {max(values):.0%})")
+        rounds = ", ".join(f"{value:.0%}" for value in values)
+        print(f"{name}: {median(values):.0%} of independent runs; by round {rounds}")
 
 
 if __name__ == "__main__":
