@@ -13,11 +13,13 @@ RUNNING := .venv/installed
 TESTING := .venv/installed-dev
 endif
 
+WORKERS = $(shell "$(PYTHON)" -c "import xdist; print('-n logical --maxprocesses 4 --dist worksteal')" 2>/dev/null)
+
 demo: $(RUNNING)
 	"$(PYTHON)" examples/demo.py $(if $(DATA),--data "$$DATA")
 
 test: $(TESTING)
-	"$(PYTHON)" -m pytest -m "not slow" -n logical --maxprocesses 4 --dist worksteal
+	"$(PYTHON)" -m pytest -m "not slow" $(WORKERS)
 
 test-long: $(TESTING)
 	"$(PYTHON)" -m pytest -m slow --timeout 7200
