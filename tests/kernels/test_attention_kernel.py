@@ -129,7 +129,8 @@ def test_no_strides_are_assumed():
 def test_dropout_saves_no_scores():
     case = make_case(size=4, value_size=4, p=0.1)
     leaves = [leaf.requires_grad_() for leaf in case.leaves]
-    saved = attention(*leaves, None, 0.5, case.dropout).grad_fn.saved_tensors
+    output = attention(*leaves, None, 0.5, case.dropout)
+    saved = output.grad_fn.saved_tensors
     assert max(tensor.numel() for tensor in saved if tensor is not None) == leaves[0].numel()
 
 

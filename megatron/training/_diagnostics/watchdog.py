@@ -28,6 +28,7 @@ from megatron.training._diagnostics.wording import rank_names
 _TICK = 0.5
 _ROLL_CALL_TICKS = 6
 _SECONDS_FOR_THE_REPORTER = 6
+_GAVE_UP = "has ended the job because of the hang"
 
 
 @dataclass(frozen=True)
@@ -114,12 +115,13 @@ class Watchdog:
             if min([self._state.idle, *(states[rank].idle for rank in running)]) < self._seconds:
                 continue
             reported_at, speaks = self._moves, not running or running[0] == self._args.rank
+            speaks &= all(state.where != _GAVE_UP for state in states)  # That rank has reported already.
             if speaks:
                 report = f"hang: no progress for {self._seconds:g} s. {self._explain(states, silent)}"
                 print(report, file=sys.stderr, flush=True)
             if self._args.hang_timeout_seconds:
                 self._stop_watching.wait(0 if speaks else _SECONDS_FOR_THE_REPORTER)
-                self._end("has ended the job because of the hang", waits=False)
+                self._end(_GAVE_UP, waits=False)
                 self._stop_posting.set()
                 time.sleep(_TICK)
                 os._exit(1)  # The main thread is blocked where no exception can reach it.
