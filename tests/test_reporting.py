@@ -12,19 +12,21 @@ from megatron.core._errors import ConfigError, UserError
 from megatron.training._command_line import build, parse
 from megatron.training._reporting.config import LoggingConfig
 from megatron.training._reporting.flops import flops_per_token
-from megatron.training._reporting.lines import Interval, Throughput, evaluation_block, log_line
+from megatron.training._reporting.lines import Speed, evaluation_block, log_line
+from megatron.training._reporting.records import Step
 from megatron.training._reporting.writers import ScalarWriters, missing_packages
 
-INTERVAL = Interval(
-    time=datetime(2026, 1, 2, 3, 4, 5, 60),
+STEP = Step(
     iteration=10,
-    train_iters=500,
     consumed_samples=2560,
-    seconds_per_iteration=1.23456,
+    batch_size=256,
+    totals={},
+    applied=True,
     learning_rate=3e-4,
-    global_batch_size=256,
-    lm_loss=10.5,
+    loss_scale=1.0,
     grad_norm=1.23456,
+    num_zeros=None,
+    values={"lm loss": 10.5},
 )
 MIXTRAL = {
     "num_layers": 32,
@@ -56,6 +58,11 @@ def logging_config(*argv):
     return build(LoggingConfig, parse([str(word) for word in argv], [LoggingConfig], "test", ""))
 
 
+def line_of(*steps, train_iters=500, throughput=False):
+    speed = Speed(seconds_per_step=1.23456, tflops_per_device=412.34, tokens_per_second=9000, mfu=41.68)
+    return log_line(datetime(2026, 1, 2, 3, 4, 5, 60), steps, train_iters, speed, throughput)
+
+
 def read_events(directory):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     events = accumulator.EventAccumulator(str(directory)).Reload()
@@ -74,24 +81,26 @@ def wandb(monkeypatch, tmp_path):
 
 
 def test_the_log_line_is_megatrons():
-    assert log_line(INTERVAL) == (
+    assert line_of(STEP) == (
         " [2026-01-02 03:04:05.000060] iteration       10/     500 | consumed samples:         2560 |"
         " elapsed time per iteration (ms): 1234.6 | learning rate: 3.000000E-04 | global batch size:   256 |"
         " lm loss: 1.050000E+01 | loss scale: 1.0 | grad norm: 1.235 |"
-        " number of skipped iterations:   0 | number of nan iterations:   0 |"
+        " number of skipped iterations:   0 | number of nan iterations:   0 | MFU (%): 41.7 |"
     )
 
 
 def test_optional_fields_keep_megatrons_order_and_ours_come_last():
-    extras = {"metrics": {"z_loss": 0.0}, "num_zeros": 0, "params_norm": 7.0, "skipped_iterations": 2}
-    line = log_line(dataclasses.replace(INTERVAL, throughput=Throughput(412.34, 9000, 93784.2), **extras))
+    skipped = dataclasses.replace(STEP, applied=False, values={"lm loss": 99.0})
+    extras = {"num_zeros": 0, "params_norm": 7.0, "health": {"idle experts": 1}}
+    last = dataclasses.replace(STEP, values={"z_loss": 0.0, "lm loss": 10.5}, **extras)
+    line = line_of(skipped, skipped, last, train_iters=10 + 75_966, throughput=True)
     assert line.partition("(ms): 1234.6 |")[2] == (
         " throughput per GPU (TFLOP/s/GPU): 412.3 | learning rate: 3.000000E-04 | global batch size:   256 |"
         " lm loss: 1.050000E+01 | z_loss: 0.000000E+00 | loss scale: 1.0 | grad norm: 1.235 | num zeros: 0 |"
         " params norm: 7.000 | number of skipped iterations:   2 | number of nan iterations:   0 |"
-        " tokens per second: 9000.0 | time left: 26h03m04s |"
+        " tokens per second: 9000.0 | time left: 26h03m05s | MFU (%): 41.7 | idle experts: 1 |"
     )
-    assert "lm loss" not in log_line(dataclasses.replace(INTERVAL, lm_loss=None))
+    assert "lm loss" not in line_of(skipped)
 
 
 def test_the_evaluation_block_is_megatrons():

@@ -1,72 +1,56 @@
 """Megatron's log line and evaluation block, which other people's scripts parse."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from math import exp
+from statistics import fmean
+
+from megatron.training._reporting.records import Step
 
 
 @dataclass(frozen=True)
-class Throughput:
+class Speed:
+    seconds_per_step: float
     tflops_per_device: float
     tokens_per_second: float
     """Of all ranks together."""
-    seconds_left: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Interval:
-    """The steps since the last log line. A field at None is not printed."""
-
-    time: datetime
-    iteration: int
-    train_iters: int
-    consumed_samples: int
-    seconds_per_iteration: float
-    learning_rate: float
-    global_batch_size: int
-    lm_loss: float | None
-    """None if every step was skipped."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    """Printed in this order after the loss."""
-    loss_scale: float = 1.0
-    grad_norm: float | None = None
-    num_zeros: int | None = None
-    params_norm: float | None = None
-    skipped_iterations: int = 0
-    nan_iterations: int = 0
-    throughput: Throughput | None = None
-    mfu: float | None = None
+    mfu: float
     """In percent."""
-    health: Mapping[str, float] = field(default_factory=dict)
-    """Of the routers."""
 
 
-def log_line(interval: Interval) -> str:
-    """Megatron's fields in Megatron's order. Ours come after them all."""
-    speed = interval.throughput
+def log_line(now: datetime, steps: Sequence[Step], train_iters: int, speed: Speed, throughput: bool) -> str:
+    """Of the `steps` since the last line. Megatron's fields in Megatron's order; ours come after them all."""
+    last, applied = steps[-1], [step for step in steps if step.applied]
+    values = _means([step.values for step in applied])
+    time_left = _duration((train_iters - last.iteration) * speed.seconds_per_step)
     fields = [
-        ("consumed samples", interval.consumed_samples, "12d"),
-        ("elapsed time per iteration (ms)", 1000 * interval.seconds_per_iteration, ".1f"),
-        ("throughput per GPU (TFLOP/s/GPU)", speed and speed.tflops_per_device, ".1f"),
-        ("learning rate", interval.learning_rate, ".6E"),
-        ("global batch size", interval.global_batch_size, "5d"),
-        ("lm loss", interval.lm_loss, ".6E"),
-        *((name, value, ".6E") for name, value in interval.metrics.items()),
-        ("loss scale", interval.loss_scale, ".1f"),
-        ("grad norm", interval.grad_norm, ".3f"),
-        ("num zeros", interval.num_zeros, ""),
-        ("params norm", interval.params_norm, ".3f"),
-        ("number of skipped iterations", interval.skipped_iterations, "3d"),
-        ("number of nan iterations", interval.nan_iterations, "3d"),
-        ("tokens per second", speed and speed.tokens_per_second, ".1f"),
-        ("time left", speed and _duration(speed.seconds_left), ""),
-        ("MFU (%)", interval.mfu, ".3g"),
-        *((name, value, ".4g") for name, value in interval.health.items()),
+        ("consumed samples", last.consumed_samples, "12d"),
+        ("elapsed time per iteration (ms)", 1000 * speed.seconds_per_step, ".1f"),
+        ("throughput per GPU (TFLOP/s/GPU)", speed.tflops_per_device if throughput else None, ".1f"),
+        ("learning rate", last.learning_rate, ".6E"),
+        ("global batch size", last.batch_size, "5d"),
+        ("lm loss", values.pop("lm loss", None), ".6E"),
+        *((name, value, ".6E") for name, value in values.items()),
+        ("loss scale", float(last.loss_scale), ".1f"),
+        ("grad norm", last.grad_norm, ".3f"),
+        ("num zeros", last.num_zeros, ""),
+        ("params norm", last.params_norm, ".3f"),
+        ("number of skipped iterations", len(steps) - len(applied), "3d"),
+        ("number of nan iterations", sum(not step.is_finite for step in steps), "3d"),
+        ("tokens per second", speed.tokens_per_second if throughput else None, ".1f"),
+        ("time left", time_left if throughput else None, ""),
+        ("MFU (%)", speed.mfu, ".3g"),
+        *((name, value, ".4g") for name, value in _means([step.health for step in steps]).items()),
     ]
-    head = f" [{interval.time:%Y-%m-%d %H:%M:%S.%f}]"
-    head += f" iteration {interval.iteration:8d}/{interval.train_iters:8d} |"
+    head = f" [{now:%Y-%m-%d %H:%M:%S.%f}] iteration {last.iteration:8d}/{train_iters:8d} |"
     return head + "".join(f" {name}: {value:{spec}} |" for name, value, spec in fields if value is not None)
+
+
+def _means(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each over the steps that have it."""
+    names = dict.fromkeys(name for step in steps for name in step)
+    return {name: fmean(step[name] for step in steps if name in step) for name in names}
 
 
 def evaluation_block(when: str, losses: Mapping[str, float]) -> str:

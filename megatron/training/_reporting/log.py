@@ -155,11 +155,12 @@ class Log:
         args = self._args
         if step.iteration % args.tensorboard_log_interval == 0:
             each = {f"moe/{name}_layer_{n}": x for name, values in layers.items() for n, x in values.items()}
-            self._writers.write(self._scalars(step) | each, step.iteration, step.consumed_samples)
+            scalars = records.scalars(step) | {"world-size": args.world_size} | each
+            self._writers.write(scalars, step.iteration, step.consumed_samples)
         if self._metrics:
             opening, self._opening, speed = self._opening, {}, self._speed([step])
             record = records.of_step(step) | {"tokens per second": speed.tokens_per_second}
-            record |= {"MFU (%)": self._mfu(speed), "layers": layers} | opening
+            record |= {"MFU (%)": speed.mfu, "layers": layers} | opening
             record["findings"] = [
                 *opening.get("findings", ()),
                 *filter(None, [step.finding]),
@@ -169,63 +170,21 @@ class Log:
             tables = records.tables(found, args.expert_model_parallel_size, count)
             self._metrics.write(step.iteration, record | tables)
 
-    def _speed(self, steps: Sequence[Step]) -> lines.Throughput:
+    def _speed(self, steps: Sequence[Step]) -> lines.Speed:
         args, seconds = self._args, fmean(step.seconds for step in steps)
         samples_per_second = fmean(step.batch_size for step in steps) / seconds
-        return lines.Throughput(
-            samples_per_second * self.flops_per_sample / args.world_size / 1e12,
-            samples_per_second * args.seq_length,
-            (args.train_iters - steps[-1].iteration) * seconds,
-        )
-
-    def _mfu(self, speed: lines.Throughput) -> float:
-        return 100 * 1e12 * speed.tflops_per_device / self._peak_flops
-
-    def _scalars(self, step: Step) -> dict[str, float]:
-        scalars = {
-            "learning-rate": step.learning_rate,
-            "batch-size": step.batch_size,
-            "loss-scale": float(step.loss_scale),
-            "world-size": self._args.world_size,
-            "grad-norm": step.grad_norm,
-            "num-zeros": step.num_zeros,
-            "params-norm": step.params_norm,
-        }
-        return (
-            step.values | step.health | {name: value for name, value in scalars.items() if value is not None}
+        flops = samples_per_second * self.flops_per_sample / args.world_size
+        return lines.Speed(
+            seconds, flops / 1e12, samples_per_second * args.seq_length, 100 * flops / self._peak_flops
         )
 
     def _print(self) -> None:
         args, steps = self._args, self._interval
-        last, applied = steps[-1], [step for step in steps if step.applied]
-        values = {
-            name: fmean(step.values[name] for step in applied) for name in (last.values if applied else ())
-        }
-        seconds, speed = fmean(step.seconds for step in steps), self._speed(steps)
-        interval = lines.Interval(
-            time=datetime.now(),
-            iteration=last.iteration,
-            train_iters=args.train_iters,
-            consumed_samples=last.consumed_samples,
-            seconds_per_iteration=seconds,
-            learning_rate=last.learning_rate,
-            global_batch_size=last.batch_size,
-            lm_loss=values.pop("lm loss", None),
-            metrics=values,
-            loss_scale=float(last.loss_scale),
-            grad_norm=last.grad_norm,
-            num_zeros=last.num_zeros,
-            params_norm=last.params_norm,
-            skipped_iterations=len(steps) - len(applied),
-            nan_iterations=sum(not step.is_finite for step in steps),
-            throughput=speed if args.log_throughput else None,
-            mfu=self._mfu(speed),
-            health={name: fmean(step.health.get(name, 0) for step in steps) for name in last.health},
-        )
-        print_rank_last(lines.log_line(interval))
-        scalars = {"iteration-time": seconds, "throughput": speed.tflops_per_device} | _device_memory()
+        last, speed = steps[-1], self._speed(steps)
+        print_rank_last(lines.log_line(datetime.now(), steps, args.train_iters, speed, args.log_throughput))
+        scalars = {"iteration-time": speed.seconds_per_step, "throughput": speed.tflops_per_device}
         ends = last.iteration % args.log_interval == 0  # The extra line after the first step ends nothing.
-        scalars |= self._timer_table(len(steps), reset=ends)
+        scalars |= _device_memory() | self._timer_table(len(steps), reset=ends)
         self._writers.write(scalars, last.iteration, last.consumed_samples)
         self._interval = [] if ends else steps
 

@@ -1,4 +1,4 @@
-"""What is known about one step, and its line in the metrics file."""
+"""What is known about one step, its line in the metrics file, and its scalars."""
 
 from dataclasses import dataclass, field
 from math import isfinite
@@ -57,6 +57,19 @@ def of_step(step: Step) -> dict[str, Any]:
         **step.health,
     }
     return {name: value for name, value in record.items() if value is not None}
+
+
+def scalars(step: Step) -> dict[str, float]:
+    """Under Megatron's names for TensorBoard and W&B."""
+    named = {
+        "learning-rate": step.learning_rate,
+        "batch-size": step.batch_size,
+        "loss-scale": float(step.loss_scale),
+        "grad-norm": step.grad_norm,
+        "num-zeros": step.num_zeros,
+        "params-norm": step.params_norm,
+    }
+    return step.values | step.health | {name: value for name, value in named.items() if value is not None}
 
 
 def by_layer(found: Diagnosis) -> dict[str, dict[int, float]]:
