@@ -7,12 +7,12 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 
 def batch_settings(args: Any, data_parallel_size: int) -> dict[str, Any]:
-    """The arguments of `BatchSchedule`."""
-    stepped = args.step_batch_size_schedule is not None and hasattr(args, "data_parallel_size")
+    """The arguments of `BatchSchedule`. Beside a stepped schedule, `global_batch_size` is a result."""
+    stepped = args.step_batch_size_schedule is not None
     return {
         "micro_batch_size": args.micro_batch_size,
         "data_parallel_size": data_parallel_size,
-        "global_batch_size": None if stepped else args.global_batch_size,  # Validation has filled it in.
+        "global_batch_size": None if stepped else args.global_batch_size,
         "rampup_batch_size": args.rampup_batch_size,
         "step_batch_size_schedule": args.step_batch_size_schedule,
         "seq_length": args.seq_length,

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch.nn.functional as F
 
+from megatron.core._errors import ConfigError
 from megatron.core._kernels.activation import squared_relu
-from megatron.core._options import Config
+from megatron.core._options import Config, resolve
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.training import _checkpoint_source, _command_line
 from megatron.training._flags import validation
@@ -50,10 +51,12 @@ def _set_unless_given(args: Namespace, values: Mapping[str, Any]) -> None:
 
 
 def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
-    """Also against the rules of `more`. Flags that are checked already stay as they are."""
-    if not hasattr(args, "data_parallel_size"):
+    """Also against the rules of `more`. Flags that are validated already face only those."""
+    if not args._is_validated:
         _set_unless_given(args, defaults or {})
         validation.validate(_checkpoint_source.adopt_if_asked(args), *more)
+    elif problems := resolve(args, more):
+        raise ConfigError(problems)
     return args
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron.core._errors import ConfigError
-from megatron.training import _gpt, initialize
+from megatron.training import _gpt, _schedules, initialize
 from megatron.training._flags import validation
 from megatron.training.arguments import core_transformer_config_from_args
 from support.trainer import MOCK, NULL_TOKENIZER, words
@@ -70,6 +70,11 @@ def test_a_length_in_samples_gives_whole_steps_through_the_ramp():
     assert checked(flags, base=(BASE, MOCK)).train_iters == 5 + 10
 
 
+def test_a_stepped_schedule_outlasts_the_global_batch_size_that_is_derived_from_it():
+    args = checked("--step-batch-size-schedule 0:4,512:8")
+    assert (args.global_batch_size, _schedules.batch_schedule(args).samples_for(3)) == (8, 4 + 4 + 8)
+
+
 def test_all_problems_come_together_and_each_once():
     with pytest.raises(ConfigError) as raised:
         checked(
@@ -109,12 +114,19 @@ def test_all_problems_come_together_and_each_once():
         ("--position-embedding-type rope --rope-type yarn", "--position-embedding-type yarn"),
         ("--position-embedding-type mrope", "not supported"),
         ("--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3", "work: 1, 2, 4"),
+        (
+            "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
+            "--num-virtual-stages-per-pipeline-rank 2",
+            "both set the virtual stages",
+        ),
+        ("--step-batch-size-schedule 0:8 --global-batch-size 8", "sets every batch size"),
         ("--data-path a", "--data-path and --mock-data"),
         ("--split 1,x", "--split 1,x"),
         ("--dataloader-type external", "megatron.training.pretrain"),
         ("--use-legacy-models", "--use-legacy-models is not supported"),
         ("--use-flash-attn yes", "switch"),
         ("--save /dev/null/run", "cannot be written"),
+        ("--metrics-file .", "no file that can be written"),
     ],
 )
 def test_a_wrong_flag_is_named_with_a_way_out(flags, message):

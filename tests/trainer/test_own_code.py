@@ -156,3 +156,36 @@ def test_a_setting_has_one_value_under_both_of_its_names(monkeypatch):
 def test_every_moe_hint_is_also_a_field_of_the_config():
     hints = {flag[2:].replace("-", "_") for flag in others.KINDS if flag.startswith("--moe-")}
     assert hints and hints <= {field.name for field in dataclasses.fields(TransformerConfig)}
+
+
+def test_flags_that_a_script_has_validated_are_still_checked_against_the_machine():
+    flags = words(TINY, NULL_TOKENIZER, "--save /dev/null/run")
+    with pytest.raises(AssertionError, match="--save /dev/null/run cannot be written"):
+        launch(1, validating_script, flags)
+
+
+def validating_script(argv):
+    sys.argv = ["train.py", *argv]
+    args = validate_args(parse_args())
+    pretrain(args, random_tokens, ModelType.encoder_or_decoder, copying_step, torch_model)
+
+
+def test_a_scripts_own_data_parallel_size_flag_does_not_turn_validation_off(monkeypatch):
+    def extra(parser):
+        parser.add_argument("--data-parallel-size", type=int)
+
+    monkeypatch.setattr(sys, "argv", ["train.py", *words(TINY, MOCK, "--hidden-dropout 2")])
+    with pytest.raises(UserError, match="--hidden-dropout 2"):
+        validate_args(parse_args(extra))
+
+
+def step_with_an_occasional_report(batches, model):
+    loss, _ = copying_step(batches, model)
+    number = get_args().iteration + 1
+    return loss, lambda loss: (loss, {"lm loss": loss} | ({"probe": number} if number % 2 == 0 else {}))
+
+
+def test_a_value_that_only_some_steps_report_is_averaged_over_those():
+    parts = random_tokens, torch_model, ModelType.encoder_or_decoder, step_with_an_occasional_report
+    run = run_script(1, (TINY, NULL_TOKENIZER, "--train-iters 10 --log-interval 5"), *parts)
+    assert [step.get("probe") for step in run.steps] == [None, (2 + 4) / 2, (6 + 8 + 10) / 3]

@@ -47,7 +47,8 @@ def _check_schedules(c: Any) -> Iterator[str]:
     replicas = 1 if c.world_size % _model_ranks(c) else c.world_size // _model_ranks(c)
     batch_size = c.global_batch_size or 1
     try:
-        batches = BatchSchedule(**_schedules.batch_settings(c, replicas))
+        given = {"global_batch_size": c.global_batch_size}  # It is refused beside a stepped schedule.
+        batches = BatchSchedule(**_schedules.batch_settings(c, replicas) | given)
     except ConfigError as error:
         yield from error.problems
     else:
@@ -125,7 +126,7 @@ def read(
     other_flags = [*others.KINDS, *others.REFUSED]
     line = _command_line.read(argv, groups, prog, description, other_flags, ignore_unknown)
     line.problems += others.problems(line.others)
-    args = _Args(**others.as_attributes(line.others) | vars(line.values), _line=line)
+    args = _Args(**others.as_attributes(line.others) | vars(line.values), _line=line, _is_validated=False)
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
     vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
@@ -155,6 +156,7 @@ def validate(
     args.recent_grad_norms = []
     if args.split is None and (args.data_path or args.data_args_path):
         args.split = DEFAULT_SPLIT
+    args._is_validated = True
     return args
 
 
