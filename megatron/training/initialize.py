@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +19,6 @@ from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
 from megatron.training import _rendezvous, _schedules, arguments, global_vars
-from megatron.training._diagnostics.config import check_metrics_file
 from megatron.training._flags import validation
 from megatron.training._reporting.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
@@ -48,27 +47,26 @@ def _check_devices(c: Any) -> Iterator[str]:
         )
 
 
-def _check_save_folder(c: Any) -> Iterator[str]:
-    if c.save is not None:
-        existing = next(
-            path for path in [Path(c.save).absolute(), *Path(c.save).absolute().parents] if path.exists()
-        )
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            yield f"--save {c.save} cannot be written, as {existing} is no writable folder; choose another."
+def _check_outputs(c: Any) -> Iterator[str]:
+    if c.save is not None and (obstacle := _obstacle(c.save, Path.is_dir)):
+        yield f"--save {c.save} cannot be written, as {obstacle} is no writable folder; choose another."
+    if c.metrics_file and _obstacle(c.metrics_file, Path.is_file):
+        yield f"--metrics-file {c.metrics_file} is no file that can be written; choose another."
+
+
+def _obstacle(name: str, is_right_kind: Callable[[Path], bool]) -> Path | None:
+    """The path itself, or else its nearest ancestor that exists, if that keeps it from being written."""
+    path = Path(name).absolute()
+    existing = next(filter(os.path.exists, [path, *path.parents]))
+    fits = is_right_kind(existing) if existing == path else existing.is_dir()
+    return None if fits and os.access(existing, os.W_OK) else existing
 
 
 @dataclass
 class _Machine(Config):
     """What the flags need of this machine."""
 
-    _rules = (
-        _check_devices,
-        _check_save_folder,
-        check_metrics_file,
-        missing_packages,
-        fp8.problems,
-        apex.problems,
-    )
+    _rules = (_check_devices, _check_outputs, missing_packages, fp8.problems, apex.problems)
 
 
 def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:

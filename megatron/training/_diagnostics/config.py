@@ -1,9 +1,7 @@
 """The diagnostics' flags."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from megatron.core._options import Config, option
 
@@ -16,15 +14,6 @@ def _check_profile(c: "DiagnosticsConfig") -> Iterator[str]:
         )
 
 
-def check_metrics_file(c: "DiagnosticsConfig") -> Iterator[str]:
-    if c.metrics_file:
-        path = Path(c.metrics_file).absolute()
-        existing = next(place for place in [path, *path.parents] if os.path.exists(place))
-        fits = existing.is_file() if existing == path else existing.is_dir()
-        if not fits or not os.access(existing, os.W_OK):
-            yield f"--metrics-file {c.metrics_file} is no file that can be written; choose another."
-
-
 @dataclass
 class DiagnosticsConfig(Config):
     """Diagnostics."""
@@ -35,7 +24,7 @@ class DiagnosticsConfig(Config):
     hang_timeout_seconds: float | None = option(
         None,
         "End the job, and name the rank at fault, when no rank makes progress for this long. "
-        "Unset: only name it, shortly before --distributed-timeout-minutes.",
+        "Start-up is not watched. Unset: only name it, shortly before --distributed-timeout-minutes.",
         above=0,
     )
     skip_spikes_above: float | None = option(
