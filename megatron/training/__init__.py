@@ -3,24 +3,13 @@
 import importlib
 from typing import Any
 
-__all__ = [
-    "get_args",
-    "get_model",
-    "get_timers",
-    "get_tokenizer",
-    "initialize_megatron",
-    "is_last_rank",
-    "pretrain",
-    "print_rank_0",
-    "print_rank_last",
-]
-
 _MODULES = {
     "global_vars": ("get_args", "get_timers", "get_tokenizer"),
     "initialize": ("initialize_megatron",),
     "training": ("get_model", "pretrain"),
     "utils": ("is_last_rank", "print_rank_0", "print_rank_last"),
 }
+__all__ = [name for names in _MODULES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:

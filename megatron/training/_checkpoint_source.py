@@ -8,9 +8,9 @@ from megatron.core import dist_checkpointing
 from megatron.core._errors import UserError
 from megatron.training import _checkpoint_store as store
 from megatron.training import _saved_flags
+from megatron.training._diagnostics.wording import some
+from megatron.training._flags.validation import flag_of
 from megatron.training.utils import print_rank_0
-
-_NAMED = 4
 
 
 class Source(NamedTuple):
@@ -43,10 +43,9 @@ def choose(args: Namespace) -> Source | None:
         return Source(latest, only_weights=False, is_restart=True)
     source = _named(args)
     if _endangers_others(args, source, latest):
-        flags = ", ".join(changed[:_NAMED]) + ", ..." * (len(changed) > _NAMED)
         raise UserError(
             f"--save {args.save} holds another run's checkpoints, which this run would overwrite"
-            + f" (that run differs in {flags})" * bool(changed)
+            + f" (that run differs in {some(changed)})" * bool(changed)
             + f". Give another --save folder; or, to continue that run, give --load {args.save}"
             + " without --finetune" * args.finetune
             + "."
@@ -75,8 +74,7 @@ def _named(args: Namespace) -> Source | None:
         for flag in ("exit_on_missing_checkpoint", "use_checkpoint_args", "moe_use_upcycling", "skip_train"):
             if getattr(args, flag):
                 raise UserError(
-                    f"--load {load} holds no checkpoint, and --{flag.replace('_', '-')} needs one; "
-                    "check the path."
+                    f"--load {load} holds no checkpoint, and {flag_of(flag)} needs one; check the path."
                 )
         print_rank_0(f"note: --load {load} holds no checkpoint yet; starting from random weights.")
     return None

@@ -162,11 +162,8 @@ def _sync(path: Path) -> None:
 
 def _publish(folder: Path, iteration: int, files: dict[str, Any]) -> None:
     """Everything that needs disk space comes before the first rename."""
-    root, draft, tracker = (
-        folder.parent,
-        _aside(folder, "partial"),
-        _aside(folder.parent / _TRACKER, "partial"),
-    )
+    root = folder.parent
+    draft, tracker = _aside(folder, "partial"), _aside(root / _TRACKER, "partial")
     write_synced(
         draft / _CHECKSUMS, json.dumps({"iteration": iteration, "files": files}, indent=1, sort_keys=True)
     )

@@ -170,19 +170,16 @@ def _check_data(c: Any) -> Iterator[str]:
     except (OSError, UnicodeError) as error:
         yield f"--data-args-path {c.data_args_path} cannot be read ({error}); give a text file."
     else:
-        yield from filter(None, map(_missing_files, _prefixes(config)))
+        for prefix in _prefixes(config):
+            yield from _missing_files(prefix)
 
 
-def _missing_files(prefix: str) -> str | None:
-    missing = [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]
-    stem = Path(prefix.removesuffix(".bin").removesuffix(".idx"))
-    near = (
-        sorted(path for path in stem.parent.glob("*.idx") if path.name.startswith(stem.name))
-        if missing
-        else []
-    )
-    advice = f"did you mean {near[0].with_suffix('')}?" if near else "give the path without .bin or .idx."
-    return f"The data path {prefix} lacks {' and '.join(missing)}; {advice}" if missing else None
+def _missing_files(prefix: str) -> Iterator[str]:
+    if missing := [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]:
+        stem = Path(prefix.removesuffix(".bin").removesuffix(".idx"))
+        near = sorted(path for path in stem.parent.glob("*.idx") if path.name.startswith(stem.name))
+        advice = f"did you mean {near[0].with_suffix('')}?" if near else "give the path without .bin or .idx."
+        yield f"The data path {prefix} lacks {' and '.join(missing)}; {advice}"
 
 
 @dataclass

@@ -38,9 +38,8 @@ def print_rank_last(message: str) -> None:
 
 def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tensor:
     group = parallel_state._default_groups().dp
-    return _comm.all_reduce(torch.stack([loss.detach().reshape(()) for loss in losses]), group) / _comm.size(
-        group
-    )
+    own = torch.stack([loss.detach().reshape(()) for loss in losses])
+    return _comm.all_reduce(own, group) / _comm.size(group)
 
 
 def get_batch_on_this_tp_rank(data_iterator: Iterator[dict[str, Tensor]] | None) -> dict[str, Any]:

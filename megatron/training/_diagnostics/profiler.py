@@ -13,10 +13,8 @@ class Profiler:
     def __init__(self, args: Namespace, recorder: Recorder) -> None:
         self._args, self._recorder = args, recorder
         self._trace: torch.profiler.profile | None = None
-        first, last = (
-            max(args.profile_step_start, args.iteration),
-            min(args.profile_step_end, args.train_iters),
-        )
+        first = max(args.profile_step_start, args.iteration)
+        last = min(args.profile_step_end, args.train_iters)
         self.steps = range(first + 1, last + 1) if args.profile else range(0)
         self._ranks = [
             rank for rank in args.profile_ranks or range(args.world_size) if rank < args.world_size

@@ -18,7 +18,5 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    unit, name = next(
-        pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= pair[0] or pair[0] == 1e3
-    )
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{count / unit:,.1f} {name}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import lcm
 from typing import Any
 
 from megatron.core._options import Config, option
@@ -30,8 +31,7 @@ def _check_sequence_split(c: Any) -> Iterator[str]:
     by_tp = tp > 1 and (c.sequence_parallel or c.num_moe_experts)
     reasons = [f"2 x --context-parallel-size {cp}"] * (cp > 1)
     reasons += [f"--tensor-model-parallel-size {tp}"] * bool(by_tp)
-    unit = cp * (tp if by_tp else 1)
-    unit *= 2 if cp > 1 and unit % (2 * cp) else 1
+    unit = lcm(2 * cp if cp > 1 else 1, cp * tp if by_tp else 1)
     if c.seq_length % unit:
         below = c.seq_length // unit * unit
         yield (

@@ -12,6 +12,7 @@ from megatron.core import _comm, _device, parallel_state
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.backends import choose_backend
 from megatron.core._sharding import placed_tensors
+from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.mlp import _activation
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import _schedules
@@ -87,10 +88,7 @@ def _experts(args: Namespace, config: Any) -> Iterator[tuple[str, str]]:
 
 
 def _balancing(args: Namespace) -> str:
-    kinds, coeffs = (
-        x if isinstance(x, list) else [x]
-        for x in (args.moe_router_load_balancing_type, args.moe_aux_loss_coeff)
-    )
+    kinds, coeffs = as_list(args.moe_router_load_balancing_type), as_list(args.moe_aux_loss_coeff)
     ways = [f"{kind} {coeff}" for kind, coeff in zip(kinds, coeffs, strict=True) if coeff and kind != "none"]
     ways += [f"Sinkhorn (at most {args.moe_sinkhorn_max_iters} rounds)"] * ("sinkhorn" in kinds)
     ways += ["expert bias"] * args.moe_router_enable_expert_bias
@@ -114,11 +112,8 @@ def _parameters(config: Any, model: Sequence[Any]) -> str:
 
 
 def _layout(args: Namespace) -> str:
-    tp, pp, chunks = (
-        args.tensor_model_parallel_size,
-        args.pipeline_model_parallel_size,
-        args.virtual_pipeline_model_parallel_size,
-    )
+    tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    chunks = args.virtual_pipeline_model_parallel_size
     text = f"{args.world_size} rank{'s' * (args.world_size > 1)} = DP {args.data_parallel_size} x TP {tp}"
     text += f" x CP {args.context_parallel_size} x PP {pp}{f' ({chunks} virtual stages)' if chunks else ''}"
     if args.num_moe_experts:
