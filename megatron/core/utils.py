@@ -58,9 +58,12 @@ def get_model_config(model: Any) -> Any:
 
 
 def get_batch_on_this_cp_rank(batch: dict[str, Tensor | None], cp_group: Group = None) -> dict[str, Any]:
-    """This context-parallel rank's tokens of each [b, s] tensor, and its rows of the `attention_mask`."""
+    """This context-parallel rank's tokens of each [b, s] tensor, and its rows of the `attention_mask`.
+
+    A tensor with one value for each sample, such as a blend's `dataset_id`, stays whole.
+    """
     group = parallel_state._default_groups().cp if cp_group is None else cp_group
     for name, value in batch.items():
-        if value is not None:
+        if value is not None and value.ndim > 1:
             batch[name] = _context_parallel.own_tokens(value, 2 if name == "attention_mask" else 1, group)
     return batch

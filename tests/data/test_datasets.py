@@ -16,6 +16,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, Moc
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron.core.datasets.utils import Split, compile_helpers, get_blend_from_list
 from megatron.core.tokenizers import MegatronTokenizer
+from megatron.core.utils import get_batch_on_this_cp_rank
 from support.ranks import launch
 
 CORPUS = [[100 * i + j for j in range(i + 3)] for i in range(6)]
@@ -148,6 +149,19 @@ def _with_own_cache(prefix):
 def test_ranks_need_not_share_a_cache(tmp_path):
     prefix = write(tmp_path / "a")
     assert launch(2, _with_own_cache, prefix) == [train_texts(prefix)] * 2
+
+
+def _own_part(batch):
+    return get_batch_on_this_cp_rank(batch, torch.distributed.group.WORLD)
+
+
+def test_a_batch_of_a_blend_splits_over_context_parallel_ranks(tmp_path):
+    blend = build(["1", write(tmp_path / "a"), "1", write(tmp_path / "b")])[0]
+    batch = torch.utils.data.default_collate([blend[0], blend[1]])
+    for part, places in zip(launch(2, _own_part, batch), ([0, 3], [1, 2]), strict=True):
+        assert part["dataset_id"].tolist() == [0, 1]
+        assert torch.equal(part["tokens"], batch["tokens"][:, places])
+        assert torch.equal(part["attention_mask"], batch["attention_mask"][:, :, places])
 
 
 @pytest.mark.parametrize("token", [600, -1])
