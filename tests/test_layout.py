@@ -52,16 +52,17 @@ def test_layouts_that_megatron_refuses_are_refused():
             Layout(**sizes)
 
 
-def test_coordinates_follow_megatrons_formula():
+def test_groups_follow_megatrons_formula():
     layout = Layout(96, tp=2, cp=3, pp=4, ep=2, etp=3)
-    for rank in range(96):
-        at = layout.coordinates(rank)
-        assert rank == at["tp"] + 2 * (at["cp"] + 3 * (at["dp"] + 4 * at["pp"]))
-        assert rank == at["etp"] + 3 * (at["ep"] + 2 * (at["edp"] + 4 * at["pp"]))
+    strides = {"tp": 1, "cp": 2, "dp": 6, "etp": 1, "ep": 3, "edp": 6, "pp": 24}
+    for axis, stride in strides.items():
+        size = getattr(layout, axis)
+        firsts = [rank for rank in range(96) if rank // stride % size == 0]
+        assert layout.ranks(axis) == [[first + stride * i for i in range(size)] for first in firsts]
 
 
 def test_expert_tensor_size_defaults_to_the_tensor_size():
-    assert Layout(8, tp=2, ep=2) == Layout(8, tp=2, ep=2, etp=2)
+    assert Layout(8, tp=2, ep=2).etp == 2
 
 
 def test_every_suggested_layout_works():

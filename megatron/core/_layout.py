@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from math import lcm, log, prod
 
 from megatron.core._errors import ConfigError
@@ -21,17 +20,8 @@ _ATTENTION_AXES = {"tp": "tp", "cp": "cp", "dp": "dp", "pp": "pp"}
 _EXPERT_AXES = {"tp": "etp", "ep": "ep", "dp": "edp", "pp": "pp"}
 
 
-@dataclass(frozen=True, init=False)
 class Layout:
     """Sizes of the attention grid (tp, cp, dp, pp) and of the expert grid (etp, ep, edp, pp)."""
-
-    world: int
-    tp: int
-    cp: int
-    pp: int
-    ep: int
-    etp: int
-    order: str
 
     def __init__(
         self,
@@ -45,29 +35,15 @@ class Layout:
     ) -> None:
         if problems := list(layout_problems(world, tp, cp, pp, ep, etp, order)):
             raise ConfigError(problems)
-        vars(self).update(world=world, tp=tp, cp=cp, pp=pp, ep=ep, etp=etp or tp, order=order)
-
-    @property
-    def dp(self) -> int:
-        return self.world // (self.tp * self.cp * self.pp)
-
-    @property
-    def edp(self) -> int:
-        return self.world // (self.etp * self.ep * self.pp)
+        self.world, self.order = world, order
+        self.tp, self.cp, self.pp, self.ep, self.etp = tp, cp, pp, ep, etp or tp
+        self.dp, self.edp = world // (tp * cp * pp), world // (self.etp * ep * pp)
 
     def ranks(self, *axes: str) -> list[list[int]]:
         """Every group that spans `axes`, which must all belong to one grid."""
-        dense = set(axes) <= set(_ATTENTION_AXES.values())
-        return partition(self._grid(_ATTENTION_AXES if dense else _EXPERT_AXES), axes)
-
-    def coordinates(self, rank: int) -> dict[str, int]:
-        """The position of `rank` along each axis of both grids."""
-        if not 0 <= rank < self.world:
-            raise ValueError(f"rank {rank} is not in a world of {self.world}")
-        return _position(self._grid(_ATTENTION_AXES), rank) | _position(self._grid(_EXPERT_AXES), rank)
-
-    def _grid(self, names: Mapping[str, str]) -> dict[str, int]:
-        return {names[axis]: getattr(self, names[axis]) for axis in full_order(self.order) if axis in names}
+        names = _ATTENTION_AXES if set(axes) <= set(_ATTENTION_AXES.values()) else _EXPERT_AXES
+        grid = [names[axis] for axis in full_order(self.order) if axis in names]
+        return partition({axis: getattr(self, axis) for axis in grid}, axes)
 
 
 def full_order(order: str) -> list[str]:
@@ -113,13 +89,6 @@ def layout_problems(
         if not any(_misfits(enough, sizes, order)):
             ways.append(f"these sizes on {enough} ranks")
         yield f"{'; and '.join(misfits)}. Nearest layouts that work: {'; '.join(ways)}."
-
-
-def _position(grid: Mapping[str, int], rank: int) -> dict[str, int]:
-    position = {}
-    for axis, size in grid.items():
-        rank, position[axis] = divmod(rank, size)
-    return position
 
 
 def _misfits(world: int, given: dict[str, int], order: str) -> Iterator[str]:
