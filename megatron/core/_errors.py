@@ -9,8 +9,10 @@ class UserError(ValueError):
     """Bad input or a missing prerequisite. The message names the cause and a way out."""
 
 
-class ConfigError(UserError):
-    """Everything that is wrong with a set of flags or config fields."""
+class Problems(UserError):
+    """Several faults, reported together."""
+
+    _heading = "problems"
 
     def __init__(self, problems: Sequence[str]) -> None:
         super().__init__(list(problems))
@@ -19,7 +21,13 @@ class ConfigError(UserError):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return self.problems[0]
-        return "\n  - ".join([f"{len(self.problems)} problems with the settings:", *self.problems])
+        return "\n  - ".join([f"{len(self.problems)} {self._heading}", *self.problems])
+
+
+class ConfigError(Problems):
+    """Everything that is wrong with a set of flags or config fields."""
+
+    _heading = "problems with the settings:"
 
 
 class RunError(RuntimeError):

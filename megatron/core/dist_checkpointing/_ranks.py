@@ -1,25 +1,15 @@
 """Steps that all ranks take together, so that a failure on one is the same error on all, not a hang."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
 from megatron.core import _comm
-from megatron.core._errors import RunError, UserError
+from megatron.core._errors import Problems, RunError, UserError
 
 T = TypeVar("T")
 GROUP: ContextVar[_comm.Group] = ContextVar("checkpoint group")
 """A thread that saves beside training sets this to another group of all ranks. Default: the world."""
-
-
-class Problems(UserError):
-    """Several faults. Those of all ranks are merged into one list."""
-
-    def __init__(self, problems: Iterable[str]) -> None:
-        super().__init__(list(dict.fromkeys(problems)))
-
-    def __str__(self) -> str:
-        return _listed(self.args[0])
 
 
 def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
@@ -30,14 +20,14 @@ def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
     try:
         result = step()
     except UserError as error:
-        problems = error.args[0] if isinstance(error, Problems) else [str(error)]
+        problems = error.problems if isinstance(error, Problems) else [str(error)]
     except Exception as error:
         where = f"rank {_comm.rank(world)}: " if _comm.size(world) > 1 else ""
         cause, problems = error, [where + reason(error)]
     outcomes = _comm.all_gather_objects((result, problems, cause is not None), world)
     if problems := list(dict.fromkeys(problem for _, found, _ in outcomes for problem in found)):
         kind = RunError if any(unforeseen for _, _, unforeseen in outcomes) else UserError
-        raise kind(f"{failure}: {_listed(problems)}") from cause
+        raise kind(f"{failure}: {Problems(problems)}") from cause
     return [result for result, _, _ in outcomes]
 
 
@@ -57,7 +47,3 @@ def reason(error: BaseException) -> str:
         error = error.__context__
     first_line = str(error).partition("\n")[0]
     return first_line if isinstance(error, OSError) else f"{type(error).__name__}: {first_line}"
-
-
-def _listed(problems: list[str]) -> str:
-    return problems[0] if len(problems) == 1 else "\n  - ".join([f"{len(problems)} problems", *problems])

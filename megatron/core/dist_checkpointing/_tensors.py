@@ -20,9 +20,9 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megatron.core import _comm
-from megatron.core._errors import UserError
+from megatron.core._errors import Problems, UserError
 from megatron.core.dist_checkpointing._boxes import Box, boxes
-from megatron.core.dist_checkpointing._ranks import Problems, on_every_rank, on_first_rank, reason
+from megatron.core.dist_checkpointing._ranks import on_every_rank, on_first_rank, reason
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 INDEX_FILE = ".metadata"

@@ -16,16 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._errors import Problems, UserError
 from megatron.core._sharding import Sharding
 from megatron.core.dist_checkpointing import _format
-from megatron.core.dist_checkpointing._ranks import (
-    Problems,
-    is_first_rank,
-    on_every_rank,
-    on_first_rank,
-    reason,
-)
+from megatron.core.dist_checkpointing._ranks import is_first_rank, on_every_rank, on_first_rank, reason
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
 __all__ = [
@@ -218,7 +212,7 @@ class _Load:
         self.state = _format.merge(common, request, self._value)
         self._planner = self._reader.plan(self._tensors)
         if problems := self._planner.problems + self._problems:
-            raise Problems(problems)
+            raise Problems(list(dict.fromkeys(problems)))
 
     def fill(self) -> None:
         self._reader.fill(self._planner)
