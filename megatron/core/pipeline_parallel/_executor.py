@@ -36,7 +36,6 @@ class Executor:
     microbatch: Callable[[int], Microbatch]
     links: Links
     objective: Objective
-    device: torch.device
     collect_non_loss_data: bool
     _reports: list[Any] = field(default_factory=list)
     _awaiting_backward: dict[Pass, tuple[Tensor | None, Tensor | GradientEdge | None]] = field(
@@ -76,7 +75,8 @@ class Executor:
         received = self.links.take(work)
         if received is not None:
             get_attr_wrapped_model(chunk.model, "set_input_tensor")([received.requires_grad_(trains)])
-        autocast = torch.autocast(self.device.type, config.autocast_dtype) if config.enable_autocast else None
+        device = self.objective.device
+        autocast = torch.autocast(device.type, config.autocast_dtype) if config.enable_autocast else None
         with self.microbatch(work.microbatch).active(), nullcontext() if trains else torch.no_grad():
             with autocast or nullcontext():
                 output, loss_func = self.forward_step(chunk.data_iterator, chunk.model)

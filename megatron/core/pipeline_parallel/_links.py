@@ -17,8 +17,12 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 _introduced: WeakSet[Any] = WeakSet()
 
 
-def activation_shape(config: Any, groups: ProcessGroupCollection, length: int, rows: int) -> tuple[int, ...]:
-    """Of what one stage hands to the next, and of its gradient."""
+def activation_shape(
+    config: Any, groups: ProcessGroupCollection, length: int, rows: int
+) -> tuple[int, ...] | None:
+    """Of what one stage hands to the next, and of its gradient. None if it varies, or nothing is sent."""
+    if config.variable_seq_lengths or _comm.size(groups.pp) == 1:
+        return None
     shares = _comm.size(groups.cp) * (_comm.size(groups.tp) if config.sequence_parallel else 1)
     return length // shares, rows, config.hidden_size
 

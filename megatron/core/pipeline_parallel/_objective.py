@@ -23,12 +23,12 @@ class Objective:
         self._cp, self._per_token = groups.cp, config.calculate_per_token_loss
         self._scale = config.grad_scale_func or (lambda loss: loss)
         self._weight = 1.0 if self._per_token else _comm.size(groups.cp) / microbatches
-        self._device = device
+        self.device = device
         self.tokens = torch.zeros((), dtype=torch.int64, device=device) if self._per_token else None
         """In per-token mode, the tokens that this rank has counted."""
 
     def aux_loss_scale(self) -> Tensor:
-        return self._scale(torch.full((1,), self._weight, dtype=torch.float64, device=self._device))
+        return self._scale(torch.full((1,), self._weight, dtype=torch.float64, device=self.device))
 
     def weigh(self, loss: Any, tokens: Tensor | int | None = None) -> Tensor:
         """What to backpropagate, for a mean `loss` or for a sum over `tokens`."""
@@ -45,6 +45,6 @@ class Objective:
             self.tokens += torch.as_tensor(tokens).reshape(()).to(self.tokens)
         elif tokens is not None:
             count = torch.as_tensor(tokens).detach().reshape(())
-            count = count.to(self._device, torch.float64, copy=True)
+            count = count.to(self.device, torch.float64, copy=True)
             loss = loss / _comm.all_reduce(count, self._cp).clamp(min=1)
         return self._scale(loss * self._weight)

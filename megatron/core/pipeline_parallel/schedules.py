@@ -64,20 +64,10 @@ def _forward_backward(
         start = None if first_sample is None else first_sample + place * micro_batch_size
         return Microbatch(start, aux_loss_scale, metrics=reported[index])
 
-    shape = None
-    if schedule.ranks > 1 and not config.variable_seq_lengths:
-        shape = activation_shape(config, groups, decoder_seq_length or seq_length, micro_batch_size)
+    shape = activation_shape(config, groups, decoder_seq_length or seq_length, micro_batch_size)
     links = Links(config, groups.pp, schedule, shape)
     executor = Executor(
-        config,
-        schedule,
-        chunks,
-        forward_step_func,
-        microbatch,
-        links,
-        objective,
-        device,
-        collect_non_loss_data,
+        config, schedule, chunks, forward_step_func, microbatch, links, objective, collect_non_loss_data
     )
     with timed(config.timers, "forward-backward", 1):
         reports = executor.run(_comm.rank(groups.pp))
