@@ -181,7 +181,7 @@ def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
 
 def _global_rank(group: Group, index: int) -> int:
     """The world rank of the group's member `index`, counted cyclically."""
-    return _comm.rank(_comm.world()) if group is None else dist.get_global_rank(group, index % group.size())
+    return _comm.members(group)[index % _comm.size(group)]
 
 
 def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:

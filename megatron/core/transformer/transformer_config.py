@@ -1,6 +1,5 @@
 """The model's settings. Field names and defaults are Megatron's."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core._initialization import InitMethod, Normal
+from megatron.core._initialization import InitMethod
 from megatron.core._kernels.backends import BACKENDS
 from megatron.core._options import option
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, has_capacity, latent_attention
 from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.core.transformer.enums import AttnBackend
+from megatron.core.utils import init_method_normal, scaled_init_method_normal
 
 __all__ = ["MLATransformerConfig", "TransformerConfig"]
 
@@ -270,12 +270,12 @@ class TransformerConfig(ModelParallelConfig):
         if self.window_size is not None:
             self.window_size = self.window_size[0], self.window_size[1]
         if self.init_method is None:
-            self.init_method = Normal(self.init_method_std)
+            self.init_method = init_method_normal(self.init_method_std)
         if self.output_layer_init_method is None:
-            self.output_layer_init_method = Normal(self.init_method_std / math.sqrt(2 * self.num_layers))
+            self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
         if self.embedding_init_method is None:
             std = self.embedding_init_method_std
-            self.embedding_init_method = self.init_method if std is None else Normal(std)
+            self.embedding_init_method = self.init_method if std is None else init_method_normal(std)
 
     @property
     def moe_layer_pattern(self) -> list[bool]:
