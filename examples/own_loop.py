@@ -63,6 +63,8 @@ def forward_step(batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Callabl
 
 
 def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     torch.cuda.set_device(device.index if device.type == "cuda" else -1)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=5))

@@ -10,6 +10,7 @@ import re
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,6 +20,7 @@ RUN = """
     --hidden-dropout 0 --attention-dropout 0 --eval-iters 2 --log-interval 1
 """.split()  # noqa: SIM905
 MOE = "--moe-use-upcycling --num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.01".split()  # noqa: SIM905
+MOST_SECONDS_FOR_A_STEP = 24 * 3600
 
 
 def run(title: str, *words: object) -> str:
@@ -26,6 +28,9 @@ def run(title: str, *words: object) -> str:
     print(f"\n== {title}\n$ python {shlex.join(command)}", flush=True)
     lines = []
     with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE, text=True) as process:
+        deadline = threading.Timer(MOST_SECONDS_FOR_A_STEP, process.kill)
+        deadline.daemon = True
+        deadline.start()
         for line in process.stdout or ():
             print(line, end="", flush=True)
             lines.append(line)
