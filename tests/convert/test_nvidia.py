@@ -284,6 +284,15 @@ def test_a_lost_folder_or_a_cut_file_is_named(name, damaged, named, tmp_path):
     assert named in refusal(source, tmp_path / "core")
 
 
+@pytest.mark.parametrize("lost", [["metadata.json"], ["metadata.json", ".metadata"]])
+def test_an_unfinished_torch_dist_save_is_not_taken_for_a_damaged_one_of_ours(lost, tmp_path):
+    source = shared("reference/checkpoint/torch_dist_single/iter_0000010")
+    shutil.copytree(source, tmp_path / "theirs/iter_0000010", ignore=shutil.ignore_patterns(*lost))
+    (tmp_path / "theirs/iter_0000010").chmod(0o755)
+    message = refusal(tmp_path / "theirs", tmp_path / "core")
+    assert "has no metadata.json" in message and "checksums.json" not in message
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)

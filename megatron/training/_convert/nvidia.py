@@ -73,8 +73,9 @@ def find(root: Path, iteration: int | None) -> Path | None:
     folder = folders[0]
     if any(folder.glob("mp_rank_*")):
         return folder
-    is_theirs = (folder / MARKER_FILE).is_file() and not (folder / COMMON_FILE).exists()
-    return folder if is_theirs and not (folder / "checksums.json").exists() else None
+    is_ours = (folder / COMMON_FILE).exists() or (folder / "checksums.json").exists()
+    is_sharded = (folder / MARKER_FILE).is_file() or any(folder.glob("*.distcp"))
+    return folder if is_sharded and not is_ours else None
 
 
 def load(folder: Path, vocabulary: tokenizer.Tokenizer | None, positions: str | None) -> Model:
@@ -101,6 +102,11 @@ def load(folder: Path, vocabulary: tokenizer.Tokenizer | None, positions: str | 
 
 
 def _store(folder: Path) -> torch_files.Store:
+    if not (folder / MARKER_FILE).exists():
+        raise UserError(
+            f"{folder} has no {MARKER_FILE}, which Megatron-LM writes last: the save or the copy did not "
+            "finish. Copy it again, or choose another iteration with --ckpt-step."
+        )
     if (kind := read_json(folder / MARKER_FILE).get("sharded_backend")) != "torch_dist":
         raise UserError(f"{folder} is in the format {kind}. Have Megatron-LM save it as torch_dist or torch.")
     return torch_files.Store(folder)
