@@ -138,6 +138,30 @@ def test_deepseek_v3_as_published_has_fp8_blocks_and_a_prediction_layer(tmp_path
 
 
 @pytest.mark.parametrize(
+    ("scales", "named"),
+    [(None, "has no scales"), ((2, 2), "(2, 2), not (3, 2)"), ((5, 4), "(5, 4), not (3, 2)")],
+)
+def test_fp8_without_a_scale_for_each_block_is_refused(scales, named, tmp_path):
+    folder, name = saved(tmp_path, "llama"), "model.layers.0.mlp.up_proj.weight"
+    tensors = safetensors_in(folder)
+    tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    if scales:
+        tensors[f"{name}_scale_inv"] = torch.ones(scales)
+    save_file(tensors, folder / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    edit_json(folder / "config.json", quantization_config=fp8)
+    message = refusal(folder, tmp_path / "core")
+    assert name in message and named in message
+
+
+def test_a_weight_that_fp16_would_make_infinite_is_refused(tmp_path):
+    original = tiny("llama").bfloat16()
+    original.model.norm.weight.data[0] = 2**16
+    original.save_pretrained(tmp_path / "hf")
+    assert "beyond the range" in refusal(tmp_path / "hf", tmp_path / "core", "--fp16")
+
+
+@pytest.mark.parametrize(
     ("name", "change", "named"),
     [
         ("llama", {"model_type": "falcon"}, "'falcon'"),

@@ -94,7 +94,7 @@ def load(folder: Path) -> Model:
 
     def read(part: Part) -> Tensor:
         row = family.row(part, args)
-        return row.join([entries[name].read() for name in row.theirs], args)
+        return row.join([_unquantised(name, entries[name].read()) for name in row.theirs], args)
 
     rows = config["vocab_size"]
     model = Model(args, rows, read, tokenizer.in_folder(folder) or tokenizer.Tokenizer(size=rows), files)
@@ -154,7 +154,7 @@ def _in_usual_form(entries: dict[str, Entry], family: Family, block: list[int] |
         if _DERIVED.fullmatch(name) or (block and name.endswith("_scale_inv")):
             continue
         if block and (scales := entries.get(f"{name}_scale_inv")):
-            entry = Entry(entry.shape, partial(_dequantised, entry, scales, block))
+            entry = _dequantised(name, entry, scales, block)
         name = name if name.startswith((base, "lm_head.")) else base + name
         fused = re.fullmatch(r"(.+)\.mlp\.experts\.(gate_up|down)_proj", name)
         if fused and len(entry.shape) == 3 and ".mlp.router" in family.rows:
@@ -185,10 +185,27 @@ def _fp8_block(config: dict[str, Any]) -> list[int] | None:
     return None
 
 
-def _dequantised(weight: Entry, scales: Entry, block: list[int]) -> Tensor:
+def _dequantised(name: str, weight: Entry, scales: Entry, block: list[int]) -> Entry:
     """DeepSeek-V3 is published in fp8, with a scale for each block."""
-    rows, columns = (torch.arange(length) // step for length, step in zip(weight.shape, block, strict=True))
-    return (weight.read().float() * scales.read().float()[rows][:, columns]).bfloat16()
+    blocks = tuple(-(-length // step) for length, step in zip(weight.shape, block, strict=False))
+    if scales.shape != blocks:
+        raise UserError(
+            f"{name}_scale_inv has shape {scales.shape}, not {blocks}; check weight_block_size in {CONFIG}."
+        )
+
+    def read() -> Tensor:
+        rows, columns = (torch.arange(n) // step for n, step in zip(weight.shape, block, strict=True))
+        return (weight.read().float() * scales.read().float()[rows][:, columns]).bfloat16()
+
+    return Entry(weight.shape, read)
+
+
+def _unquantised(name: str, tensor: Tensor) -> Tensor:
+    if tensor.itemsize == 1:
+        raise UserError(
+            f"{name} is {tensor.dtype} and has no scales. Convert a model of 16 or 32 bits instead."
+        )
+    return tensor
 
 
 def _copies(model: Model, family: Family) -> dict[str, Part]:

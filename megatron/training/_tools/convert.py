@@ -204,7 +204,7 @@ def _rounded(model: Model, dtype: torch.dtype) -> Model:
         tensor = model.read(part)
         if part.key.endswith(".expert_bias"):  # Its steps are below 16 bits' resolution.
             return tensor
-        if max(map(abs, tensor.aminmax())) > torch.finfo(dtype).max:
+        if max(abs(float(end)) for end in tensor.aminmax()) > torch.finfo(dtype).max:
             raise UserError(f"{part} has values beyond the range of {dtype}; drop --fp16, or use --bf16.")
         return tensor.to(dtype)
 
