@@ -1,6 +1,7 @@
 """`tools/plan.py` as a user meets it, and what the trainer says when it runs out of memory."""
 
 import json
+import math
 import re
 import resource
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from real_launches import plan_flags, without
 
 from megatron.cli import main
+from megatron.core import dist_checkpointing
 from megatron.core.transformer.mlp import MLP
 from support.shared import ROOT
 from support.trainer import MOCK, TINY, pretrain, words
@@ -69,6 +71,8 @@ def applied(flags, change):
         "--recompute-activations --tensor-model-parallel-size 2 --micro-batch-size 16",
         "--num-experts 8 --global-batch-size 64",
         "--num-layers 81 --step-batch-size-schedule 0:64",
+        "--num-layers 96 --global-batch-size 64 --recompute-activations",
+        "--num-layers 80 --global-batch-size 64 --num-experts 2 --moe-layer-recompute",
         "--seq-length 262144 --max-position-embeddings 262144 --global-batch-size 8",
     ],
 )
@@ -138,9 +142,35 @@ def test_bad_flags_are_named(capsys, flags, message):
     assert stop.value.code == 2 and message in capsys.readouterr().err
 
 
-def test_it_says_that_a_checkpoints_flags_are_not_read(plan):
-    [note] = plan(LLAMA_7B, "--use-checkpoint-args --load elsewhere")["notes"]
-    assert "--use-checkpoint-args" in note and not plan(LLAMA_7B)["notes"]
+ADOPTING = "--world-size 2 --micro-batch-size 1 --use-checkpoint-args"
+
+
+@pytest.mark.parametrize("name", ["grouped", "latent"])
+def test_the_model_may_come_from_a_checkpoint(plan, name, tmp_path):
+    root = ROOT / "tests/checkpoint/version1" / name
+    stored = dist_checkpointing.load_tensors_metadata(root / "iter_0000003")
+    weights = [t for key, t in stored.items() if not re.match(r"optimizer\.|.*expert_bias", key)]
+    for source in (
+        ["--load", root],
+        ["--num-layers 9 --ckpt-step 3 --load", tmp_path, "--pretrained-checkpoint", root],
+    ):
+        assert plan(ADOPTING, *source)["parameters"] == sum(math.prod(t.shape) for t in weights)
+
+
+def test_without_the_checkpoint_it_plans_the_flags_and_says_so(capsys, tmp_path):
+    main(["plan", *words(LLAMA_7B, "--json --use-checkpoint-args --load", tmp_path / "elsewhere")])
+    output = capsys.readouterr()
+    assert json.loads(output.out)["parameters"] == 6_738_415_616
+    assert "--use-checkpoint-args finds no checkpoint" in output.err
+
+
+def test_verify_layout_takes_a_checkpoints_model_too():
+    flags = words(
+        ADOPTING, "--expert-model-parallel-size 2 --load", ROOT / "tests/checkpoint/version1/latent"
+    )
+    command = [sys.executable, ROOT / "tools/verify_layout.py", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "EP 2" in done.stdout, done.stdout + done.stderr
 
 
 def _limit_memory():

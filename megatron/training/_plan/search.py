@@ -24,6 +24,7 @@ _MOST_STAGES, _MOST_DOUBLINGS = 32, 10
 _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
 _FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _NO_RECOMPUTATION = dict.fromkeys([*_FULL, "recompute_modules"])
+_NO_SHORTHANDS: Change = {"recompute_activations": False, "moe_layer_recompute": False}
 _UNPLACED = {
     **dict.fromkeys(["virtual_pipeline_model_parallel_size", "num_layers_per_virtual_pipeline_stage"]),
     **dict.fromkeys(["num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"]),
@@ -72,8 +73,7 @@ def largest_micro_batch(plan: Plan) -> Plan | None:
 
 def layouts(run: Run) -> list[Plan]:
     """One plan for each layout that can fit, with its best micro-batch size and recomputation."""
-    common = _UNPLACED | _NO_RECOMPUTATION | {"micro_batch_size": 1}
-    common |= {"recompute_activations": False, "moe_layer_recompute": False}
+    common = _UNPLACED | _NO_RECOMPUTATION | _NO_SHORTHANDS | {"micro_batch_size": 1}
     for splits_context in (run.args.seq_length > _SHORTEST_WORTH_SPLITTING, True):
         runs = (attempt(run, common | layout) for layout in _candidates(run, splits_context))
         if plans := [plan for changed in runs if changed and (plan := _tuned(changed))]:
@@ -223,6 +223,8 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
         always += ("expert_tensor_parallel_size",)
     if any(old[name] != new[name] for name in _UNPLACED):
         always += ("virtual_pipeline_model_parallel_size",)
+    if any(old[name] != new[name] for name in _NO_SHORTHANDS):
+        always += ("recompute_granularity", "recompute_modules")
     add: list[str] = []
     drop: list[str] = []
     for field, declared in options(*validation.FLAG_GROUPS):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from megatron.core._errors import ConfigError, UserError
 from megatron.core._options import Config, option
-from megatron.training._flags import validation
 from megatron.training._plan import devices, report, search
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
+from megatron.training._tools import _world
 from megatron.training.tokenizer import build_tokenizer
 
 _LAYOUTS_SHOWN = 10
@@ -35,11 +35,6 @@ class PlanFlags(Config):
 def main(argv: Sequence[str]) -> None:
     plan = read(argv)
     run, found = plan.run, report.facts(plan)
-    if run.args.use_checkpoint_args:
-        found["notes"].append(
-            "the plan opens no checkpoint, so it is for the model of these flags and not that of "
-            "--use-checkpoint-args; `megatron describe` prints a checkpoint's flags"
-        )
     texts = [report.describe(plan, found)]
     if run.args.search:
         best = search.layouts(run)[:_LAYOUTS_SHOWN]
@@ -54,7 +49,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def read(argv: Sequence[str]) -> Plan:
-    args = validation.read_for_world(argv, "megatron plan", PlanFlags)
+    args = _world.read(argv, "megatron plan", PlanFlags)
     device = devices.cpu(args.world_size) if args.device == "cpu" else devices.GPUS[args.device]
     if args.device_memory_gib:
         device = replace(device, memory=int(args.device_memory_gib * devices.GIB))

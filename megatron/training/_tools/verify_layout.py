@@ -16,8 +16,7 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from megatron.core._errors import RunError
 from megatron.core._options import Config, option
-from megatron.training._flags import validation
-from megatron.training._tools import _miniature, _replay
+from megatron.training._tools import _miniature, _replay, _world
 
 _MOST_SECONDS = 1800
 _AXES = {
@@ -38,7 +37,7 @@ class VerifyFlags(Config):
 
 def main(argv: Sequence[str]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    args = validation.read_for_world(argv, "megatron verify-layout", VerifyFlags)
+    args = _world.read(argv, "megatron verify-layout", VerifyFlags)
     flags, ranks = _miniature.shrink(args)
     axes = ", ".join(f"{axis} {flags[f'{name}_parallel_size']}" for axis, name in _AXES.items())
     print(f"miniature:  {flags['num_layers']} small layers on {ranks} ranks ({axes})")
