@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -149,7 +150,8 @@ def _list_pickle(path: Path) -> dict[str, Entry]:
 
 def _in_usual_form(entries: dict[str, Entry], family: Family, block: list[int] | None) -> dict[str, Entry]:
     """As published models have them: whole names, a tensor for each expert, and no quantisation."""
-    base, usual = family.layers.partition(".")[0] + ".", {}
+    base = family.layers.partition(".")[0] + "."
+    usual: dict[str, Entry] = {}
     for name, entry in entries.items():
         if _DERIVED.fullmatch(name) or (block and name.endswith("_scale_inv")):
             continue
@@ -159,12 +161,7 @@ def _in_usual_form(entries: dict[str, Entry], family: Family, block: list[int] |
         fused = re.fullmatch(r"(.+)\.mlp\.experts\.(gate_up|down)_proj", name)
         if fused and len(entry.shape) == 3 and ".mlp.router" in family.rows:
             row = family.rows[".mlp.experts.linear_fc2" if fused[2] == "down" else ".mlp.experts.linear_fc1"]
-            experts, height = entry.shape[0], entry.shape[1] // len(row.theirs)
-            for expert, (half, theirs) in (
-                (e, named) for e in range(experts) for named in enumerate(row.theirs)
-            ):
-                read = partial(_rows_of, entry, expert, slice(half * height, (half + 1) * height))
-                usual[f"{fused[1]}{theirs.format(expert)}.weight"] = Entry((height, entry.shape[2]), read)
+            usual.update(_unfused(entry, [f"{fused[1]}{theirs}.weight" for theirs in row.theirs]))
         elif name.endswith(".mlp.gate.weight") and ".mlp.router" in family.rows:
             usual[name.replace(".mlp.gate", family.rows[".mlp.router"].theirs[0])] = entry
         else:
@@ -172,16 +169,22 @@ def _in_usual_form(entries: dict[str, Entry], family: Family, block: list[int] |
     return usual
 
 
-def _rows_of(entry: Entry, expert: int, rows: slice) -> Tensor:
-    return entry.read()[expert, rows]
+def _unfused(entry: Entry, names: list[str]) -> Iterator[tuple[str, Entry]]:
+    """`entry` is [experts, rows, columns], with each expert's matrices `names` one below the other."""
+    experts, height = entry.shape[0], entry.shape[1] // len(names)
+
+    def read(expert: int, place: int) -> Tensor:
+        return entry.read()[expert, place * height : (place + 1) * height]
+
+    for expert in range(experts):
+        for place, name in enumerate(names):
+            yield name.format(expert), Entry((height, entry.shape[2]), partial(read, expert, place))
 
 
 def _fp8_block(config: dict[str, Any]) -> list[int] | None:
     match config.get("quantization_config"):
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
-            min(rows, columns) > 0
-        ):
-            return [rows, columns]
+        case {"quant_method": "fp8", "weight_block_size": [int(), int()] as block} if min(block) > 0:
+            return block
     return None
 
 
@@ -267,24 +270,24 @@ def _as_exported(model: Model, kind: str) -> Model:
 def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> str:
     """Returns the name of the dtype that most of the bytes have."""
     contents: list[list[str]] = []
-    sizes: dict[torch.dtype, int] = {}
+    sizes = Counter[torch.dtype]()
     for number, shard in enumerate(in_shards(tensors, shard_bytes)):
         try:
             save_file(shard, folder / str(number), {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
         contents.append(list(shard))
-        for dtype, size in [(tensor.dtype, tensor.nbytes) for tensor in shard.values()]:
-            sizes[dtype] = sizes.get(dtype, 0) + size
+        for name in shard:  # A variable that held a tensor would keep it alive beside the next shard.
+            sizes[shard[name].dtype] += shard[name].nbytes
     files = [f"model-{n:05d}-of-{len(contents):05d}.safetensors" for n in range(1, len(contents) + 1)]
     for number, file in enumerate(files):
         path = (folder / str(number)).rename(folder / (file if len(files) > 1 else _SAFETENSORS))
         path.chmod(folder.stat().st_mode & 0o666)  # The library's temporary file is for its owner alone.
     if len(files) > 1:
         places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        index = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
         _write_json(folder / f"{_SAFETENSORS}.index.json", index)
-    return str(max(sizes, key=sizes.__getitem__)).removeprefix("torch.")
+    return str(sizes.most_common(1)[0][0]).removeprefix("torch.")
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """What passes from a loader to a saver: a model's flags, and its weights to be read one at a time."""
 
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -74,6 +75,10 @@ class Model:
             else:
                 shapes[Part(placed.key)] = shape
         return shapes
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     def build(self) -> GPTModel:
         """In fp32, for one process, with no weights yet."""

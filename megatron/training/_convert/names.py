@@ -26,19 +26,19 @@ class Row(NamedTuple):
             parts = tuple(part.flatten(0, 2) for part in heads)
         else:
             parts = ours.chunk(len(self.theirs))
-        return [_stacked(parts, 0).t()] if self.transposed else parts
+        return [_stacked(parts).t()] if self.transposed else parts
 
     def join(self, theirs: Sequence[Tensor], args: Any) -> Tensor:
         parts = theirs[0].t().chunk(3 if self.by_group else 1) if self.transposed else theirs
         if self.by_group:
-            return torch.cat([part.unflatten(0, (args.num_query_groups, -1)) for part in parts], 1).flatten(
-                0, 1
-            )
-        return _stacked(parts, 0)
+            groups = [part.unflatten(0, (args.num_query_groups, -1)) for part in parts]
+            return torch.cat(groups, 1).flatten(0, 1)
+        return _stacked(parts)
 
 
-def _stacked(parts: Sequence[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+def _stacked(parts: Sequence[Tensor]) -> Tensor:
+    """A single part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _rows(table: Mapping[str, str]) -> dict[str, Row]:

@@ -57,7 +57,7 @@ def save(model: Model, root: Path, shard_bytes: int) -> Path:
         "num_floating_point_operations_so_far": 0,
         "args": validation.values(model.args) | vocabulary,
         "vocab_size": model.tokenizer.size,
-        "tokenizer": model.tokenizer.saved_paths,
+        "tokenizer": tokenizer.saved_paths(model.tokenizer.kind),
         "hugging_face": model.hugging_face,
     }
     causes = []
@@ -100,9 +100,8 @@ def _write(model: Model, folder: Path, shard_bytes: int) -> None:
             index = MetadataIndex(part.key, [part.expert or 0] + [0] * (len(shape) - 1))
             tensors[index] = shard[part] if part.expert is None else shard[part][None]
             chunk = dcp.ChunkStorageMetadata(torch.Size(index.offset or ()), tensors[index].shape)
-            entries.setdefault(part.key, dcp.TensorStorageMetadata(properties, shape, [])).chunks.append(
-                chunk
-            )
+            entry = entries.setdefault(part.key, dcp.TensorStorageMetadata(properties, shape, []))
+            entry.chunks.append(chunk)
             data = TensorWriteData(chunk, properties, shape)
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         plan = writer.prepare_global_plan([dcp.SavePlan([])] * number + [dcp.SavePlan(items)])[number]

@@ -63,6 +63,8 @@ _RENAMED = {
 }
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\..*|.*(_extra_state\d*|\.inv_freq|tokens_per_expert)")
 _RANK_FILE = "model_optim_rng.pt"
+_RankWeights = tuple[int, int, dict[str, Stored]]
+"""A tensor-parallel rank, an expert-parallel rank, and what that rank holds of one virtual stage."""
 
 
 def find(root: Path, iteration: int | None) -> Path | None:
@@ -132,9 +134,7 @@ def _settings(saved: dict[str, Any], folder: Path) -> Namespace:
         if field.name in MODEL_FLAGS and (names := [n for n in (*spellings, field.name) if n in saved]):
             flags[field.name] = saved[names[0]]
     try:
-        if refused := [
-            f"{k} = {saved[k]!r}" for k, only in _ONLY.items() if k in saved and _differs(saved[k], only)
-        ]:
+        if refused := list(_unsupported(saved)):
             raise UserError(f"these are not supported: {', '.join(refused)}.")
         if isinstance(flags.get("moe_layer_freq"), str):
             flags["moe_layer_freq"] = parse_layer_freq(flags["moe_layer_freq"])
@@ -143,8 +143,10 @@ def _settings(saved: dict[str, Any], folder: Path) -> Namespace:
         raise UserError(f"Cannot convert {folder} because of its settings: {error}") from None
 
 
-def _differs(value: Any, only: Any) -> bool:
-    return bool(value) if only is None else value != only
+def _unsupported(saved: dict[str, Any]) -> Iterator[str]:
+    for name, only in _ONLY.items():
+        if (saved.get(name, only) or None) != only:
+            yield f"{name} = {saved[name]!r}"
 
 
 def _tokenizer(saved: dict[str, Any]) -> tokenizer.Tokenizer:
@@ -186,18 +188,9 @@ def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part,
     """Each file numbers its layers and experts from 0, and has its tensor-parallel slice of each."""
     tp, pp, ep = (saved.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert"))
     etp, experts = saved.get("expert_tensor_parallel_size", tp), (model.args.num_moe_experts or 0) // ep
-    stages: dict[tuple[int, int], list[tuple[int, int, dict[str, Stored]]]] = defaultdict(list)
-    for path in sorted(folder.glob("mp_rank_*")):
-        if not (match := re.fullmatch(r"mp_rank_(\d+)" + r"_(\d+)" * ((pp > 1) + (ep > 1)), path.name)):
-            raise UserError(f"{path} does not belong to a run with {pp} pipeline and {ep} expert ranks.")
-        tp_rank, *others = map(int, match.groups())
-        pp_rank, ep_rank = others[0] if pp > 1 else 0, others[-1] if ep > 1 else 0
-        for key, weights in torch_files.load(path / _RANK_FILE).items():
-            if chunk := re.fullmatch(r"model(\d*)", str(key)):
-                stages[int(chunk[1] or 0), pp_rank].append((tp_rank, ep_rank, dict(_flattened(weights))))
     slices: dict[Part, dict[int, Stored]] = defaultdict(dict)
     first_layer = 0
-    for _, ranks in sorted(stages.items()):
+    for ranks in _stages(folder, pp, ep):
         layers = 0
         for tp_rank, ep_rank, weights in ranks:
             for name, stored in weights.items():
@@ -215,6 +208,20 @@ def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part,
     return {
         part: _joined(part, [by_rank[r] for r in sorted(by_rank)], model) for part, by_rank in slices.items()
     }
+
+
+def _stages(folder: Path, pp: int, ep: int) -> list[list[_RankWeights]]:
+    """The virtual stages, in the order of their layers."""
+    stages: dict[tuple[int, int], list[_RankWeights]] = defaultdict(list)
+    for path in sorted(folder.glob("mp_rank_*")):
+        if not (match := re.fullmatch(r"mp_rank_(\d+)" + r"_(\d+)" * ((pp > 1) + (ep > 1)), path.name)):
+            raise UserError(f"{path} does not belong to a run with {pp} pipeline and {ep} expert ranks.")
+        tp_rank, *others = map(int, match.groups())
+        pp_rank, ep_rank = others[0] if pp > 1 else 0, others[-1] if ep > 1 else 0
+        for key, weights in torch_files.load(path / _RANK_FILE).items():
+            if chunk := re.fullmatch(r"model(\d*)", str(key)):
+                stages[int(chunk[1] or 0), pp_rank].append((tp_rank, ep_rank, dict(_flattened(weights))))
+    return [stages[place] for place in sorted(stages)]
 
 
 def _flattened(node: Any, name: str = "") -> Iterator[tuple[str, Stored]]:

@@ -11,6 +11,8 @@ from megatron.core._errors import UserError
 from megatron.training._checkpoint_store import _sync
 
 _DRAFT = ".partial"
+_LAST = ("config.json", "latest_checkpointed_iteration.txt")
+"""The files that make a folder a model."""
 
 
 def require_free(target: Path) -> None:
@@ -50,9 +52,7 @@ def _publish(draft: Path, target: Path, is_new: bool) -> None:
     require_free(target)
     if is_new:
         draft.rename(target)
-    else:  # The file that makes it a model goes last.
-        for path in sorted(
-            draft.iterdir(), key=lambda path: path.name == "config.json" or "latest" in path.name
-        ):
+    else:
+        for path in sorted(draft.iterdir(), key=lambda path: path.name in _LAST):
             path.rename(target / path.name)
     _sync(target.parent if is_new else target)

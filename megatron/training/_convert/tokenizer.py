@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core._errors import UserError
+from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.tokenizers import _libraries
 from megatron.training.tokenizer import build_tokenizer
 
@@ -32,11 +33,6 @@ class Tokenizer:
     size: int | None = None
     """Its number of tokens, where that is known."""
 
-    @property
-    def saved_paths(self) -> dict[str, str]:
-        """The path flags that rebuild what `save` wrote, relative to its folder."""
-        return _saved_paths(self.kind)
-
     def save(self, folder: Path) -> None:
         _copy(self.files, folder / "tokenizer" if self.kind == _HF else folder)
 
@@ -59,7 +55,7 @@ def in_folder(folder: Path, size: int | None = None) -> Tokenizer | None:
     files = {name: folder / name for name in FILES if (folder / name).is_file()}
     if not files.keys() & VOCABULARIES:
         return None
-    if "tokenizer_config.json" not in files or "tokenizer_class" not in _json(files["tokenizer_config.json"]):
+    if "tokenizer_class" not in _json(folder / "tokenizer_config.json"):
         # The model's type then chooses the class.
         files |= {path.name: path for path in folder.glob("config.json")}
     return Tokenizer(_HF, files, size)
@@ -68,7 +64,7 @@ def in_folder(folder: Path, size: int | None = None) -> Tokenizer | None:
 def from_paths(kind: str, paths: Mapping[str, Any], size: int | None) -> Tokenizer:
     """`paths` has the values of the path flags that `kind` reads."""
     if kind != _HF:
-        return Tokenizer(kind, {name: Path(paths[flag]) for flag, name in _saved_paths(kind).items()}, size)
+        return Tokenizer(kind, {name: Path(paths[flag]) for flag, name in saved_paths(kind).items()}, size)
     if found := in_folder(Path(paths["tokenizer_model"]), size):
         return found
     raise UserError(
@@ -81,7 +77,8 @@ def checked(kind: str, paths: Mapping[str, Any]) -> Tokenizer:
     return from_paths(kind, paths, build_tokenizer(Namespace(tokenizer_type=kind, **paths)).vocab_size)
 
 
-def _saved_paths(kind: str) -> dict[str, str]:
+def saved_paths(kind: str) -> dict[str, str]:
+    """The path flags that rebuild what `Tokenizer.save` wrote, relative to its folder."""
     return getattr(_libraries, kind, _libraries.SentencePieceTokenizer).saved_paths
 
 
@@ -91,11 +88,8 @@ def _copy(files: Mapping[str, Path], folder: Path) -> None:
         shutil.copyfile(path, folder / name)
 
 
-def _json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is unreadable ({error}).") from None
+def _json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def _special_ids(folder: Path) -> dict[str, Any]:

@@ -121,19 +121,16 @@ def main(argv: Sequence[str]) -> None:
         result, written = _save(model, draft, flags)
         if flags.verify:
             tokens = verify.sample(model)
-            before = (
-                verify.of_hugging_face(folder, tokens, dtype)
-                if is_hugging_face
-                else verify.of_model(model, tokens)
-            )
+            if is_hugging_face:
+                before = verify.of_hugging_face(folder, tokens, dtype)
+            else:
+                before = verify.of_model(model, tokens)
             logits_of = verify.of_hugging_face if flags.saver in _HF else verify.of_checkpoint
             print(verify.compare(before, logits_of(written, tokens)))
     if not model.tokenizer.files:
         note("The result has no tokenizer files: its text is token ids. --tokenizer-model adds a tokenizer.")
-    parameters = sum(map(math.prod, model.shapes.values()))
-    print(
-        f"Converted {parameters:,} parameters from {folder} in {time.perf_counter() - start:.1f} s.\n{result}"
-    )
+    print(f"Converted {model.parameters:,} parameters from {folder} in {time.perf_counter() - start:.1f} s.")
+    print(result)
 
 
 def _load(flags: Namespace) -> tuple[Path, bool, Model]:
@@ -141,7 +138,9 @@ def _load(flags: Namespace) -> tuple[Path, bool, Model]:
     root, given = Path(flags.load_dir), _tokenizer(flags)
     has_config = (root / hugging_face.CONFIG).is_file()
     is_hugging_face = flags.loader not in _CORE if flags.loader else has_config or not root.exists()
-    size = flags.true_vocab_size or (None if given or not flags.vocab_file else _size_of(flags.vocab_file))
+    size = flags.true_vocab_size
+    if flags.vocab_file and not (size or given):
+        size = len(read_json(Path(flags.vocab_file)))
     if is_hugging_face:
         if flags.ckpt_step is not None:
             raise UserError(f"--ckpt-step {flags.ckpt_step} is for --loader core; drop it.")
@@ -164,15 +163,10 @@ def _load(flags: Namespace) -> tuple[Path, bool, Model]:
     return folder, is_hugging_face, _with_rows(model, size or model.vocab_size)
 
 
-def _size_of(vocab_file: str) -> int:
-    return len(read_json(Path(vocab_file)))
-
-
 def _tokenizer(flags: Namespace) -> tokenizer.Tokenizer | None:
     if flags.merge_file:
-        return tokenizer.checked(
-            "GPT2BPETokenizer", {k: vars(flags)[k] for k in ("vocab_file", "merge_file")}
-        )
+        paths = {"vocab_file": flags.vocab_file, "merge_file": flags.merge_file}
+        return tokenizer.checked("GPT2BPETokenizer", paths)
     if (name := flags.tokenizer_model) is None:
         return None
     if name.endswith(".model") or (Path(name).is_file() and not name.endswith(".json")):
@@ -213,8 +207,10 @@ def _rounded(model: Model, dtype: torch.dtype) -> Model:
 
 def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
     """What to tell the user, and the folder that was written."""
-    shard_bytes, total = int(flags.max_shard_size * 1e6), sum(map(math.prod, model.shapes.values()))
-    with tqdm(total=total, unit=" parameters", unit_scale=True, leave=False, disable=None) as progress:
+    shard_bytes = int(flags.max_shard_size * 1e6)
+    with tqdm(
+        total=model.parameters, unit=" parameters", unit_scale=True, leave=False, disable=None
+    ) as progress:
 
         def read(part: Part) -> Tensor:
             progress.update(math.prod(model.shapes[part]))
@@ -222,11 +218,8 @@ def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
 
         try:
             if flags.saver in _HF:
-                architecture = hugging_face.save(replace(model, read=read), draft, shard_bytes)
-                return (
-                    f'It is a {architecture}: AutoModelForCausalLM.from_pretrained("{flags.save_dir}")',
-                    draft,
-                )
+                name = hugging_face.save(replace(model, read=read), draft, shard_bytes)
+                return f'It is a {name}: AutoModelForCausalLM.from_pretrained("{flags.save_dir}")', draft
             folder = native.save(replace(model, read=read), draft, shard_bytes)
             return f"Train it with --pretrained-checkpoint {flags.save_dir} --use-checkpoint-args", folder
         except OSError as error:
