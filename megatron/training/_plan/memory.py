@@ -26,8 +26,8 @@ def state(run: Run, chunks: tuple[Chunk, ...]) -> State:
     held = padded = sum(bucket.size for bucket in buckets)
     if not run.args.use_distributed_optimizer:  # Then only the gradients live in the buckets.
         held = sum(weight.size for chunk in chunks for weight in run.weights(chunk))
-    each = sum(run.moment_widths) + 4 * (run.width < 4)
-    return State(held * run.width, padded * run.grad_width, each * sum(bucket.owned for bucket in buckets))
+    owned = sum(bucket.owned for bucket in buckets)
+    return State(held * run.width, padded * run.grad_width, owned * run.optimizer_width)
 
 
 def activations(model: Model, rank: int, lasting: State) -> int:
@@ -63,6 +63,6 @@ def fullest_moments(
 def _update(run: Run, lasting: State) -> int:
     """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
     gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in run.moment_widths)
-    owned = lasting.optimizer // max(sum(run.moment_widths) + 4 * (run.width < 4), 1)
+    owned = lasting.optimizer // max(run.optimizer_width, 1)
     batch = min(owned, _CPU_RUN if run.device.is_cpu else _GPU_RUN)
     return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

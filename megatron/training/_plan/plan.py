@@ -103,6 +103,5 @@ class Plan:
         if stride * groups[axis] <= device.node_size:
             return device.node_rate
         is_ring = axis != "pp" and (axis != "tp_ep" or run.args.moe_token_dispatcher_type == "allgather")
-        return min(
-            device.network_rate * (max(device.node_size // stride, 1) if is_ring else 1), device.node_rate
-        )
+        adapters = max(device.node_size // stride, 1) if is_ring else 1
+        return min(adapters * device.network_rate, device.node_rate)

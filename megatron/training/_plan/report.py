@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
 from megatron.training._reporting.summary import _batch, _layout, _model, _row
 
-LAYOUT_FIELDS = (
+_LAYOUT_FIELDS = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
     "context_parallel_size",
@@ -35,6 +36,12 @@ _MEMORY_HINTS = (
     "--distribute-saved-activations",
     "--fp8-param-gather",
 )
+_SHARES = {
+    "weights": "weight_bytes",
+    "gradients": "gradient_bytes",
+    "optimizer state": "optimizer_bytes",
+    "activations": "activation_bytes",
+}
 
 
 def facts(plan: Plan) -> dict[str, Any]:
@@ -110,7 +117,7 @@ def _notes(run: Run) -> Iterator[str]:
 
 
 def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:
-    always = (*LAYOUT_FIELDS, *_EXPERT_FIELDS * bool(given.args.num_moe_experts)) if whole_layout else ()
+    always = (*_LAYOUT_FIELDS, *_EXPERT_FIELDS * bool(given.args.num_moe_experts)) if whole_layout else ()
     add, drop = search.flags(given, plan.run, always)
     return {
         "world_size": plan.run.args.world_size,
@@ -127,9 +134,8 @@ def changes_that_fit(plan: Plan, budget: float) -> list[dict[str, Any]]:
 
 
 def size(count: float) -> str:
-    unit, name = next(
-        (u for u in ((2**40, "TiB"), (GIB, "GiB"), (2**20, "MiB")) if count >= u[0]), (2**10, "KiB")
-    )
+    units = (2**40, "TiB"), (GIB, "GiB"), (2**20, "MiB")
+    unit, name = next((pair for pair in units if count >= pair[0]), (2**10, "KiB"))
     return f"{count / unit:,.1f} {name}"
 
 
@@ -150,23 +156,12 @@ def describe(plan: Plan, found: dict[str, Any]) -> str:
         *(("note", note) for note in found["notes"]),
         ("verdict", _verdict(plan, found)),
     ]
-    return "\n".join(
-        [
-            *(_row(*row) for row in head),
-            *_table(found["stages"], "moe" in run.layers),
-            *(_row(*row) for row in tail),
-        ]
-    )
+    table = _table(found["stages"], "moe" in run.layers)
+    return "\n".join([*starmap(_row, head), *table, *starmap(_row, tail)])
 
 
 def _table(stages: Sequence[dict[str, Any]], follows_routing: bool) -> Iterator[str]:
-    columns = {
-        "weights": "weight_bytes",
-        "gradients": "gradient_bytes",
-        "optimizer": "optimizer_bytes",
-        "activations": "activation_bytes",
-        "peak": "peak_memory_bytes",
-    }
+    columns = {name.split()[0]: key for name, key in _SHARES.items()} | {"peak": "peak_memory_bytes"}
     if follows_routing:
         columns["worst-case routing"] = "worst_case_peak_memory_bytes"
     rows = [["stage", "layers", *columns]]
@@ -185,14 +180,8 @@ def _verdict(plan: Plan, found: dict[str, Any]) -> str:
     text += f" on stage {rank}" * (plan.run.pp > 1)
     text += f", of {size(device.usable_memory)} usable ({USABLE:.0%} of {size(device.memory)})."
     if not plan.fits:
-        shares = {
-            "weights": "weight",
-            "gradients": "gradient",
-            "optimizer state": "optimizer",
-            "activations": "activation",
-        }
-        largest = max(shares, key=lambda name: stage[f"{shares[name]}_bytes"])
-        text += f" The largest share is {largest}, {size(stage[f'{shares[largest]}_bytes'])}."
+        largest = max(_SHARES, key=lambda name: stage[_SHARES[name]])
+        text += f" The largest share is {largest}, {size(stage[_SHARES[largest]])}."
     elif not found["fits_worst_case"]:
         text += " It can run out if the routers favour one rank; --moe-expert-capacity-factor bounds that."
     if best is None:
@@ -213,6 +202,5 @@ def describe_alternatives(title: str, given: Run, found: Sequence[dict[str, Any]
 def describe_changes(given: Run, found: Sequence[dict[str, Any]]) -> str:
     if not found:
         return "No other layout, recomputation or micro-batch size fits: use a smaller model, or more memory."
-    return describe_alternatives(
-        "Changes that would fit, each with its peak and estimated step:", given, found
-    )
+    title = "Changes that would fit, each with its peak and estimated step:"
+    return describe_alternatives(title, given, found)

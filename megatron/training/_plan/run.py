@@ -38,12 +38,12 @@ class Run:
         self.tp, self.cp = tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
         self.pp, self.ep = pp, ep = args.pipeline_model_parallel_size, args.expert_model_parallel_size
         self.etp = etp = args.expert_tensor_parallel_size
-        self.layout = Layout(args.world_size, tp, cp, pp, ep, etp, rank_order(args))
-        self.dp = dp = self.layout.dp
+        layout = Layout(args.world_size, tp, cp, pp, ep, etp, rank_order(args))
+        self.dp = dp = layout.dp
         self.virtual = args.virtual_pipeline_model_parallel_size or 1
         self.groups = {"tp": tp, "cp": cp, "tp_cp": tp * cp, "pp": pp, "embd": min(pp, 2), "dp": dp}
         self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
-        self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": self.layout.edp}
+        self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": layout.edp}
         self.microbatches = args.global_batch_size // (args.micro_batch_size * dp)
         self.tokens = args.seq_length * args.micro_batch_size // cp
         self.own_tokens = self.tokens // tp if args.sequence_parallel else self.tokens
@@ -54,6 +54,7 @@ class Run:
         self.stream = self.own_tokens * args.hidden_size * self.stream_width
         """The bytes of the residual stream."""
         self.vocab_rows = _padded_vocab_size(args, vocab_size) // tp
+        self.real_vocab_rows = min(self.vocab_rows, vocab_size)
         self.local = cache(self._local)
 
     def changed(self, **flags: Any) -> "Run":
@@ -79,6 +80,11 @@ class Run:
             return [_MOMENT_BYTES[self.args.exp_avg_dtype], _MOMENT_BYTES[self.args.exp_avg_sq_dtype]]
         return [4] * bool(self.args.sgd_momentum)
 
+    @property
+    def optimizer_width(self) -> int:
+        """Of the moments and, for a 16-bit weight, its fp32 copy."""
+        return sum(self.moment_widths) + 4 * (self.width < 4)
+
     def parts(self, chunk: Chunk) -> list[str]:
         """Names in the inventory, in the model's order."""
         depths = (self.args.mtp_num_layers or 0) * chunk.is_last
@@ -101,13 +107,11 @@ class Run:
 
     def _local(self, part: str, is_tied: bool = False) -> list[Weight]:
         if part in ("words", "output"):
-            sizes = (rows * self.args.hidden_size for rows in (self.vocab_rows, self.real_vocab_rows))
-            return [Weight(next(sizes), next(sizes), False, frozenset(["embd"] * is_tied))]
+            size, unpadded = (
+                rows * self.args.hidden_size for rows in (self.vocab_rows, self.real_vocab_rows)
+            )
+            return [Weight(size, unpadded, False, frozenset(["embd"] * is_tied))]
         return [self._share(whole, is_tied) for whole in self.inventory[part]]
-
-    @property
-    def real_vocab_rows(self) -> int:
-        return min(self.vocab_rows, self.vocab_size)
 
     def _share(self, whole: Sharding, is_tied: bool) -> Weight:
         size = prod(whole.shape) // prod(self.groups[split.axis] for split in whole.splits)

@@ -1,8 +1,9 @@
 """Other settings for the same model and global batch: those that fit, fastest first."""
 
 import itertools
+import operator
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import isqrt
 from typing import Any
 
@@ -51,9 +52,9 @@ def attempt(run: Run, change: Change) -> Run | None:
     if any(_misfits(c.world_size, sizes, validation.rank_order(c))):
         return None
     dp = c.world_size // (sizes["tp"] * sizes["cp"] * sizes["pp"])
-    if c.global_batch_size % (dp * c.micro_batch_size) or any(
-        any(r(c)) for r in (*RULES, *ModelFlags._rules)
-    ):
+    if c.global_batch_size % (dp * c.micro_batch_size):
+        return None
+    if any(any(rule(c)) for rule in (*RULES, *ModelFlags._rules)):
         return None
     try:
         BatchSchedule(**_schedules.batch_settings(c, dp))
@@ -86,16 +87,14 @@ def _candidates(run: Run, splits_context: bool) -> Iterator[Change]:
     c, world = run.args, run.args.world_size
     sizes, experts = divisors(world), c.num_moe_experts or 1
     tps = [tp for tp in sizes if tp <= min(run.device.node_size, 8)]
-    cps = [
-        cp for cp in sizes if cp == 1 or (splits_context and c.seq_length // cp >= _SHORTEST_CONTEXT_SHARE)
-    ]
-    for tp, cp, pp in itertools.product(
-        tps, cps, [pp for pp in sizes if pp <= min(c.num_layers, _MOST_STAGES)]
-    ):
+    longest_cp = max(c.seq_length // _SHORTEST_CONTEXT_SHARE, 1) if splits_context else 1
+    cps = [cp for cp in sizes if cp <= longest_cp]
+    pps = [pp for pp in sizes if pp <= min(c.num_layers, _MOST_STAGES)]
+    splits = [(ep, 1) for ep in divisors(experts)] + [(experts, etp) for etp in tps[1:] if experts > 1]
+    for tp, cp, pp in itertools.product(tps, cps, pps):
         dp, spare = divmod(world, tp * cp * pp)
         if spare or c.global_batch_size % dp or (cp > 8 and c.seq_length // cp < _SHORTEST_WORTH_SPLITTING):
             continue
-        splits = [(ep, 1) for ep in divisors(experts)] + [(experts, etp) for etp in tps[1:] if experts > 1]
         for (ep, etp), placement in itertools.product(splits, _placements(run, pp)):
             if world % (ep * etp * pp) == 0:
                 yield placement | {
@@ -116,13 +115,9 @@ def _dispatcher(run: Run) -> str:
 
 def _placements(run: Run, pp: int) -> Iterator[Change]:
     """Without virtual stages, and with 2 or 4."""
-    layers = run.args.num_layers
+    layers, depths = run.args.num_layers, run.args.mtp_num_layers or 0
     for chunks in (1, 4 if layers >= 4 * pp else 2) if 1 < pp <= layers // 2 else (1,):
-        layout = (
-            _uneven_layout(layers, run.args.mtp_num_layers or 0, pp * chunks)
-            if layers % (pp * chunks)
-            else None
-        )
+        layout = _uneven_layout(layers, depths, pp * chunks) if layers % (pp * chunks) else None
         yield {
             "virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None,
             "pipeline_model_parallel_layout": layout,
@@ -178,23 +173,26 @@ def _surely_too_large(run: Run) -> bool:
 def remedies(plan: Plan, budget: float) -> list[Plan]:
     """Runs that need at most `budget` bytes: by one small change, by several, or by another layout."""
     run, c = plan.run, plan.run.args
-    singles = [{"micro_batch_size": size} for size in reversed(divisors(c.global_batch_size // run.dp))]
-    ways: list[list[Change]] = [
-        [change for change in singles if change["micro_batch_size"] < c.micro_batch_size]
+    smaller = [size for size in divisors(c.global_batch_size // run.dp) if size < c.micro_batch_size]
+    # Each way lists its changes from the mildest to the strongest.
+    costly: list[list[Change]] = [
+        [{"micro_batch_size": size} for size in reversed(smaller)],
+        [_NO_RECOMPUTATION | change for change in _recomputations(run)],
     ]
-    ways.append([_NO_RECOMPUTATION | change for change in _recomputations(run)])
-    ways.append([{"use_distributed_optimizer": True}])
-    ways.append([{"sequence_parallel": True}] * (run.tp > 1))
-    ways.append([{"moe_token_dispatcher_type": _dispatcher(run)}])
-    found = [trial for way in ways if (trial := _first_within(run, way, budget))]
-    if not found:
-        strongest = (way[-1] for way in (*ways[2:], *ways[:2]) if way)
-        together = itertools.accumulate(strongest, lambda earlier, change: earlier | change)
-        found = [trial for trial in [_first_within(run, list(together), budget)] if trial]
-    return found or [other for other in layouts(run) if other.peak <= budget][:3]
+    free: list[list[Change]] = [
+        [{"use_distributed_optimizer": True}],
+        [{"sequence_parallel": True}] * (run.tp > 1),
+        [{"moe_token_dispatcher_type": _dispatcher(run)}],
+    ]
+    if singles := [trial for way in costly + free if (trial := _first_within(run, way, budget))]:
+        return singles
+    together = itertools.accumulate((way[-1] for way in free + costly if way), operator.or_)
+    if trial := _first_within(run, together, budget):
+        return [trial]
+    return [other for other in layouts(run) if other.peak <= budget][:3]
 
 
-def _first_within(run: Run, changes: list[Change], budget: float) -> Plan | None:
+def _first_within(run: Run, changes: Iterable[Change], budget: float) -> Plan | None:
     trials = (Plan(changed) for change in changes if (changed := attempt(run, change)))
     return next((trial for trial in trials if trial.peak <= budget), None)
 
@@ -212,12 +210,8 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
     """The words to append to the command line of `given`, and the flags to remove, to get `wanted`."""
     old, new, named = vars(given.args), vars(wanted.args), given.args._line.given
     # Defaults that follow other flags have to be stated once those change.
-    replicas_batch = [run.dp * run.args.micro_batch_size for run in (given, wanted)]
-    if (
-        len(set(replicas_batch)) > 1
-        and "global_batch_size" not in named
-        and not new["step_batch_size_schedule"]
-    ):
+    is_batch_stated = "global_batch_size" in named or new["step_batch_size_schedule"]
+    if not is_batch_stated and given.dp * old["micro_batch_size"] != wanted.dp * new["micro_batch_size"]:
         always += ("global_batch_size",)
     if wanted.tp != given.tp and new["num_moe_experts"]:
         always += ("expert_tensor_parallel_size",)

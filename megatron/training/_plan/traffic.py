@@ -30,9 +30,8 @@ def per_step(args: Namespace) -> dict[str, Traffic]:
 
 
 def of_stage(model: Model, chunks: tuple[Chunk, ...]) -> Work:
-    return total(
-        scaled(per_microbatch(model, chunks), model.run.microbatches), after_backward(model.run, chunks)
-    )
+    passes = scaled(per_microbatch(model, chunks), model.run.microbatches)
+    return total(passes, after_backward(model.run, chunks))
 
 
 def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
@@ -50,11 +49,10 @@ def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     for bucket in (bucket for chunk in chunks for bucket in run.buckets(chunk)):
         each = reductions * run.grad_width + c.use_distributed_optimizer * run.width
         works.append(exchanged(run, "expt_dp" if bucket.is_expert else "dp_cp", bucket.size * each))
-    partial = [weight for chunk in chunks for weight in run.weights(chunk) if weight.partial_over]
+    weights = [weight for chunk in chunks for weight in run.weights(chunk)]
     for group in ("tp", "expt_tp", "embd"):
-        works.append(
-            summed(run, group, run.grad_width * sum(w.size for w in partial if group in w.partial_over))
-        )
+        size = sum(weight.size for weight in weights if group in weight.partial_over)
+        works.append(summed(run, group, size * run.grad_width))
     if c.moe_router_enable_expert_bias and c.num_moe_experts:
         routers = sum(run.parts(chunk).count("moe") for chunk in chunks)
         works.append(scaled(summed(run, "tp_dp_cp", 8 * c.num_moe_experts), routers))
