@@ -73,9 +73,8 @@ class Corpus:
                 with open(path, "rb") as raw:
                     before = bar.n
                     for batch in _read(path, raw):
-                        bar.update(
-                            before + raw.tell() - bar.n if raw.seekable() else sum(map(len, batch.lines))
-                        )
+                        read = before + raw.tell() - bar.n if raw.seekable() else sum(map(len, batch.lines))
+                        bar.update(read)
                         yield batch
 
     def documents(self, converted: Iterable[list[Any]]) -> Iterator[Any]:
@@ -95,6 +94,11 @@ class Corpus:
             raise UserError(
                 f'No document in {", ".join(self.paths)}; a line should be like {{"text": "Hi."}}.'
             )
+
+    def all_empty(self) -> UserError:
+        return UserError(
+            f"Every text under --json-keys {' '.join(self.keys)} is empty; choose another field."
+        )
 
 
 def prepare_output(prefix: str) -> None:

@@ -10,7 +10,7 @@ from megatron.training._flags import validation
 COMFORTABLE_RANKS, MOST_RANKS = 16, 128
 VOCABULARY = 67
 """A prime, so that every layout pads it."""
-_SHRINKABLE = ("expert_model", "context", "tensor_model", "expert_tensor")
+_SHRINKABLE = [f"{a}_parallel_size" for a in ("expert_model", "context", "tensor_model", "expert_tensor")]
 _LONGEST_PRIME_CHAIN = 64
 
 
@@ -37,33 +37,31 @@ def _at_least(least: int, multiple: int) -> int:
 
 def _shrink_layout(c: Namespace, ranks: int) -> int:
     """Divide replicas, then the longest axis, by a prime, and never down to 1. The pipeline stays whole."""
-    sizes = {name: getattr(c, f"{name}_parallel_size") for name in _SHRINKABLE}
-    pp = c.pipeline_model_parallel_size
-
-    def grids() -> tuple[int, int]:
-        return sizes["tensor_model"] * sizes["context"] * pp, sizes["expert_tensor"] * sizes[
-            "expert_model"
-        ] * pp
-
-    attention_ranks, expert_ranks = grids()
-    dp, expert_dp = min(ranks // attention_ranks, 2), min(ranks // expert_ranks, 2)
+    if ranks <= COMFORTABLE_RANKS:
+        return ranks
+    dp, expert_dp = (min(ranks // grid, 2) for grid in _grids(c))
     for _ in range(_LONGEST_PRIME_CHAIN):
-        if ranks <= COMFORTABLE_RANKS:
-            break
-        attention_ranks, expert_ranks = grids()
-        ranks = _at_least(max(attention_ranks * dp, expert_ranks * expert_dp), lcm(*grids()))
+        attention, experts = _grids(c)
+        ranks = _at_least(max(attention * dp, experts * expert_dp), lcm(attention, experts))
+        sizes = {name: getattr(c, name) for name in _SHRINKABLE}
         factors = {name: next((p for p in range(2, n) if n % p == 0), 0) for name, n in sizes.items()}
         if ranks <= COMFORTABLE_RANKS or not any(factors.values()):
             break
         longest = max((name for name in sizes if factors[name]), key=sizes.__getitem__)
-        sizes[longest] //= factors[longest]
+        setattr(c, longest, sizes[longest] // factors[longest])
     if ranks > MOST_RANKS:
         raise UserError(
             f"The layout needs {ranks} processes even when shrunk, and the limit is {MOST_RANKS}; "
             "verify it with a smaller --pipeline-model-parallel-size."
         )
-    vars(c).update({f"{name}_parallel_size": size for name, size in sizes.items()})
     return ranks
+
+
+def _grids(c: Namespace) -> tuple[int, int]:
+    """The ranks of one replica of attention, and of one of the experts."""
+    attention = c.tensor_model_parallel_size * c.context_parallel_size
+    experts = c.expert_tensor_parallel_size * c.expert_model_parallel_size
+    return attention * c.pipeline_model_parallel_size, experts * c.pipeline_model_parallel_size
 
 
 def _shrink_depth(c: Namespace) -> None:

@@ -135,9 +135,8 @@ def _observe(flags: Flags, trial: Trial) -> Iterator[_Seen]:
         step = trainer.train_step(data)
         for (name, layer), value in totals.averages([step.totals])[0].items():
             if "loss" in name:
-                yield _seen(
-                    f"step {number}: {name}" + f" of layer {layer}" * bool(layer), torch.tensor(value)
-                )
+                where = f" of layer {layer}" if layer else ""
+                yield _seen(f"step {number}: {name}{where}", torch.tensor(value))
         yield from gradients
         yield _seen(f"step {number}: gradient norm", torch.tensor(step.grad_norm, dtype=torch.float64))
         if trial.compares_weights:
@@ -156,20 +155,15 @@ def _defaults(*groups: type) -> Flags:
 def _start(flags: Flags, trial: Trial) -> tuple[Any, _splits.Split]:
     """The real trainer, on random documents, at a learning rate that moves every weight visibly."""
     args = validation.read([])
-    vars(args).update(flags, **_defaults(ScheduleFlags, CheckpointFlags, LoggingConfig, TokenizerConfig))
-    vars(args).update({name: None for name in flags if name.endswith("_path")})
-    vars(args).update(
-        {name: "fp32" for name in flags if name.endswith(("avg_dtype", "sq_dtype", "grads_dtype"))}
-    )
-    vars(args).update(fp16=False, bf16=False, fp8=None, loss_scale=None, grad_reduce_in_bf16=False)
-    vars(args).update(
-        rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False
-    )
-    vars(args).update(train_iters=trial.steps, lr=_LEARNING_RATE, lr_decay_style="constant", eval_iters=0)
-    vars(args).update(
-        tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single"
-    )
-    args.moe_kernel, args.world_size = "auto", _comm.size(_comm.world())
+    update = vars(args).update
+    update(flags, **_defaults(ScheduleFlags, CheckpointFlags, LoggingConfig, TokenizerConfig))
+    update({name: None for name in flags if name.endswith("_path")})
+    update({name: "fp32" for name in flags if name.endswith(("avg_dtype", "sq_dtype", "grads_dtype"))})
+    update(fp16=False, bf16=False, fp8=None, loss_scale=None, grad_reduce_in_bf16=False)
+    update(rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False)
+    update(train_iters=trial.steps, lr=_LEARNING_RATE, lr_decay_style="constant", eval_iters=0)
+    update(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single")
+    update(moe_kernel="auto", world_size=_comm.size(_comm.world()))
     validation.validate(args).params_dtype = trial.dtype
     with contextlib.redirect_stdout(io.StringIO()):
         initialize._start(args)

@@ -63,11 +63,8 @@ def _contents(folder: Path, list_tensors: bool) -> Iterator[tuple[str, str]]:
     flags, marker = _saved_flags.of(state, folder), read_json(folder / MARKER_FILE)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     yield "format", f"{marker['format']} version {marker['format_version']}, {size / 1e6:,.1f} MB"
-    samples = state["consumed_train_samples"]
-    yield (
-        "position",
-        f"iteration {state['iteration']}, after {samples:,} samples of {flags['seq_length']} tokens",
-    )
+    samples = f"{state['consumed_train_samples']:,} samples of {flags['seq_length']} tokens"
+    yield "position", f"iteration {state['iteration']}, after {samples}"
     yield "model", " ".join(_saved_flags.model_words(flags))
     files = "".join(f", {path}" for path in state["tokenizer"].values())
     yield "tokenizer", f"{flags['tokenizer_type']}, {state['vocab_size']} tokens{files}"
@@ -83,11 +80,8 @@ def _totals(tensors: Mapping[str, Any]) -> str:
     counts = Counter[str]()
     for tensor in tensors.values():
         counts[_name(tensor.dtype)] += math.prod(tensor.shape)
-    return (
-        f"{len(tensors)} tensors of "
-        + " and ".join(f"{n:,} {dtype}" for dtype, n in counts.most_common())
-        + " values"
-    )
+    values = " and ".join(f"{count:,} {dtype}" for dtype, count in counts.most_common())
+    return f"{len(tensors)} tensors of {values} values"
 
 
 def _name(dtype: Any) -> str:

@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,12 +73,11 @@ def _sample(model: GPTModel, prompt: list[int], context: int, flags: Namespace) 
         yield tokens[-1]
 
 
-def _draw(logits: Tensor, key: int, flags: Any) -> int:
+def _draw(logits: Tensor, key: int, flags: Namespace) -> int:
     if flags.temperature == 0:
         return int(logits.argmax())
-    logits, ids = ((logits - logits.max()) / flags.temperature).topk(
-        min(flags.top_k or len(logits), len(logits))
-    )
+    kept = min(flags.top_k or len(logits), len(logits))
+    logits, ids = ((logits - logits.max()) / flags.temperature).topk(kept)
     probs = logits.softmax(0)
     logits[probs.cumsum(0) - probs >= flags.top_p] = -math.inf
     gumbel = -(-((_rng.symmetric(key, ids) + 1) / 2).log()).log()

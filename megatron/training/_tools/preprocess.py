@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from megatron.core._errors import UserError
 from megatron.core._options import Config, option
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from megatron.core.tokenizers import MegatronTokenizer
@@ -71,9 +70,7 @@ def main(argv: Sequence[str]) -> None:
                 builders[field].add_document(np.frombuffer(ids, dtype), lengths)
                 tokens[field] += sum(lengths)
         if not any(tokens):
-            raise UserError(
-                f"Every text under --json-keys {' '.join(corpus.keys)} is empty; choose another field."
-            )
+            raise corpus.all_empty()
         for prefix, builder, count in zip(prefixes, builders, tokens, strict=True):
             builder.finalize(f"{prefix}.idx")
             print(f"Wrote {documents:,} documents, {count:,} tokens. Train with --data-path {prefix}")

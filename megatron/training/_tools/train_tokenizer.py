@@ -10,7 +10,6 @@ from pathlib import Path
 
 import sentencepiece
 
-from megatron.core._errors import UserError
 from megatron.core._options import Config, option
 from megatron.core.datasets._files import replacing
 from megatron.training._command_line import parse
@@ -46,9 +45,7 @@ def main(argv: Sequence[str]) -> None:
         documents = corpus.documents(batch.convert(corpus.keys, list) for batch in corpus.batches())
         passages = _sample(_passages(text for fields in documents for texts in fields for text in texts))
         if not any(passage.strip() for passage in passages):
-            raise UserError(
-                f"Every text under --json-keys {' '.join(corpus.keys)} is empty; choose another field."
-            )
+            raise corpus.all_empty()
         model = _train(passages, args.vocab_size)
         file.write(model)
     size = sentencepiece.SentencePieceProcessor(model_proto=model).vocab_size()

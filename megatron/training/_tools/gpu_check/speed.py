@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.profiler import ProfilerActivity
 
 from megatron.core import _kernels
 from megatron.core._kernels._agreement import ExpertCase, disagreement
@@ -171,10 +172,8 @@ def layer(setup: Setup, shape: str) -> Iterator[Record]:
 
 def _profiled(setup: Setup, work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
     """The result, and the milliseconds in each of the GPU's kernels."""
-    kinds = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(
-        activities=[kinds.CPU if setup.toy else kinds.CUDA], acc_events=True
-    ) as profile:
+    activity = ProfilerActivity.CPU if setup.toy else ProfilerActivity.CUDA
+    with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
         result = work()
         torch.get_device_module(setup.device).synchronize()
     events = profile.key_averages()
@@ -187,10 +186,8 @@ def tiles(setup: Setup) -> Iterator[Record]:
     if unsuitable("triton_fused", setup.device, torch.bfloat16, SWIGLU, sizes.hidden, sizes.ffn):
         yield {"skipped": "Triton cannot run here"}
         return
-    module, too_large = (
-        import_module("megatron.core._kernels._triton.tiles"),
-        import_module("triton").OutOfResources,
-    )
+    module = import_module("megatron.core._kernels._triton.tiles")
+    too_large = import_module("triton").OutOfResources
     ids = _Layer(sizes, 0.0, setup.device).ids
     case = ExpertCase.make(ids, (sizes.experts, sizes.hidden, sizes.ffn), SWIGLU, torch.bfloat16, bias=False)
     table, expected = module.table(case.grad.device), case.expected()
@@ -210,8 +207,5 @@ def tiles(setup: Setup) -> Iterator[Record]:
             yield record | {"skipped": "too much shared memory"}
             continue
         seconds = _medians(setup, {"usual": partial(run, backend, {}), "other": other})
-        yield record | {
-            "ok": problem is None,
-            "problem": problem,
-            "gain": seconds["usual"] / seconds["other"],
-        }
+        gain = seconds["usual"] / seconds["other"]
+        yield record | {"ok": problem is None, "problem": problem, "gain": gain}

@@ -92,12 +92,9 @@ def same_losses(setup: Setup, backend: str) -> Iterator[Record]:
     """One layer that learns to count, on one NCCL rank: against `auto`, and against itself when resumed."""
     dist.init_process_group("gloo" if setup.toy else "nccl", store=dist.HashStore(), rank=0, world_size=1)
     m, folder = _model(setup)._replace(layers=1), str(Path(setup.folder, "checkpoint"))
-    half, stop = (
-        m.steps // 2,
-        ["--exit-interval", str(m.steps // 2), "--save", folder, "--save-interval", "99"],
-    )
+    half = m.steps // 2
     expected, losses = (_run(m, name, "--mock-data")["loss"] for name in ("auto", backend))
-    _run(m, backend, "--mock-data", *stop)
+    _run(m, backend, "--mock-data", "--exit-interval", str(half), "--save", folder, "--save-interval", "99")
     resumed = _run(m, backend, "--mock-data", "--load", folder)["loss"]
     for case, got, want in (("loss against auto", losses, expected), ("resumed", resumed, losses[half:])):
         error = float(np.abs(np.array(got) / np.array(want) - 1).max())
