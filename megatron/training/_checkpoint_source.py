@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron.core import dist_checkpointing
 from megatron.core._errors import UserError
+from megatron.core.dist_checkpointing.serialization import _load_json_state
 from megatron.training import _checkpoint_store as store
 from megatron.training import _saved_flags
 from megatron.training._diagnostics.wording import some
@@ -15,7 +15,7 @@ from megatron.training.utils import print_rank_0
 
 class Source(NamedTuple):
     folder: Path
-    """Verified against its checksums."""
+    """`choose` has verified it against its checksums."""
     only_weights: bool
     """A new run starts from it, at iteration 0."""
     is_restart: bool = False
@@ -23,7 +23,8 @@ class Source(NamedTuple):
 
 
 def adopt_if_asked(args: Namespace) -> Namespace:
-    if args.use_checkpoint_args and (source := _named(args)):
+    """There is no process group yet to share the hashing, so the tensors are left for `choose` to verify."""
+    if args.use_checkpoint_args and (source := _named(args, only_flags=True)):
         _saved_flags.adopt(args, source.folder)
     return args
 
@@ -53,13 +54,13 @@ def choose(args: Namespace) -> Source | None:
     return source
 
 
-def _named(args: Namespace) -> Source | None:
+def _named(args: Namespace, only_flags: bool = False) -> Source | None:
     """The checkpoint that the load flags name."""
     load, pretrained = args.load, args.pretrained_checkpoint
     may_be_empty = load is None or _is_save(args, load) or (pretrained is not None and Path(load).is_dir())
     # While --load is empty, --ckpt-step is about the pretrained checkpoint.
     step = args.ckpt_step if pretrained is None or (load and store.saved(Path(load))) else None
-    if load is not None and (folder := store.find(Path(load), step)):
+    if load is not None and (folder := store.find(Path(load), step, only_flags)):
         return Source(folder, args.finetune or _is_new_beginning(args, folder))
     if not may_be_empty:
         raise UserError(
@@ -67,7 +68,7 @@ def _named(args: Namespace) -> Source | None:
             "To start afresh, drop --load or make it the --save folder."
         )
     if pretrained is not None:
-        if folder := store.find(Path(pretrained), args.ckpt_step):
+        if folder := store.find(Path(pretrained), args.ckpt_step, only_flags):
             return Source(folder, only_weights=True)
         raise UserError(f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path.")
     if load is not None:
@@ -82,7 +83,7 @@ def _named(args: Namespace) -> Source | None:
 
 def _is_new_beginning(args: Namespace, folder: Path) -> bool:
     """Imported weights have no run to resume, and neither has a dense model that becomes an MoE."""
-    state = dist_checkpointing.load_common_state_dict(folder)
+    state = _load_json_state(folder)
     is_import = folder.name == "release" or (state.get("iteration") == 0 and "optimizer" not in state)
     return is_import or (args.moe_use_upcycling and not _saved_flags.of(state, folder)["num_moe_experts"])
 

@@ -64,18 +64,20 @@ def save(
     return folder
 
 
-def find(root: Path, iteration: int | None = None) -> Path | None:
+def find(root: Path, iteration: int | None = None, only_flags: bool = False) -> Path | None:
     """The verified folder to resume from, the same on all ranks, or None if `root` holds no checkpoint.
 
     That is `iteration` if given, else the one the tracker names or the newest whole one before it. `root`
     may also be one checkpoint's own folder. Nothing on disk is changed.
+
+    `only_flags` is for a first look, before a full `find`: it hashes no tensors and prints no warning.
     """
     failure = f"Cannot load from {root}"
     folders, faults = candidates(root, iteration)
     for folder in folders:
         # What was passed over belongs in the message too, should this folder be in another format.
-        if not (found := damage(folder, "; ".join([failure, *faults]))):
-            if faults:
+        if not (found := damage(folder, "; ".join([failure, *faults]), not only_flags)):
+            if faults and not only_flags:
                 warn(f"{'; '.join(faults)}. Using {folder} instead.")
             return folder
         faults.append(f"{folder} is damaged ({'; '.join(found)})")
@@ -91,9 +93,10 @@ def candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str]
     return on_first_rank(f"Cannot load from {root}", lambda: _candidates(root, iteration))
 
 
-def damage(folder: Path, failure: str) -> list[str]:
+def damage(folder: Path, failure: str, hash_tensors: bool = True) -> list[str]:
     """What is wrong with the files of one checkpoint. The ranks share the reading."""
     files, found = on_first_rank(failure, partial(_inspect, folder))
+    files = {name: sha for name, sha in files.items() if hash_tensors or not name.endswith(".distcp")}
     shares = [found] if found else on_every_rank(failure, partial(_mismatches, folder, files))
     return [problem for share in shares for problem in share]
 

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from megatron.core import dist_checkpointing
 from megatron.core._errors import UserError
 from megatron.core._options import options
+from megatron.core.dist_checkpointing.serialization import _load_json_state
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.training._flags import validation
@@ -62,7 +62,7 @@ def of(state: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def adopt(args: Namespace, folder: Path) -> None:
     """Overwrite the model's flags with the checkpoint's, and the tokenizer's unless one was given."""
-    state = dist_checkpointing.load_common_state_dict(folder)
+    state = _load_json_state(folder)
     saved, given = of(state, folder), args._line.given
     names = [*SHAPE, *BEHAVIOUR, *_COMPANIONS, *(name for name in _UNLESS_GIVEN if name not in given)]
     if args.moe_use_upcycling:
@@ -90,7 +90,7 @@ def without_experts(names: list[str]) -> list[str]:
 
 def changed_since(args: Namespace, folder: Path) -> list[str]:
     """The flags that make this another run than the one that wrote `folder`."""
-    saved = of(dist_checkpointing.load_common_state_dict(folder), folder)
+    saved = of(_load_json_state(folder), folder)
     groups = ModelParallelConfig, DistributedDataParallelConfig, LoggingConfig, Spellings, TokenizerConfig
     free = {field.name for field, _ in options(*groups)}
     return [

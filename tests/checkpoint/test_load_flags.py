@@ -1,15 +1,17 @@
 """The load flags and bad input, through the trainer."""
 
 import shutil
+import sys
 
 import pytest
 from saved_runs import curve, folder, iterations, write_corpus
 
 from megatron.core._options import options
 from megatron.core.transformer import MLATransformerConfig
-from megatron.training import _saved_flags
+from megatron.training import _checkpoint_store, _saved_flags
 from megatron.training._flags.model import ModelFlags
-from support.trainer import MOE, pretrain_each, run_here
+from megatron.training.arguments import parse_args, validate_args
+from support.trainer import MOE, pretrain_each, run_here, words
 
 MODEL = f"{MOE} --hidden-dropout 0 --attention-dropout 0 --eval-iters 1 --train-iters 4"
 AT_THE_END = "iteration 4 on test set"
@@ -95,6 +97,23 @@ def test_the_checkpoint_gives_the_whole_model(model, tiny, tmp_path):
         ]
     )
     assert second.evaluations == first.evaluations != {}
+
+
+def test_taking_the_flags_reads_no_tensors_and_still_falls_back(tiny, tmp_path, monkeypatch, capsys):
+    """Each rank takes them alone, before the ranks can share the hashing. fp16 saves plain tensors too."""
+    flags = tiny, "--fp16 --initial-loss-scale 8 --save-interval 1"
+    (whole,) = pretrain_each([(*flags, MOE, "--save", tmp_path)])
+    common, shard = folder(tmp_path, 4) / "common.json", folder(tmp_path, 3) / "__0_0.distcp"
+    common.write_text(common.read_text().replace('"num_moe_experts": 4', '"num_moe_experts": 8'))
+    shard.write_bytes(bytes(shard.stat().st_size))
+    flags += "--use-checkpoint-args --load", tmp_path
+    hashed, sha256 = set(), _checkpoint_store._sha256
+    monkeypatch.setattr(_checkpoint_store, "_sha256", lambda path: hashed.add(path.suffix) or sha256(path))
+    monkeypatch.setattr(sys, "argv", ["train.py", *words(*flags)])
+    assert validate_args(parse_args()).num_moe_experts == 4
+    assert ".distcp" not in hashed and capsys.readouterr().err == ""
+    (resumed,) = pretrain_each([flags])
+    assert curve(resumed) == curve(whole)[2:] and resumed.output.count("iter_0000003 is damaged") == 1
 
 
 def test_every_model_flag_has_a_class():

@@ -100,6 +100,11 @@ def load_common_state_dict(checkpoint_dir: str | os.PathLike[str]) -> dict[Any, 
     return planned.state
 
 
+def _load_json_state(folder: Path) -> dict[Any, Any]:
+    """The common state without reading a shard: its plain tensors have no values."""
+    return _Load({}, folder).state
+
+
 class _TensorMetadata(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
