@@ -37,4 +37,11 @@ class PackedSeqParams:
         queries = self.cu_seqlens_q if self.cu_seqlens_q_padded is None else self.cu_seqlens_q_padded
         if self.qkv_format != "thd" or queries is None:
             raise UserError('PackedSeqParams needs qkv_format="thd" and cu_seqlens_q.')
+        for name, expected in ("cu_seqlens_kv", self.cu_seqlens_q), ("cu_seqlens_kv_padded", queries):
+            keys = getattr(self, name)
+            if keys is not None and expected is not None and keys.tolist() != expected.tolist():
+                raise UserError(
+                    f"{name} {keys.tolist()} differs from the queries' {expected.tolist()}. "
+                    "Only self-attention is supported; give the same lengths, or leave it out."
+                )
         return queries.tolist()

@@ -121,6 +121,11 @@ def test_packed_sequences_equal_separate_ones(attention):
         ({"packed_seq_params": PackedSeqParams("thd", torch.tensor([0, 20]))}, "at most the row's 16"),
         ({"packed_seq_params": PackedSeqParams("thd", torch.tensor([0, 9, 4]))}, "must rise"),
         ({"packed_seq_params": PackedSeqParams("sbhd", torch.tensor([0, 16]))}, "thd"),
+        ({"packed_seq_params": PackedSeqParams("thd", *torch.tensor([[0, 8], [0, 9]]))}, r"kv \[0, 9\]"),
+        (
+            {"packed_seq_params": PackedSeqParams("thd", *torch.tensor([[0, 7], [0, 7], [0, 8], [0, 9]]))},
+            r"kv_padded \[0, 9\]",
+        ),
         ({"attention_mask": torch.zeros(2, 1, 16, 16)}, "bool"),
         ({"attention_mask": torch.zeros(2, 16, dtype=torch.bool)}, r"\[b or 1, 1, 16, 16\]"),
         ({"position_ids": torch.full((2, 16), 32)}, "position 32 .* of 32"),
