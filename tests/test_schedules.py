@@ -160,6 +160,9 @@ def test_ramp_up_equals_the_formula_applied_step_by_step():
             assert (
                 schedule.iterations_for(consumed) == schedule.iterations_for(consumed + size - 1) == iteration
             )
+            assert schedule.samples_for(60 - iteration, consumed) == schedule.samples_for(60)
+            assert schedule.iterations_for(schedule.samples_for(60), consumed) == 60 - iteration
+            assert schedule.iterations_for(0, consumed) == 0
             consumed += size
 
 

@@ -64,21 +64,21 @@ class BatchSchedule:
         """The running size once the schedule has ended."""
         return self.running(self._starts[-1])
 
-    def iterations_for(self, samples: int) -> int:
-        """The most whole steps that `samples` are enough for."""
-        return self._advance(inf, samples)[0]
+    def iterations_for(self, samples: int, consumed: int = 0) -> int:
+        """The most whole steps that `samples` are enough for, of which `consumed` are gone already."""
+        return self._advance(inf, max(samples, consumed), consumed)[0]
 
-    def samples_for(self, iterations: int) -> int:
-        """The samples that the first `iterations` steps consume."""
-        return self._advance(iterations, inf)[1]
+    def samples_for(self, iterations: int, consumed: int = 0) -> int:
+        """The total that `consumed` samples grow to in `iterations` more steps."""
+        return self._advance(iterations, inf, consumed)[1]
 
     @property
     def _unit(self) -> int:
         return self.micro_batch_size * self.data_parallel_size
 
-    def _advance(self, max_iterations: float, max_samples: float) -> tuple[int, int]:
+    def _advance(self, max_iterations: float, max_samples: float, consumed: int) -> tuple[int, int]:
         """Steps taken and samples consumed when the next step would pass either limit."""
-        iterations = consumed = 0
+        iterations = 0
         for end in [*self._starts[1:], inf]:
             size = self.running(consumed)
             to_end = inf if end == inf else max(0, -((consumed - end) // size))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.core import _context_parallel, parallel_state
 from megatron.core._comm import Group
@@ -39,8 +39,19 @@ def _wrappers(model: Any) -> list[Any]:
 
 
 def unwrap_model(model: Any) -> Any:
-    """The model inside its wrappers. A list gives a list."""
-    return [unwrap_model(chunk) for chunk in model] if isinstance(model, list) else _wrappers(model)[-1]
+    """The model inside its wrappers. A list gives a list.
+
+    What has weights beside those of its `.module` is no wrapper, but a model with a child of that name.
+    """
+    if isinstance(model, list):
+        return [unwrap_model(chunk) for chunk in model]
+    *outer, innermost = _wrappers(model)
+    return next(filter(_has_own_weights, outer), innermost)
+
+
+def _has_own_weights(layer: Any) -> bool:
+    weights = layer.named_parameters() if isinstance(layer, nn.Module) else ()
+    return any(not name.startswith("module.") for name, _ in weights)
 
 
 def get_attr_wrapped_model(

@@ -23,6 +23,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training.global_vars import get_args, get_timers, get_tokenizer
 from megatron.training.initialize import _require_agreement
+from megatron.training.utils import _other_documents
 
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BLOCKS, _BLOCK_BYTES = 16, 256, 2**16
 
@@ -68,18 +69,11 @@ def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tens
             for name, tensor in next(batches).items()
             if name != "dataset_id"
         }
-    mask = _other_documents(batch["document_starts"]) if "document_starts" in batch else None
+    mask = _other_documents(batch["document_starts"], cp) if "document_starts" in batch else None
     output = model(
         batch["tokens"], batch["position_ids"], mask, labels=batch["labels"], loss_mask=batch["loss_mask"]
     )
     return output, partial(_loss, batch["loss_mask"])
-
-
-def _other_documents(starts: Tensor) -> Tensor:
-    """[b, 1, s / CP, s]: True for later tokens, and for those before the query's document."""
-    keys = torch.arange(get_args().seq_length, device=starts.device)
-    queries = _context_parallel.own_tokens(keys, 0, parallel_state.get_context_parallel_group())
-    return ((keys > queries[:, None]) | (keys < starts[..., None]))[:, None]
 
 
 def _loss(loss_mask: Tensor, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

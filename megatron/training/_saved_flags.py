@@ -39,7 +39,7 @@ _TOKENIZER = ("tokenizer_type", "vocab_size")
 _TOKENIZER_PATHS = ("tokenizer_model", "vocab_file", "merge_file")
 _SAMPLE_ORDER = """
     seed seq_length train_iters train_samples global_batch_size data_path train_data_path data_args_path
-    mock_data split mid_level_dataset_surplus dataloader_type
+    mock_data split mid_level_dataset_surplus dataloader_type rampup_batch_size step_batch_size_schedule
 """.split()  # noqa: SIM905
 _FREE_ON_RESTART = tuple(
     """

@@ -29,11 +29,14 @@ def requested_samples(args: Namespace) -> list[int]:
 
 def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) -> list[Split | None]:
     """Train, valid and test; None for one that no rank has. A collective."""
-    datasets = list(provider(requested_samples(args)))
-    is_external = args.dataloader_type == "external"
-    own = [0 if data is None else 1 if is_external else len(data) for data in datasets]
-    lengths = [_agreed(column) for column in zip(*_comm.all_gather_objects(own, _comm.world()), strict=True)]
-    _require_enough(args, lengths[0])
+    is_external, sizes = args.dataloader_type == "external", requested_samples(args)
+    datasets = list(provider(sizes))
+    lengths = _lengths(datasets, is_external)
+    # Megatron's request is too small if earlier batches were larger than the last.
+    if (needed := _needed_samples(args)) > max(sizes[0], lengths[0]):
+        datasets = list(provider([needed, *sizes[1:]]))
+        lengths = _lengths(datasets, is_external)
+    _require_enough(args, lengths[0], needed)
     starts = args.consumed_train_samples, args.consumed_valid_samples, 0
 
     def iterators(data: Any, first: int, wrap: bool) -> list[Any]:
@@ -45,6 +48,19 @@ def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) ->
         Split(iterators(data, first, index > 0), None if is_external else length) if length else None
         for index, (data, first, length) in enumerate(zip(datasets, starts, lengths, strict=True))
     ]
+
+
+def _needed_samples(args: Namespace) -> int:
+    """How long the training data must be. Steps before a resume may have had any batch size."""
+    steps = args.train_iters - args.iteration
+    if args.skip_train or steps <= 0 or args.dataloader_type != "single":
+        return 0
+    return _schedules.batch_schedule(args).samples_for(steps, args.consumed_train_samples)
+
+
+def _lengths(datasets: list[Any], is_external: bool) -> list[int]:
+    own = [0 if data is None else 1 if is_external else len(data) for data in datasets]
+    return [_agreed(column) for column in zip(*_comm.all_gather_objects(own, _comm.world()), strict=True)]
 
 
 def _agreed(lengths: tuple[int, ...]) -> int:
@@ -59,13 +75,12 @@ def _agreed(lengths: tuple[int, ...]) -> int:
     return longest
 
 
-def _require_enough(args: Namespace, length: int) -> None:
+def _require_enough(args: Namespace, length: int, needed: int) -> None:
     if args.skip_train or args.iteration >= args.train_iters:
         return
     if not length:
         raise UserError("There is no training data; give it a share in --split, or give --train-data-path.")
-    needed = _schedules.batch_schedule(args).samples_for(args.train_iters)
-    if args.dataloader_type == "single" and length < needed:
+    if length < needed:
         raise UserError(
             f"The run needs {needed:,} training samples, but the data has {length:,}. Shorten the run, give "
             "each data path a weight so that it repeats, or use --dataloader-type cyclic."

@@ -13,7 +13,14 @@ from megatron.core._errors import RunError, UserError
 from megatron.core._timing import timed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing._format import sharded_leaves
-from megatron.training import _checkpoint_source, _checkpoint_store, _saved_flags, _upcycling, global_vars
+from megatron.training import (
+    _checkpoint_source,
+    _checkpoint_store,
+    _saved_flags,
+    _schedules,
+    _upcycling,
+    global_vars,
+)
 from megatron.training._background_save import Writer
 from megatron.training._checkpoint_store import warn
 from megatron.training._flags import validation
@@ -170,6 +177,9 @@ def _resume(
     args.consumed_train_samples = state["consumed_train_samples"]
     args.consumed_valid_samples = state["consumed_valid_samples"]
     args.recent_grad_norms = state.get("recent_grad_norms", [])
+    if args.train_samples is not None and not args.skip_train:  # The batch size may have changed.
+        left = _schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
+        args.train_iters = state["iteration"] + left
     changes = _saved_flags.data_changes(args, saved)
     if changes and optimizer is not None and args.consumed_train_samples:
         warn(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _device, parallel_state
+from megatron.core import _comm, _context_parallel, _device, parallel_state
 from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
 
 __all__ = [
@@ -43,8 +43,21 @@ def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tenso
 
 
 def get_batch_on_this_tp_rank(data_iterator: Iterator[dict[str, Tensor]] | None) -> dict[str, Any]:
-    """The next micro-batch of the first tensor-parallel rank, on the device. Only that rank needs data."""
+    """The next micro-batch of the first tensor-parallel rank, on the device. Only that rank needs data.
+
+    The keys are Megatron's five, so a dataset's `document_starts` come as the `attention_mask`.
+    """
     group = parallel_state._default_groups().tp
     own = next(data_iterator) if data_iterator is not None and _comm.rank(group) == 0 else {}
-    batch = _comm.all_gather_objects(own, group)[0]
-    return {key: batch[key].to(_device.accelerator()) if key in batch else None for key in _BATCH_KEYS}
+    given, device = _comm.all_gather_objects(own, group)[0], _device.accelerator()
+    batch = {key: given[key].to(device) if key in given else None for key in _BATCH_KEYS}
+    if batch["attention_mask"] is None and "document_starts" in given:
+        batch["attention_mask"] = _other_documents(given["document_starts"].to(device), cp=None)
+    return batch
+
+
+def _other_documents(starts: Tensor, cp: _comm.Group) -> Tensor:
+    """[b, s / CP] to [b, 1, s / CP, s]: True for later tokens, and for those before the query's document."""
+    keys = torch.arange(starts.shape[1] * _comm.size(cp), device=starts.device)
+    queries = _context_parallel.own_tokens(keys, 0, cp)
+    return ((keys > queries[:, None]) | (keys < starts[..., None]))[:, None]

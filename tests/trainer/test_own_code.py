@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import io
+import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -25,6 +27,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import _gpt, get_args, get_model, initialize_megatron, pretrain
 from megatron.training._flags import others
 from megatron.training.arguments import core_transformer_config_from_args, parse_args, validate_args
+from megatron.training.utils import get_batch_on_this_cp_rank, get_batch_on_this_tp_rank
 from support import trainer
 from support.ranks import launch
 from support.trainer import MOCK, MOE, NULL_TOKENIZER, TINY, Run, words
@@ -189,3 +192,90 @@ def test_a_value_that_only_some_steps_report_is_averaged_over_those():
     parts = random_tokens, torch_model, ModelType.encoder_or_decoder, step_with_an_occasional_report
     run = run_script(1, (TINY, NULL_TOKENIZER, "--train-iters 10 --log-interval 5"), *parts)
     assert [step.get("probe") for step in run.steps] == [None, (2 + 4) / 2, (6 + 8 + 10) / 3]
+
+
+class WithChildNamedModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.module, self.head = nn.Embedding(100, 16), nn.Linear(16, 100)
+
+    def forward(self, tokens):
+        return self.head(self.module(tokens))
+
+
+def test_a_model_with_a_child_named_module_is_not_taken_for_a_wrapper():
+    parts = random_tokens, WithChildNamedModule, ModelType.encoder_or_decoder, copying_step
+    assert "parameters: 3,300 total" in run_script(1, (TINY, NULL_TOKENIZER, "--bf16"), *parts).output
+
+
+def megatrons_step(batches, model):
+    batch = get_batch_on_this_cp_rank(get_batch_on_this_tp_rank(batches))
+    tokens, labels, loss_mask, attention_mask, position_ids = batch.values()
+    return model(tokens, position_ids, attention_mask, labels=labels), partial(_gpt._loss, loss_mask)
+
+
+def test_megatrons_batch_helpers_keep_documents_apart(corpus):
+    flags = TINY, corpus, "--reset-attention-mask --init-method-std 0.3 --context-parallel-size 2"
+    own = run_script(2, flags, None, _gpt.datasets, ModelType.encoder_or_decoder, megatrons_step)
+    assert own.column("lm loss") == trainer.pretrain(*flags, ranks=2).column("lm loss")
+
+
+def only_24_samples(sizes):
+    return random_tokens([24, 0, 0])
+
+
+def consumed_after_resuming(root, data, first, second):
+    parts = data, torch_model, ModelType.encoder_or_decoder, copying_step
+    flags = TINY.replace("--train-iters 4", ""), NULL_TOKENIZER, "--save", root, "--load", root
+    run_script(1, (*flags, first, "--exit-interval 2"), *parts)
+    return run_script(1, (*flags, second, "--override-opt_param-scheduler"), *parts).column(
+        "consumed samples"
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "length", "batches", "consumed"),
+    [
+        (random_tokens, "--train-iters 4", (8, 4), [20, 24]),
+        (only_24_samples, "--train-iters 4", (4, 8), [16, 24]),
+        (random_tokens, "--train-samples 24", (8, 4), [20, 24]),
+        (random_tokens, "--train-samples 24", (4, 8), [16, 24]),
+    ],
+)
+def test_a_resume_with_another_batch_size_counts_from_the_checkpoint(
+    data, length, batches, consumed, tmp_path
+):
+    flags = [f"{length} --global-batch-size {size}" for size in batches]
+    assert consumed_after_resuming(tmp_path, data, *flags) == consumed
+
+
+def test_a_resume_that_would_run_out_of_data_is_refused_at_the_start(tmp_path):
+    flags = "--train-iters 3 --global-batch-size 8", "--train-iters 5 --global-batch-size 4"
+    with pytest.raises(AssertionError, match="needs 28 training samples, but the data has 24"):
+        consumed_after_resuming(tmp_path, only_24_samples, *flags)
+
+
+READS_THAT_STICK = """
+import time, torch
+from megatron.training import pretrain
+
+class Data(list):
+    def __getitem__(self, index):
+        time.sleep(600 * (index >= 4))
+        return torch.ones(1)
+
+def step(batches, model):
+    return model(next(batches)).sum(), lambda loss: (loss, {"lm loss": loss})
+
+pretrain(lambda _: [Data(range(99)), None, None], lambda: torch.nn.Linear(1, 1), None, step)
+"""
+
+
+@pytest.mark.parametrize(("steps", "status", "text"), [(1, 0, "lm loss"), (2, 1, "micro-batch took over")])
+def test_a_stuck_read_does_not_keep_the_process_alive(steps, status, text):
+    """With one step it is only a read ahead, for which nothing waits."""
+    flags = words(TINY, NULL_TOKENIZER, f"--train-iters {steps} --distributed-timeout-minutes 0.02")
+    done = subprocess.run(
+        [sys.executable, "-c", READS_THAT_STICK, *flags], capture_output=True, text=True, timeout=45
+    )
+    assert done.returncode == status and text in done.stdout + done.stderr, done.stderr
