@@ -49,6 +49,7 @@ def rms_norm_backward(
 ) -> None:
     """`d_gains` is [parts, n], for the caller to add up."""
 
+def rotate_workspace(n: int, threads: int, /) -> int: ...
 def rotate(
     machine: _Machine,
     rotation: tuple,

@@ -24,6 +24,23 @@ Index wave_capacity(const Sizes& s) {
   return std::min(s.tokens * s.slots, std::max(kLeastWaveRows, kWaveFloats / floats_per_row(s)));
 }
 
+// The epilogue that calls body(row) for rows counted from `first`.
+template <class Body>
+struct EachRow : Epilogue {
+  EachRow(Index first, std::initializer_list<Matrix> touched, Body body) : first(first), body(body) {
+    for (const Matrix& matrix : touched) {
+      if (matrix) operands[operand_count++] = matrix.from(first);
+    }
+  }
+
+  void finish(Index row, Index end) const override {
+    for (; row < end; ++row) body(first + row);
+  }
+
+  Index first;
+  Body body;
+};
+
 // One wave on its way through the layer. Its rows are numbered from 0.
 class WavePass {
  public:
@@ -54,70 +71,37 @@ class WavePass {
     d_scale_ = take(ceil_div(s_.ffn, kTileColumns));
   }
 
-  void forward(Matrix output) {
-    // H is computed in its final place if that holds floats.
-    const Matrix pre = pre_ && pre_.dtype == Dtype::float32 ? pre_ : wide_;
-    const Index halves = s_.gated ? 2 : 1;
-    std::vector<Product> up, down;
-    for (const auto [e, first, rows] : wave_.spans) {
-      for (Index column = 0; column < s_.width(); column += s_.ffn) {
-        const Matrix w1 = w_.w1.from(e * s_.width() + column);
-        up.push_back({Form::nt, input_.from(first), w1, pre.from(first, column), rows, s_.ffn, s_.hidden});
-      }
-      const Matrix w2 = w_.w2.from(e * s_.hidden);
-      down.push_back({Form::nt, scaled_.from(first), w2, result_.from(first), rows, s_.hidden, s_.ffn});
-    }
-    multiply(up, halves, [&](const Tile& tile, float*) { activate(pre, tile); });
-    multiply(down, 1, [](const Tile&, float*) {});
-    each_row_by_token([&](Index expert, Index row) {
-      if (w_.b2) k_.add(result_.floats(row), scale_[row], w_.b2.at(expert), w_.b2.dtype, s_.hidden);
-      add_result(output, row);
-    });
-  }
-
-  void backward(Matrix d_output, Matrix d_input, float* d_probs, const Weights& d_weights) {
-    d_output_ = d_output.gathered(token_.data());
-    std::vector<Product> z;
-    for (const auto [e, first, rows] : wave_.spans) {
-      const Matrix w2 = w_.w2.from(e * s_.hidden);
-      z.push_back({Form::nn, d_output_.from(first), w2, scaled_.from(first), rows, s_.ffn, s_.hidden});
-    }
-    multiply(z, 1, [&](const Tile& tile, float* scratch) { activate_backward(tile, scratch); });
-    multiply(gradient_products(d_weights), 1, [](const Tile&, float*) {});
-    each_row_by_token([&](Index expert, Index row) {
-      add_result(d_input, row);
-      float total = w_.b2 ? k_.dot(d_output_.at(row), w_.b2.at(expert), w_.b2.dtype, s_.hidden) : 0;
-      for (Index part = 0; part < d_scale_.stride; ++part) total += *d_scale_.floats(row, part);
-      d_probs[pair_[row]] = total;
-    });
-  }
+  void forward(Matrix output);
+  void backward(Matrix d_output, Matrix d_input, float* d_probs, const Weights& d_weights);
 
  private:
   // From X W1' to H and s A, for columns of the gate and the same columns of the up half.
-  void activate(Matrix pre, const Tile& tile) {
+  auto activation(Matrix pre, const Tile& tile) const {
     const Span& span = wave_.spans[tile.product];
-    const Index gate = tile.column, up = s_.ffn + gate, n = tile.columns;
-    for (Index i = 0, row = span.first + tile.row; i < tile.rows; ++i, ++row) {
+    const Index gate = tile.column, up = s_.ffn + gate, n = tile.columns, expert = span.expert;
+    return EachRow(span.first + tile.row, {scaled_.from(0, gate)}, [=](Index row) {
       for (Index column = gate; column < s_.width(); column += s_.ffn) {
-        if (w_.b1) k_.add(pre.floats(row, column), 1, w_.b1.at(span.expert, column), w_.b1.dtype, n);
+        if (w_.b1) k_.add(pre.floats(row, column), 1, w_.b1.at(expert, column), w_.b1.dtype, n);
         if (pre_ && pre_.data != pre.data)
           k_.write(pre.floats(row, column), n, pre_.at(row, column), pre_.dtype);
       }
       k_.activate(layer_.function, pre.floats(row, gate), s_.gated ? pre.floats(row, up) : nullptr,
                   scale_[row], scaled_.floats(row, gate), n);
-    }
+    });
   }
 
   // From Z to s A, which takes its place, dH, and these columns' share of ds.
-  void activate_backward(const Tile& tile, float* scratch) {
+  auto activation_backward(const Tile& tile) const {
     const Index gate = tile.column, up = s_.ffn + gate, n = tile.columns;
-    for (Index i = 0, row = wave_.spans[tile.product].first + tile.row; i < tile.rows; ++i, ++row) {
-      float* z = scaled_.floats(row, gate);
+    const auto up_half = [&](Matrix matrix) { return s_.gated ? matrix.from(0, up) : Matrix{}; };
+    const auto touched = {pre_.from(0, gate), up_half(pre_), wide_.from(0, gate), up_half(wide_)};
+    return EachRow(wave_.spans[tile.product].first + tile.row, touched, [=](Index row) {
+      float widened[2][kTileColumns];
       *d_scale_.floats(row, gate / kTileColumns) = k_.activate_backward(
-          layer_.function, k_.read(pre_.at(row, gate), pre_.dtype, n, scratch),
-          s_.gated ? k_.read(pre_.at(row, up), pre_.dtype, n, scratch + n) : nullptr, scale_[row], z,
-          wide_.floats(row, gate), s_.gated ? wide_.floats(row, up) : nullptr, n);
-    }
+          layer_.function, k_.read(pre_.at(row, gate), pre_.dtype, n, widened[0]),
+          s_.gated ? k_.read(pre_.at(row, up), pre_.dtype, n, widened[1]) : nullptr, scale_[row],
+          scaled_.floats(row, gate), wide_.floats(row, gate), s_.gated ? wide_.floats(row, up) : nullptr, n);
+    });
   }
 
   // dH W1 and the weights' gradients. That of a bias is a product with a single row.
@@ -145,10 +129,10 @@ class WavePass {
     k_.add(total.floats(token_[row]), 1, result_.at(row), Dtype::float32, s_.hidden);
   }
 
-  // Each `together` products in a row have one shape and share their tiles. finish(tile, scratch) follows a
-  // tile's products while they are still in the cache.
-  template <class Finish>
-  void multiply(const std::vector<Product>& products, Index together, const Finish& finish) {
+  // Each `together` products in a row have one shape and share their tiles. The last of them gets
+  // epilogue_of(tile), unless that is null.
+  template <class EpilogueOf>
+  void multiply(const std::vector<Product>& products, Index together, const EpilogueOf& epilogue_of) {
     std::vector<Shape> shapes;
     for (size_t i = 0; i < products.size(); i += together)
       shapes.push_back({products[i].m, products[i].n, products[i].k});
@@ -159,10 +143,13 @@ class WavePass {
     };
     parallel_for(tiles.size(), threads_, [&](Index index, Index next, int worker) {
       float* scratch = scratch_ + worker * kGemmScratch;
-      for (Index i = 0; i < together; ++i) {
-        k_.gemm(part(index, i), i + 1 < together ? part(index, i + 1) : part(next, 0), scratch);
+      for (Index i = 1; i < together; ++i) k_.gemm(part(index, i - 1), part(index, i), nullptr, scratch);
+      if constexpr (std::is_null_pointer_v<EpilogueOf>) {
+        k_.gemm(part(index, together - 1), part(next, 0), nullptr, scratch);
+      } else {
+        const auto epilogue = epilogue_of(tiles[index]);
+        k_.gemm(part(index, together - 1), part(next, 0), &epilogue, scratch);
       }
-      finish(tiles[index], scratch);
     });
   }
 
@@ -195,6 +182,44 @@ class WavePass {
   Matrix wide_;     // H in forward, dH in backward.
   Matrix d_scale_;  // ds, in one part for each column of tiles.
 };
+
+void WavePass::forward(Matrix output) {
+  // H is computed in its final place if that holds floats.
+  const Matrix pre = pre_ && pre_.dtype == Dtype::float32 ? pre_ : wide_;
+  const Index halves = s_.gated ? 2 : 1;
+  std::vector<Product> up, down;
+  for (const auto [e, first, rows] : wave_.spans) {
+    for (Index column = 0; column < s_.width(); column += s_.ffn) {
+      const Matrix w1 = w_.w1.from(e * s_.width() + column);
+      up.push_back({Form::nt, input_.from(first), w1, pre.from(first, column), rows, s_.ffn, s_.hidden});
+    }
+    const Matrix w2 = w_.w2.from(e * s_.hidden);
+    down.push_back({Form::nt, scaled_.from(first), w2, result_.from(first), rows, s_.hidden, s_.ffn});
+  }
+  multiply(up, halves, [&](const Tile& tile) { return activation(pre, tile); });
+  multiply(down, 1, nullptr);
+  each_row_by_token([&](Index expert, Index row) {
+    if (w_.b2) k_.add(result_.floats(row), scale_[row], w_.b2.at(expert), w_.b2.dtype, s_.hidden);
+    add_result(output, row);
+  });
+}
+
+void WavePass::backward(Matrix d_output, Matrix d_input, float* d_probs, const Weights& d_weights) {
+  d_output_ = d_output.gathered(token_.data());
+  std::vector<Product> z;
+  for (const auto [e, first, rows] : wave_.spans) {
+    const Matrix w2 = w_.w2.from(e * s_.hidden);
+    z.push_back({Form::nn, d_output_.from(first), w2, scaled_.from(first), rows, s_.ffn, s_.hidden});
+  }
+  multiply(z, 1, [&](const Tile& tile) { return activation_backward(tile); });
+  multiply(gradient_products(d_weights), 1, nullptr);
+  each_row_by_token([&](Index expert, Index row) {
+    add_result(d_input, row);
+    float total = w_.b2 ? k_.dot(d_output_.at(row), w_.b2.at(expert), w_.b2.dtype, s_.hidden) : 0;
+    for (Index part = 0; part < d_scale_.stride; ++part) total += *d_scale_.floats(row, part);
+    d_probs[pair_[row]] = total;
+  });
+}
 
 std::vector<Wave> waves(const Layer& layer) {
   return cut_into_waves(layer.ends, layer.sizes.experts, wave_capacity(layer.sizes));

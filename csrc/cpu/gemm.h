@@ -3,9 +3,7 @@
 // B is packed into panels that stream from the L2 cache, past a strip of A's rows. Packing is also where rows
 // are gathered and 16-bit numbers become floats.
 
-// A transposed A is packed in bands, each a whole number of both strips and vectors.
-constexpr int kBand = std::lcm(kStrip, kLanes);
-static_assert(kTileRows % kBand == 0);
+static_assert(kBand % kStrip == 0 && kBand % kLanes == 0);
 
 INLINE void prefetch(const char* data, Index bytes) {
   for (Index offset = 0; offset < bytes; offset += 64) __builtin_prefetch(data + offset);
@@ -57,19 +55,43 @@ NOINLINE void pack_transposed(const Matrix source, Index depth, Index n, float* 
   }
 }
 
+// What one strip fetches for later ones. Wishes past the capacity are dropped.
+class Wishes {
+ public:
+  INLINE void add(const Matrix& matrix, Index first, Index end, Index columns) {
+    const Index bytes = columns * matrix.item_size();
+    for (Index row = first; row < end && count_ + ceil_div(bytes, kWishBytes) <= kCapacity; ++row) {
+      const char* data = matrix.at(row);
+      for (Index offset = 0; offset < bytes; offset += kWishBytes) list_[count_++] = data + offset;
+    }
+  }
+
+  // Gives the block its share, as the first of `blocks` that are still to come.
+  INLINE void deal(Block& block, int blocks) {
+    block.wishes = list_ + dealt_;
+    block.wish_count = std::min<Index>((count_ - dealt_ + blocks - 1) / blocks, block.depth / kWishInterval);
+    dealt_ += block.wish_count;
+  }
+
+ private:
+  static constexpr int kCapacity = kTileColumns / kPanel * kDepth / kWishInterval;
+  Wish list_[kCapacity];
+  int count_ = 0, dealt_ = 0;
+};
+
 // One strip of C, from a block that is set up for the first panel.
-template <class... Fetchers>
-INLINE void multiply_strip(Block& block, Index rows, Index n, Fetchers&... fetchers) {
-  for (; n > 0; n -= kPanel, block.c += kPanel, block.b += panel_floats(kPanel, block.depth)) {
+INLINE void multiply_strip(Block& block, Index rows, Index n, Index to_next_panel, Wishes& wishes) {
+  for (; n > 0; n -= kPanel, block.c += kPanel, block.b += to_next_panel) {
     const Index columns = std::min<Index>(n, kPanel), vectors = ceil_div(columns, kLanes);
+    wishes.deal(block, ceil_div(n, kPanel));
     if (columns % kLanes == 0) {
-      multiply(block, rows, vectors, fetchers...);
+      multiply(block, rows, vectors);
       continue;
     }
     float edge[kStrip * kPanel];
     Block aside = block;
     aside.c = edge, aside.c_stride = kPanel, aside.accumulate = false;
-    multiply(aside, rows, vectors, fetchers...);
+    multiply(aside, rows, vectors);
     for (Index row = 0; row < rows; ++row) {
       float *c = block.c + row * block.c_stride, *sums = edge + row * kPanel;
       for (Index i = 0; i < columns; ++i) c[i] = block.accumulate ? c[i] + sums[i] : sums[i];
@@ -77,50 +99,91 @@ INLINE void multiply_strip(Block& block, Index rows, Index n, Fetchers&... fetch
   }
 }
 
-// k is cut into about equal blocks. Where A is packed too they are shallower, so that both fit the L2 cache.
+// k is cut into about equal blocks.
 inline Index block_depth(const Product& p) {
-  const Index blocks = ceil_div(p.k, p.form == Form::tn ? kDepth / 2 : kDepth);
+  const Index blocks = ceil_div(p.k, kDepth);
   return std::min(p.k, ceil_div(ceil_div(p.k, blocks), 16) * 16);
 }
 
-// For the block of B that starts at `first`. Weights come from main memory, and each is used by few rows.
-inline Fetcher fetch_b(const Product& p, Index first, Index steps) {
+struct Rectangle {
+  Matrix matrix;
+  Index rows, columns;
+};
+
+// The block of B that starts at `first`, as it lies in memory.
+inline Rectangle block_of_b(const Product& p, Index first) {
   const Index depth = std::min(block_depth(p), p.k - first);
-  if (p.form == Form::nt) return Fetcher(p.b.from(0, first), p.n, depth, steps);
-  return Fetcher(p.b.from(first), depth, p.n, steps);
+  if (p.form == Form::nt) return {p.b.from(0, first), p.n, depth};
+  return {p.b.from(first), depth, p.n};
 }
 
-void gemm(const Product& product, const Product& next, float* scratch) {
-  const auto [form, a, b, c, m, n, k, accumulate] = product;
-  float* panels = scratch;
-  float* bands = panels + (kTileColumns + 8) * kDepth;
-  float* spare = bands + (kTileRows + 8) * kDepth;
-  for (Index first = 0; first < k; first += block_depth(product)) {
-    const Index depth = std::min(block_depth(product), k - first);
-    if (form == Form::nt) {
-      pack_transposed<kPanel>(b.from(0, first), depth, n, panels, spare);
-    } else {
-      pack<kPanel>(b.from(first), depth, n, panels, spare);
+// A B that is compact already does not repay packing.
+inline bool reads_b_in_place(const Product& p) {
+  const bool is_compact = p.b.dtype == Dtype::float32 && !p.b.gather && p.b.stride <= kTileColumns;
+  return p.form != Form::nt && is_compact && p.n % kLanes == 0;
+}
+
+// A product's way through one block of k.
+class Pass {
+ public:
+  Pass(const Product& p, Index first, float* scratch)
+      : p_(p),
+        first_(first),
+        depth_(std::min(block_depth(p), p.k - first)),
+        a_(p.form == Form::tn ? p.a.from(first) : p.a.from(0, first)),
+        panels_(scratch),
+        band_(panels_ + (kTileColumns + 8) * kDepth),
+        spare_(band_ + (kBand + 8) * kDepth) {}
+
+  void run(const Product& next, const Epilogue* epilogue) {
+    const bool is_last = first_ + depth_ == p_.k, in_place = reads_b_in_place(p_);
+    const Matrix b = block_of_b(p_, first_).matrix;
+    if (p_.form == Form::nt) {
+      pack_transposed<kPanel>(b, depth_, p_.n, panels_, spare_);
+    } else if (!in_place) {
+      pack<kPanel>(b, depth_, p_.n, panels_, spare_);
     }
-    if (form == Form::tn) pack<kBand>(a.from(first), depth, m, bands, spare);
-    const Index steps = ceil_div(n, kPanel) * ceil_div(depth, Fetcher::kInterval),
-                strips = ceil_div(m, kStrip);
-    Fetcher next_b = first + depth < k ? fetch_b(product, first + depth, strips * steps)
-                                       : fetch_b(next, 0, strips * steps);
-    for (Index row = 0; row < m; row += kStrip) {
-      const Index rows = std::min<Index>(kStrip, m - row), after = std::min<Index>(kStrip, m - row - rows);
-      Block block{{}, 1, panels, kPanel, c.floats(row), c.stride, depth, accumulate || first > 0};
-      Fetcher next_a, next_c(c.from(row + rows), after, n, steps);
-      if (form == Form::tn) {
-        block.a_step = kBand;
-        for (Index i = 0; i < rows; ++i)
-          block.a[i] = bands + row / kBand * panel_floats(kBand, depth) + row % kBand + i;
-      } else {
-        for (Index i = 0; i < rows; ++i)
-          block.a[i] = read(a.at(row + i, first), a.dtype, depth, spare + i * (kDepth + 16));
-        next_a = Fetcher(a.from(row + rows, first), after, depth, steps);
-      }
-      multiply_strip(block, rows, n, next_a, next_b, next_c);
+    // Weights come from main memory, and each is used by few rows. Every strip fetches its share of the next.
+    const Rectangle next_b = is_last ? block_of_b(next, 0) : block_of_b(p_, first_ + depth_);
+    const Index share = ceil_div(next_b.rows, ceil_div(p_.m, kStrip));
+    for (Index row = 0, fetched = 0; row < p_.m; row += kStrip, fetched += share) {
+      const Index end = std::min(row + kStrip, p_.m);
+      Block block{{}, 1, panels_, kPanel, p_.c.floats(row), p_.c.stride, depth_, p_.accumulate || first_ > 0};
+      if (in_place) block.b = b.floats(0), block.b_stride = b.stride;
+      Wishes wishes;
+      p_.form == Form::tn ? read_columns(row, block, wishes) : read_rows(row, end, block, wishes);
+      wishes.add(p_.c, end, std::min(end + kStrip, p_.m), p_.n);
+      for (int i = 0; is_last && epilogue && i < epilogue->operand_count; ++i)
+        wishes.add(epilogue->operands[i], row, end, p_.n);
+      wishes.add(next_b.matrix, fetched, std::min(fetched + share, next_b.rows), next_b.columns);
+      multiply_strip(block, end - row, p_.n, in_place ? kPanel : panel_floats(kPanel, depth_), wishes);
+      if (is_last && epilogue) epilogue->finish(row, end);
     }
   }
+
+ private:
+  // Both point the block at its strip of A, and wish for what follows that.
+  INLINE void read_rows(Index row, Index end, Block& block, Wishes& wishes) const {
+    for (Index i = 0; i < end - row; ++i)
+      block.a[i] = read(a_.at(row + i), a_.dtype, depth_, spare_ + i * (kDepth + 16));
+    wishes.add(a_, end, std::min(end + kStrip, p_.m), depth_);
+  }
+
+  INLINE void read_columns(Index row, Block& block, Wishes& wishes) const {
+    const Index within = row % kBand, next = row - within + kBand;
+    if (within == 0) pack<kBand>(a_.from(0, row), depth_, std::min<Index>(kBand, p_.m - row), band_, spare_);
+    block.a_step = kBand;
+    for (Index i = 0; i < kStrip; ++i) block.a[i] = band_ + within + i;
+    if (next < p_.m) wishes.add(a_.from(0, next), depth_ * within / kBand, depth_ * (within + kStrip) / kBand, kBand);
+  }
+
+  const Product& p_;
+  const Index first_, depth_;
+  const Matrix a_;
+  float *panels_, *band_, *spare_;
+};
+
+void gemm(const Product& product, const Product& next, const Epilogue* epilogue, float* scratch) {
+  for (Index first = 0; first < product.k; first += block_depth(product))
+    Pass(product, first, scratch).run(next, epilogue);
 }

@@ -83,13 +83,23 @@ struct Product {
   }
 };
 
+// Work on rows of a product's result, done while they are in the nearest cache.
+struct Epilogue {
+  virtual void finish(Index first, Index end) const = 0;
+
+  // Other matrices of the result's shape that it touches. They are prefetched during the product.
+  Matrix operands[4];
+  int operand_count = 0;
+};
+
 // The largest C that one `gemm` call takes, and how much of k it packs at once. The packed B then fits an
 // L2 cache. Each is a multiple of every instruction set's register tile.
 constexpr Index kTileRows = 384;
 constexpr Index kTileColumns = 256;
 constexpr Index kDepth = 256;
 constexpr Index kWidestPanel = 64;
-constexpr Index kGemmScratch = (kTileRows + kTileColumns + 48) * kDepth;  // In floats.
+constexpr Index kBand = 48;  // Rows of a transposed A that are packed at once.
+constexpr Index kGemmScratch = (kTileColumns + kBand + 48) * kDepth;  // In floats.
 
 // Element (r, c) is dropped if the hash of rows[r] + columns[c] is below the threshold.
 struct Dropout {
@@ -99,9 +109,11 @@ struct Dropout {
 };
 
 struct Rotation {
-  const float *cos, *sin;  // [positions, pairs]
+  const float* angles;  // [positions, 2 pairs]: each pair's angle, in the places of both its channels.
   Index pairs;
   bool interleaved;
+  float gain;
+  bool backwards;
 };
 
 struct Attention {
@@ -134,7 +146,7 @@ struct Kernels {
   const char* name;
   // Each element is summed in an order that depends on the form and k alone, so tiling never changes a
   // result. `next` is the product that this thread will do afterwards; its B is prefetched.
-  void (*gemm)(const Product& product, const Product& next, float* scratch);
+  void (*gemm)(const Product& product, const Product& next, const Epilogue* epilogue, float* scratch);
   // `n` elements as floats: where they lie if they are fp32, otherwise converted into `spare`.
   const float* (*read)(const char* source, Dtype dtype, Index n, float* spare);
   void (*write)(const float* source, Index n, char* target, Dtype dtype);
@@ -155,8 +167,8 @@ struct Kernels {
   float (*rms_norm)(const char* x, const float* gain, float eps, char* y, Dtype dtype, Index n);
   void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y, char* d_x,
                             float* d_gain, Dtype dtype, Index n);
-  // All rows are at one position. Channels past the pairs are copied.
-  void (*rotate)(const Rotation& r, Index position, Matrix x, Matrix y, Index rows, Index n);
+  // Turns every row by the same cosines and sines, one for each pair. Channels past the pairs are copied.
+  void (*rotate)(const Rotation& r, const float* cos, const float* sin, Matrix x, Matrix y, Index rows, Index n);
   void (*dropout)(const Dropout& d, Index row, const char* x, char* y, Dtype dtype, Index n);
   // Uniform in (-1, 1), from the hash of row + columns[i].
   void (*symmetric)(Index row, const Index* columns, double* values, Index n);

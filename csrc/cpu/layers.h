@@ -29,9 +29,8 @@ INLINE Floats each_twice(Floats x, std::integer_sequence<int, Lane...>) {
   return SHUFFLE(x, x, Lane / 2);
 }
 
-void rotate(const Rotation& r, Index position, Matrix x, Matrix y, Index rows, Index n) {
+void rotate(const Rotation& r, const float* cos, const float* sin, Matrix x, Matrix y, Index rows, Index n) {
   const Index pairs = r.pairs, size = x.item_size();
-  const float *cos = r.cos + position * pairs, *sin = r.sin + position * pairs;
   const Floats signs = select((lane_numbers(kEachLane) & 1) == 0, splat(-1), splat(1));
   const Dtype dtype = x.dtype;
   for (Index row = 0; row < rows; ++row) {
@@ -89,25 +88,25 @@ bool top_k(Matrix scores, Index rows, Index n, Index k, Index* best) {
   return !any(doubtful);
 }
 
-constexpr Index kPage = 4096;  // In bytes. The hardware's own prefetcher stops at the end of each.
-
+// One core reads main memory faster from several places at once, which the hardware prefetches separately.
 float sum_of_squares(const char* x, Dtype dtype, Index n) {
-  Floats totals[4] = {};
-  Index first = 0;
-  for (; first + 4 * kLanes <= n; first += 4 * kLanes) {
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      const Floats term = load(x, dtype, first + i * kLanes, kLanes);
-      totals[i] += term * term;
-      __builtin_prefetch(x + (first + i * kLanes) * item_size(dtype) + kPage, 0, 2);
+  constexpr int kStreams = 8;
+  const Index length = n / (kStreams * kLanes) * kLanes;
+  Floats totals[kStreams] = {};
+  for (Index i = 0; i < length; i += kLanes) {
+    UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
+      const Floats term = load(x, dtype, stream * length + i, kLanes);
+      totals[stream] += term * term;
     }
   }
-  const char* rest = x + first * item_size(dtype);
-  return sum(totals[0] + totals[1] + totals[2] + totals[3]) + dot(rest, rest, dtype, n - first);
+  for (int stream = 1; stream < kStreams; ++stream) totals[0] += totals[stream];
+  const char* rest = x + kStreams * length * item_size(dtype);
+  return sum(totals[0]) + dot(rest, rest, dtype, n - kStreams * length);
 }
 
 void adamw(const Adam& settings, float* weight, float* grad, float* mean, float* square, Index n) {
-  each_vector(n, [=, s = settings](Index i, auto count) {
-    for (const float* each : {weight, grad, mean, square}) __builtin_prefetch(each + i + kPage / 8, 0, 2);
+  const auto update = [=, s = settings](Index i, auto count) {
+    for (const float* each : {weight, grad, mean, square}) __builtin_prefetch(each + i + 128, 0, 2);
     const Floats g = load(grad + i, count) * s.grad_factor, earlier = load(mean + i, count);
     const Floats m = earlier + s.mean_rate * (g - earlier);
     const Floats v = s.beta2 * load(square + i, count) + s.square_rate * g * g;
@@ -119,5 +118,8 @@ void adamw(const Adam& settings, float* weight, float* grad, float* mean, float*
     store(mean + i, select(magnitude(m) < 1e-30f, Floats{}, m), count);
     store(square + i, select(v < 1e-37f, Floats{}, v), count);
     store(grad + i, s.clears_grad ? Floats{} : g, count);
-  });
+  };
+  const Index half = n / (2 * kLanes) * kLanes;  // Two streams each, for the same reason.
+  each_vector(half, [=](Index i, auto count) { update(i, count), update(half + i, count); });
+  each_vector(n - 2 * half, [=](Index i, auto count) { update(2 * half + i, count); });
 }

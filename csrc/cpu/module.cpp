@@ -80,7 +80,7 @@ struct Argument {
     unpack(x.sizes, x.function, x.input, x.probs, x.weights, x.pair, x.ends, x.pre);
   }
   void read(Dropout& x) const { unpack(x.rows, x.columns, x.threshold, x.kept); }
-  void read(Rotation& x) const { unpack(x.cos, x.sin, x.pairs, x.interleaved); }
+  void read(Rotation& x) const { unpack(x.angles, x.pairs, x.interleaved, x.gain, x.backwards); }
   void read(AttentionGradients& x) const { unpack(x.output, x.query, x.key, x.value); }
   void read(Attention& x) const {
     unpack(x.batch, x.heads, x.queries, x.key_size, x.groups, x.keys, x.value_size, x.parts, x.scale, x.query,
@@ -160,6 +160,7 @@ PyMethodDef methods[] = {
     method<attention_backward>("attention_backward"),
     method<rms_norm>("rms_norm"),
     method<rms_norm_backward>("rms_norm_backward"),
+    method<rotate_workspace>("rotate_workspace"),
     method<rotate>("rotate"),
     method<dropout>("dropout"),
     method<symmetric>("symmetric"),

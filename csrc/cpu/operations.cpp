@@ -1,5 +1,7 @@
 #include "operations.h"
 
+#include <cmath>
+
 #include "parallel.h"
 #include "schedule.h"
 
@@ -29,6 +31,13 @@ void attend(const Machine& machine, const Attention& a, const AttentionGradients
   });
 }
 
+void cosines_and_sines(const Rotation& r, Index position, float* cos, float* sin) {
+  for (Index pair = 0; pair < r.pairs; ++pair) {
+    const float angle = r.angles[2 * position * r.pairs + (r.interleaved ? 2 * pair : pair)];
+    cos[pair] = r.gain * std::cos(angle), sin[pair] = (r.backwards ? -r.gain : r.gain) * std::sin(angle);
+  }
+}
+
 }  // namespace
 
 void multiply(Machine machine, Product product) {
@@ -45,7 +54,7 @@ void multiply(Machine machine, Product product) {
     if (narrows) p.c = float_matrix(scratch + kGemmScratch, kTileColumns);
     for (Index row = 0; narrows && p.accumulate && row < p.m; ++row)
       kernels.read(result.at(row), result.dtype, p.n, p.c.floats(row));
-    kernels.gemm(p, part(tiles[next]), scratch);
+    kernels.gemm(p, part(tiles[next]), nullptr, scratch);
     for (Index row = 0; narrows && row < p.m; ++row)
       kernels.write(p.c.floats(row), p.n, result.at(row), result.dtype);
   });
@@ -98,12 +107,17 @@ void rms_norm_backward(Machine machine, Matrix x, Index rows, Index n, const flo
 
 void rotate(Machine machine, Rotation rotation, Heads x, Heads y, Index positions, Index batch, Index heads,
             Index n) {
-  each_row(machine, positions, batch * heads * n, [&](Index position) {
-    for (Index sample = 0; sample < batch; ++sample) {
-      machine.kernels->rotate(rotation, position, x.of(position, sample), y.of(position, sample), heads, n);
+  each_run(machine, positions, batch * heads * n, [&](Index position, Index end, int worker) {
+    float *cos = machine.workspace + worker * rotate_workspace(n, 1), *sin = cos + rotation.pairs;
+    for (; position < end; ++position) {
+      cosines_and_sines(rotation, position, cos, sin);
+      for (Index sample = 0; sample < batch; ++sample)
+        machine.kernels->rotate(rotation, cos, sin, x.of(position, sample), y.of(position, sample), heads, n);
     }
   });
 }
+
+Index rotate_workspace(Index n, int threads) { return threads * (n + 16); }  // No cache line is shared.
 
 void dropout(Machine machine, Dropout dropout, Matrix x, Matrix y, Index rows, Index n) {
   each_row(machine, rows, n,
@@ -126,7 +140,7 @@ bool top_k(Machine machine, Matrix scores, Index rows, Index n, Index k, Index* 
 }
 
 void sum_of_squares(Machine machine, Matrix x, Index n, double* total) {
-  constexpr Index kRun = 2048;  // Short enough to sum in fp32.
+  constexpr Index kRun = 1 << 14;  // Short enough to sum in fp32, in 32 or more parts.
   std::vector<float> runs(ceil_div(n, kRun));
   each_row(machine, runs.size(), kRun / 8, [&](Index run) {
     runs[run] = machine.kernels->sum_of_squares(x.at(0, run * kRun), x.dtype, std::min(kRun, n - run * kRun));

@@ -18,6 +18,7 @@ void rms_norm_backward(Machine machine, Matrix x, Index rows, Index n, const flo
                        Matrix d_y, Matrix d_x, float* d_gains, Index parts);
 void rotate(Machine machine, Rotation rotation, Heads x, Heads y, Index positions, Index batch, Index heads,
             Index n);
+Index rotate_workspace(Index n, int threads);
 void dropout(Machine machine, Dropout dropout, Matrix x, Matrix y, Index rows, Index n);
 void symmetric(Machine machine, const Index* of_rows, const Index* of_columns, double* values, Index rows,
                Index n);

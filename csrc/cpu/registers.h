@@ -3,34 +3,11 @@
 constexpr int kPanel = kPanelVectors * kLanes;
 static_assert(kTileRows % kStrip == 0 && kTileColumns % kPanel == 0 && kPanel <= kWidestPanel);
 
-// Walks over a rectangle that will be needed soon, a few cache lines a step. Taken between multiplications,
-// the steps are free; in one burst they would stall as long as the loads that they are meant to speed up.
-class Fetcher {
- public:
-  static constexpr Index kInterval = 16;  // Outer products between steps.
-
-  Fetcher() = default;
-  Fetcher(const Matrix& matrix, Index rows, Index columns, Index steps)
-      : matrix_(matrix), rows_(rows), bytes_(columns * matrix.item_size()) {
-    while (stride_ < 8 * 64 && rows * ceil_div(bytes_, stride_) > steps) stride_ *= 2;
-  }
-
-  INLINE void step() {
-    if (next_ >= end_) {
-      if (row_ >= rows_) return;
-      next_ = matrix_.at(row_++);
-      end_ = next_ + bytes_;
-    }
-    const char *line = next_, *stop = std::min(end_, next_ + stride_);
-    for (; line < stop; line += 64) __builtin_prefetch(line, 0, 2);
-    next_ = line;
-  }
-
- private:
-  Matrix matrix_;
-  Index rows_ = 0, bytes_ = 0, row_ = 0, stride_ = 64;
-  const char *next_ = nullptr, *end_ = nullptr;
-};
+// A wish is the address of memory that will be needed soon. Spread between multiplications, prefetches are
+// free; in one burst they would stall as long as the loads that they are meant to speed up.
+using Wish = const char*;
+constexpr Index kWishBytes = kLanes < 16 ? 128 : 256;
+constexpr Index kWishInterval = 4;  // The fewest outer products between two wishes.
 
 // At most kStrip x kPanel elements of C, in whole vectors. Element (row, k) of A is a[row][k * a_step].
 struct Block {
@@ -42,26 +19,49 @@ struct Block {
   Index c_stride;
   Index depth;
   bool accumulate;
+  const Wish* wishes = nullptr;
+  Index wish_count = 0;  // At most depth / kWishInterval.
 };
 
-template <int Rows, int Vectors, class... Fetchers>
-NOINLINE void multiply_block(const Block& block, Fetchers&... fetchers) {
+// In an unrolled loop, compilers otherwise move the sums from register to register.
+INLINE void add_product(Floats& sum, Floats x, Floats y) {
+#ifdef __x86_64__
+  if constexpr (kLanes > 4) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return;
+  }
+#endif
+  sum += x * y;
+}
+
+template <int Rows, int Vectors>
+NOINLINE void multiply_block(const Block& block) {
   Floats sums[Rows][Vectors] = {};
   const float *a[Rows], *b = block.b;
   UNROLLED for (int row = 0; row < Rows; ++row) a[row] = block.a[row];
-  const Index a_step = block.a_step, b_stride = block.b_stride, end = block.depth * a_step;
+  const Index a_step = block.a_step, b_stride = block.b_stride;
   Index at = 0;
-  do {
-    (fetchers.step(), ...);
-    const Index stop = sizeof...(fetchers) ? std::min(end, at + Fetcher::kInterval * a_step) : end;
-    // Not unrolled: compilers then move the sums from register to register.
-    do {
-      UNROLLED for (int row = 0; row < Rows; ++row) {
-        UNROLLED for (int v = 0; v < Vectors; ++v) sums[row][v] += a[row][at] * load(b + v * kLanes);
-      }
-      at += a_step, b += b_stride;
-    } while (at != stop);
-  } while (at != end);
+  const auto add_outer_product = [&]() __attribute__((always_inline)) {
+    Floats right[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      const Floats left = splat(a[row][at]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) add_product(sums[row][v], left, right[v]);
+    }
+    at += a_step, b += b_stride;
+    asm volatile("" : "+r"(at), "+r"(b));  // Or each unrolled copy gets counters of its own, which spill.
+  };
+  const Wish* wishes = block.wishes;
+  const unsigned intervals = block.depth / kWishInterval;
+  const unsigned pace = block.wish_count ? unsigned(block.wish_count) * 256 / intervals : 0;  // In 256ths.
+  unsigned due = 0;
+  for (const Index end = intervals * kWishInterval * a_step; at != end; due += pace) {
+    if (due % 256 < pace) {
+      UNROLLED for (int i = 0; i < kWishBytes; i += 64) __builtin_prefetch(wishes[due / 256] + i, 0, 2);
+    }
+    UNROLLED for (int i = 0; i < kWishInterval; ++i) add_outer_product();
+  }
+  for (const Index end = block.depth * a_step; at != end;) add_outer_product();
   float* c = block.c;
   const Index c_stride = block.c_stride;
   const bool accumulate = block.accumulate;
@@ -72,13 +72,13 @@ NOINLINE void multiply_block(const Block& block, Fetchers&... fetchers) {
   }
 }
 
-template <int Rows = kStrip, int Vectors = kPanelVectors, class... Fetchers>
-INLINE void multiply(const Block& block, Index rows, Index vectors, Fetchers&... fetchers) {
+template <int Rows = kStrip, int Vectors = kPanelVectors>
+INLINE void multiply(const Block& block, Index rows, Index vectors) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply<Rows - 1, Vectors>(block, rows, vectors, fetchers...);
+    if (rows < Rows) return multiply<Rows - 1, Vectors>(block, rows, vectors);
   }
   if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return multiply<Rows, Vectors - 1>(block, rows, vectors, fetchers...);
+    if (vectors < Vectors) return multiply<Rows, Vectors - 1>(block, rows, vectors);
   }
-  multiply_block<Rows, Vectors>(block, fetchers...);
+  multiply_block<Rows, Vectors>(block);
 }

@@ -103,11 +103,11 @@ def test_top_k_leaves_ties_nan_and_long_lists_to_torch(isa, special):
         assert torch.equal(top_k(scores, k), scores.topk(k).indices)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_products_round_once(isa, dtype, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_products_round_once(isa, dtype, monkeypatch):
     """Small whole numbers make the fp32 sums exact."""
-    monkeypatch.setattr(_cpp, "multiplies_faster", lambda _: True)
-    for m, n, k in [(1, 1, 1), (7, 70, 3), (400, 17, 130), (50, 300, 600)]:
+    monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: True)
+    for m, n, k in [(1, 1, 1), (7, 70, 3), (400, 17, 130), (50, 300, 600), (101, 48, 259)]:
         left, right, start = ((3 * randn(*shape)).round() for shape in [(m, k), (k, n), (m, n)])
         exact = left @ right
         layouts = [lambda x: x, lambda x: x.T.contiguous().T, lambda x: torch.stack([x, x], -1)[..., 0]]
@@ -116,7 +116,7 @@ def test_16_bit_products_round_once(isa, dtype, monkeypatch):
         ]:
             assert torch.equal(product(a, b), exact.to(dtype))
             assert torch.equal(affine(a[None], b.T, start[0].to(dtype))[0], (exact + start[0]).to(dtype))
-            for total in (start.clone(), start.to(dtype)):
+            for total in (start.clone(), start.to(dtype, copy=True)):
                 add_product(total, a, b)
                 assert torch.equal(total, (start + exact).to(total.dtype))
     with pytest.raises(ValueError, match="times"):
@@ -142,7 +142,7 @@ def test_adamw(isa, clear):
     exact = [[tensor.double() for tensor in kind] for kind in ours]
     _cpp_adamw(ADAM, ours[0], ours[1], ours[2:], 3, 4.0, clear)
     torch._foreach_div_(exact[1], 4.0)
-    _adamw(ADAM, exact[0], exact[1], exact[2:], 3, None)
+    _adamw(ADAM, exact[0], exact[1], exact[2:], 3, 1.0)
     torch._foreach_mul_(exact[1], int(not clear))
     assert_close(ours, exact, rtol=1e-6, atol=1e-6, check_dtype=False)
 

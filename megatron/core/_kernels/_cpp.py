@@ -16,6 +16,7 @@ from megatron.core._kernels.activation import Activation, gelu_tanh, squared_rel
 # In the order of the enums in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _FUNCTIONS = F.gelu, gelu_tanh, F.silu, F.relu, squared_relu
+_TILE_ROWS, _TILE_COLUMNS = 384, 256
 _per_thread = threading.local()
 
 
@@ -70,14 +71,22 @@ def rows(x: Tensor | None) -> tuple:
     return (None, 0, 0) if x is None or not x.numel() else (x, _DTYPES.index(x.dtype), x.shape[-1])
 
 
+@cache
 def instruction_set() -> str:
     """The best that this CPU has: avx512, avx2 or baseline."""
     return _native().instruction_sets()[0]
 
 
-def multiplies_faster(dtype: torch.dtype) -> bool:
-    """Than torch, which is level in fp32, and has the advantage where the CPU has bf16 instructions."""
-    return dtype == torch.float16 or (dtype == torch.bfloat16 and not _native().has_bfloat16())
+def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
+    """Than torch, for a result of this shape.
+
+    Torch is slow in 16 bits, unless the CPU has bf16 instructions. In fp32 it is level, except on x86 where
+    one tile spans the result's width and every thread gets a whole tile: the large operand is then read once.
+    """
+    if dtype != torch.float32:
+        return dtype == torch.float16 or not _native().has_bfloat16()
+    is_narrow = columns <= _TILE_COLUMNS and rows >= _TILE_ROWS * torch.get_num_threads()
+    return is_narrow and instruction_set() != "baseline"
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Dense matrix products. They are torch's, except for 16-bit numbers on a CPU without instructions for them.
+"""Dense matrix products. They are torch's, except on a CPU where the C++ is faster.
 
-There torch reaches from a fiftieth to a quarter of its fp32 rate, and the C++ widens them while it packs.
+Without instructions for 16-bit numbers torch reaches from a fiftieth to a quarter of its fp32 rate. The C++
+widens them while it packs.
 """
 
 import torch
@@ -31,17 +32,18 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, without a gradient."""
-    if not _suits_cpp(x, weight):
+    rows = torch.atleast_2d(x).flatten(0, -2)
+    if not _suits_cpp(rows, weight.T):
         return F.linear(x, weight, bias)
     result = x.new_empty(*x.shape[:-1], len(weight))
     if bias is not None:
         result.copy_(bias)
-    _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.T, bias is not None)
+    _multiply(result.view(-1, len(weight)), rows, weight.T, bias is not None)
     return result
 
 
 def _suits_cpp(left: Tensor, right: Tensor) -> bool:
-    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype)
+    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, left.shape[0], right.shape[1])
 
 
 def _multiply(total: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> Tensor:

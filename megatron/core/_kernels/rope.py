@@ -21,7 +21,7 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool, gain: float = 1.0, back
     width = angles.shape[-1]
     fits = x.ndim == 4 and angles.shape == (len(x), 1, 1, width) and width <= x.shape[3] and width % 2 == 0
     if fits and not angles.requires_grad and _cpp.takes(x) and _cpp.takes(angles):
-        return _CppRotation.apply(x, angles, interleaved, gain)
+        return _CppRotation.apply(x, angles.float(), interleaved, gain)
     return reference_rotate(x, angles, interleaved, gain)
 
 
@@ -52,9 +52,8 @@ class _CppRotation(torch.autograd.Function):
 
 
 def _turn(x: Tensor, angles: Tensor, interleaved: bool, gain: float, backwards: bool) -> Tensor:
-    width, result = angles.shape[-1], x.new_empty(x.shape)
-    angles = (angles[..., ::2] if interleaved else angles[..., : width // 2]).float().contiguous()
-    cos, sin = gain * angles.cos(), (-gain if backwards else gain) * angles.sin()
-    rotation = cos, sin, width // 2, interleaved
-    _cpp.run("rotate", rotation, _cpp.strided(_cpp.with_contiguous_rows(x)), _cpp.strided(result), *x.shape)
+    result = x.new_empty(x.shape)
+    rotation = angles.contiguous(), angles.shape[-1] // 2, interleaved, gain, backwards
+    tensors = _cpp.strided(_cpp.with_contiguous_rows(x)), _cpp.strided(result)
+    _cpp.run("rotate", rotation, *tensors, *x.shape, workspace=_cpp.workspace_for("rotate", x.shape[3]))
     return result

@@ -3,7 +3,8 @@
 Torch's kernels are called directly because `torch.optim` imports the compiler, at a cost of seconds.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from megatron.core.optimizer._shards import Shard
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
 _Run = tuple[Shard, slice]
+_Kernel = Callable[[Mapping[str, Any], list[Tensor], list[Tensor], list[list[Tensor]], int, float], None]
+"""Takes a parameter group's settings, weights, gradients, moments, the step's number and the divisor."""
 
 
 def update(
@@ -31,19 +34,13 @@ def update(
     `clear` leaves the gradients at zero. It needs `can_clear`.
     """
     for batch in _batches(shards):
-        first = batch[0][0]
+        first, kernel = batch[0][0], _choose_kernel(config, batch[0][0], clear)
         with timed(config.timers, "optimizer-copy-to-main-grad", 1):
             grads = [shard.grad[run].to(first.dtype) for shard, run in batch]
         with timed(config.timers, "optimizer-inner-step", 1):
             masters = [shard.master[run] for shard, run in batch]
             moments = [[s.moments[kind].read(run).to(s.dtype) for s, run in batch] for kind in first.moments]
-            if _runs_in_cpp(config, first):
-                _cpp_adamw(group, masters, grads, moments, step, divisor, clear)
-            else:
-                kernel = _adamw if config.optimizer == "adam" else _sgd
-                if kernel is _adamw and config.adam_kernel == "apex":
-                    kernel = apex.checked_adamw(_adamw, first.master.device)
-                kernel(group, masters, grads, moments, step, _grad_scale(grads, divisor))
+            kernel(group, masters, grads, moments, step, divisor)
             for kind, updated in zip(first.moments, moments, strict=True):
                 for (shard, run), values in zip(batch, updated, strict=True):
                     shard.moments[kind].write(run, values)
@@ -59,6 +56,14 @@ def can_clear(config: OptimizerConfig, shards: Sequence[Shard]) -> bool:
 
 def _runs_in_cpp(config: OptimizerConfig, shard: Shard) -> bool:
     return config.optimizer == "adam" and config.adam_kernel != "apex" and _cpp.takes(shard.master)
+
+
+def _choose_kernel(config: OptimizerConfig, shard: Shard, clear: bool) -> _Kernel:
+    if _runs_in_cpp(config, shard):
+        return partial(_cpp_adamw, clear=clear)
+    if config.optimizer != "adam":
+        return _sgd
+    return apex.checked_adamw(_adamw, shard.master.device) if config.adam_kernel == "apex" else _adamw
 
 
 def _batches(shards: Sequence[Shard]) -> Iterator[list[_Run]]:
@@ -93,7 +98,7 @@ def _adamw(
     grads: list[Tensor],
     moments: list[list[Tensor]],
     step: int,
-    grad_scale: Tensor | None,
+    divisor: float,
 ) -> None:
     steps = [weights[0].new_full((), step, dtype=torch.float32)] * len(weights)
     torch._fused_adamw_(
@@ -110,7 +115,7 @@ def _adamw(
         eps=group["eps"],
         amsgrad=False,
         maximize=False,
-        grad_scale=grad_scale,
+        grad_scale=_grad_scale(grads, divisor),
     )
 
 
@@ -137,7 +142,7 @@ def _sgd(
     grads: list[Tensor],
     moments: list[list[Tensor]],
     step: int,
-    grad_scale: Tensor | None,
+    divisor: float,
 ) -> None:
     torch._fused_sgd_(
         weights,
@@ -150,5 +155,5 @@ def _sgd(
         nesterov=False,
         maximize=False,
         is_first_step=False,  # Momentum that starts at zero needs no special first step.
-        grad_scale=grad_scale,
+        grad_scale=_grad_scale(grads, divisor),
     )

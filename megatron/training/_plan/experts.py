@@ -3,9 +3,6 @@
 from math import ceil, comb
 from typing import NamedTuple
 
-import torch
-
-from megatron.core._kernels import _cpp
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.training._plan import pieces
@@ -139,18 +136,4 @@ def _experts(run: Run, rows: Load, inputs: float) -> Cost:
 
 
 def uses_cpp(run: Run) -> bool:
-    wanted = run.device.is_cpu and run.args.moe_kernel in ("auto", "cpp")
-    return wanted and _cpp.unsuitable(torch.device("cpu"), run.args.params_dtype) is None
-
-
-def workspace(run: Run, worst: bool) -> int:
-    """The bytes that the C++ kernels hold on to between calls."""
-    c = run.args
-    floats = [_cpp._native().multiply_workspace(1)] if pieces.multiplies_in_cpp(run) else []
-    if run.device.is_cpu and not _cpp.unsuitable(torch.device("cpu"), c.params_dtype):
-        floats.append(_cpp._native().attention_workspace(c.seq_length, c.kv_channels, c.kv_channels, 1))
-    if "moe" in run.layers and uses_cpp(run):
-        shape = c.num_moe_experts // run.ep, c.hidden_size, c.moe_ffn_hidden_size // run.etp
-        sizes = int(load(run, worst).received), c.moe_router_topk, *shape, c.swiglu
-        floats.append(_cpp._native().experts_workspace(sizes, 1))
-    return 4 * max(floats, default=0)
+    return run.has_cpp and run.args.moe_kernel in ("auto", "cpp")

@@ -3,9 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from megatron.core._kernels import _cpp
 from megatron.core.optimizer._shards import _CPU_RUN, _GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
-from megatron.training._plan import experts
+from megatron.training._plan import experts, pieces
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
@@ -41,7 +42,7 @@ def activations(model: Model, rank: int, lasting: State) -> int:
         for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
     )
     between_stages = run.stream * (run.pp > 1) * min(run.microbatches, 2)
-    most = max(passes + between_stages, _update(run, lasting)) + experts.workspace(run, model.worst)
+    most = max(passes + between_stages, _update(run, lasting)) + _workspace(run, model.worst)
     return int(most * (_MARGIN if model.worst and run.ep > 1 else 1))
 
 
@@ -58,6 +59,23 @@ def fullest_moments(
         counts[running] -= work.is_backward
     most = max(sum(counts) for _, counts in moments)
     return {(running, counts) for running, counts in moments if sum(counts) == most}
+
+
+def _workspace(run: Run, worst: bool) -> int:
+    """The bytes that the C++ kernels hold on to between calls."""
+    if not run.has_cpp:
+        return 0
+    c, native = run.args, _cpp._native()
+    latent = c.qk_head_dim + c.qk_pos_emb_head_dim, c.v_head_dim
+    head_sizes = latent if c.multi_latent_attention else (c.kv_channels, c.kv_channels)
+    floats = [native.attention_workspace(c.seq_length, *head_sizes, 1)]
+    if pieces.multiplies_in_cpp(run):
+        floats.append(native.multiply_workspace(1))
+    if "moe" in run.layers and experts.uses_cpp(run):
+        shape = c.num_moe_experts // run.ep, c.hidden_size, c.moe_ffn_hidden_size // run.etp
+        sizes = int(experts.load(run, worst).received), c.moe_router_topk, *shape, c.swiglu
+        floats.append(native.experts_workspace(sizes, 1))
+    return 4 * max(floats)
 
 
 def _update(run: Run, lasting: State) -> int:

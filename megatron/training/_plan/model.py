@@ -22,7 +22,7 @@ class Model:
         run = self.run
         mask = run.tokens * run.args.seq_length * has_mask(run)
         parts = [Cost(mask * bool(run.args.recompute_granularity), 3 * mask)]
-        parts.append(_embedding(run) if chunk.is_first else self._received())
+        parts.append(_embedding(run) if chunk.is_first else Cost())
         spans = layer_runs(run.args, len(chunk.layers))
         for (layers, is_recomputed), repeats in groupby(
             (chunk.layers[s.start : s.stop], r) for s, r in spans
@@ -34,12 +34,6 @@ class Model:
         if chunk.is_last:
             parts += [_stream_norm(run), self._further_tokens(), _loss(run)]
         return chain(*parts).beside(mask)
-
-    def _received(self) -> Cost:
-        """A stage keeps its input, which the first norm counts already unless that keeps a wider copy."""
-        copies = self.run.stream_width < 4 and _stream_norm(self.run).kept > 2 * self.run.stream
-        kept = self.run.stream * (copies and self.run.args.recompute_granularity != "full")
-        return Cost(kept, kept)
 
     def _layer(self, kind: str) -> Cost:
         run, normed = self.run, self.run.own_tokens * self.run.args.hidden_size * self.run.width

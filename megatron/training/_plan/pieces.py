@@ -1,7 +1,5 @@
 """The cost of the operations that all parts of a model share, and of the ring collectives."""
 
-import torch
-
 from megatron.core._kernels import _cpp
 from megatron.training._plan.costs import Cost, Work, chain, kernel, sent, transfer
 from megatron.training._plan.run import Run
@@ -42,12 +40,7 @@ def weight_gradient(run: Run, size: float) -> float:
 
 
 def multiplies_in_cpp(run: Run) -> bool:
-    dtype = run.args.params_dtype
-    return (
-        run.device.is_cpu
-        and not _cpp.unsuitable(torch.device("cpu"), dtype)
-        and _cpp.multiplies_faster(dtype)
-    )
+    return run.has_cpp and _cpp.multiplies_faster(run.args.params_dtype, run.tokens, run.args.hidden_size)
 
 
 def linear(run: Run, tokens: int, inputs: float, outputs: float, kept: float | None = None) -> Cost:

@@ -5,6 +5,9 @@ from functools import cache, cached_property
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
+
+from megatron.core._kernels import _cpp
 from megatron.core._layout import Layout
 from megatron.core._pipeline_stages import layers_per_stage
 from megatron.core._sharding import Sharding
@@ -55,6 +58,7 @@ class Run:
         """The bytes of the residual stream."""
         self.vocab_rows = _padded_vocab_size(args, vocab_size) // tp
         self.real_vocab_rows = min(self.vocab_rows, vocab_size)
+        self.has_cpp = device.is_cpu and not _cpp.unsuitable(torch.device("cpu"), args.params_dtype)
         self.local = cache(self._local)
 
     def changed(self, **flags: Any) -> "Run":

@@ -73,13 +73,13 @@ def _adamw(
     grads: list[Tensor],
     moments: list[list[Tensor]],
     step: int,
-    grad_scale: Tensor | None,
+    divisor: float,
 ) -> None:
     """The kernel under `FusedAdam`, which would keep moments of its own."""
     if weights[0].dtype != torch.float32:
         raise UserError(f"--adam-kernel apex computes in fp32, not {weights[0].dtype}; remove the flag.")
-    if grad_scale is not None:
-        torch._foreach_div_(grads, grad_scale)
+    if divisor != 1:
+        torch._foreach_div_(grads, divisor)
     skip = weights[0].new_zeros(1, dtype=torch.int32)
     tensors, decoupled_decay, bias_correction = [grads, weights, *moments], 1, 1
     settings = group["lr"], *group["betas"], group["eps"], step, decoupled_decay, bias_correction
@@ -93,7 +93,7 @@ def checked_adamw(reference: Callable[..., None], device: torch.device) -> Calla
     results = []
     for kernel in (_adamw, reference):
         weight, grad, mean, square = sample(device, torch.float32, *[(100,)] * 4)
-        kernel(group, [weight], [grad], [[mean], [square.abs_()]], 3, grad.new_full((), 2))
+        kernel(group, [weight], [grad], [[mean], [square.abs_()]], 3, 2.0)
         results.append({"weight": weight, "first moment": mean, "second moment": square})
     require_close("--adam-kernel apex", results[0], results[1], torch.float32)
     return _adamw
