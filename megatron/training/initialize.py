@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from megatron.core import _comm, num_microbatches_calculator, parallel_state, tensor_parallel
 from megatron.core._errors import ConfigError, UserError
+from megatron.core._kernels import _cpp
 from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
@@ -27,6 +28,7 @@ __all__ = ["initialize_megatron"]
 
 _MAY_DIFFER_BETWEEN_MACHINES = ("_path", "_dir", "_file", "tokenizer_model", "wandb_exp_name")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_HUGE_HEAP_BYTES = 2**30 + 2**29
 
 
 def initialize_megatron(
@@ -123,9 +125,15 @@ def _prepare_device(args: Namespace) -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(args.local_rank % torch.cuda.device_count())
     elif platform.libc_ver()[0] == "glibc":
-        # By default glibc returns large blocks to the kernel, and every step faults them in again.
-        for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
-            ctypes.CDLL(None).mallopt(setting, value)
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns large blocks to the kernel, and every step faults them in again."""
+    for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
+        ctypes.CDLL(None).mallopt(setting, value)
+    # Freed untouched, this costs no memory. It is where the next tensors will lie.
+    _cpp.on_huge_pages(torch.empty(_HUGE_HEAP_BYTES // 4, dtype=torch.float32))
 
 
 def _require_agreement(settings: Mapping[str, Any], way_out: str) -> None:

@@ -88,7 +88,7 @@ class DotProductAttention(MegatronModule):
         contexts = []
         for block, queries, given in zip(blocks, _split(query, lengths, 0), masks, strict=True):
             seen = slice(max(block.start - left, 0), min(block.stop + right, len(key)))
-            q, k, v = (x.permute(1, 2, 0, 3) for x in (queries, key[seen], value[seen]))
+            q, k, v = (x.permute(1, 2, 0, 3) for x in (queries, _rows(key, seen), _rows(value, seen)))
             hidden = None if given is None else given[..., seen]
             if block[-1] - left > 0 or (given is not None and block[0] + right < len(key) - 1):
                 outside = _outside_window(block, seen, left, right, q.device)
@@ -115,8 +115,12 @@ def _outside_window(queries: range, keys: slice, left: int, right: int, device: 
 
 
 def _split(x: Tensor, lengths: list[int], dim: int) -> tuple[Tensor, ...]:
-    """Like `_join`, it spares the usual single piece a copy."""
+    """Like `_rows` and `_join`, it spares the usual single piece a copy in forward or backward."""
     return (x,) if len(lengths) == 1 else x.split(lengths, dim)
+
+
+def _rows(x: Tensor, run: slice) -> Tensor:
+    return x if run.stop - run.start == len(x) else x[run]
 
 
 def _join(pieces: list[Tensor]) -> Tensor:

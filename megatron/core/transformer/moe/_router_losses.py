@@ -29,20 +29,19 @@ class RouterLosses:
         self._step_counts.latest = 0.0
 
     def __call__(
-        self, logits: Tensor, probs: Tensor, chosen: Tensor, real: Tensor
+        self, logits: Tensor, probs: Tensor, choices: Tensor, padding: Tensor | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Each loss without its coefficient, and the number of real tokens. One all-reduce on `tp_cp`.
 
-        `logits`, `probs` and the boolean `chosen` are [s, b, E]; `real` [s, b, 1] is False for padding.
+        `logits` and `probs` are [s, b, E], the chosen experts [s, b, k], and `padding` [s, b, 1].
         Every rank gets the whole value, and the gradient of its own tokens.
         """
         names, experts = loss_coefficients(self._config), logits.shape[-1]
-        z = (
-            logits.logsumexp(-1, keepdim=True).square()
-            if "z_loss" in names
-            else torch.zeros_like(logits[..., :1])
-        )
-        sums = [torch.where(real, x, False).sum(0, dtype=logits.dtype) for x in (probs, chosen, z, real)]
+        real = logits.new_ones(*logits.shape[:2], 1)
+        z = logits.logsumexp(-1, keepdim=True).square() if "z_loss" in names else real
+        if padding is not None:
+            probs, z, real = (x.masked_fill(padding, 0) for x in (probs, z, real))
+        sums = probs.sum(0), _counts(choices, real, experts), z.sum(0), real.sum(0)
         by_sequence = _transfers.total(torch.cat(sums, dim=-1), self._groups.tp_cp)
         prob_sums, z_sums = by_sequence[:, :experts], by_sequence[:, -2]
         counts, lengths = by_sequence.detach()[:, experts:-2], by_sequence.detach()[:, -1]
@@ -72,3 +71,9 @@ class RouterLosses:
         usual_counts = so_far * counts.sum() / so_far.sum().clamp(min=1)
         tokens = (counts.sum() / self._config.moe_router_topk).clamp(min=1)
         return self._balance(probs, usual_counts, tokens) * _comm.size(dp)
+
+
+def _counts(choices: Tensor, real: Tensor, experts: int) -> Tensor:
+    """[b, E]: how often the real tokens of each sequence chose each expert. Exact, in any order."""
+    places, ones = (x.transpose(0, 1).flatten(1) for x in (choices, real.expand(choices.shape)))
+    return real.new_zeros(len(places), experts).scatter_add_(1, places, ones)

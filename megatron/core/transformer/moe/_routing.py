@@ -33,7 +33,7 @@ class Routing:
     def as_probs(self, num_experts: int) -> Tensor:
         """[T, E]."""
         dense = self.probs.new_zeros(len(self.probs), num_experts)
-        return dense.scatter_add(1, self.experts.clamp(min=0), self.probs)
+        return dense.scatter_add_(1, self.experts.clamp(min=0), self.probs)
 
 
 class RouterOutput(tuple[Tensor, Tensor]):

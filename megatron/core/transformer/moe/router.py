@@ -21,7 +21,7 @@ from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
 from megatron.core.transformer.moe._router_losses import RouterLosses, loss_coefficients
-from megatron.core.transformer.moe._routing import RouterOutput, Routing, marks
+from megatron.core.transformer.moe._routing import RouterOutput, Routing
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, get_capacity, group_limited_topk
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -63,11 +63,8 @@ class TopKRouter(MegatronModule):
         super().__init__(config, pg_collection)
         if not config.num_moe_experts:
             raise UserError("A router needs experts; set num_moe_experts in the config.")
-        self.num_experts, self.topk, self.layer_number = (
-            config.num_moe_experts,
-            config.moe_router_topk,
-            layer_number,
-        )
+        self.num_experts, self.topk = config.num_moe_experts, config.moe_router_topk
+        self.layer_number = layer_number
         matrix = Sharding((self.num_experts, config.hidden_size), partial_over=("tp",))
         self.weight = add_parameter(self, "weight", matrix, config.init_method, config, "router")
         self.bias = None
@@ -111,28 +108,20 @@ class TopKRouter(MegatronModule):
         logits = logits.reshape(len(logits), 1, self.num_experts) if logits.ndim == 2 else logits
         logits = logits.to(torch.promote_types(dtype, torch.float32))
         tokens = logits.flatten(0, 1)
-        padding = (
-            torch.zeros_like(tokens[:, 0], dtype=torch.bool)
-            if padding_mask is None
-            else padding_mask.flatten().bool()
-        )
-        routing = first_choice = (
-            self._sinkhorn(tokens, padding) if _uses_sinkhorn(config) else self._top_k(tokens)
-        )
-        if config.moe_expert_capacity_factor is not None:
-            routing = self._drop(routing, logits, padding, config.moe_expert_capacity_factor)
+        padding = None if padding_mask is None else padding_mask.flatten().bool()
+        first_choice = self._sinkhorn(tokens, padding) if _uses_sinkhorn(config) else self._top_k(tokens)
+        factor = config.moe_expert_capacity_factor
+        routing = first_choice if factor is None else self._drop(first_choice, logits, padding, factor)
         self.losses = {}
         if self.training and loss_coefficients(config):
-            routing = Routing(
-                routing.experts, self._with_losses(routing.probs, logits, first_choice.experts, padding)
-            )
+            weights = self._with_losses(routing.probs, logits, first_choice.experts, padding)
+            routing = Routing(routing.experts, weights)
         routing_map = routing.as_map(self.num_experts)
         if self.training and self.local_tokens_per_expert is not None and not _microbatch.is_recomputing():
-            self.local_tokens_per_expert += (routing_map & ~padding[:, None]).sum(0)
-        if config.moe_pad_expert_input_to_capacity and config.moe_expert_capacity_factor is not None:
-            capacity = get_capacity(
-                len(tokens) * self.topk, self.num_experts, config.moe_expert_capacity_factor
-            )
+            counted = routing_map if padding is None else routing_map & ~padding[:, None]
+            self.local_tokens_per_expert += counted.sum(0)
+        if config.moe_pad_expert_input_to_capacity and factor is not None:
+            capacity = get_capacity(len(tokens) * self.topk, self.num_experts, factor)
             routing_map = fill_to_capacity(routing_map, capacity)
         return RouterOutput.make(routing.as_probs(self.num_experts).to(dtype), routing_map, routing)
 
@@ -169,11 +158,11 @@ class TopKRouter(MegatronModule):
             return group_limited_topk(scores.detach(), *sizes, self.config.moe_router_group_score_topk)[1]
         return top_k(scores, self.topk)
 
-    def _sinkhorn(self, logits: Tensor, padding: Tensor) -> Routing:
+    def _sinkhorn(self, logits: Tensor, padding: Tensor | None) -> Routing:
         scores = logits.detach()
         if self.training:
             group = self.pg_collection.tp_cp
-            everyone = _comm.all_gather(torch.cat([scores, padding[:, None]], dim=1), group)
+            everyone = _comm.all_gather(torch.cat([scores, _mask(padding, scores)[:, None]], dim=1), group)
             limits = self.config.moe_sinkhorn_tol, self.config.moe_sinkhorn_max_iters
             result = balance(everyone[:, :-1], *limits, everyone[:, -1] > 0, self.config.moe_kernel)
             scores = result.scores.narrow(0, _comm.rank(group) * len(scores), len(scores))
@@ -184,17 +173,15 @@ class TopKRouter(MegatronModule):
         floor = logits.detach().amax(-1, keepdim=True) + NEGLIGIBLE
         return Routing(experts, logits.clamp(min=floor).softmax(-1).gather(1, experts))
 
-    def _drop(self, routing: Routing, logits: Tensor, padding: Tensor, factor: float) -> Routing:
-        batch_size = logits.shape[1]
-        numbers = self._jitter.positions(logits)[:, None] * batch_size + torch.arange(
-            batch_size, device=logits.device
-        )
-        policy, group = self.config.moe_token_drop_policy, self.pg_collection.tp_cp
-        return drop_beyond_capacity(
-            routing, numbers.flatten(), padding, self.num_experts, factor, policy, group
-        )
+    def _drop(self, routing: Routing, logits: Tensor, padding: Tensor | None, factor: float) -> Routing:
+        samples = torch.arange(logits.shape[1], device=logits.device)
+        numbers = (self._jitter.positions(logits)[:, None] * len(samples) + samples).flatten()
+        rule = self.num_experts, factor, self.config.moe_token_drop_policy, self.pg_collection.tp_cp
+        return drop_beyond_capacity(routing, numbers, _mask(padding, numbers), *rule)
 
-    def _with_losses(self, weights: Tensor, logits: Tensor, experts: Tensor, padding: Tensor) -> Tensor:
+    def _with_losses(
+        self, weights: Tensor, logits: Tensor, experts: Tensor, padding: Tensor | None
+    ) -> Tensor:
         """`weights`, carrying the losses' gradient. Load is plain top-k's: no bias, groups or dropping."""
         config = self.config
         probs = _SCORES[config.moe_router_score_function](logits)
@@ -202,8 +189,9 @@ class TopKRouter(MegatronModule):
             probs = _normalized(probs)
         if self.expert_bias is not None or config.moe_router_group_topk:
             experts = top_k(logits.flatten(0, 1), self.topk)
-        chosen = marks(experts, self.num_experts).view(logits.shape)
-        losses, tokens = self._losses(logits, probs, chosen, ~padding.view(*logits.shape[:2], 1))
+        shape = logits.shape[:2]
+        padding = None if padding is None else padding.view(*shape, 1)
+        losses, tokens = self._losses(logits, probs, experts.view(*shape, self.topk), padding)
         self.losses = {name: loss.detach() for name, loss in losses.items()}
         self._report(self.losses)
         total = torch.stack([coeff * losses[name] for name, coeff in loss_coefficients(config).items()]).sum()
@@ -226,6 +214,10 @@ class TopKRouter(MegatronModule):
             if self.local_tokens_per_expert.device != self.expert_bias.device:
                 self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)
         return self
+
+
+def _mask(padding: Tensor | None, tokens: Tensor) -> Tensor:
+    return tokens.new_zeros(len(tokens), dtype=torch.bool) if padding is None else padding
 
 
 def _normalized(scores: Tensor) -> Tensor:
