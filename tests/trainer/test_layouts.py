@@ -8,7 +8,7 @@ import pytest
 
 from megatron.core._errors import ConfigError
 from megatron.training._flags import validation
-from megatron.training._tools import _miniature, _replay
+from megatron.training._tools import _miniature, _replay, _world
 from megatron.training._tools.verify_layout import VerifyFlags
 from support.ranks import launch
 from support.shared import ROOT
@@ -94,7 +94,7 @@ def record_then_compare(flags, records=None):
 )
 def test_a_random_layout_trains_the_same_model(seed):
     argv = draw(seed)
-    flags, ranks = _miniature.shrink(validation.read_for_world(argv, "test", VerifyFlags))
+    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
     assert ranks == int(argv[1])
     (records,) = launch(1, record_then_compare, flags)
     float64, float32 = launch(ranks, record_then_compare, flags, records, timeout=280)[0]
@@ -115,7 +115,7 @@ def test_a_huge_layout_shrinks_to_a_valid_one_with_the_same_axes(seed):
         lottery.choice(ROUTING),
         lottery.choice(ATTENTION),
     )
-    flags, ranks = _miniature.shrink(validation.read_for_world(argv, "test", VerifyFlags))
+    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
     small = validation.read(words("--lr 1"))
     vars(small).update(flags, world_size=ranks, tokenizer_type="NullTokenizer", vocab_size=9)
     validation.validate(small)
@@ -128,7 +128,7 @@ def test_a_huge_layout_shrinks_to_a_valid_one_with_the_same_axes(seed):
 def test_an_impossible_layout_is_refused_with_ones_that_work():
     argv = words(SIZE, "--num-layers 2 --micro-batch-size 1 --world-size 6 --tensor-model-parallel-size 4")
     with pytest.raises(ConfigError, match=r"Nearest layouts that work: .*--tensor-model-parallel-size [23]"):
-        validation.read_for_world(argv, "test", VerifyFlags)
+        _world.read(argv, "test", VerifyFlags)
 
 
 PLANTED = """
@@ -191,6 +191,6 @@ def with_fault(fault, flags, records):
 )
 def test_the_comparison_names_the_first_tensor_that_a_fault_touches(fault, layout, named):
     argv = words(SIZE, "--num-layers 1 --micro-batch-size 1 --world-size 2", layout)
-    flags, _ = _miniature.shrink(validation.read_for_world(argv, "test", VerifyFlags))
+    flags, _ = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
     (records,) = launch(1, record_then_compare, flags)
     assert launch(2, with_fault, fault, flags, records)[0][0].first_failure.startswith(named)

@@ -160,19 +160,6 @@ def validate(
     return args
 
 
-def read_for_world(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
-    """Checked flags for a `tool` that reasons about a run of `--world-size` ranks without starting it.
-
-    It needs no tokenizer, data, learning rate or run length.
-    """
-    args = read(argv, prog, tool=tool)
-    if args.train_iters is None and args.train_samples is None:
-        args.train_iters = 2**31
-    if args.lr is None:
-        args.lr = max(args.min_lr, args.lr_warmup_init)
-    return validate(args, first=[tool], skip=[TokenizerConfig])
-
-
 def values(args: Namespace) -> dict[str, Any]:
     """Every flag's value, by field name."""
     return {field.name: getattr(args, field.name) for field, _ in options(*FLAG_GROUPS)}
