@@ -90,18 +90,21 @@ bool top_k(Matrix scores, Index rows, Index n, Index k, Index* best) {
 
 // One core reads main memory faster from several places at once, which the hardware prefetches separately.
 float sum_of_squares(const char* x, Dtype dtype, Index n) {
-  constexpr int kStreams = 8;
+  constexpr int kStreams = 8, kRun = 64 * kLanes;
   const Index length = n / (kStreams * kLanes) * kLanes;
-  Floats totals[kStreams] = {};
-  for (Index i = 0; i < length; i += kLanes) {
-    UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
-      const Floats term = load(x, dtype, stream * length + i, kLanes);
-      totals[stream] += term * term;
+  Floats total{};
+  for (Index first = 0; first < length; first += kRun) {  // In two levels, to keep the small terms.
+    Floats runs[kStreams] = {};
+    for (Index i = first; i < std::min(first + kRun, length); i += kLanes) {
+      UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
+        const Floats term = load(x, dtype, stream * length + i, kLanes);
+        runs[stream] += term * term;
+      }
     }
+    UNROLLED for (const Floats& run : runs) total += run;
   }
-  for (int stream = 1; stream < kStreams; ++stream) totals[0] += totals[stream];
   const char* rest = x + kStreams * length * item_size(dtype);
-  return sum(totals[0]) + dot(rest, rest, dtype, n - kStreams * length);
+  return sum(total) + dot(rest, rest, dtype, n - kStreams * length);
 }
 
 void adamw(const Adam& settings, float* weight, float* grad, float* mean, float* square, Index n) {

@@ -140,7 +140,7 @@ bool top_k(Machine machine, Matrix scores, Index rows, Index n, Index k, Index* 
 }
 
 void sum_of_squares(Machine machine, Matrix x, Index n, double* total) {
-  constexpr Index kRun = 1 << 14;  // Short enough to sum in fp32, in 32 or more parts.
+  constexpr Index kRun = 1 << 14;  // Short enough to sum in fp32.
   std::vector<float> runs(ceil_div(n, kRun));
   each_row(machine, runs.size(), kRun / 8, [&](Index run) {
     runs[run] = machine.kernels->sum_of_squares(x.at(0, run * kRun), x.dtype, std::min(kRun, n - run * kRun));
