@@ -9,8 +9,8 @@
 namespace megatron {
 namespace {
 
-// A wave's buffers should stay in the last-level cache, yet have enough rows to repay packing the weights.
-constexpr Index kWaveFloats = 2 << 20;
+// A wave bounds the memory. The larger it is, the fewer experts are split and the less threads wait.
+constexpr Index kWaveFloats = 6 << 20;
 constexpr Index kLeastWaveRows = 1024;
 constexpr Index kLine = 16;  // Floats in a cache line.
 
@@ -125,10 +125,6 @@ class WavePass {
     return products;
   }
 
-  void add_result(Matrix total, Index row) {
-    k_.add(total.floats(token_[row]), 1, result_.at(row), Dtype::float32, s_.hidden);
-  }
-
   // Each `together` products in a row have one shape and share their tiles. The last of them gets
   // epilogue_of(tile), unless that is null.
   template <class EpilogueOf>
@@ -153,15 +149,21 @@ class WavePass {
     });
   }
 
-  // body(expert, row) for every row. One task takes all the rows of a token, in order.
-  template <class Body>
-  void each_row_by_token(const Body& body) {
+  // Adds each row's result to its token's total, after prepare(expert, row). One task takes all the rows of a
+  // token, in order. The first wave starts the totals.
+  template <class Prepare>
+  void add_results(Matrix total, const Prepare& prepare) {
     const Index share = ceil_div(s_.tokens, 8 * Index{threads_});
     parallel_for(ceil_div(s_.tokens, share), threads_, [&](Index task, Index, int) {
+      const Index first = task * share, last = std::min(first + share, s_.tokens) - 1;
+      if (wave_.first == 0) std::fill(total.floats(first), total.floats(last, s_.hidden), 0.f);
       for (const Span& span : wave_.spans) {
         const Index *tokens = token_.data(), *end = tokens + span.first + span.rows;
-        const Index* token = std::lower_bound(tokens + span.first, end, task * share);
-        for (; token < end && *token < (task + 1) * share; ++token) body(span.expert, token - tokens);
+        const Index* token = std::lower_bound(tokens + span.first, end, first);
+        for (; token < end && *token <= last; ++token) {
+          prepare(span.expert, token - tokens);
+          k_.add(total.floats(*token), 1, result_.at(token - tokens), Dtype::float32, s_.hidden);
+        }
       }
     });
   }
@@ -198,9 +200,8 @@ void WavePass::forward(Matrix output) {
   }
   multiply(up, halves, [&](const Tile& tile) { return activation(pre, tile); });
   multiply(down, 1, nullptr);
-  each_row_by_token([&](Index expert, Index row) {
+  add_results(output, [&](Index expert, Index row) {
     if (w_.b2) k_.add(result_.floats(row), scale_[row], w_.b2.at(expert), w_.b2.dtype, s_.hidden);
-    add_result(output, row);
   });
 }
 
@@ -213,8 +214,7 @@ void WavePass::backward(Matrix d_output, Matrix d_input, float* d_probs, const W
   }
   multiply(z, 1, [&](const Tile& tile) { return activation_backward(tile); });
   multiply(gradient_products(d_weights), 1, nullptr);
-  each_row_by_token([&](Index expert, Index row) {
-    add_result(d_input, row);
+  add_results(d_input, [&](Index expert, Index row) {
     float total = w_.b2 ? k_.dot(d_output_.at(row), w_.b2.at(expert), w_.b2.dtype, s_.hidden) : 0;
     for (Index part = 0; part < d_scale_.stride; ++part) total += *d_scale_.floats(row, part);
     d_probs[pair_[row]] = total;

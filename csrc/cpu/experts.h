@@ -34,8 +34,8 @@ struct Layer {
 // One wave's intermediate results and under 1 MiB for each thread, however many tokens there are.
 Index workspace_floats(const Sizes& sizes, int threads);
 
-// Both add to their fp32 results, except that d_probs is overwritten where a pair is valid. The results are
-// bitwise the same for any number of threads.
+// The fp32 output and d_input are overwritten, as is d_probs where a pair is valid; d_weights are added to.
+// The results are bitwise the same for any number of threads.
 void experts_forward(const Machine& machine, const Layer& layer, Matrix output);
 void experts_backward(const Machine& machine, const Layer& layer, Matrix d_output, Matrix d_input,
                       float* d_probs, const Weights& d_weights);

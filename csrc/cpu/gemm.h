@@ -117,6 +117,12 @@ inline Rectangle block_of_b(const Product& p, Index first) {
   return {p.b.from(first), depth, p.n};
 }
 
+INLINE void wish_first_strip(const Product& p, Index first, Wishes& wishes) {
+  const Index depth = std::min(block_depth(p), p.k - first), rows = std::min<Index>(kStrip, p.m);
+  if (p.form != Form::tn) wishes.add(p.a.from(0, first), 0, rows, depth);
+  wishes.add(p.c, 0, rows, p.n);
+}
+
 // A B that is compact already does not repay packing.
 inline bool reads_b_in_place(const Product& p) {
   const bool is_compact = p.b.dtype == Dtype::float32 && !p.b.gather && p.b.stride <= kTileColumns;
@@ -144,7 +150,9 @@ class Pass {
       pack<kPanel>(b, depth_, p_.n, panels_, spare_);
     }
     // Weights come from main memory, and each is used by few rows. Every strip fetches its share of the next.
-    const Rectangle next_b = is_last ? block_of_b(next, 0) : block_of_b(p_, first_ + depth_);
+    const Product& coming = is_last ? next : p_;
+    const Index coming_first = is_last ? 0 : first_ + depth_;
+    const Rectangle next_b = block_of_b(coming, coming_first);
     const Index share = ceil_div(next_b.rows, ceil_div(p_.m, kStrip));
     for (Index row = 0, fetched = 0; row < p_.m; row += kStrip, fetched += share) {
       const Index end = std::min(row + kStrip, p_.m);
@@ -153,6 +161,7 @@ class Pass {
       Wishes wishes;
       p_.form == Form::tn ? read_columns(row, block, wishes) : read_rows(row, end, block, wishes);
       wishes.add(p_.c, end, std::min(end + kStrip, p_.m), p_.n);
+      if (end == p_.m) wish_first_strip(coming, coming_first, wishes);
       for (int i = 0; is_last && epilogue && i < epilogue->operand_count; ++i)
         wishes.add(epilogue->operands[i], row, end, p_.n);
       wishes.add(next_b.matrix, fetched, std::min(fetched + share, next_b.rows), next_b.columns);
@@ -174,7 +183,8 @@ class Pass {
     if (within == 0) pack<kBand>(a_.from(0, row), depth_, std::min<Index>(kBand, p_.m - row), band_, spare_);
     block.a_step = kBand;
     for (Index i = 0; i < kStrip; ++i) block.a[i] = band_ + within + i;
-    if (next < p_.m) wishes.add(a_.from(0, next), depth_ * within / kBand, depth_ * (within + kStrip) / kBand, kBand);
+    if (next < p_.m)
+      wishes.add(a_.from(0, next), depth_ * within / kBand, depth_ * (within + kStrip) / kBand, kBand);
   }
 
   const Product& p_;

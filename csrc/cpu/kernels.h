@@ -168,7 +168,8 @@ struct Kernels {
   void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y, char* d_x,
                             float* d_gain, Dtype dtype, Index n);
   // Turns every row by the same cosines and sines, one for each pair. Channels past the pairs are copied.
-  void (*rotate)(const Rotation& r, const float* cos, const float* sin, Matrix x, Matrix y, Index rows, Index n);
+  void (*rotate)(const Rotation& r, const float* cos, const float* sin, Matrix x, Matrix y, Index rows,
+                 Index n);
   void (*dropout)(const Dropout& d, Index row, const char* x, char* y, Dtype dtype, Index n);
   // Uniform in (-1, 1), from the hash of row + columns[i].
   void (*symmetric)(Index row, const Index* columns, double* values, Index n);

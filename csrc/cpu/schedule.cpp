@@ -16,12 +16,12 @@ void sort_by_expert(const Index* expert_ids, Index pairs, Index experts, Index* 
 }
 
 std::vector<Wave> cut_into_waves(const Index* ends, Index experts, Index capacity) {
-  std::vector<Wave> waves;
+  std::vector<Wave> waves(1);
   Index row = 0;
   for (Index expert = 0; expert < experts; ++expert) {
     for (Index parts = ceil_div(ends[expert] - row, capacity); parts > 0; --parts) {
       const Index rows = ceil_div(ends[expert] - row, parts);
-      if (waves.empty() || waves.back().rows + rows > capacity) waves.push_back({row, 0, {}});
+      if (waves.back().rows + rows > capacity) waves.push_back({row, 0, {}});
       Wave& wave = waves.back();
       wave.spans.push_back({expert, wave.rows, rows});
       wave.rows += rows;

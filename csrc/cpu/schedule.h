@@ -25,7 +25,7 @@ struct Wave {
   std::vector<Span> spans;
 };
 
-// Waves of at most `capacity` rows. Only an expert with more rows than that is split.
+// One or more waves of at most `capacity` rows. Only an expert with more rows than that is split.
 std::vector<Wave> cut_into_waves(const Index* ends, Index experts, Index capacity);
 
 struct Shape {

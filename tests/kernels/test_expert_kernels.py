@@ -80,8 +80,8 @@ def test_cpp_reads_and_rounds_16_bit_numbers_as_torch_does(isa, dtype):
 
 def test_cpp_gives_the_same_bits_on_any_number_of_threads(set_threads):
     """One expert has more rows than a wave, so it is split."""
-    case = make_case(tokens=3000, hidden=40, ffn=300, experts=4, k=2)
-    case.ids[:2600, 0] = 2
+    case = make_case(tokens=9500, hidden=40, ffn=300, experts=4, k=2)
+    case.ids[:9000, 0] = 2
     results = []
     for threads in (1, 2, 2, 7):
         set_threads(threads)

@@ -121,14 +121,14 @@ class CppExperts:
         _native().plan(expert_ids, len(pair), experts, pair, ends)
         count = int(ends[-1])
         saved = pair[:count], ends, on_huge_pages(layer.tokens.new_empty(count if for_backward else 0, width))
-        output = torch.zeros_like(layer.tokens, dtype=torch.float32)
+        output = torch.empty_like(layer.tokens, dtype=torch.float32)
         _run_experts("experts", layer, saved, rows(output))
         return output.to(layer.tokens.dtype), saved
 
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
     ) -> tuple[Tensor, Tensor]:
-        d_tokens, d_probs = torch.zeros_like(layer.tokens, dtype=torch.float32), torch.zeros_like(layer.probs)
+        d_tokens, d_probs = torch.empty_like(layer.tokens, dtype=torch.float32), torch.zeros_like(layer.probs)
         sums = [total if total is None else total.float().contiguous() for total in into]
         gradients = rows(grad), rows(d_tokens), d_probs, tuple(map(rows, sums))
         _run_experts("experts_backward", layer, saved, *gradients)
