@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from megatron.core import _rng
 from megatron.core._kernels import _cpp
+from megatron.core._kernels.activation import Activation
 from megatron.core._kernels.attention import attention
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.embedding import embedding
@@ -46,6 +47,14 @@ def check(function, *inputs):
     for got, want in zip(results, expected, strict=True):
         assert got.dtype == inputs[0].dtype
         assert_close(got.double(), want, rtol=0, atol=TOLERANCE[got.dtype] * want.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_frugal_swiglu_is_swiglu_and_keeps_only_its_input(dtype):
+    swiglu, x = Activation(F.silu, True), randn(5, 3, 67, dtype=dtype)[..., 1:]
+    results = both_ways(swiglu.frugal, [x])
+    assert_close(results, both_ways(swiglu, [x]))
+    assert [kept.shape for kept in swiglu.frugal(x.requires_grad_()).grad_fn.saved_tensors] == [x.shape]
 
 
 @each_dtype

@@ -66,4 +66,4 @@ class MLP(MegatronModule):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
         """[s, b, h] to the same, and the bias still to be added."""
         intermediate, _ = self.linear_fc1(hidden_states)
-        return self.linear_fc2(self.activation(intermediate))
+        return self.linear_fc2(self.activation.frugal(intermediate))

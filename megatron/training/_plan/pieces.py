@@ -75,7 +75,7 @@ def row(run: Run, inputs: float) -> Cost:
 
 def activation(run: Run, elements: float) -> Cost:
     """For `elements` outputs."""
-    kept, passing = (3, 3) if run.args.swiglu else (1, 4) if run.args.squared_relu else (1, 2)
+    kept, passing = (2, 4) if run.args.swiglu else (1, 4) if run.args.squared_relu else (1, 2)
     return kernel(kept * elements * run.width, passing * elements * run.width, calls=2)
 
 
