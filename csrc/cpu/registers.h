@@ -55,13 +55,15 @@ NOINLINE void multiply_block(const Block& block) {
   const unsigned intervals = block.depth / kWishInterval;
   const unsigned pace = block.wish_count ? unsigned(block.wish_count) * 256 / intervals : 0;  // In 256ths.
   unsigned due = 0;
-  for (const Index end = intervals * kWishInterval * a_step; at != end; due += pace) {
+  const Index end_of_intervals = intervals * kWishInterval * a_step, end = block.depth * a_step;
+  while (at != end_of_intervals) {
     if (due % 256 < pace) {
       UNROLLED for (int i = 0; i < kWishBytes; i += 64) __builtin_prefetch(wishes[due / 256] + i, 0, 2);
     }
     UNROLLED for (int i = 0; i < kWishInterval; ++i) add_outer_product();
+    due += pace;
   }
-  for (const Index end = block.depth * a_step; at != end;) add_outer_product();
+  while (at != end) add_outer_product();
   float* c = block.c;
   const Index c_stride = block.c_stride;
   const bool accumulate = block.accumulate;
