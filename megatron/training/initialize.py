@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from megatron.core import _comm, num_microbatches_calculator, parallel_state, tensor_parallel
 from megatron.core._errors import ConfigError, UserError
-from megatron.core._kernels import _cpp
 from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
@@ -28,7 +27,7 @@ __all__ = ["initialize_megatron"]
 
 _MAY_DIFFER_BETWEEN_MACHINES = ("_path", "_dir", "_file", "tokenizer_model", "wandb_exp_name")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
-_HUGE_HEAP_BYTES = 2**30 + 2**29
+_MADV_HUGEPAGE, _HUGE_HEAP_BYTES = 14, 2**30 + 2**29
 
 
 def initialize_megatron(
@@ -130,10 +129,14 @@ def _prepare_device(args: Namespace) -> None:
 
 def _keep_freed_memory() -> None:
     """By default glibc returns large blocks to the kernel, and every step faults them in again."""
+    libc = ctypes.CDLL(None)
     for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
-        ctypes.CDLL(None).mallopt(setting, value)
-    # Freed untouched, this costs no memory. It is where the next tensors will lie.
-    _cpp.on_huge_pages(torch.empty(_HUGE_HEAP_BYTES // 4, dtype=torch.float32))
+        libc.mallopt(setting, value)
+    # The next tensors will lie in this block, on huge pages. Freed untouched, it takes no memory.
+    libc.valloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HUGE_HEAP_BYTES)
+    if block := ctypes.c_void_p(libc.valloc(size)):
+        libc.madvise(block, size, _MADV_HUGEPAGE)
+        libc.free(block)
 
 
 def _require_agreement(settings: Mapping[str, Any], way_out: str) -> None:

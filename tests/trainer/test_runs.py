@@ -1,6 +1,7 @@
 """Whole runs of the trainer."""
 
 import re
+import resource
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from support.ranks import launch
 from support.shared import cases, load_case, relative_error
-from support.trainer import MOE, TINY, pretrain, pretrain_each, run_here, words
+from support.trainer import MOCK, MOE, TINY, pretrain, pretrain_each, run_here, words
 
 
 def train_from_reference(flags, weights, text):
@@ -105,6 +106,18 @@ def test_unrelated_draws_and_dirty_memory_change_nothing(corpus, tmp_path):
     (clean,), (disturbed,) = (launch(1, train_and_sample, flags, tmp_path / str(d), d) for d in (False, True))
     assert clean[:2] == disturbed[:2] and len(clean[1].split()) == 3 + 64
     torch.testing.assert_close(disturbed[2], clean[2], rtol=0, atol=0)
+
+
+def resident_growth(flags):
+    """In kibibytes."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert run_here(["pretrain", *flags]).status == 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc's heap is prepared")
+def test_the_reserved_heap_takes_no_memory_even_where_torch_fills_empty_tensors():
+    assert launch(1, resident_growth, words(TINY, MOCK, "--deterministic-mode"))[0] < 2**19
 
 
 def test_the_log_has_megatrons_fields_and_a_short_start(corpus):
