@@ -40,3 +40,8 @@ class Wrapper(nn.Module):
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.sharded_state_dict(*args, **kwargs)
+
+
+def inner(module: nn.Module) -> nn.Module:
+    """Looks through our wrappers only: a user's model may have weights beside a child called `module`."""
+    return inner(module.module) if isinstance(module, Wrapper) else module

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron.core import _context_parallel, parallel_state
 from megatron.core._comm import Group
@@ -39,19 +39,8 @@ def _wrappers(model: Any) -> list[Any]:
 
 
 def unwrap_model(model: Any) -> Any:
-    """The model inside its wrappers. A list gives a list.
-
-    What has weights beside those of its `.module` is no wrapper, but a model with a child of that name.
-    """
-    if isinstance(model, list):
-        return [unwrap_model(chunk) for chunk in model]
-    *outer, innermost = _wrappers(model)
-    return next(filter(_has_own_weights, outer), innermost)
-
-
-def _has_own_weights(layer: Any) -> bool:
-    weights = layer.named_parameters() if isinstance(layer, nn.Module) else ()
-    return any(not name.startswith("module.") for name, _ in weights)
+    """The model inside its wrappers. A list gives a list."""
+    return [unwrap_model(chunk) for chunk in model] if isinstance(model, list) else _wrappers(model)[-1]
 
 
 def get_attr_wrapped_model(
@@ -71,10 +60,10 @@ def get_model_config(model: Any) -> Any:
 def get_batch_on_this_cp_rank(batch: dict[str, Tensor | None], cp_group: Group = None) -> dict[str, Any]:
     """This context-parallel rank's tokens of each [b, s] tensor, and its rows of the `attention_mask`.
 
-    A tensor with one value for each sample, such as a blend's `dataset_id`, stays whole.
+    Anything else stays whole, such as a blend's `dataset_id`, which has one value for each sample.
     """
     group = parallel_state._default_groups().cp if cp_group is None else cp_group
     for name, value in batch.items():
-        if value is not None and value.ndim > 1:
+        if isinstance(value, Tensor) and value.ndim > 1:
             batch[name] = _context_parallel.own_tokens(value, 2 if name == "attention_mask" else 1, group)
     return batch

@@ -157,9 +157,9 @@ def _own_part(batch):
 
 def test_a_batch_of_a_blend_splits_over_context_parallel_ranks(tmp_path):
     blend = build(["1", write(tmp_path / "a"), "1", write(tmp_path / "b")])[0]
-    batch = torch.utils.data.default_collate([blend[0], blend[1]])
+    batch = torch.utils.data.default_collate([blend[0], blend[1]]) | {"source": ["a", "b"]}
     for part, places in zip(launch(2, _own_part, batch), ([0, 3], [1, 2]), strict=True):
-        assert part["dataset_id"].tolist() == [0, 1]
+        assert part["dataset_id"].tolist() == [0, 1] and part["source"] == ["a", "b"]
         assert torch.equal(part["tokens"], batch["tokens"][:, places])
         assert torch.equal(part["attention_mask"], batch["attention_mask"][:, :, places])
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from megatron.core import _comm, parallel_state
 from megatron.core._errors import UserError
-from megatron.core._sharded_module import Wrapper
+from megatron.core._sharded_module import Wrapper, inner
 from megatron.core._sharding import Placed, placed_tensors
 from megatron.core.distributed._buckets import Bucket, group_into_buckets
 from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
@@ -45,7 +45,7 @@ class DistributedDataParallel(Wrapper):
             raise UserError("DistributedDataParallel needs its groups; call initialize_model_parallel first.")
         self.config, self.ddp_config, self.module = config, ddp_config, module
         self.pg_collection = groups = pg_collection or parallel_state._default_groups()
-        parameters = [placed for placed in placed_tensors(_inner(module)) if placed.tensor.requires_grad]
+        parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
             _refuse_split_by_hand(placed, groups)
         smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
@@ -127,7 +127,7 @@ class DistributedDataParallel(Wrapper):
     def broadcast_params(self) -> None:
         """Give every data-parallel rank the weights of the first."""
         self.finish_param_sync()
-        for placed in placed_tensors(_inner(self.module)):
+        for placed in placed_tensors(inner(self.module)):
             _comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
 
     def _end_step(self, taken: bool) -> None:
@@ -163,16 +163,11 @@ class DistributedDataParallel(Wrapper):
 
     def _wait_for_weights_on_use(self) -> None:
         bucket_of = {member.tensor: bucket for bucket in self._buckets for member in bucket.members}
-        for unit, parameters in _units(_inner(self.module)):
+        for unit, parameters in _units(inner(self.module)):
             needed = list(dict.fromkeys(bucket_of[p] for p in parameters if p in bucket_of))
             unit.register_forward_pre_hook(partial(_finish_gathers, needed))
             unit.register_state_dict_pre_hook(partial(_finish_gathers, needed))
             unit.register_load_state_dict_pre_hook(partial(_finish_gathers, needed))
-
-
-def _inner(module: nn.Module) -> nn.Module:
-    """Looks through our wrappers only: a user's model may have weights beside a child called `module`."""
-    return _inner(module.module) if isinstance(module, Wrapper) else module
 
 
 def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> None:

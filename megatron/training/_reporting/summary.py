@@ -11,10 +11,11 @@ import torch
 from megatron.core import _comm, _device, parallel_state
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.backends import choose_backend
+from megatron.core._sharded_module import inner
 from megatron.core._sharding import placed_tensors
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.mlp import _activation
-from megatron.core.utils import get_model_config, unwrap_model
+from megatron.core.utils import get_model_config
 from megatron.training import _schedules
 from megatron.training._flags import others
 from megatron.training._splits import Split
@@ -97,10 +98,7 @@ def _balancing(args: Namespace) -> str:
 
 def _parameters(config: Any, model: Sequence[Any]) -> str:
     tensors = [
-        p
-        for chunk in model
-        for p in placed_tensors(unwrap_model(chunk))
-        if isinstance(p.tensor, torch.nn.Parameter)
+        p for chunk in model for p in placed_tensors(inner(chunk)) if isinstance(p.tensor, torch.nn.Parameter)
     ]
     own = {p.key: (math.prod(p.sharding.shape), p.sharding.is_expert) for p in tensors}
     stages = _comm.all_gather_objects(own, parallel_state._default_groups().pp)

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from megatron.core import _comm
 from megatron.core._options import options
+from megatron.core._sharded_module import inner
 from megatron.core._sharding import Sharding, placed_tensors
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.transformer import TransformerConfig
-from megatron.core.utils import get_model_config, unwrap_model
+from megatron.core.utils import get_model_config
 from megatron.training import _gpt, _splits, global_vars, initialize, training
 from megatron.training._flags import validation
 from megatron.training._flags.checkpoint import CheckpointFlags
@@ -144,7 +145,7 @@ def _observe(flags: Flags, trial: Trial) -> Iterator[_Seen]:
 
 
 def _weights(model: list[Any], prefix: str) -> list[_Seen]:
-    tensors = [placed for chunk in model for placed in placed_tensors(unwrap_model(chunk))]
+    tensors = [placed for chunk in model for placed in placed_tensors(inner(chunk))]
     return [_seen(prefix + placed.key, placed.tensor, placed.sharding) for placed in tensors]
 
 
