@@ -374,6 +374,13 @@ def test_nvidia_checkpoints_are_refused_by_name(name):
         load({}, shared(f"reference/checkpoint/{name}/iter_0000010"))
 
 
+def test_an_nvidia_checkpoint_without_its_marker_is_refused_by_name(tmp_path):
+    for name in "common.pt", ".metadata", "__0_0.distcp":
+        (tmp_path / name).touch()
+    with pytest.raises(UserError, match=r"NVIDIA.*torch_dist"):
+        load({}, tmp_path)
+
+
 def test_the_calls_of_other_trainers(tmp_path):
     from megatron.core.dist_checkpointing import serialization
     from megatron.core.dist_checkpointing.strategies import fully_parallel

@@ -64,11 +64,18 @@ def refuse_other_formats(folder: Path) -> None:
                 f"{folder} is in checkpoint format version {version}, and this release reads up to version "
                 f"{VERSION}. Upgrade megatron-moe."
             )
-    elif kind := marker.get("sharded_backend") or (any(folder.glob("mp_rank_*")) and "torch"):
+    elif kind := marker.get("sharded_backend") or _nvidia_kind(folder):
         raise UserError(
             f"{folder} is a checkpoint of NVIDIA's Megatron-LM (its `{kind}` format), which this release "
             "neither loads nor overwrites. Import it with `megatron convert`, or give another folder."
         )
+
+
+def _nvidia_kind(folder: Path) -> str | None:
+    """Going by the files alone."""
+    if (folder / "common.pt").exists():
+        return "torch_dist"
+    return "torch" if any(folder.glob("mp_rank_*")) else None
 
 
 def check_marker(folder: Path) -> None:
