@@ -4,6 +4,8 @@ Without instructions for 16-bit numbers torch reaches from a fiftieth to a quart
 widens them while it packs.
 """
 
+from math import prod
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,18 +34,18 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, without a gradient."""
-    rows = torch.atleast_2d(x).flatten(0, -2)
-    if not _suits_cpp(rows, weight.T):
+    if not _suits_cpp(x, weight.T):
         return F.linear(x, weight, bias)
     result = x.new_empty(*x.shape[:-1], len(weight))
     if bias is not None:
         result.copy_(bias)
-    _multiply(result.view(-1, len(weight)), rows, weight.T, bias is not None)
+    _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.T, bias is not None)
     return result
 
 
 def _suits_cpp(left: Tensor, right: Tensor) -> bool:
-    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, left.shape[0], right.shape[1])
+    shape = prod(left.shape[:-1]), right.shape[1]
+    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, *shape)
 
 
 def _multiply(total: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> Tensor:
