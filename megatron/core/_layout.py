@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from math import lcm, log, prod
 
+from megatron.core._divisors import divisors
 from megatron.core._errors import ConfigError
 
 DEFAULT_ORDER = "tp-cp-ep-dp-pp"
@@ -114,8 +115,8 @@ def _misfits(world: int, given: dict[str, int], order: str) -> Iterator[str]:
 
 def _nearest(world: int, sizes: dict[str, int], order: str) -> list[str]:
     """Up to three layouts that fit, each as the flags to change, with as few changes as possible."""
-    divisors = [d for d in range(1, world + 1) if world % d == 0]
-    candidates = [{1, *sorted(divisors, key=lambda d: abs(log(d / size)))[:4]} for size in sizes.values()]
+    options = divisors(world)
+    candidates = [{1, *sorted(options, key=lambda d: abs(log(d / size)))[:4]} for size in sizes.values()]
     fitting = []
     for values in itertools.product(*candidates):
         trial = dict(zip(sizes, values, strict=True))

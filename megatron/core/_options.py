@@ -84,12 +84,6 @@ def resolve(values: Any, classes: Sequence[type[Config]], invalid: Iterable[str]
     return problems
 
 
-def divisors(number: int) -> str:
-    """The divisors of `number`, for a message that lists the values that work."""
-    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
-    return ", ".join(map(str, sorted({*small, *(number // d for d in small)})))
-
-
 class _InvalidField(Exception):
     pass
 

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from megatron.core._divisors import divisor_list
+
 MAX_LAYOUT_LENGTH = 100_000
 _LAYOUT_FLAG = "--pipeline-model-parallel-layout"
 _NAMES = {"embedding": "E", "decoder": "t", "loss": "L", "mtp": "m"}
@@ -32,7 +34,7 @@ def layers_per_stage(config: Any) -> list[int]:
     if units % stages:
         counted = f" (with the embedding and loss counted, {units})" if units != layers else ""
         virtual = f" x {chunks} virtual stages" if chunks > 1 else ""
-        sizes = ", ".join(str(n) for n in range(1, units + 1) if units % n == 0)
+        sizes = divisor_list(units)
         raise ValueError(
             f"--num-layers {layers}{counted} cannot be split over --pipeline-model-parallel-size "
             f"{ranks}{virtual}; stage counts that work: {sizes}. Or place the layers with {_LAYOUT_FLAG}."

@@ -123,9 +123,11 @@ def for_one_process(folder: Path) -> Namespace:
     return validation.validate(args)
 
 
-def differences(args: Namespace, saved: Mapping[str, Any], names: list[str]) -> Iterator[str]:
+def differences(args: Namespace, saved: Mapping[str, Any], names: list[str]) -> dict[str, str]:
+    """Those of `names` that differ in effect, each with a sentence that says how."""
     ours, unread = _in_effect(validation.values(args))
     theirs, unread_then = _in_effect(dict(saved))
+    found = {}
     for name in names:
         if ours[name] != theirs[name] and not name.startswith((*unread, *unread_then)):
             flag, is_switch = validation.flag_of(name), isinstance(ours[name], bool)
@@ -134,7 +136,8 @@ def differences(args: Namespace, saved: Mapping[str, Any], names: list[str]) -> 
                 ("not given" if value == default else "given") if is_switch else value
                 for value in (ours[name], theirs[name])
             )
-            yield f"{flag} ({name}) is {now} now and {then} in the checkpoint."
+            found[name] = f"{flag} ({name}) is {now} now and {then} in the checkpoint."
+    return found
 
 
 def model_words(saved: Mapping[str, Any]) -> Iterator[str]:

@@ -179,7 +179,9 @@ def _resume(
     args.recent_grad_norms = state.get("recent_grad_norms", [])
     if args.train_samples is not None and not args.skip_train:  # The batch size may have changed.
         left = _schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
-        args.train_iters = state["iteration"] + left
+        if (last := state["iteration"] + left) != args.train_iters:
+            warn(f"With the batch sizes so far, --train-samples is reached at iteration {last:,}.")
+            args.train_iters = last
     changes = _saved_flags.data_changes(args, saved)
     if changes and optimizer is not None and args.consumed_train_samples:
         warn(
@@ -213,8 +215,8 @@ def _require_same_model(
     saved, shape, behaviour = _saved_flags.of(state, folder), _saved_flags.SHAPE, _saved_flags.BEHAVIOUR
     if new_run and args.moe_use_upcycling:
         shape, behaviour = _saved_flags.without_experts(shape), _saved_flags.without_experts(behaviour)
-    problems = list(_saved_flags.differences(args, saved, shape))
-    changes = list(_saved_flags.differences(args, saved, behaviour))
+    problems = list(_saved_flags.differences(args, saved, shape).values())
+    changes = list(_saved_flags.differences(args, saved, behaviour).values())
     ours = getattr(global_vars._state.get("tokenizer"), "vocab_size", None)
     tensors = dist_checkpointing.load_tensors_metadata(folder)
     rows = tensors[_EMBEDDING].shape[0] if _EMBEDDING in tensors else ours

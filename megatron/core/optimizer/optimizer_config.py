@@ -46,7 +46,9 @@ class OptimizerConfig(Config):
     adam_beta1: float = option(0.9, "Decay of Adam's mean gradient.", min=0, below=1)
     adam_beta2: float = option(0.999, "Decay of Adam's mean squared gradient.", min=0, below=1)
     adam_eps: float = option(1e-8, "Added to Adam's denominator.", above=0)
-    adam_kernel: str = option("auto", "Back end of Adam. auto is torch's.", choices=("auto", "apex"))
+    adam_kernel: str = option(
+        "auto", "Back end of Adam. auto is ours on a CPU, else torch's.", choices=("auto", "apex")
+    )
     sgd_momentum: float = option(0.9, "Momentum of SGD.", min=0)
     clip_grad: float = option(1.0, "Scale the gradient down to this L2 norm. 0 turns clipping off.", min=0)
 

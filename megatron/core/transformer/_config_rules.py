@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
-from megatron.core._options import Rule, divisors
+from megatron.core._divisors import divisor_list
+from megatron.core._options import Rule
 from megatron.core._pipeline_stages import layers_per_stage
 
 AUX_LOSS_NAMES = {
@@ -28,7 +29,7 @@ def has_capacity(c: Any) -> bool:
 
 def _indivisible(flag: str, value: int, by_flag: str, by: int) -> Iterator[str]:
     if value % by:
-        yield f"{flag} {value} cannot be split over {by_flag} {by}; sizes that work: {divisors(value)}."
+        yield f"{flag} {value} cannot be split over {by_flag} {by}; sizes that work: {divisor_list(value)}."
 
 
 def _for_moe(rule: Rule) -> Callable[[Any], Iterator[str]]:
@@ -42,7 +43,8 @@ def _heads(c: Any) -> Iterator[str]:
     if heads % tp == 0 and groups % tp and (tp % groups or 2 * groups * c.kv_channels % tp):
         yield (
             f"--num-query-groups {groups} must be a multiple or a divisor of --tensor-model-parallel-size "
-            f"{tp} (and 2 x groups x --kv-channels a multiple of it); sizes that work: {divisors(groups)}."
+            f"{tp} (and 2 x groups x --kv-channels a multiple of it); sizes that work: "
+            f"{divisor_list(groups)}."
         )
 
 
@@ -51,7 +53,7 @@ def _head_size(c: Any) -> Iterator[str]:
         yield (
             f"--hidden-size {c.hidden_size} cannot be split over --num-attention-heads "
             f"{c.num_attention_heads}; give --kv-channels, or one of these head counts: "
-            f"{divisors(c.hidden_size)}."
+            f"{divisor_list(c.hidden_size)}."
         )
 
 

@@ -74,21 +74,19 @@ class MLASelfAttention(MegatronModule):
             raise UserError("Multi-latent attention needs its sizes; use an MLATransformerConfig.")
         self.layer_number = layer_number
         self._build_projections(submodules)
-        self._frequencies, self._gain = (
-            _rotary.frequencies(config.qk_pos_emb_head_dim, config.rotary_percent, config.rotary_base),
-            1.0,
-        )
+        turning = config.qk_pos_emb_head_dim, config.rotary_percent, config.rotary_base
+        self._frequencies, self._gain = _rotary.frequencies(*turning), 1.0
         if config.rope_type == "yarn":
             self._frequencies, self._gain = _rotary.yarn(self._frequencies, config.rotary_base, config)
         sharpening = _rotary.yarn_gain(config.rotary_scaling_factor, config.mscale_all_dim) ** 2
+        key_size = config.qk_head_dim + config.qk_pos_emb_head_dim
         self.core_attention = build_module(
             submodules.core_attention,
             config=config,
             layer_number=layer_number,
             attn_mask_type=attn_mask_type,
             attention_type="self",
-            softmax_scale=config.softmax_scale
-            or sharpening * (config.qk_head_dim + config.qk_pos_emb_head_dim) ** -0.5,
+            softmax_scale=config.softmax_scale or sharpening * key_size**-0.5,
             pg_collection=self.pg_collection,
         )
         self.linear_proj = _output_projection(self, submodules.linear_proj, config.v_head_dim)

@@ -257,17 +257,14 @@ def _at_inference(args: Namespace) -> Namespace:
 
 def _differences(ours: Namespace, theirs: Namespace) -> dict[str, str]:
     needed, defaults, lines = validation.values(theirs), _saved_flags._defaults(), {}
-    compared = [*_saved_flags.SHAPE, *_saved_flags.BEHAVIOUR]
-    report = " ".join(_saved_flags.differences(ours, needed, compared))
-    for name in compared:
-        if f"({name})" in report:
-            flag, value = validation.flag_of(name), getattr(ours, name)
-            if isinstance(value, bool):
-                lines[name] = f"needs {flag}" if value == defaults[name] else f"has no {flag}"
-            elif needed[name] is None:
-                lines[name] = f"has no {flag} {value}"
-            else:
-                lines[name] = f"needs {flag} {needed[name]}" + f", not {value}" * (value is not None)
+    for name in _saved_flags.differences(ours, needed, [*_saved_flags.SHAPE, *_saved_flags.BEHAVIOUR]):
+        flag, value = validation.flag_of(name), getattr(ours, name)
+        if isinstance(value, bool):
+            lines[name] = f"needs {flag}" if value == defaults[name] else f"has no {flag}"
+        elif needed[name] is None:
+            lines[name] = f"has no {flag} {value}"
+        else:
+            lines[name] = f"needs {flag} {needed[name]}" + f", not {value}" * (value is not None)
     sharpens = ours.multi_latent_attention and ours.mscale_all_dim and ours.rotary_scaling_factor > 1
     if sharpens and ours.rope_type == "rope":
         lines["mscale_all_dim"] = "has --mscale-all-dim only with --rope-type yarn"

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._options import Config, divisors, option
+from megatron.core._divisors import divisor_list
+from megatron.core._options import Config, option
 
 
 def _check_virtual_stages(c: Any) -> Iterator[str]:
@@ -12,7 +13,7 @@ def _check_virtual_stages(c: Any) -> Iterator[str]:
         return
     flag, ranks = f"--num-layers-per-virtual-pipeline-stage {layers}", c.pipeline_model_parallel_size
     if (stages := _virtual_stages(c)) is None:
-        sizes = divisors(_counted_layers(c) // ranks) if _counted_layers(c) % ranks == 0 else "none"
+        sizes = divisor_list(_counted_layers(c) // ranks) if _counted_layers(c) % ranks == 0 else "none"
         yield (
             f"{flag} x --pipeline-model-parallel-size {ranks} does not divide --num-layers {c.num_layers}; "
             f"sizes that work: {sizes}."

@@ -22,10 +22,8 @@ def _grouped(run: Run) -> Cost:
     projection, mixed = pieces.column(run, c.hidden_size, whole / run.tp), whole / run.tp
     if run.tp > c.num_query_groups:
         projection, mixed = chain(projection, pieces.gather(run, "tp", unit * whole)), whole
-    is_normed, is_rotated = (
-        c.qk_layernorm or c.qk_layernorm_full_width,
-        c.position_embedding_type in ("rope", "yarn"),
-    )
+    is_normed = c.qk_layernorm or c.qk_layernorm_full_width
+    is_rotated = c.position_embedding_type in ("rope", "yarn")
     new_queries = queries * (is_normed or is_rotated or heads > groups > 1)
     new_keys = keys * (is_normed or is_rotated)
     core, keeps_keys = _core(run, heads, groups, c.kv_channels, c.kv_channels)

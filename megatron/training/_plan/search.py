@@ -4,10 +4,10 @@ import itertools
 import operator
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from math import isqrt
 from typing import Any
 
 from megatron.core._batch_schedule import BatchSchedule
+from megatron.core._divisors import divisors
 from megatron.core._errors import ConfigError
 from megatron.core._layout import _misfits
 from megatron.core._options import options
@@ -32,11 +32,6 @@ _UNPLACED = {
     **dict.fromkeys(["account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"], False),
     "pipeline_model_parallel_layout": None,
 }
-
-
-def divisors(number: int) -> list[int]:
-    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
 
 
 def attempt(run: Run, change: Change) -> Run | None:
@@ -140,9 +135,8 @@ def _uneven_layout(layers: int, depths: int, stages: int) -> str:
 def _recomputations(run: Run) -> list[Change]:
     """Each keeps less than the one before. A fused attention kernel alone is not worth running twice."""
     c = run.args
-    keeps_much = c.multi_latent_attention or (c.attention_dropout and run.device.is_cpu)
     mlps = ["mlp"] * ("dense" in run.layers) + ["moe"] * ("moe" in run.layers)
-    choices = [["core_attn"], ["core_attn", *mlps]] if keeps_much else [mlps]
+    choices = [["core_attn"], ["core_attn", *mlps]] if c.multi_latent_attention else [mlps]
     changes: list[Change] = [
         {"recompute_granularity": "selective", "recompute_modules": modules} for modules in choices
     ]

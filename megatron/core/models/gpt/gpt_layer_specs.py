@@ -41,13 +41,12 @@ def get_gpt_layer_local_spec(
     """One layer: MoE if `num_experts` is given, else dense. Sizes and the kind of norm are the config's."""
     if qk_l2_norm:
         raise UserError("qk_l2_norm is not supported; use qk_layernorm.")
+    mlp, parts = (MoELayer, MoESubmodules()) if num_experts else (MLP, MLPSubmodules())
     layer = TransformerLayerSubmodules(
         input_layernorm=Norm,
         self_attention=_attention_spec(multi_latent_attention, qk_layernorm),
         pre_mlp_layernorm=Norm,
-        mlp=ModuleSpec(MoELayer, submodules=MoESubmodules())
-        if num_experts
-        else ModuleSpec(MLP, submodules=MLPSubmodules()),
+        mlp=ModuleSpec(mlp, submodules=parts),
     )
     return ModuleSpec(TransformerLayer, submodules=layer)
 

@@ -30,8 +30,6 @@ class SharedExpertMLP(MLP):
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         output, bias = super().forward(hidden_states)
         output = output if bias is None else output + bias
-        return (
-            output
-            if self.gate_weight is None
-            else output * F.linear(hidden_states, self.gate_weight).sigmoid()
-        )
+        if self.gate_weight is None:
+            return output
+        return output * F.linear(hidden_states, self.gate_weight).sigmoid()

@@ -1,0 +1,13 @@
+"""The ways in which a number can be split evenly."""
+
+from math import isqrt
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def divisor_list(number: int) -> str:
+    """For a message."""
+    return ", ".join(map(str, divisors(number)))
