@@ -94,9 +94,9 @@ def _loss_and_gradient_(
     wide = _wide(logits.dtype)
     columns = logits.shape[1]
     here = (labels >= 0) & (labels < columns)
-    index = torch.where(here, labels, 0).long()[:, None]
+    places = torch.arange(len(logits), device=logits.device), torch.where(here, labels, 0).long()
     if columns:
-        target = torch.where(here, logits.gather(1, index).flatten().to(wide), 0)
+        target = torch.where(here, logits[places].to(wide), 0)
         peak, total = _softmax_(logits, backend).unbind(1)
     else:
         target = total = logits.new_zeros(len(logits), dtype=wide)
@@ -110,7 +110,8 @@ def _loss_and_gradient_(
     loss = (peak - target) + total.log()
     if columns:  # Subtracting 1 from a rounded probability would lose the gradient of confident tokens.
         at_label = torch.expm1(-loss).to(logits.dtype)
-        logits.scatter_(1, index, torch.where(here, at_label, logits[:, 0])[:, None])
+        # Not `scatter_`, which on a CPU copies all of a 16-bit tensor to fp32.
+        logits[places] = torch.where(here, at_label, logits[:, 0])
     return loss, target
 
 

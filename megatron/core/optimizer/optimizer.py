@@ -178,7 +178,8 @@ class MegatronOptimizer:
 
     def _clear_grads_while_updating(self) -> None:
         """For a caller that leaves the gradients alone from `step` to `zero_grad_buffer`."""
-        is_whole = not any(bucket.sharded for chunk in self.model_chunks for bucket in chunk._buckets)
+        buckets = (bucket for chunk in self.model_chunks for bucket in chunk._buckets)
+        is_whole = not any(bucket.sharded and _comm.size(bucket.group) > 1 for bucket in buckets)
         self._clears_grads = is_whole and can_clear(self.config, self._shards)
 
     def _non_finite_places(self) -> str:
