@@ -136,6 +136,8 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes
 #endif
 }
 
+int interface_number() { return 2; }  // Python refuses a module left over from other sources.
+
 bool has_bfloat16() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16");
@@ -146,6 +148,7 @@ bool has_bfloat16() {
 
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    method<interface_number>("interface"),
     method<prefer_huge_pages>("prefer_huge_pages"),
     method<workspace_floats>("experts_workspace"),
     method<sort_by_expert>("plan"),

@@ -3,6 +3,7 @@
 import random
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -231,8 +232,9 @@ def test_an_unsuitable_back_end_says_why(name, device, dtype, function, reason):
         choose_backend(name, torch.device(device), dtype, Activation(function, True), 8, 12)
 
 
-def test_a_missing_extension(monkeypatch, request):
-    monkeypatch.setitem(sys.modules, "megatron._cpu_kernels", None)
+@pytest.mark.parametrize("module", [None, SimpleNamespace(__file__="old.so", __spec__=None)])
+def test_a_missing_or_outdated_extension(module, monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "megatron._cpu_kernels", module)
     for cached in (_cpp._native, _cpp.unsuitable):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)

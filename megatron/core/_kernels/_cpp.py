@@ -17,12 +17,18 @@ from megatron.core._kernels.activation import Activation, gelu_tanh, squared_rel
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _FUNCTIONS = F.gelu, gelu_tanh, F.silu, F.relu, squared_relu
 _TILE_ROWS, _TILE_COLUMNS = 384, 256
+_INTERFACE = 2
+"""As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
 _per_thread = threading.local()
 
 
 @cache
 def _native() -> Any:
-    return require("megatron._cpu_kernels", needed_for="it", install="pip install . (in the checkout)")
+    install = "pip install . (in the checkout)"
+    module = require("megatron._cpu_kernels", needed_for="it", install=install)
+    if getattr(module, "interface", int)() != _INTERFACE:
+        raise UserError(f"{module.__file__} was built from other sources. Rebuild it with: {install}")
+    return module
 
 
 @cache

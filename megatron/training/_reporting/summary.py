@@ -154,6 +154,8 @@ def _kernels(args: Namespace, config: Any) -> str:
 
 
 def _notes(args: Namespace) -> Iterator[str]:
+    if not torch.cuda.is_available() and (problem := _cpp.unsuitable(torch.device("cpu"), torch.float32)):
+        yield f"steps will be slower without the C++ back end: {problem}"
     for reason, flags in others.NO_EFFECT.items():
         if given := [flag for flag in args._line.others if flag in flags]:
             yield f"no effect here ({reason}): {' '.join(given)}"
