@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import signal
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ __all__ = ["initialize_megatron"]
 _MAY_DIFFER_BETWEEN_MACHINES = ("_path", "_dir", "_file", "tokenizer_model", "wandb_exp_name")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _MADV_HUGEPAGE, _HUGE_HEAP_BYTES = 14, 2**30 + 2**29
+_PR_SET_PDEATHSIG = 1
 
 
 def initialize_megatron(
@@ -74,7 +76,14 @@ def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] |
     return arguments._checked(args, _Machine, *more, defaults=defaults)
 
 
+def _end_with_torchrun() -> None:
+    """Ranks outlive a torchrun that gets SIGKILL, and would go on saving beside the run that resumes them."""
+    if dist.is_torchelastic_launched() and platform.system() == "Linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def _start(args: Namespace) -> None:
+    _end_with_torchrun()
     tokenizer = build_tokenizer(args)
     args.padded_vocab_size = _padded_vocab_size(args, tokenizer.vocab_size)
     args._padded_vocabulary = args.padded_vocab_size, tokenizer.vocab_size

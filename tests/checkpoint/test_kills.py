@@ -1,7 +1,10 @@
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import stress
@@ -11,7 +14,7 @@ from saved_runs import assert_identical, stored
 from megatron.core._errors import RunError
 from megatron.training._rendezvous import fresh_prefix
 from support.shared import ROOT
-from support.trainer import Run, pretrain
+from support.trainer import MOCK, TINY, Run, pretrain, words
 
 
 def test_a_few_kills(tiny, tmp_path):
@@ -34,6 +37,22 @@ def test_torchrun_restarts_cost_only_the_steps_since_the_last_save(tiny, tmp_pat
     _, after = done.stdout.split("successfully loaded checkpoint")
     assert Run(after, 0).column("iteration") == [3, 4, 5, 6]
     assert_identical(stored(tmp_path / "killed", 6), stored(tmp_path / "whole", 6))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux signals a process when its parent dies.")
+def test_ranks_end_with_a_killed_torchrun():
+    launcher = "-m torch.distributed.run --standalone --nproc-per-node 2"
+    command = words(launcher, ROOT / "pretrain_gpt.py", TINY, MOCK, "--train-iters 100000")
+    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True) as torchrun:
+        assert any("] iteration" in line for line in torchrun.stdout)
+        ranks = Path(f"/proc/{torchrun.pid}/task/{torchrun.pid}/children").read_text().split()
+        torchrun.kill()
+        try:
+            torchrun.communicate(timeout=20)  # The pipe stays open as long as a rank lives.
+        except subprocess.TimeoutExpired:
+            for rank in ranks:
+                os.kill(int(rank), signal.SIGKILL)
+            raise
 
 
 def test_each_attempt_gets_keys_of_its_own(tmp_path):
