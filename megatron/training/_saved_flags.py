@@ -93,6 +93,8 @@ def changed_since(args: Namespace, folder: Path) -> list[str]:
     saved = of(_load_json_state(folder), folder)
     groups = ModelParallelConfig, DistributedDataParallelConfig, LoggingConfig, Spellings, TokenizerConfig
     free = {field.name for field, _ in options(*groups)}
+    if args.load is None and not _differ("load", saved["load"], saved["save"]):
+        free.add("load")  # That launch only continued its own folder.
     return [
         validation.flag_of(name)
         for name, value in validation.values(args).items()

@@ -220,6 +220,12 @@ def test_restarts_of_a_command_that_begins_elsewhere_resume(trained, tmp_path):
     assert iterations(in_place) == [3, 4] and snapshot(folder(in_place, 4)) == snapshot(folder(original, 4))
 
 
+def test_the_first_command_resumes_after_one_that_loaded_its_folder(trained, tmp_path):
+    base, _, whole = trained
+    first = base, "--exit-interval 1 --save", tmp_path
+    assert curve(*pretrain_each([first, (*first, "--load", tmp_path), first])) == curve(whole)[:3]
+
+
 def test_another_runs_checkpoints_are_never_overwritten(trained, tmp_path):
     base, original, _ = trained
     root = shutil.copytree(original, tmp_path / "run")
