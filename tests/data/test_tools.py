@@ -129,6 +129,15 @@ def test_unusable_input_leaves_earlier_output(tmp_path, monkeypatch, name, conte
     assert output(tmp_path) == before
 
 
+def test_plain_text_is_refused_with_a_command_that_converts_it(tmp_path):
+    with pytest.raises(SystemExit, match="plain text") as refusal:
+        preprocess(tmp_path, b"1 2\n3\n\n4\n", name="my.txt")
+    command = str(refusal.value).partition("\n  python")[2]
+    subprocess.run(["sh", "-c", f'"$0"{command}', sys.executable], cwd=tmp_path, check=True, timeout=60)
+    files = preprocess(tmp_path, (tmp_path / "corpus.jsonl").read_bytes(), name="lines.txt")
+    assert files["a_text_document.bin"] == np.array([1, 2, 3, 99, 4, 99], "<u2").tobytes()
+
+
 def test_sentence_splitting_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit):
         preprocess(tmp_path, CLEAN, "--split-sentences")

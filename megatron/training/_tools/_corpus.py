@@ -20,6 +20,9 @@ from megatron.core._options import Config, option
 _MAX_LINE_CHARACTERS = 1 << 28
 _BATCH_CHARACTERS = 1 << 18
 _BAD_LINES_SHOWN = 5
+_FROM_PLAIN_TEXT = r"""If it is plain text, this makes a document of each paragraph:
+  python -c 'import json, sys
+for text in sys.stdin.read().split("\n\n"): print(json.dumps({"text": text}))' < my.txt > corpus.jsonl"""
 
 
 @dataclass
@@ -85,7 +88,9 @@ class Corpus:
                 good += 1
                 yield result
             elif not self._skip_bad_lines:
-                raise UserError(f"{result} Fix the line, or pass --skip-bad-lines.")
+                is_plain = not good and self.paths[0].lower().endswith(".txt")
+                way_out = _FROM_PLAIN_TEXT if is_plain else "Fix the line, or pass --skip-bad-lines."
+                raise UserError(f"{result} {way_out}")
             elif (bad := bad + 1) <= _BAD_LINES_SHOWN:
                 tqdm.write(f"Skipping {result}", sys.stderr)
         if bad:
