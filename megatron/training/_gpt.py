@@ -154,7 +154,7 @@ def _check_data(c: Any) -> Iterator[str]:
     if c.dataloader_type == "external":
         yield "--dataloader-type external is for scripts that call megatron.training.pretrain; use single."
     if not sources(c):
-        yield "There is no data; give --data-path PREFIX (from tools/preprocess_data.py), or --mock-data."
+        yield "There is no data; give --data-path PREFIX (from `megatron preprocess`), or --mock-data."
     if len(sources(c)) != 1:
         return
     try:
@@ -172,7 +172,9 @@ def _missing_files(prefix: str) -> Iterator[str]:
     if missing := [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]:
         stem = Path(prefix.removesuffix(".bin").removesuffix(".idx"))
         near = sorted(path for path in stem.parent.glob("*.idx") if path.name.startswith(stem.name))
-        advice = f"did you mean {near[0].with_suffix('')}?" if near else "give the path without .bin or .idx."
+        advice = "give the --data-path that `megatron preprocess` prints, without .bin or .idx."
+        if near:
+            advice = f"did you mean {near[0].with_suffix('')}?"
         yield f"The data path {prefix} lacks {' and '.join(missing)}; {advice}"
 
 

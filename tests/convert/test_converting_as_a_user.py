@@ -310,3 +310,13 @@ def test_published_models(name, tmp_path):
     assert_bitwise(back, {key: tensor for key, tensor in original.items() if not key.endswith(".attn.bias")})
     assert torch.equal(their_logits(tmp_path / "back", tokens), expected)
     assert AutoTokenizer.from_pretrained(tmp_path / "back").encode(TEXT) == codec.encode(TEXT)
+
+
+def test_a_mix_up_of_the_two_formats_names_the_way_out(tmp_path):
+    run, copy, export = (tmp_path / name for name in ("run", "copy", "export"))
+    pretrain_each([(MIXTRAL, RUN, "--mock-data --save", run)])
+    forgetful = run_here(words("convert --load-dir", run, "--save-dir", copy))
+    assert forgetful.status == 0 and "--saver hf" in forgetful.output
+    exported = run_here(words("convert --saver hf --load-dir", run, "--save-dir", export))
+    assert exported.status == 0 and "--saver hf" not in exported.output
+    assert "megatron convert --loader hf" in run_here(words("generate --load", export)).output

@@ -51,7 +51,7 @@ def _plan(args: Namespace) -> Plan:
 
 def _explain(plan: Plan) -> str:
     lines = [
-        "The plan for these flags, as tools/plan.py prints it:",
+        "The plan for these flags, as `megatron plan` prints it:",
         report.describe(plan, report.facts(plan)),
     ]
     budget = plan.run.device.usable_memory

@@ -127,6 +127,8 @@ def main(argv: Sequence[str]) -> None:
                 before = verify.of_model(model, tokens)
             logits_of = verify.of_hugging_face if flags.saver in _HF else verify.of_checkpoint
             print(verify.compare(before, logits_of(written, tokens)))
+    if not is_hugging_face and flags.saver not in _HF:
+        note("The result is in this library's format. --saver hf writes a folder for transformers.")
     if not model.tokenizer.files:
         note("The result has no tokenizer files: its text is token ids. --tokenizer-model adds a tokenizer.")
     print(f"Converted {model.parameters:,} parameters from {folder} in {time.perf_counter() - start:.1f} s.")

@@ -42,7 +42,10 @@ class SamplingConfig(Config):
 def main(argv: Sequence[str]) -> None:
     flags = parse(argv, [SamplingConfig], "megatron generate", "Sample text from a checkpoint.")
     if (folder := _checkpoint_store.find(Path(flags.load), flags.ckpt_step)) is None:
-        raise UserError(f"--load {flags.load} holds no checkpoint; give a run's --save folder.")
+        way_out = "give a run's --save folder"
+        if Path(flags.load, "config.json").is_file():
+            way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
+        raise UserError(f"--load {flags.load} holds no checkpoint; {way_out}.")
     args = _saved_flags.for_one_process(folder)
     tokenizer = build_tokenizer(args)
     prompt = tokenizer.tokenize(flags.prompt) or [tokenizer.eod]
