@@ -32,7 +32,7 @@ def require_agreement(backend: str, results: Results, expected: Results, dtype: 
     if problem := disagreement(results, expected, dtype):
         raise RunError(
             f"--moe-kernel {backend} is wrong on this machine: on a small {dtype} case, {problem}. "
-            "Train with --moe-kernel auto; tools/gpu_check.py finds the back ends that are right."
+            "Train with --moe-kernel auto; `megatron gpu-check` finds the back ends that are right."
         )
 
 

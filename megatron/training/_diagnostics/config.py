@@ -19,7 +19,7 @@ class DiagnosticsConfig(Config):
     """Diagnostics."""
 
     metrics_file: str | None = option(
-        None, "One line of JSON for each step, for tools/report.py. Default: metrics.jsonl under --save."
+        None, "One line of JSON for each step, for `megatron report`. Default: metrics.jsonl under --save."
     )
     hang_timeout_seconds: float | None = option(
         None,
