@@ -15,7 +15,7 @@ from staging import before, once, step
 
 from megatron.cli import main
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.training._diagnostics.watchdog import State, verdict
+from megatron.training._diagnostics.watchdog import State, Watchdog, verdict
 from support.ranks import _CONTEXT
 from support.shared import ROOT
 from support.trainer import Run, torchrun, words
@@ -26,6 +26,12 @@ EP = "--expert-model-parallel-size 2"
 
 def spin():
     time.sleep(600)
+
+
+def spin_and_hear_late():
+    roll_call = Watchdog._roll_call
+    Watchdog._roll_call = lambda watchdog: [roll_call(watchdog) for _ in range(3)][-1]
+    spin()
 
 
 def signal_self(number):
@@ -39,6 +45,7 @@ def fail():
 STOP, KILL = partial(signal_self, signal.SIGSTOP), partial(signal_self, signal.SIGKILL)
 JOBS = {  # Ranks, flags, the rank at fault, and what it does in step 3.
     "stuck": (2, f"{EP} {TIMEOUT}", 1, spin),
+    "late": (2, f"{EP} {TIMEOUT}", 1, spin_and_hear_late),
     "alone": (1, TIMEOUT, 0, spin),
     "stopped": (2, f"{EP} {TIMEOUT}", 1, STOP),
     "host stopped": (2, f"{EP} {TIMEOUT}", 0, STOP),
@@ -97,8 +104,9 @@ def jobs(tiny_moe, tmp_path_factory):
     return run_at_once(JOBS, tiny_moe, tmp_path_factory.mktemp("hangs"))
 
 
-def test_a_rank_stuck_in_its_router_is_named_and_every_rank_is_located(jobs):
-    first, second = jobs["stuck", 0], jobs["stuck", 1]
+@pytest.mark.parametrize("job", ["stuck", "late"])
+def test_a_rank_stuck_in_its_router_is_named_once_and_every_rank_is_located(jobs, job):
+    first, second = jobs[job, 0], jobs[job, 1]
     assert (first.status, second.status) == (1, 1)
     assert "hang: no progress for 5 s. rank 1 is stuck in the router of step 3, at " in first.output
     assert "(spin)" in first.output and "hang:" not in second.output

@@ -27,7 +27,7 @@ from megatron.training._diagnostics.wording import rank_names
 
 _TICK = 0.5
 _ROLL_CALL_TICKS = 6
-_SECONDS_FOR_THE_REPORTER = 6
+_LINGER_TICKS = 2 * _ROLL_CALL_TICKS + 1
 _GAVE_UP = "has ended the job because of the hang"
 
 
@@ -120,11 +120,20 @@ class Watchdog:
                 report = f"hang: no progress for {self._seconds:g} s. {self._explain(states, silent)}"
                 print(report, file=sys.stderr, flush=True)
             if self._args.hang_timeout_seconds:
-                self._stop_watching.wait(0 if speaks else _SECONDS_FOR_THE_REPORTER)
-                self._end(_GAVE_UP, waits=False)
-                self._stop_posting.set()
-                time.sleep(_TICK)
-                os._exit(1)  # The main thread is blocked where no exception can reach it.
+                self._give_up(has_reported=speaks)
+
+    def _give_up(self, has_reported: bool) -> None:
+        """Lingers: torchrun ends all ranks with the first, and rank 0 may take the store with it."""
+        if has_reported:
+            self._end(_GAVE_UP, waits=False)
+        for _ in range(_LINGER_TICKS if self._poster.ident else 0):
+            if self._stop_watching.wait(_TICK):
+                break
+            self._observe()
+        self._end(_GAVE_UP, waits=False)
+        self._stop_posting.set()
+        time.sleep(_TICK)
+        os._exit(1)  # The main thread is blocked where no exception can reach it.
 
     def _observe(self) -> None:
         """Counts ticks rather than seconds, so that a job that was suspended as a whole has not hung."""
