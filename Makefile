@@ -2,7 +2,7 @@
 TORCH := torch==2.13.0
 NATIVE := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test test-long lint docs extensions cuda-check
+.PHONY: demo test test-more test-long lint docs extensions cuda-check
 
 ifdef PYTHON
 RUNNING := extensions
@@ -19,7 +19,10 @@ demo: $(RUNNING)
 	"$(PYTHON)" examples/demo.py $(if $(DATA),--data "$$DATA")
 
 test: $(TESTING)
-	"$(PYTHON)" -m pytest -m "not slow" $(WORKERS)
+	"$(PYTHON)" -m pytest -m "not more and not slow" $(WORKERS)
+
+test-more: $(TESTING)
+	"$(PYTHON)" -m pytest -m more $(WORKERS)
 
 test-long: $(TESTING)
 	"$(PYTHON)" -m pytest -m slow --timeout 7200

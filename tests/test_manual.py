@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import pytest
+
 from support.shared import ROOT
 
 READING_ORDER = ["data", "checkpoints", "conversion", "diagnostics", "layouts"]
@@ -19,6 +21,7 @@ torchrun() { python -m torch.distributed.run "$@"; }
 """
 
 
+@pytest.mark.more
 def test_the_commands_take_a_text_to_a_model_that_transformers_runs(tmp_path):
     blocks = {page.stem: re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
     assert {name for name in blocks if blocks[name]} == set(READING_ORDER)

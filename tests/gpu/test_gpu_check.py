@@ -31,7 +31,10 @@ STAGES = [
 
 @pytest.mark.parametrize(
     "backends",
-    [["--backends", "triton_grouped_mm", "cuda"], pytest.param([], marks=pytest.mark.slow)],
+    [
+        pytest.param(["--backends", "triton_grouped_mm", "cuda"], marks=pytest.mark.more),
+        pytest.param([], marks=pytest.mark.slow),
+    ],
     ids=["one back end", "all"],
 )
 def test_every_stage_runs_on_a_cpu(backends, tmp_path):

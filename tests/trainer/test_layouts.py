@@ -90,7 +90,12 @@ def record_then_compare(flags, records=None):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300))]
+    "seed",
+    [
+        *range(12),
+        *(pytest.param(seed, marks=pytest.mark.more) for seed in range(12, 40)),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300)),
+    ],
 )
 def test_a_random_layout_trains_the_same_model(seed):
     argv = draw(seed)
