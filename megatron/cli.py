@@ -1,10 +1,14 @@
 """The `megatron` command. `pretrain_gpt.py` and the scripts in `tools/` call it too."""
 
 import importlib
+import json
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from megatron.core._errors import ConfigError, RunError, UserError
 
@@ -43,13 +47,28 @@ def main(argv: Sequence[str] | None = None) -> None:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Every rank finds the same problems. torchrun ends the rest once the first has printed them.
             time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
+        _tell_torchrun(str(error))
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except (UserError, RunError, OSError) as error:
         where = f" on rank {os.environ.get('RANK')}" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+        _tell_torchrun(str(error))
         sys.exit(f"error{where}: {error}")
+    except Exception:
+        _tell_torchrun(traceback.format_exc())
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _tell_torchrun(cause: str) -> None:
+    """Its summary quotes this file, and is what a user sees last. Half a file would end its restarts."""
+    if name := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
+        with suppress(OSError):  # A full disk must not hide the error itself.
+            draft = Path(f"{name}.draft")
+            draft.write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
+            draft.replace(name)
 
 
 if __name__ == "__main__":

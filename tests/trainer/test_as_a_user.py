@@ -87,7 +87,13 @@ if os.environ["RANK"] == "1":
 main(["pretrain", *sys.argv[1:]])
 """)
     run = torchrun(2, tmp_path / "faulty.py", TINY, MOE, corpus, "--expert-model-parallel-size 2")
-    assert run.status and "KeyError: 'the cause'" in run.output
+    assert run.status and "KeyError: 'the cause'" in run.output.partition("Root Cause")[2]
+
+
+def test_torchruns_summary_ends_with_the_users_mistake():
+    run = torchrun(2, "pretrain_gpt.py", "--num-layers 2")
+    cause = run.output.partition("Root Cause")[2]
+    assert "--hidden-size is required" in cause and "Traceback" not in cause
 
 
 def test_two_machines_with_their_own_caches_train_as_one(corpus, tmp_path):
