@@ -5,6 +5,10 @@
 
 static_assert(kBand % kStrip == 0 && kBand % kLanes == 0);
 
+// The width of a transposed A's panels. CPUs with narrow vectors often have an L1 cache of 32 KB, which a
+// strip overflows if it shares its cache lines with the rest of the band.
+constexpr int kBandPanel = kLanes < 16 ? kStrip : kBand;
+
 INLINE void prefetch(const char* data, Index bytes) {
   for (Index offset = 0; offset < bytes; offset += 64) __builtin_prefetch(data + offset);
 }
@@ -12,17 +16,19 @@ INLINE void prefetch(const char* data, Index bytes) {
 // From one panel to the next. The extra cache line spreads the panels over the cache's sets.
 INLINE Index panel_floats(Index width, Index depth) { return width * depth + 16; }
 
-// [depth, n] into panels of [depth, Width], with zeros up to a whole vector.
+// [depth, n] into panels of [depth, Width], with zeros up to a whole vector. Where that is wider than the
+// panel, they spill into the next row before it is written, or into the extra cache line.
 template <int Width>
 NOINLINE void pack(const Matrix source, Index depth, Index n, float* panels, float* spare) {
-  constexpr Index kAhead = 4;
+  constexpr Index kAhead = 4, kWhole = Width - Width % kLanes;
   for (Index k = 0; k < depth; ++k) {
     if (k + kAhead < depth) prefetch(source.at(k + kAhead), n * source.item_size());
     const float* row = read(source.at(k), source.dtype, n, spare);
     float* target = panels + k * Width;
     Index column = 0;
     for (; column + Width <= n; column += Width, target += panel_floats(Width, depth)) {
-      UNROLLED for (int i = 0; i < Width; i += kLanes) store(target + i, load(row + column + i));
+      UNROLLED for (int i = 0; i < kWhole; i += kLanes) store(target + i, load(row + column + i));
+      std::memcpy(target + kWhole, row + column + kWhole, (Width - kWhole) * sizeof(float));
     }
     each_vector(n - column, [=](Index i, auto count) { store(target + i, load(row + column + i, count)); });
   }
@@ -180,9 +186,11 @@ class Pass {
 
   INLINE void read_columns(Index row, Block& block, Wishes& wishes) const {
     const Index within = row % kBand, next = row - within + kBand;
-    if (within == 0) pack<kBand>(a_.from(0, row), depth_, std::min<Index>(kBand, p_.m - row), band_, spare_);
-    block.a_step = kBand;
-    for (Index i = 0; i < kStrip; ++i) block.a[i] = band_ + within + i;
+    if (within == 0)
+      pack<kBandPanel>(a_.from(0, row), depth_, std::min<Index>(kBand, p_.m - row), band_, spare_);
+    const float* strip = band_ + within / kBandPanel * panel_floats(kBandPanel, depth_) + within % kBandPanel;
+    block.a_step = kBandPanel;
+    for (Index i = 0; i < kStrip; ++i) block.a[i] = strip + i;
     if (next < p_.m)
       wishes.add(a_.from(0, next), depth_ * within / kBand, depth_ * (within + kStrip) / kBand, kBand);
   }
