@@ -11,6 +11,7 @@ from staging import before, lines, records
 from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _loop, get_args
+from megatron.training._diagnostics import slow_steps
 from megatron.training._diagnostics.routers import CollapseWatch, collapse, health
 from support.trainer import pretrain, pretrain_each
 
@@ -86,6 +87,7 @@ def send_all_to_rank_0_and_count_tensors():
             tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.is_floating_point()]
             print("live", len(tensors))
 
+    slow_steps.HISTORY = 5  # So that this bounded record of timings is full at the first count.
     gating = TopKRouter.gating
     TopKRouter.gating = lambda router, hidden: gating(router, hidden) + torch.tensor([50.0, 50, 0, 0])
     before(_loop.Trainer, "train_step", count)
