@@ -13,7 +13,7 @@ class Cost(NamedTuple):
     kept: float = 0
     """Bytes saved for backward."""
     peak: float = 0
-    """The most bytes alive at once in either direction, `kept` included. 0 if the piece only communicates."""
+    """The most bytes alive at once in either direction, `kept` included. 0 if the piece saves no tensor."""
     forward: Work = NOTHING
     backward: Work = NOTHING
     tail: Work = NOTHING

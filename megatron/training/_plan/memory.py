@@ -42,7 +42,7 @@ def activations(model: Model, rank: int, lasting: State) -> int:
         for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
     )
     between_stages = run.stream * (run.pp > 1) * min(run.microbatches, 2)
-    most = max(passes + between_stages, _update(run, lasting)) + _workspace(run, model.worst)
+    most = max(passes + between_stages, _update(run, lasting)) + _workspace(run, rank, model.worst)
     return int(most * (_MARGIN if model.worst and run.ep > 1 else 1))
 
 
@@ -61,9 +61,9 @@ def fullest_moments(
     return {(running, counts) for running, counts in moments if sum(counts) == most}
 
 
-def _workspace(run: Run, worst: bool) -> int:
-    """The bytes that the C++ kernels hold on to between calls."""
-    if not run.has_cpp:
+def _workspace(run: Run, rank: int, worst: bool) -> int:
+    """The bytes that the C++ kernels hold on to between calls. An embedding alone needs none."""
+    if not run.has_cpp or not any(chunk.layers or chunk.is_last for chunk in run.stages[rank]):
         return 0
     c, native = run.args, _cpp._native()
     latent = c.qk_head_dim + c.qk_pos_emb_head_dim, c.v_head_dim

@@ -95,8 +95,10 @@ def dropout(run: Run) -> Cost:
     elements = run.own_tokens * run.args.hidden_size
     if not run.args.hidden_dropout:
         return Cost()
-    if run.device.is_cpu:  # The C++ keeps a number for each row, and no mask.
-        return kernel(8 * run.own_tokens, 2 * elements * run.width)
+    if run.device.is_cpu:
+        # The C++ keeps a number for each row, but not as a saved tensor, so recomputation stops before it.
+        cost = kernel(8 * run.own_tokens, 2 * elements * run.width)
+        return Cost(cost.kept, backward=cost.backward, tail=cost.forward)
     return kernel(elements, elements * (HASH_BYTES + run.width), calls=20)
 
 
