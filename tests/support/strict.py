@@ -8,42 +8,38 @@
 Calls that go to `torch.distributed` directly are not seen.
 """
 
-import os
-from collections import Counter
-
 import torch
 
 from megatron.core import _comm
+from support.ledger import Ledger, describe, name_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NO_MORE = "nothing more"
 
 
 class StrictMode:
     """Every rank makes one on the same `folder`, and calls `finish` after its last collective."""
 
     def __init__(self, folder):
-        self._folder, self._issued, self._real = folder, Counter(), dict(vars(_comm))
+        self._ledger, self._real = Ledger(folder), dict(vars(_comm))
         for name in vars(StrictMode):
             if not name.startswith("_") and name != "finish":
                 setattr(_comm, name, getattr(self, name))
 
     def finish(self):
-        for channel in list(self._issued):
-            self._agree(channel, _NO_MORE)
+        self._ledger.close()
 
     def start_all_reduce(self, tensor, group, op="sum"):
         start = self._real["start_all_reduce"]
         if _comm.size(group) == 1 or not tensor.is_contiguous():
             return start(tensor, group, op)
-        self._collective(group, f"all-reduce ({op}) of {_describe(tensor)}")
+        self._collective(group, f"all-reduce ({op}) of {describe(tensor)}")
         return _guard("all-reduce", start(_copy(tensor), group, op), [tensor], tensor)
 
     def start_all_gather(self, tensor, group, out=None):
         start = self._real["start_all_gather"]
         if _comm.size(group) == 1:
             return start(tensor, group, out)
-        self._collective(group, f"all-gather of {_describe(tensor)}")
+        self._collective(group, f"all-gather of {describe(tensor)}")
         pending = start(_copy(tensor), group, None if out is None else torch.empty_like(out))
         return _guard("all-gather", pending, [tensor], out)
 
@@ -51,7 +47,7 @@ class StrictMode:
         start = self._real["start_reduce_scatter"]
         if _comm.size(group) == 1:
             return start(tensor, group, in_place)
-        self._collective(group, f"reduce-scatter{' in place' * in_place} of {_describe(tensor)}")
+        self._collective(group, f"reduce-scatter{' in place' * in_place} of {describe(tensor)}")
         pending, own = start(_copy(tensor), group, in_place), None
         if in_place:  # The other slices are undefined from here on, so they stay NaN.
             own = _poison(tensor).detach().chunk(_comm.size(group))[_comm.rank(group)]
@@ -64,18 +60,22 @@ class StrictMode:
         self._collective(group, f"all-to-all of {tensor.dtype} rows {list(tensor.shape[1:])}")
         for peer, (sent, received) in enumerate(zip(send_rows, receive_rows, strict=True)):
             if peer != _comm.rank(group):
-                self._agree(f"{_name(group)}, rows from {_comm.rank(group)} to {peer}", f"{sent} rows")
-                self._agree(f"{_name(group)}, rows from {peer} to {_comm.rank(group)}", f"{received} rows")
+                self._ledger.agree(
+                    f"{name_of(group)}, rows from {_comm.rank(group)} to {peer}", f"{sent} rows"
+                )
+                self._ledger.agree(
+                    f"{name_of(group)}, rows from {peer} to {_comm.rank(group)}", f"{received} rows"
+                )
         return _guard("all-to-all", start(_copy(tensor), send_rows, receive_rows, group), [tensor], None)
 
     def start_point_to_point(self, sends, receives, group):
-        if _comm.size(group) > 2 and _name(group) not in self._issued:
-            raise AssertionError(f"The first operation on {_name(group)} must involve all its ranks.")
+        if _comm.size(group) > 2 and name_of(group) not in self._ledger.entries:
+            raise AssertionError(f"The first operation on {name_of(group)} must involve all its ranks.")
         rank = _comm.rank(group)
         for peer, tensor in sends.items():
-            self._agree(f"{_name(group)}, from {rank} to {peer}", _describe(tensor))
+            self._ledger.agree(f"{name_of(group)}, from {rank} to {peer}", describe(tensor))
         for peer, tensor in receives.items():
-            self._agree(f"{_name(group)}, from {peer} to {rank}", _describe(tensor))
+            self._ledger.agree(f"{name_of(group)}, from {peer} to {rank}", describe(tensor))
         pending = self._real["start_point_to_point"](
             {peer: _copy(tensor) for peer, tensor in sends.items()},
             {peer: torch.empty_like(tensor) for peer, tensor in receives.items()},
@@ -96,7 +96,7 @@ class StrictMode:
         self._real["barrier"](group)
 
     def broadcast(self, tensor, group):
-        self._collective(group, f"broadcast of {_describe(tensor)}")
+        self._collective(group, f"broadcast of {describe(tensor)}")
         self._real["broadcast"](tensor, group)
 
     def all_gather_objects(self, value, group):
@@ -105,27 +105,7 @@ class StrictMode:
 
     def _collective(self, group, operation):
         if _comm.size(group) > 1:
-            self._agree(_name(group), operation)
-
-    def _agree(self, channel, operation):
-        """A symbolic link is an atomic note: the first rank to get here writes it, and the rest compare."""
-        self._issued[channel] += 1
-        note = os.path.join(self._folder, f"{channel}, operation {self._issued[channel]}")
-        try:
-            os.symlink(operation, note)
-        except FileExistsError:
-            if (other := os.readlink(note)) != operation:
-                raise AssertionError(
-                    f"Ranks disagree on {os.path.basename(note)}: {operation} here, {other} elsewhere."
-                ) from None
-
-
-def _name(group):
-    return f"group {group.group_name} {_comm.members(group)}"
-
-
-def _describe(tensor):
-    return f"{tensor.dtype} {list(tensor.shape)}"
+            self._ledger.agree(name_of(group), operation)
 
 
 def _copy(tensor):
