@@ -11,7 +11,8 @@ from megatron.core import _comm, _phases
 from megatron.core._comm import Group, Pending
 from megatron.core._errors import UserError
 
-Start: TypeAlias = Callable[[Tensor, Group], Pending]
+Start: TypeAlias = Callable[..., Pending]
+"""Launches a collective, given the tensors and then the group."""
 
 
 def share(tensor: Tensor, group: Group) -> Tensor:
@@ -74,26 +75,23 @@ class Transfer:
     """A differentiable collective that overlaps whatever is computed before `wait`.
 
     In backward the roles swap: `wait` starts the gradient on its way, and the constructor waits for it.
+    Several tensors may travel together. `forward` and `backward` then take them all, followed by the group,
+    and their results are tuples.
     """
 
-    def __init__(self, tensor: Tensor, group: Group, forward: Start, backward: Start) -> None:
+    def __init__(
+        self, tensors: Tensor | tuple[Tensor, ...], group: Group, forward: Start, backward: Start
+    ) -> None:
         phase = _phases.current()
         self._route = _Route(group, forward, backward, phase if phase in ("dispatch", "combine") else None)
-        self._ticket = _Depart.apply(tensor, self._route)
+        self._ticket = _Depart.apply(self._route, *_as_tuple(tensors))
 
-    @classmethod
-    def all_to_all(
-        cls, tensor: Tensor, send_rows: list[int], receive_rows: list[int], group: Group
-    ) -> "Transfer":
-        return cls(
-            tensor,
-            group,
-            lambda rows, group: _comm.start_all_to_all(rows, send_rows, receive_rows, group),
-            lambda grad, group: _comm.start_all_to_all(grad, receive_rows, send_rows, group),
-        )
+    def wait(self) -> Any:
+        return _Arrive.apply(self._route, self._ticket)
 
-    def wait(self) -> Tensor:
-        return _Arrive.apply(self._ticket, self._route)
+
+def _as_tuple(tensors: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tensors if isinstance(tensors, tuple) else (tensors,)
 
 
 @dataclass
@@ -105,13 +103,13 @@ class _Route:
     """The one to which the gradient's journey belongs too."""
     pending: Pending | None = None
 
-    def depart(self, start: Start, tensor: Tensor) -> Tensor:
+    def depart(self, start: Start, tensors: tuple[Tensor, ...]) -> Tensor:
         """An empty tensor, which only links the two ends in the autograd graph."""
         with _phases.phase(self.phase):
-            self.pending = start(tensor.detach(), self.group)
-        return tensor.new_empty(0)
+            self.pending = start(*(tensor.detach() for tensor in tensors), self.group)
+        return tensors[0].new_empty(0)
 
-    def arrive(self) -> Tensor:
+    def arrive(self) -> Tensor | tuple[Tensor, ...]:
         pending, self.pending = self.pending, None
         assert pending is not None
         with _phases.phase(self.phase):
@@ -120,21 +118,21 @@ class _Route:
 
 class _Depart(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, route: _Route) -> Tensor:
+    def forward(ctx: Any, route: _Route, *tensors: Tensor) -> Tensor:
         ctx.route = route
-        return route.depart(route.forward, tensor)
+        return route.depart(route.forward, tensors)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.route.arrive(), None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_as_tuple(ctx.route.arrive())
 
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, route: _Route) -> Tensor:
+    def forward(ctx: Any, route: _Route, _: Tensor) -> Tensor | tuple[Tensor, ...]:
         ctx.route = route
         return route.arrive()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.route.depart(ctx.route.backward, grad), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.route.depart(ctx.route.backward, grads)

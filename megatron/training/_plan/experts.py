@@ -3,10 +3,13 @@
 from math import ceil, comb
 from typing import NamedTuple
 
+import torch
+
+from megatron.core._kernels.dispatch import Message
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.training._plan import pieces
-from megatron.training._plan.costs import Cost, chain, kernel, transfer
+from megatron.training._plan.costs import Cost, Work, chain, kernel, transfer
 from megatron.training._plan.run import Run
 
 
@@ -108,13 +111,25 @@ def _dispatch(run: Run, rows: Load) -> tuple[Cost, Cost]:
     c, ranks = run.args, run.groups["tp_ep"]
     if ranks == 1:
         return Cost(), Cost()
-    row, choices = c.hidden_size * run.width, 2 * c.moe_router_topk * _score_width(run)
-    there, back = (pieces.gather(run, "tp_ep", rows.received * size) for size in (row + choices, row))
+    row = c.hidden_size * run.width
+    bare_rows = pieces.gather(run, "tp_ep", rows.received * row)
+    tokens, ids = (c.hidden_size, c.params_dtype), (c.moe_router_topk, torch.int32)
+    weights = c.moe_router_topk, torch.float64 if c.moe_router_dtype == "fp64" else torch.float32
+
+    def exchange(row_bytes: int) -> Work:
+        return pieces.exchanged(run, "tp_ep", rows.received * row_bytes)
+
     if c.moe_token_dispatcher_type == "allgather":
-        return there, back
+        d_weights = c.moe_router_topk * _score_width(run)
+        choices = transfer(exchange(Message(weights, ids).row_bytes), exchange(d_weights))
+        return chain(choices, bare_rows), bare_rows
     counts = transfer(pieces.exchanged(run, "tp_ep", 16 * ranks))
-    buffers = kernel(8 * rows.sent, (rows.sent + rows.received) * row, calls=10)
-    return chain(counts, buffers, there), chain(back, buffers)
+    outward, homeward = Message(tokens, weights, ids).row_bytes, Message(tokens, weights).row_bytes
+    there = transfer(exchange(outward), exchange(homeward))
+    route = 16 * rows.sent + 8 * run.tokens // run.tp
+    messages = kernel(route, (rows.sent + 2 * rows.received) * outward, calls=5)
+    results = kernel(0, (rows.sent + rows.received) * row, calls=1)
+    return chain(counts, messages, there), chain(results, bare_rows)
 
 
 def _experts(run: Run, rows: Load, inputs: float) -> Cost:

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.core import _comm, _transfers, parallel_state
+from megatron.core._comm import Group, Pending
+from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute
 from megatron.core._transfers import Transfer
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.moe._routing import NOWHERE, Routing
+from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher"]
@@ -23,7 +25,7 @@ _Finish = Callable[[_Experts], Tensor]
 """Waits for the tokens, runs this rank's experts on them, and returns the combined [T, h] result."""
 
 
-class _Dispatcher:
+class _Dispatcher(nn.Module):
     def __init__(
         self,
         num_local_experts: int,
@@ -31,11 +33,12 @@ class _Dispatcher:
         config: TransformerConfig,
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
+        super().__init__()
         self.config, self.num_local_experts = config, num_local_experts
         self.local_expert_indices = list(local_expert_indices)
         self._groups = pg_collection or parallel_state._default_groups()
 
-    def __call__(self, tokens: Tensor, routing: Routing) -> _Finish:
+    def forward(self, tokens: Tensor, routing: Routing) -> _Finish:
         """Start sending `tokens` [T, h]. Other work can overlap until the result is called."""
         if _comm.size(self._groups.tp_ep) == 1:
             return lambda experts: experts(tokens, routing, None)
@@ -44,74 +47,115 @@ class _Dispatcher:
     def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
         raise NotImplementedError
 
-    def _pack(self, routing: Routing) -> Tensor:
-        """One tensor, so that choices and weights cost one collective. fp32 holds expert numbers exactly."""
-        return torch.cat([routing.experts.to(routing.probs.dtype), routing.probs], dim=1)
-
-    def _unpack(self, packed: Tensor) -> Routing:
-        """With this rank's experts numbered from 0."""
-        experts, probs = packed.chunk(2, dim=1)
-        return Routing(experts.detach().long() - self.local_expert_indices[0], probs)
-
 
 class MoEAllGatherTokenDispatcher(_Dispatcher):
-    """Every rank sees every token. All ranks must bring the same number."""
+    """Every rank sees every token. All ranks must bring the same number.
+
+    The choices travel just ahead of the tokens. The host counts them while the tokens are on their way, and
+    the experts read the tokens where they arrive, with no copy.
+    """
 
     def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
-        group = self._groups.tp_ep
-        received = self._unpack(_transfers.all_gather(self._pack(routing), group))
-        assignments = int(((received.experts >= 0) & (received.experts < self.num_local_experts)).sum())
-        transfer = Transfer(tokens, group, _comm.start_all_gather, _comm.start_reduce_scatter)
-        return lambda experts: _transfers.reduce_scatter(
-            experts(transfer.wait(), received, assignments), group
-        )
+        group, topk = self._groups.tp_ep, routing.experts.shape[1]
+        layout = Message((topk, routing.probs.dtype), (topk, torch.int32))
+        expert_ids = [routing.experts]  # They have no gradient, so autograd need not see or keep them.
 
+        def send_choices(probs: Tensor, group: Group) -> Pending:
+            sending = _comm.start_all_gather(layout.of(probs, expert_ids.pop()), group)
+            return Pending(lambda: receive_choices(*layout.fields(sending.wait())))
 
-class MoEAlltoAllTokenDispatcher(_Dispatcher):
-    """A token goes only to the ranks that hold one of its experts."""
+        def receive_choices(probs: Tensor, ids: Tensor) -> Tensor:
+            expert_ids.append(ids.long().sub_(self.local_expert_indices[0]))
+            return probs.clone(memory_format=torch.contiguous_format)
 
-    def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
-        group, ranks = self._groups.tp_ep, _comm.size(self._groups.tp_ep)
-        owners = torch.where(routing.experts == NOWHERE, NOWHERE, routing.experts // self.num_local_experts)
-        choices = self._for_each_rank(_counts(owners, _comm.size(self._groups.ep)))
-        wanted = choices > 0
-        outgoing = torch.stack([wanted.sum(1), choices.sum(1)], dim=1)
-        incoming = _comm.start_all_to_all(outgoing, [1] * ranks, [1] * ranks, group).wait()
-        (sent, _), (received, assignments) = torch.stack([outgoing.T, incoming.T]).tolist()
-        rows = wanted.flatten().nonzero_static(size=sum(sent)).flatten() % max(len(tokens), 1)
-        packed = Transfer.all_to_all(self._pack(routing).index_select(0, rows), sent, received, group)
-        transfer = Transfer.all_to_all(tokens.index_select(0, rows), sent, received, group)
+        choices = Transfer(routing.probs, group, send_choices, _comm.start_reduce_scatter)
+        rows = Transfer(tokens, group, _comm.start_all_gather, _comm.start_reduce_scatter)
 
         def finish(experts: _Experts) -> Tensor:
-            results = experts(transfer.wait(), self._unpack(packed.wait()), sum(assignments))
-            returned = Transfer.all_to_all(results, received, sent, group).wait()
-            return _AddRows.apply(returned, rows, len(tokens))
+            probs = choices.wait()
+            received = Routing(expert_ids.pop(), probs)
+            assignments = int((received.experts // self.num_local_experts == 0).sum())
+            return _transfers.reduce_scatter(experts(rows.wait(), received, assignments), group)
 
         return finish
 
-    def _for_each_rank(self, by_ep_rank: Tensor) -> Tensor:
-        """One row for each rank of `ep` to one for each rank of `tp_ep`, whichever axis is the faster."""
-        sharers = _comm.members(self._groups.expt_tp)
-        everyone = _comm.members(self._groups.tp_ep)
-        if everyone.index(sharers[-1]) - everyone.index(sharers[0]) == len(sharers) - 1:
-            return by_ep_rank.repeat_interleave(len(sharers), dim=0)
-        return by_ep_rank.repeat(len(sharers), 1)
+
+class MoEAlltoAllTokenDispatcher(_Dispatcher):
+    """A token goes only to the ranks that hold one of its experts.
+
+    Forward makes three all-to-alls: the counts, the rows with their choices, and the results. Backward makes
+    two: the results' gradients, and those of the rows with those of their weights.
+    """
+
+    def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
+        group, ranks = self._groups.tp_ep, _expert_ranks(self.num_local_experts, self._groups)
+        route = TorchRoute(routing.experts, ranks)
+        one_each = [1] * ranks.size
+        incoming = _comm.start_all_to_all(route.counts, one_each, one_each, group).wait()
+        (sent, _), (received, assignments) = torch.stack([route.counts.T, incoming.T]).tolist()
+        route.place(sum(sent))
+        trip = _RoundTrip(route, sent, received, routing.experts, self.local_expert_indices[0])
+        outward = Transfer((tokens, routing.probs), group, trip.send_tokens, trip.return_gradients)
+
+        def finish(experts: _Experts) -> Tensor:
+            rows, probs = outward.wait()
+            results = experts(rows, Routing(trip.expert_ids.pop(), probs), sum(assignments))
+            return Transfer(results, group, trip.return_results, trip.send_gradient).wait()
+
+        return finish
 
 
-class _AddRows(torch.autograd.Function):
-    """`index_add` onto zeros. Torch's own keeps all of `results` for backward, only to read its shape."""
-
-    @staticmethod
-    def forward(ctx: Any, results: Tensor, rows: Tensor, tokens: int) -> Tensor:
-        ctx.save_for_backward(rows)
-        return results.new_zeros(tokens, results.shape[1]).index_add_(0, rows, results)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+def _expert_ranks(local_experts: int, groups: ProcessGroupCollection) -> ExpertRanks:
+    sharers, everyone = _comm.members(groups.expt_tp), _comm.members(groups.tp_ep)
+    adjoin = everyone.index(sharers[-1]) - everyone.index(sharers[0]) == len(sharers) - 1
+    return ExpertRanks(local_experts, _comm.size(groups.ep), len(sharers), adjoin)
 
 
-def _counts(owners: Tensor, ranks: int) -> Tensor:
-    """[ranks, T]: how many of each token's choices each rank holds."""
-    table = owners.new_zeros(ranks + 1, len(owners))
-    return table.scatter_add_(0, owners.T + 1, torch.ones_like(owners.T))[1:]
+class _RoundTrip:
+    """The four journeys of one micro-batch's rows, in the order in which they are made."""
+
+    def __init__(
+        self, route: Any, sent: list[int], received: list[int], expert_ids: Tensor, first_expert: int
+    ) -> None:
+        self._route, self._sent, self._received = route, sent, received
+        self._first_expert = first_expert
+        self.expert_ids = [expert_ids]
+        """Those to send, later those received. They are taken out when used, so backward keeps neither."""
+
+    def send_tokens(self, tokens: Tensor, probs: Tensor, group: Group) -> Pending:
+        topk = probs.shape[1]
+        layout = Message((tokens.shape[1], tokens.dtype), (topk, probs.dtype), (topk, torch.int32))
+        sending = self._there(self._route.pack_tokens(layout, [tokens, probs, self.expert_ids.pop()]), group)
+
+        def arrive() -> tuple[Tensor, Tensor]:
+            rows, weights, expert_ids = self._route.unpack(layout, sending.wait(), self._first_expert)
+            self.expert_ids.append(expert_ids)
+            return rows, weights
+
+        return Pending(arrive)
+
+    def return_results(self, results: Tensor, group: Group) -> Pending:
+        sending = self._back(results, group)
+        return Pending(lambda: self._route.combine(sending.wait()))
+
+    def send_gradient(self, grad: Tensor, group: Group) -> Pending:
+        return self._there(self._route.gather(grad), group)
+
+    def return_gradients(self, d_rows: Tensor, d_probs: Tensor, group: Group) -> Pending:
+        hidden, dtype = d_rows.shape[1], d_rows.dtype
+        layout = Message((hidden, dtype), (d_probs.shape[1], d_probs.dtype))
+        sending = self._back(self._route.pack(layout, [d_rows, d_probs]), group)
+
+        def arrive() -> tuple[Tensor, Tensor]:
+            message = sending.wait()
+            # Summing a few columns that mean nothing is cheaper than copying the others out first.
+            d_tokens = self._route.combine(message.view(dtype))[:, :hidden]
+            return d_tokens, self._route.combine(layout.fields(message)[1])
+
+        return Pending(arrive)
+
+    def _there(self, rows: Tensor, group: Group) -> Pending:
+        return _comm.start_all_to_all(rows, self._sent, self._received, group)
+
+    def _back(self, rows: Tensor, group: Group) -> Pending:
+        return _comm.start_all_to_all(rows, self._received, self._sent, group)

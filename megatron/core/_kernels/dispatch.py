@@ -1,0 +1,110 @@
+"""Which rows a rank sends to the ranks of its tokens' experts, and how the answers are summed.
+
+A token becomes one row for each rank that it visits. Rows are ordered by rank, then by token. Each token
+sums its own rows in rank order, in at least fp32, so no result depends on the order of atomic additions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ALIGNMENT = 16  # Bytes.
+_WORD = torch.int64
+
+
+@dataclass(frozen=True)
+class ExpertRanks:
+    """How the experts lie on the ranks of a group."""
+
+    local_experts: int
+    owners: int
+    """The expert-parallel size."""
+    sharers: int = 1
+    """The expert-tensor-parallel size: so many ranks hold a slice of each expert."""
+    sharers_adjoin: bool = True
+    """Whether those ranks follow each other in the group, or lie `owners` apart."""
+
+    @property
+    def size(self) -> int:
+        return self.owners * self.sharers
+
+
+class Message:
+    """The layout of a matrix whose rows each hold a row of several others, bit for bit.
+
+    `fields` are their widths and dtypes. Each starts at a multiple of 16 bytes, and so does each row.
+    """
+
+    def __init__(self, *fields: tuple[int, torch.dtype]) -> None:
+        self.row_bytes = 0
+        self._places: list[tuple[torch.dtype, slice]] = []
+        for width, dtype in fields:
+            first = self.row_bytes // dtype.itemsize
+            self._places.append((dtype, slice(first, first + width)))
+            self.row_bytes += -(-width * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+    def empty(self, rows: int, device: torch.device) -> Tensor:
+        return torch.empty(rows, self.row_bytes // _WORD.itemsize, dtype=_WORD, device=device)
+
+    def fields(self, message: Tensor) -> list[Tensor]:
+        """Views of the matrices in `message`."""
+        return [message.view(dtype)[:, columns] for dtype, columns in self._places]
+
+    def of(self, *matrices: Tensor) -> Tensor:
+        message = self.empty(len(matrices[0]), matrices[0].device)
+        for field, matrix in zip(self.fields(message), matrices, strict=True):
+            field.copy_(matrix)
+        return message
+
+
+class TorchRoute:
+    """The rows of one micro-batch, from expert numbers [T, k], of which -1 goes nowhere."""
+
+    counts: Tensor
+    """[ranks, 2]: the rows for each rank, and the choices of its experts in them."""
+
+    def __init__(self, expert_ids: Tensor, ranks: ExpertRanks) -> None:
+        self._tokens = len(expert_ids)
+        places = (expert_ids.T // ranks.local_experts).add_(1)
+        table = torch.zeros(1 + ranks.owners, self._tokens, dtype=torch.int32, device=places.device)
+        choices = table.scatter_add_(0, places, table.new_ones(()).expand_as(places))[1:]
+        if ranks.sharers > 1 and ranks.sharers_adjoin:
+            choices = choices.repeat_interleave(ranks.sharers, dim=0)
+        elif ranks.sharers > 1:
+            choices = choices.repeat(ranks.sharers, 1)
+        self._visits = choices > 0
+        self.counts = torch.stack([self._visits.sum(1), choices.sum(1)], dim=1)
+
+    def place(self, rows: int) -> None:
+        """Number the rows. `rows` is the sum of `counts[:, 0]`, which the caller has read."""
+        self._token_of_row = self._visits.nonzero_static(size=rows)[:, 1].contiguous()
+        del self._visits
+        sorted_tokens, self._rows_by_token = self._token_of_row.sort(stable=True)
+        tokens = torch.arange(self._tokens, device=sorted_tokens.device)
+        self._starts = torch.searchsorted(sorted_tokens, tokens)
+
+    def gather(self, tokens: Tensor) -> Tensor:
+        """[T, n] to [rows, n]."""
+        return tokens.index_select(0, self._token_of_row)
+
+    def combine(self, rows: Tensor) -> Tensor:
+        """[rows, n] to [T, n]."""
+        return F.embedding_bag(self._rows_by_token, rows, self._starts, mode="sum")
+
+    def pack(self, layout: Message, matrices: Sequence[Tensor]) -> Tensor:
+        """A message of `matrices` as they are."""
+        return layout.of(*matrices)
+
+    def pack_tokens(self, layout: Message, matrices: Sequence[Tensor]) -> Tensor:
+        """A message of the rows of `matrices`, which have one for each token."""
+        return self.gather(layout.of(*matrices))
+
+    def unpack(self, layout: Message, message: Tensor, first_expert: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Contiguous rows, weights and int64 expert numbers, the last counted from `first_expert`."""
+        rows, probs, expert_ids = layout.fields(message)
+        dense = torch.contiguous_format
+        local_ids = expert_ids.long().sub_(first_expert)
+        return rows.clone(memory_format=dense), probs.clone(memory_format=dense), local_ids
