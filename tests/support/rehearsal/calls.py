@@ -58,7 +58,12 @@ class Calls(TorchFunctionMode):
             call.function, call.arguments, call.device = outer
 
 
-def observe_backward():
+def install():
+    Tensor.record_stream = lambda tensor, stream: memory.block_of(tensor).recorded.add(stream)
+    _observe_backward()
+
+
+def _observe_backward():
     """Torch turns a function mode off inside the calls that it sees, and `backward` is one of them."""
     run_backward = torch.autograd._engine_run_backward
 
@@ -199,7 +204,6 @@ _REPLACED = {
     Tensor.__deepcopy__: _deepcopy,
     Tensor.pin_memory: _pin,
     Tensor.is_pinned: lambda tensor: memory.block_of(tensor) is not None and not memory.on_gpu(tensor),
-    Tensor.record_stream: lambda tensor, stream: memory.block_of(tensor).recorded.add(stream),
     F.one_hot: _one_hot,
     torch.device: torch.device,
     torch._C._nn._parse_to: torch._C._nn._parse_to,

@@ -1,7 +1,7 @@
 """CPU versions of operators that only CUDA has, or that take less there.
 
-The limits are those of torch's `Blas.cpp`, `GroupedMMUtils.h`, `GroupMM.cu` and `FusedAdamWKernel.cu`.
-Attention's are in `support.flash`.
+The limits are those of torch's `Blas.cpp`, `GroupedMMUtils.h`, `GroupMMCommon.cuh` and
+`FusedAdamWKernel.cu`. Attention's are in `support.flash`.
 """
 
 import torch
@@ -74,15 +74,14 @@ def _require_fast_path_limits(left, right, offs):
     sizes = offs.diff(prepend=offs.new_zeros(1))
     _require(bool((sizes >= 0).all()), "grouped_mm takes offsets that do not fall")
     if left.ndim == right.ndim == 2:
-        cuts_rows_apart = left.stride(1) == 1 or right.stride(0) == 1
-    elif left.ndim == 2:
-        cuts_rows_apart = left.stride(0) == 1
+        cuts_a_contiguous_dimension = left.stride(0) != 1 or right.stride(0) == 1
+        if cuts_a_contiguous_dimension:
+            _require(sizes.all(), "grouped_mm takes no empty group along a contiguous dimension")
     else:
-        cuts_rows_apart = True
-    if cuts_rows_apart:
-        _require(
-            not (sizes % 8).any(), "grouped_mm cuts a contiguous dimension only at multiples of 16 bytes"
-        )
+        cuts_a_contiguous_dimension = left.ndim == 3 or left.stride(0) == 1
+    if cuts_a_contiguous_dimension:
+        is_aligned = not (sizes[:-1] % 8).any()
+        _require(is_aligned, "grouped_mm cuts a contiguous dimension only at multiples of 16 bytes")
 
 
 def _fused_adamw(weights, grads, first, second, largest, steps, **settings):

@@ -27,7 +27,7 @@ def rehearsed(settings, folder):
     budget.install(settings.limits_waits)
     if importlib.util.find_spec("support.flash"):
         importlib.import_module("support.flash").install()
-    calls.observe_backward()
+    calls.install()
     _observe_new_threads()
     nccl = Nccl(folder)
     try:
