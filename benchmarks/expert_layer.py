@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron.core._errors import UserError
+from megatron.core._kernels._proof.choice import Request, decide_here
+from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import BACKENDS, choose_backend
+from megatron.core._kernels.backends import BACKENDS
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 
 SWIGLU = Activation(F.silu, gated=True)
@@ -60,11 +62,14 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     dtype = getattr(torch, args.dtype)
     for shape in args.shapes:
-        count, hidden, ffn, _, top_k = SHAPES[shape]
+        count, hidden, ffn, experts, top_k = SHAPES[shape]
+        case = ExpertsCase(
+            dtype=dtype, experts=experts, hidden=hidden, ffn=ffn, topk=top_k, function="silu", gated=True
+        )
         seconds: dict[str, list[float]] = {}
         for backend in args.backends or BACKENDS[1:]:
             try:
-                seconds[choose_backend(backend, args.device, dtype, SWIGLU, hidden, ffn)] = []
+                seconds[decide_here([Request(case, backend)], args.device)[0].require()] = []
             except UserError as error:
                 if args.backends:
                     parser.error(str(error))

@@ -1,5 +1,7 @@
 """Which device this process computes on."""
 
+from pathlib import Path
+
 import torch
 
 
@@ -14,3 +16,28 @@ def for_new_weights(use_cpu_initialization: bool) -> torch.device:
     """A `with torch.device(...)` block wins; otherwise weights start on the GPU, as in Megatron."""
     default = torch.get_default_device()
     return default if default.type != "cpu" or use_cpu_initialization else accelerator()
+
+
+def with_index(device: torch.device) -> torch.device:
+    """As a tensor that is made there reports it."""
+    if device.type != "cuda":
+        return torch.device(device.type)
+    return accelerator() if device.index is None else device
+
+
+def use(device: torch.device) -> None:
+    """Make it the current GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """A GPU's compute capability, such as (9, 0) for Hopper."""
+    return torch.cuda.get_device_capability(device)
+
+
+def card(device: torch.device) -> str:
+    """A GPU's model, with the version of its driver where Linux tells it."""
+    driver = Path("/proc/driver/nvidia/version")
+    version = driver.read_text().partition("\n")[0] if driver.exists() else ""
+    return f"{torch.cuda.get_device_name(device)}, {capability(device)}, {version}"

@@ -1,20 +1,22 @@
 """What a forward pass needs to know about its micro-batch, beyond the tensors.
 
 Megatron's `forward_step_func(data_iterator, model)` and its module signatures have no slot for this, so
-it travels in a context variable. A transformer layer takes it as an argument and activates it again,
-which is what makes a recomputed layer see the same value.
+it travels in a variable of the thread, which `torch.compile` can trace. A transformer layer takes it as an
+argument and activates it again, which is what makes a recomputed layer see the same value.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from megatron.core import _comm
+from megatron.core._errors import UserError
 
 T = TypeVar("T")
 Metrics = dict[tuple[str, int], Tensor]
@@ -34,23 +36,55 @@ class Microbatch:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        token = _current.set(self)
+        earlier, _thread.microbatch = _thread.microbatch, self
         try:
             yield
         finally:
-            _current.reset(token)
+            _thread.microbatch = earlier
 
 
-_current: ContextVar[Microbatch | None] = ContextVar("microbatch", default=None)
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.microbatch: Microbatch | None = None
+        self.recomputes = False
+        """Whether `tensor_parallel.checkpoint` is running its function again."""
+
+
+_thread = _ThreadState()
 _tracker = ModuleTracker()
+_written_by_checks = torch.zeros((), device="cpu")
 
 
 def current() -> Microbatch:
-    return _current.get() or Microbatch()
+    return Microbatch(metrics={}, remembered={}) if _thread.microbatch is None else _thread.microbatch
+
+
+@contextmanager
+def recomputing() -> Iterator[None]:
+    earlier, _thread.recomputes = _thread.recomputes, True
+    try:
+        yield
+    finally:
+        _thread.recomputes = earlier
 
 
 def is_recomputing() -> bool:
-    return _tracker.is_bw
+    """Whether this forward pass runs inside a backward pass. Compiled code has to be told, and checks it."""
+    if not torch.compiler.is_compiling():
+        return _tracker.is_bw
+    if not _thread.recomputes:
+        _refuse_recomputation(_written_by_checks)
+    return _thread.recomputes
+
+
+@torch.library.custom_op("megatron::refuse_recomputation", mutates_args=("witness",))
+def _refuse_recomputation(witness: Tensor) -> None:
+    """It claims to write to `witness`, since the compiler drops an operator that does nothing."""
+    if _tracker.is_bw:
+        raise UserError(
+            "A compiled layer cannot tell that torch's own checkpoint is recomputing it, and would count its "
+            "tokens twice. Use megatron.core.tensor_parallel.checkpoint, or the config's recompute settings."
+        )
 
 
 class Replayable(Generic[T]):

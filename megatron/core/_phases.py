@@ -125,6 +125,8 @@ _autograd = ModuleTracker()
 
 
 def _mine() -> Recorder | None:
+    if torch.compiler.is_compiling():  # A compiled layer's time belongs to the phase around it.
+        return None
     return _recorder if _recorder and (_recorder._thread == get_ident() or _autograd.is_bw) else None
 
 

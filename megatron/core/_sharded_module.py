@@ -1,8 +1,16 @@
 """Base classes of modules whose weights may be split over ranks, and of their wrappers."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 from torch import Tensor, nn
+
+
+class Follower:
+    """An attribute of a `ShardedModule` that is told of moves and casts, without being a child of it."""
+
+    def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
+        raise NotImplementedError
 
 
 class ShardedModule(nn.Module):
@@ -19,6 +27,12 @@ class ShardedModule(nn.Module):
             if isinstance(given, Tensor) and given.shape != sharding.local_shape and sharding.is_whole(given):
                 state_dict[prefix + name] = sharding.local_part(given)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for attribute in vars(self).values():
+            if isinstance(attribute, Follower):
+                attribute.follow(fn)
+        return super()._apply(fn, recurse)
 
 
 class Wrapper(nn.Module):
@@ -40,6 +54,22 @@ class Wrapper(nn.Module):
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.sharded_state_dict(*args, **kwargs)
+
+
+def runs_only(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether calling `module` runs `forward` and nothing else, so that a caller may take a shorter way."""
+    everywhere = nn.modules.module
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        everywhere._global_forward_hooks,
+        everywhere._global_forward_pre_hooks,
+        everywhere._global_backward_hooks,
+        everywhere._global_backward_pre_hooks,
+    )
+    return type(module).forward is forward and "forward" not in module.__dict__ and not any(hooks)
 
 
 def inner(module: nn.Module) -> nn.Module:

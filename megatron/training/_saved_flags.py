@@ -45,9 +45,10 @@ _FREE_ON_RESTART = tuple(
     """
     exit_ eval_ save keep_last_checkpoints async_save no_save_optim use_checkpoint_
     override_opt_param_scheduler train_iters train_samples micro_batch_size distributed_timeout_minutes
-    recompute_ num_layers_in_ account_for_ moe_kernel moe_token_dispatcher_type padded_vocab_size
-    make_vocab_size_divisible_by data_cache_path use_tp_pp_dp_mapping norm_kernel adam_kernel manual_gc
-    profile metrics_file hang_timeout_seconds
+    recompute_ num_layers_in_ account_for_ moe_token_dispatcher_type padded_vocab_size
+    make_vocab_size_divisible_by data_cache_path use_tp_pp_dp_mapping manual_gc
+    profile metrics_file hang_timeout_seconds moe_kernel router_kernel attention_kernel norm_kernel
+    rope_kernel activation_kernel dropout_kernel loss_kernel adam_kernel
     """.split()  # noqa: SIM905
 )
 """Beginnings of names. Beside layout and logging, these may change while a command stays the same run."""

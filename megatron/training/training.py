@@ -24,7 +24,16 @@ from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
-from megatron.training import _command_line, _gpt, _schedules, _splits, arguments, checkpointing, initialize
+from megatron.training import (
+    _command_line,
+    _gpt,
+    _kernels,
+    _schedules,
+    _splits,
+    arguments,
+    checkpointing,
+    initialize,
+)
 from megatron.training._loop import Trainer
 from megatron.training._plan import out_of_memory
 from megatron.training._reporting import summary
@@ -115,10 +124,11 @@ def get_model(
     """This rank's model chunks, on the device and in the precision that the flags ask for.
 
     The provider gets those of `pre_process`, `post_process`, `vp_stage`, `config` and `pg_collection` that
-    it takes.
+    it takes. All ranks must call this together, as they first agree on their kernels.
     """
     args = get_args()
     config = arguments.core_transformer_config_from_args(args)
+    args._kernels = _kernels.choose(args, config)
     chunks = args.virtual_pipeline_model_parallel_size
     model = []
     for vp_stage in range(chunks) if chunks else [None]:

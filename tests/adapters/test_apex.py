@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 
 import pytest
+import torch
 from adapter_support import install, uninstall
 
 from megatron.core._errors import UserError
@@ -54,7 +55,7 @@ def _library_refusal():
     install(runs_on="cuda")
     config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1, norm_kernel="apex")
     with pytest.raises(UserError, match="--norm-kernel apex needs a GPU"):
-        Norm(config, 8, 1e-5)
+        Norm(config, 8, 1e-5)(torch.ones(2, 8))
 
 
 def test_a_layer_refuses_apex_on_a_cpu():
@@ -68,8 +69,9 @@ def _wrong_kernels(tiny_run):
     norms.fused_rms_norm_affine = lambda x, gain, shape, eps: rms(x, gain, shape)
     optimizers.multi_tensor_adam = lambda *arguments: adam(*arguments[:-1], 0.0)
     for flag in ("--norm-kernel apex", "--adam-kernel apex"):
-        run = train(tiny_run, flag)
-        assert run.status and not run.steps and f"{flag} is wrong on this machine" in run.output, run.output
+        run = train(tiny_run, flag, "--normalization RMSNorm")
+        assert run.status and not run.steps and flag in run.output, run.output
+        assert "is wrong on this machine" in run.output
 
 
 def test_a_wrong_kernel_stops_the_run(tiny_run):

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from adapter_support import install, uninstall
 
-from megatron.core._errors import RunError, UserError
-from megatron.core._kernels._agreement import ExpertCase, disagreement, ids_for
+from megatron.core._errors import UserError
+from megatron.core._kernels._proof.comparison import disagreement
 from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import choose_backend, load_backend
 from megatron.core._kernels.experts import routed_experts
+from support.expert_cases import choose_backend, trial_inputs
 from support.ranks import launch
 
 CALLED = {
@@ -21,10 +21,6 @@ CALLED = {
 }
 SWIGLU, CPU, BF16 = Activation(F.silu, True), torch.device("cpu"), torch.bfloat16
 pytestmark = pytest.mark.parametrize("name", CALLED)
-
-
-def make_case(sizes, bias=True):
-    return ExpertCase.make(ids_for(sizes, 2, CPU), (len(sizes), 24, 40), SWIGLU, BF16, bias)
 
 
 def shifted(tensor):
@@ -36,17 +32,19 @@ def _matches_the_reference(name):
     install()
     torch.use_deterministic_algorithms(True)  # Fresh memory is NaN.
     for sizes in ([0, 1, 37, 0, 8], [0, 0, 0], [0, 50]):
-        case = make_case(sizes)
-        assert disagreement(case.run(load_backend(name)), case.expected(), BF16) is None
+        case = trial_inputs(sizes)
+        assert disagreement(case.run(name), case.expected(), BF16) is None
 
-    case = make_case([5, 0, 12], bias=False)
+    case = trial_inputs([5, 0, 12], bias=False)
     tokens, probs, weights, _ = case.layer
     w1, w2 = (shifted(w).requires_grad_() for w in weights[:2])
     w1.main_grad = shifted(torch.ones_like(w1, dtype=torch.float32))
     routed_experts(tokens, case.expert_ids, probs, type(weights)(w1, w2), SWIGLU, name).backward(case.grad)
-    results = {"gradient of w1": w1.main_grad, "gradient of w2": w2.grad.float() + 1}
+    totals = {"w1": w1.main_grad, "w2": w2.grad.float() + 1}
+    results = {f"gradient of {w} of expert {e}": totals[w][e] for w in totals for e in range(3)}
+    expected = dict(case.expected())
     assert w1.grad is None
-    assert disagreement(results, {key: case.expected()[key] for key in results}, BF16) is None
+    assert disagreement(results, {key: expected[key] for key in results}, BF16) is None
     assert len(set(import_module(CALLED[name][0]).calls)) == 3
 
 
@@ -68,7 +66,6 @@ def _refusals(name):
     refused("does not take torch.float32", dtype=torch.float32)
     refused("multiples of 8", hidden=20)
     assert choose_backend("auto", CPU, BF16, SWIGLU, 24, 40) == "cpp"
-    assert choose_backend("auto", torch.device("cuda"), BF16, SWIGLU, 24, 40) == "grouped_mm"
 
     module, function = import_module(CALLED[name][0]), CALLED[name][1]
     right = getattr(module, function)
@@ -77,9 +74,7 @@ def _refusals(name):
         return right(2 * first if torch.is_tensor(first) else [2 * x for x in first], *rest, **options)
 
     setattr(module, function, wrong)
-    case = make_case([3, 4])
-    with pytest.raises(RunError, match=f"--moe-kernel {name} is wrong"):
-        routed_experts(case.layer.tokens, case.expert_ids, case.layer.probs, case.layer.weights, SWIGLU, name)
+    refused("it is wrong on this machine")
 
 
 def test_it_is_never_automatic_and_says_why_it_cannot_be_used(name):

@@ -19,10 +19,11 @@ from torch.testing import assert_close
 
 from megatron.core._errors import UserError
 from megatron.core._kernels import _experts_cuda
-from megatron.core._kernels._agreement import ExpertCase, disagreement, ids_for
 from megatron.core._kernels._experts_torch import TorchExperts
+from megatron.core._kernels._proof import experts as trials
+from megatron.core._kernels._proof.comparison import disagreement
 from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import choose_backend
+from support.expert_cases import choose_backend, trial_inputs
 from support.shared import ROOT
 
 PRODUCTS = "forward", "input_grad", "weight_grad"
@@ -112,9 +113,10 @@ def test_the_three_products_are_exact(gemms, sizes, offset, sum_dtype):
         assert_close(total[e].float(), before[e] + grads.T @ rows, rtol=0, atol=0)
 
 
-def test_a_whole_layer_with_biases(gemms):
-    case = ExpertCase.make(ids_for(SIZES[0], 2, "cpu"), (5, 24, 40), SWIGLU, torch.bfloat16, bias=True)
-    assert disagreement(case.run(TorchExperts(gemms)), case.expected(), torch.bfloat16) is None
+def test_a_whole_layer_with_biases(gemms, monkeypatch):
+    case = trial_inputs(SIZES[0])
+    monkeypatch.setattr(trials, "load_backend", lambda name: TorchExperts(gemms))
+    assert disagreement(case.run("cuda"), case.expected(), torch.bfloat16) is None
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
@@ -148,8 +150,8 @@ def test_too_many_experts(gemms):
     ("device", "capability", "dtype", "hidden", "reason"),
     [
         ("cpu", None, torch.bfloat16, 64, "Hopper GPUs, not on cpu"),
-        ("cuda", (8, 0), torch.bfloat16, 64, "Hopper GPUs, not on some card"),
-        ("cuda", (10, 0), torch.bfloat16, 64, "Hopper GPUs, not on some card"),
+        ("cuda", (8, 0), torch.bfloat16, 64, "Hopper GPUs, not on sm_80"),
+        ("cuda", (10, 0), torch.bfloat16, 64, "Hopper GPUs, not on sm_100"),
         ("cuda", (9, 0), torch.float16, 64, "does not take torch.float16"),
         ("cuda", (9, 0), torch.bfloat16, 60, "multiples of 8"),
     ],

@@ -17,12 +17,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megatron.core import _rng
-from megatron.core._kernels._agreement import ExpertCase
 from megatron.core._kernels._experts_types import ExpertWeights, Layer
-from megatron.core._kernels._triton.common import FUNCTIONS
-from megatron.core._kernels._triton.operations import OPERATIONS
-from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import load_backend
+from megatron.core._kernels._proof.experts import ExpertInputs
+from megatron.core._kernels._triton.softmax import softmax_
+from megatron.core._kernels.activation import FUNCTIONS, Activation, activate
+from megatron.core._kernels.dropout import Dropout
+from megatron.core._kernels.norm import NormWeights, add_and_normalize
+from megatron.core._kernels.rope import rotate
+from megatron.core._kernels.sinkhorn import balance
 
 SWIGLU = Activation(F.silu, gated=True)
 
@@ -38,27 +40,40 @@ def experts(hidden, ffn, count, topk, activation=SWIGLU, dtype=torch.bfloat16, b
     tokens = meta(8192, hidden, dtype=dtype)
     layer = Layer(tokens, meta(8192, topk, dtype=torch.float32), weights, activation)
     for backend in ("triton", "triton_fused"):
-        ExpertCase(layer, meta(8192, topk, dtype=torch.long), tokens).run(load_backend(backend))
+        ExpertInputs(layer, meta(8192, topk, dtype=torch.long), tokens).run(backend)
 
 
 def others(dtype=torch.bfloat16, interleaved=False, turned=128, count=128, key=-(2**62)):
-    dropout, rotate, sinkhorn, softmax = (kernel for kernel, _ in OPERATIONS.values())
-    x = meta(4096, 2, 2048, dtype=dtype)
-    dropout(x, 0.1, key, _rng.grid((0, 0, 0), x.shape, x.device))
-    rotate(x.view(4096, 2, 16, 128), meta(4096, 1, 1, turned, dtype=torch.float32), interleaved, 1.0)
+    x = meta(4096, 2, 2048, dtype=dtype).requires_grad_()
+    Dropout(0.1, key, _rng.grid((0, 0, 0), x.shape, x.device))(x, "triton")
+    rotate(
+        x.view(4096, 2, 16, 128), meta(4096, 1, 1, turned, dtype=torch.float32), interleaved, 1.0, "triton"
+    )
     for tokens in (64, 1 << 20):
-        sinkhorn(meta(tokens, count, dtype=torch.float32), meta(tokens, dtype=torch.float32), 1e-3, 1)
-    softmax(meta(4096, 151936, dtype=dtype))
+        balance(meta(tokens, count, dtype=torch.float32), 1e-3, 1, kernel="triton")
+    softmax_(meta(4096, 151936, dtype=dtype))
+    activate(x, SWIGLU, "triton").sum().backward()
+
+
+def norm(width, dtype=torch.bfloat16, bias=False, branch=True):
+    x, gain = meta(4096, width, dtype=dtype).requires_grad_(), meta(width, dtype=dtype)
+    weights = NormWeights(gain, gain if bias else None, 1e-5, zero_centered=bias)
+    total, normed = add_and_normalize(x, x if branch else None, weights, "triton")
+    (total + normed).sum().backward()
 
 
 def launch_everything(thorough):
     experts(2048, 768, 128, 8)
     others()
+    norm(2048)
     if thorough:
+        for width in (128, 4096, 7168, 16384):
+            norm(width, branch=width > 128)
+            norm(width, torch.float32, bias=True)
         experts(4096, 14336, 8, 2)
         experts(2880, 1440, 3, 1, dtype=torch.float16, bias=True)
         experts(1024, 512, 64, 8, dtype=torch.float32)
-        for function in FUNCTIONS:
+        for function in FUNCTIONS.values():
             for gated in (False, True):
                 experts(2048, 768, 128, 8, Activation(function, gated))
         others(torch.float16, interleaved=True, turned=48, count=6, key=1)

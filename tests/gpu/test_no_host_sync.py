@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron.core import _comm, _device, _rng, tensor_parallel
 from megatron.core._kernels import backends, experts
-from megatron.core._kernels.linear import WideLinear
+from megatron.core._kernels.linear import wide_linear
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -262,5 +262,5 @@ def test_a_wide_router_has_the_gradients_of_a_cast():
         torch.randn(s, generator=generator) for s in [(5, 2, 8), (3, 8), (3,), (5, 2, 3)]
     )
     leaves = [t.requires_grad_() for t in (x.bfloat16(), weight, bias)]
-    got, want = WideLinear.apply(*leaves), F.linear(leaves[0].float(), weight, bias)
+    got, want = wide_linear(*leaves, torch.float32), F.linear(leaves[0].float(), weight, bias)
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, leaves, grad)] for y in (got, want)))

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
-from megatron.core._kernels._agreement import ids_for
+from megatron.core._kernels._proof.experts import ids_for
 from megatron.core._kernels._triton import tiles
 from megatron.core._kernels._triton.gemms import TritonGemms
 from megatron.core._kernels._triton.plan import plan
@@ -17,7 +17,7 @@ from megatron.core._kernels.activation import Activation
 from support.expert_cases import FUNCTIONS, Case, assert_matches, make_case
 
 pytestmark = [
-    pytest.mark.usefixtures("nan_buffers", "unchecked"),
+    pytest.mark.usefixtures("nan_buffers"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # From numpy, about lanes that are masked.
 ]
 CPU = torch.device("cpu")

@@ -86,7 +86,7 @@ def test_sinkhorn(monkeypatch, shared_out, tokens, experts, scale, tol, limit):
     monkeypatch.setattr(sinkhorn, "_PROGRAMS", 2)
     logits = scale * (normal(tokens, experts) + normal(experts))
     padding = torch.arange(tokens) // 32 == 1
-    got, want = (balance(logits, tol, limit, padding, backend) for backend in ("triton", "auto"))
+    got, want = (balance(logits, tol, limit, padding, backend) for backend in ("triton", "torch"))
     assert got.rounds == want.rounds and (tokens != 70 or 1 < want.rounds < limit)
     assert_close((got.scores, got.residual), (want.scores, want.residual))
 
@@ -94,7 +94,7 @@ def test_sinkhorn(monkeypatch, shared_out, tokens, experts, scale, tol, limit):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_loss(dtype):
     hidden, weight, labels, grad = make_inputs(50, 64, dtype, tokens=5)
-    loss = linear_cross_entropy(hidden, weight, labels, 50, backend="triton")
+    loss = linear_cross_entropy(hidden, weight, labels, 50, kernel="triton")
     results = [loss, *torch.autograd.grad(loss, [hidden, weight], grad)]
     assert_matches(results, expected_linear(hidden, weight, labels, grad, 50), dtype)
 

@@ -138,7 +138,7 @@ def in_chunks():
         hidden, weight, labels, grad = make_inputs(50, 64, dtype)
         rows = min(50 - first, 32)
         loss = linear_cross_entropy(hidden, weight[first : first + 32], labels, rows, first, group)
-        assert loss.grad_fn.saved_tensors[-1].shape == (10, rows)
+        assert loss.grad_fn.saved_tensors[-1].shape == (10, -(-rows // 8) * 8)
         sums = [_comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
         assert_matches([loss, *sums], expected_linear(hidden, weight, labels, grad, 50), dtype)
 

@@ -15,9 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from megatron.core._errors import UserError
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import choose_backend
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
-from support.expert_cases import CPU, FUNCTIONS, SWIGLU, Case, assert_matches, make_case
+from support.expert_cases import CPU, FUNCTIONS, SWIGLU, Case, assert_matches, choose_backend, make_case
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -41,8 +40,8 @@ def test_16_bit(backend, dtype):
 
 
 def test_float64_and_any_callable_run_on_torch():
-    make_case(hidden=7, ffn=5, dtype=torch.float64).check("auto")
-    make_case(activation=Activation(torch.tanh, gated=True)).check("auto")
+    make_case(hidden=7, ffn=5, dtype=torch.float64).check("torch")
+    make_case(activation=Activation(torch.tanh, gated=True)).check("torch")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -206,25 +205,23 @@ def test_the_gpu_default_never_reads_a_value_back(assignments):
             torch.empty(t.shape, dtype=t.dtype, device="meta", requires_grad=t.requires_grad)
             for t in (real.ids, real.grad, *real.leaves)
         ]
-        results = Case(ids, grad, leaves, SWIGLU).run("auto", assignments=assignments)
+        results = Case(ids, grad, leaves, SWIGLU).run("grouped_mm", assignments=assignments)
     assert [(t.shape, t.dtype) for t in results] == [(t.shape, t.dtype) for t in (grad, *leaves)]
 
 
-def test_auto_prefers_the_tuned_back_ends():
-    gpu = torch.device("cuda")
+def test_auto_takes_the_cpp_where_it_can():
     assert choose_backend("auto", CPU, torch.float32, SWIGLU, 7, 5) == "cpp"
-    assert choose_backend("auto", gpu, torch.bfloat16, SWIGLU, 64, 32) == "grouped_mm"
-    assert choose_backend("auto", gpu, torch.bfloat16, SWIGLU, 64, 36) == "torch"
+    assert choose_backend("auto", CPU, torch.float64, SWIGLU, 7, 5) == "torch"
+    assert choose_backend("auto", CPU, torch.float32, Activation(torch.tanh, True), 7, 5) == "torch"
 
 
 @pytest.mark.parametrize(
     ("name", "device", "dtype", "function", "reason"),
     [
-        ("cpp", "cuda", torch.float32, F.silu, "runs on the CPU"),
+        ("cpp", "meta", torch.float32, F.silu, "runs on the CPU"),
         ("cpp", "cpu", torch.float64, F.silu, "float64"),
         ("cpp", "cpu", torch.float32, torch.tanh, "knows only"),
         ("grouped_mm", "cpu", torch.bfloat16, F.silu, "multiples of 8"),
-        ("fastest", "cpu", torch.float32, F.silu, "unknown"),
     ],
 )
 def test_an_unsuitable_back_end_says_why(name, device, dtype, function, reason):

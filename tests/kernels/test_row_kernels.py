@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from megatron.core import _rng
 from megatron.core._kernels import _cpp
-from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.activation import Activation, activate
 from megatron.core._kernels.attention import attention
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.embedding import embedding
-from megatron.core._kernels.norm import rms_norm
+from megatron.core._kernels.norm import NormWeights, normalize
 from megatron.core._kernels.normal import normal
 from megatron.core._kernels.product import add_product, affine, product
 from megatron.core._kernels.rope import rotate
@@ -27,6 +27,10 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 # Of the largest expected value.
 TOLERANCE = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
+
+
+def rms_norm(x, gain, eps):
+    return normalize(x, NormWeights(gain, None, eps))
 
 
 def randn(*shape, dtype=torch.float32, seed=0):
@@ -43,7 +47,10 @@ def both_ways(function, inputs, dtype=None):
 def check(function, *inputs):
     """float64 takes the reference path."""
     results, expected = both_ways(function, inputs), both_ways(function, inputs, torch.float64)
-    assert "Cpp" in results[0].grad_fn.name() and "Cpp" not in expected[0].grad_fn.name()
+    is_ours = [
+        isinstance(y.grad_fn, torch.autograd.function.BackwardCFunction) for y in (results[0], expected[0])
+    ]
+    assert is_ours == [True, False]
     for got, want in zip(results, expected, strict=True):
         assert got.dtype == inputs[0].dtype
         assert_close(got.double(), want, rtol=0, atol=TOLERANCE[got.dtype] * want.abs().max().item())
@@ -52,9 +59,11 @@ def check(function, *inputs):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_frugal_swiglu_is_swiglu_and_keeps_only_its_input(dtype):
     swiglu, x = Activation(F.silu, True), randn(5, 3, 67, dtype=dtype)[..., 1:]
-    results = both_ways(swiglu.frugal, [x])
+    results = both_ways(lambda x: activate(x, swiglu, "torch"), [x])
     assert_close(results, both_ways(swiglu, [x]))
-    assert [kept.shape for kept in swiglu.frugal(x.requires_grad_()).grad_fn.saved_tensors] == [x.shape]
+    assert [kept.shape for kept in activate(x.requires_grad_(), swiglu, "torch").grad_fn.saved_tensors] == [
+        x.shape
+    ]
 
 
 @each_dtype

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from megatron.core._kernels._proof import choice
+from megatron.core._kernels._proof.experts import ExpertInputs, ExpertsCase, ids_for
 from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 
@@ -67,6 +69,38 @@ def make_case(
     leaves += [normal(experts, width), normal(experts, hidden)] if bias else []
     leaves = [leaf.requires_grad_() for leaf in leaves]
     return Case(ids.masked_fill(ids == 1, 0), normal(tokens, hidden), leaves, activation)
+
+
+def choose_backend(asked, device, dtype, activation, hidden, ffn):
+    """What `--moe-kernel asked` comes to, decided afresh."""
+    case = ExpertsCase(
+        dtype=dtype,
+        experts=4,
+        hidden=hidden,
+        ffn=ffn,
+        topk=2,
+        function=activation.name,
+        gated=activation.gated,
+    )
+    try:
+        return choice.decide_for_a_run([choice.Request(case, asked)], device, choice.Workload(8, 1))[0].kernel
+    finally:
+        choice._decided.clear()
+
+
+def trial_inputs(sizes, bias=True):
+    """A bf16 layer of 24 x 40 whose experts get so many rows."""
+    case = ExpertsCase(
+        dtype=torch.bfloat16,
+        experts=len(sizes),
+        hidden=24,
+        ffn=40,
+        topk=2,
+        function="silu",
+        gated=True,
+        bias=bias,
+    )
+    return ExpertInputs.make(ids_for(sizes, 2, CPU), case.random_weights(CPU), SWIGLU)
 
 
 def assert_matches(actual, expected, dtype=torch.float32):

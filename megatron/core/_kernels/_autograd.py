@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def _autocasting(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def autocast_input(x: Tensor) -> Tensor:
@@ -33,4 +33,4 @@ def gradient_buffer(weight: Tensor) -> Tensor:
 
 def for_autograd(weight: Tensor | None, buffer: Tensor | None) -> Tensor | None:
     """What backward returns for a weight once its `gradient_buffer` is filled."""
-    return None if buffer is getattr(weight, "main_grad", None) else buffer
+    return None if getattr(weight, "main_grad", None) is not None else buffer

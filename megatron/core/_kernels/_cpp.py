@@ -6,19 +6,19 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core._errors import UserError, require
 from megatron.core._kernels._experts_types import ExpertGradients, Layer
-from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
+from megatron.core._kernels._operator import constant
+from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activation
 
-# In the order of the enums in csrc/cpu/kernels.h.
+# In the order of the enum in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-_FUNCTIONS = F.gelu, gelu_tanh, F.silu, F.relu, squared_relu
 _TILE_ROWS, _TILE_COLUMNS = 384, 256
 _INTERFACE = 2
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
+_CPU = torch.device("cpu")
 _per_thread = threading.local()
 
 
@@ -45,11 +45,20 @@ def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+@constant
+def _serves(dtype: torch.dtype) -> bool:
+    return unsuitable(_CPU, dtype) is None
+
+
 def takes(first: Tensor, *others: Tensor) -> bool:
     """Whether the C++ can work on these tensors: one dtype, real memory, and none of them empty."""
-    return unsuitable(first.device, first.dtype) is None and all(
-        type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype == first.dtype and x.numel()
-        for x in (first, *others)
+    return (
+        first.is_cpu
+        and _serves(first.dtype)
+        and all(
+            type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype == first.dtype and x.numel() > 0
+            for x in (first, *others)
+        )
     )
 
 
@@ -113,8 +122,8 @@ class CppExperts:
     def unsuitable(
         self, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
     ) -> str | None:
-        if activation.function not in _FUNCTIONS:
-            return f"it knows only the activations {', '.join(f.__name__ for f in _FUNCTIONS)}"
+        if activation.name is None:
+            return UNKNOWN_FUNCTION
         if hidden == 0 or ffn == 0:
             return "the experts have no weights"
         return unsuitable(device, dtype)
@@ -125,11 +134,16 @@ class CppExperts:
         experts, width, _ = layer.weights.w1.shape
         pair, ends = expert_ids.new_empty(expert_ids.numel()), expert_ids.new_empty(experts)
         _native().plan(expert_ids, len(pair), experts, pair, ends)
-        count = int(ends[-1])
+        count = int(ends[-1]) if assignments is None else assignments
         saved = pair[:count], ends, on_huge_pages(layer.tokens.new_empty(count if for_backward else 0, width))
         output = torch.empty_like(layer.tokens, dtype=torch.float32)
         _run_experts("experts", layer, saved, rows(output))
         return output.to(layer.tokens.dtype), saved
+
+    def saved_like(self, layer: Layer, assignments: int, for_backward: bool) -> list[Tensor]:
+        experts, width, _ = layer.weights.w1.shape
+        pair, ends = (layer.tokens.new_empty(size, dtype=torch.int64) for size in (assignments, experts))
+        return [pair, ends, layer.tokens.new_empty(assignments if for_backward else 0, width)]
 
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
@@ -148,7 +162,8 @@ def _run_experts(kernel: str, layer: Layer, saved: Sequence[Tensor], *arguments:
     sizes = *layer.probs.shape, *layer.weights.w2.shape, layer.activation.gated
     inputs = rows(layer.tokens), layer.probs, tuple(map(rows, layer.weights))
     pair, ends, pre = saved
-    described = sizes, _FUNCTIONS.index(layer.activation.function), *inputs, pair, ends, rows(pre)
+    function = list(FUNCTIONS.values()).index(layer.activation.function)
+    described = sizes, function, *inputs, pair, ends, rows(pre)
     run(kernel, described, *arguments, workspace=workspace_for("experts", sizes))
 
 

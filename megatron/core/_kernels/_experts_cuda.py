@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.core import _device
 from megatron.core._errors import UserError, require
 
 _ALIGNMENT = 16  # Bytes; TMA asks it of addresses and row strides.
@@ -57,8 +58,9 @@ class CudaGemms:
 def _not_hopper(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"it runs on Hopper GPUs, not on {device.type}"
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        return f"it runs on Hopper GPUs, not on {torch.cuda.get_device_name(device)}"
+    major, minor = _device.capability(device)
+    if (major, minor) != (9, 0):
+        return f"it runs on Hopper GPUs, not on sm_{major}{minor}"
     return None
 
 

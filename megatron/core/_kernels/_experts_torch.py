@@ -48,6 +48,9 @@ class Plan(NamedTuple):
 class TorchExperts:
     """The algorithm around any grouped GEMMs, with torch's own operations between them."""
 
+    index_dtype = torch.int64
+    """Of a plan's pairs and rows."""
+
     def __init__(self, gemms: Gemms) -> None:
         self.gemms = gemms
 
@@ -68,6 +71,14 @@ class TorchExperts:
         if b2 is not None:
             rows.addcmul_(b2[plan.experts()], scale)
         return self.combine(rows, plan), (pre, *plan)
+
+    def saved_like(self, layer: Layer, assignments: int, for_backward: bool) -> list[Tensor]:
+        (experts, width, _), new = layer.weights.w1.shape, layer.tokens.new_empty
+        pair, row = (
+            new(assignments + 1, dtype=self.index_dtype),
+            new(layer.probs.shape, dtype=self.index_dtype),
+        )
+        return [new(assignments + 1, width), pair, row, new(experts, dtype=torch.int32)]
 
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
@@ -133,19 +144,17 @@ class TorchExperts:
 
     def act(self, pre: Tensor, scale: Tensor, activation: Activation, ends: Tensor) -> Tensor:
         """s A"""
-        active = activation(pre)
-        return torch.mul(active, scale, out=active.new_empty(active.shape))
+        return activation.value(pre).mul_(scale)
 
     def dact(
         self, pre: Tensor, scale: Tensor, z: Tensor, activation: Activation, ends: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """s A, dH and <Z, A>. Overwrites `z`."""
-        with torch.enable_grad():
-            pre = pre.detach().requires_grad_()
-            active = activation(pre)
-        d_scale = (z.to(scale.dtype) * active).sum(1, keepdim=True)
-        (d_pre,) = torch.autograd.grad(active, pre, z.mul_(scale))
-        return torch.mul(active, scale, out=active.new_empty(active.shape)), d_pre, d_scale
+        active = activation.value(pre)
+        terms = z.to(scale.dtype) * active if z.dtype == torch.float16 else z * active  # fp16 would overflow.
+        d_scale = terms.sum(1, keepdim=True, dtype=scale.dtype)
+        del terms
+        return active.mul_(scale), activation.gradient(pre, z.mul_(scale)), d_scale
 
     def combine(self, rows: Tensor, plan: Plan) -> Tensor:
         """[R, h] to [T, h]: each token sums its rows in slot order, with no atomics and no [T, k, h] copy."""
@@ -192,9 +201,8 @@ class GroupedMmGemms:
         return F.grouped_mm(grad, weights, offs=ends)
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
-        # Some GPUs leave the result for an empty group unwritten.
-        total += F.grouped_mm(grad.T, rows, offs=ends).masked_fill_(idle[:, None, None], 0)
+        """Torch can neither accumulate nor widen. A GPU that skips empty groups fails this kernel's proof."""
+        total += F.grouped_mm(grad.T, rows, offs=ends)
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

@@ -49,6 +49,9 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """The output, and what `backward` needs: the plan and the first GEMM's output."""
 
+    def saved_like(self, layer: Layer, assignments: int, for_backward: bool) -> list[Tensor]:
+        """Empty tensors like those that `forward` saves, for `torch.compile`."""
+
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
     ) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.core._kernels._operator import operator
+from megatron.core._kernels._optional import triton_kernels
+
+aten = torch.ops.aten
+
 
 def squared_relu(x: Tensor) -> Tensor:
     return F.relu(x).square()
@@ -18,10 +23,39 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": gelu_tanh,
+    "silu": F.silu,
+    "relu": F.relu,
+    "squared_relu": squared_relu,
+}
+"""Those that the kernels know, in the order of the enum in csrc/cpu/kernels.h."""
+UNKNOWN_FUNCTION = f"it knows only the activations {', '.join(FUNCTIONS)}"
+
+_TIMES_SLOPE: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "gelu": lambda grad, x, out: aten.gelu_backward.grad_input(grad, x, grad_input=out),
+    "gelu_tanh": lambda grad, x, out: aten.gelu_backward.grad_input(
+        grad, x, approximate="tanh", grad_input=out
+    ),
+    "silu": lambda grad, x, out: aten.silu_backward.grad_input(grad, x, grad_input=out),
+    "relu": lambda grad, x, out: aten.threshold_backward.grad_input(grad, x, 0, grad_input=out),
+    "squared_relu": lambda grad, x, out: torch.mul(grad, x.relu().mul_(2), out=out),
+}
+
+
 @dataclass(frozen=True)
 class Activation:
     function: Callable[[Tensor], Tensor]
     gated: bool
+
+    @property
+    def name(self) -> str | None:
+        """None for a function of the user's own."""
+        for name, function in FUNCTIONS.items():
+            if function is self.function:
+                return name
+        return None
 
     def __call__(self, x: Tensor) -> Tensor:
         """[..., f] to [..., f]; if gated, [..., 2f] with the gate half first."""
@@ -30,24 +64,63 @@ class Activation:
         gate, up = x.chunk(2, dim=-1)
         return self.function(gate) * up
 
-    def frugal(self, x: Tensor) -> Tensor:
-        """The same. SwiGLU then keeps only `x` for backward, which is a third less."""
-        return _SwiGlu.apply(x) if self.gated and self.function is F.silu else self(x)
-
-
-class _SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
+    def value(self, x: Tensor) -> Tensor:
+        """The same with no gradient, in one new tensor."""
+        if self.name is None:  # It might return its argument.
+            return self(x).clone(memory_format=torch.contiguous_format)
+        if not self.gated:
+            return self.function(x)
         gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+        return self.function(gate).mul_(up)
+
+    def gradient(self, x: Tensor, grad: Tensor) -> Tensor:
+        """That of `x`. Both halves are written where they belong, so nothing is joined afterwards."""
+        if self.name is None:
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return torch.autograd.grad(self(x), x, grad)[0]
+        d_x, times_slope = x.new_empty(x.shape), _TIMES_SLOPE[self.name]
+        if not self.gated:
+            return times_slope(grad, x, d_x)
+        (gate, up), (d_gate, d_up) = x.chunk(2, dim=-1), d_x.chunk(2, dim=-1)
+        times_slope(grad * up, gate, d_gate)
+        torch.mul(self.function(gate), grad, out=d_up)
+        return d_x
+
+
+def activate(x: Tensor, activation: Activation, kernel: str) -> Tensor:
+    """`activation(x)`. Triton, and SwiGLU in any case, keep only `x` for backward, which is a third less."""
+    if kernel == "triton" or (activation.gated and activation.name == "silu"):
+        return _Activate.apply(x, kernel, activation.name, activation.gated)
+    return activation(x)
+
+
+class _Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: str, function: str, gated: bool) -> Tensor:
+        x = x.contiguous()
+        ctx.save_for_backward(x)
+        ctx.kernel, ctx.function, ctx.gated = kernel, function, gated
+        return _activation(x, kernel, function, gated)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        d_x = torch.empty_like(x)
-        (gate, up), (d_gate, d_up) = x.chunk(2, dim=-1), d_x.chunk(2, dim=-1)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=d_gate)
-        torch.mul(F.silu(gate), grad, out=d_up)
-        return d_x
+        return _activation_backward(x, grad, ctx.kernel, ctx.function, ctx.gated), None, None, None
+
+
+@operator(lambda x, kernel, function, gated: x.new_empty(*x.shape[:-1], x.shape[-1] // (1 + gated)))
+def _activation(x: Tensor, kernel: str, function: str, gated: bool) -> Tensor:
+    activation = Activation(FUNCTIONS[function], gated)
+    if kernel == "triton":
+        return triton_kernels("activation").value(x, activation)
+    return activation.value(x)
+
+
+@operator(lambda x, *_: x.new_empty(x.shape))
+def _activation_backward(x: Tensor, grad: Tensor, kernel: str, function: str, gated: bool) -> Tensor:
+    activation = Activation(FUNCTIONS[function], gated)
+    if kernel == "triton":
+        return triton_kernels("activation").gradient(x, grad.contiguous(), activation)
+    return activation.gradient(x, grad)

@@ -1,6 +1,7 @@
 """Cross-entropy over a vocabulary that may be split across ranks, alone or fused with the output layer."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +16,23 @@ from megatron.core._kernels._autograd import (
     gradient_buffer,
     no_autocast,
 )
-from megatron.core._kernels.backends import triton_kernel
-from megatron.core._kernels.product import add_product, product
+from megatron.core._kernels._optional import triton_kernels
+from megatron.core._kernels.product import add_product, product_into
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
 _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 1 << 28, 1 << 30
+_ALIGNMENT = 8
+"""Elements. A GEMM whose sizes or strides are no multiple of it loses its vector loads."""
+
+
+class _Vocabulary(NamedTuple):
+    """This rank's part of it."""
+
+    valid: int
+    """The logits from here on are padding."""
+    group: Group
+    kernel: str = "cpp"
+    """For the softmax."""
 
 
 def linear_cross_entropy(
@@ -29,7 +42,7 @@ def linear_cross_entropy(
     valid_rows: int,
     first_row: int = 0,
     group: Group = None,
-    backend: str = "auto",
+    kernel: str = "cpp",
 ) -> Tensor:
     """The loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
 
@@ -40,9 +53,8 @@ def linear_cross_entropy(
     It holds the logits of one chunk of tokens from forward to backward, and computes the others again: the
     weight's gradient cannot be had in forward, since it depends on each token's own upstream gradient.
     """
-    return _LinearCrossEntropy.apply(
-        autocast_input(hidden), weight, labels - first_row, valid_rows, group, backend
-    )
+    vocabulary = _Vocabulary(valid_rows, group, kernel)
+    return _LinearCrossEntropy.apply(autocast_input(hidden), weight, labels - first_row, vocabulary)
 
 
 def cross_entropy(
@@ -62,17 +74,26 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _chunk_tokens(hidden: Tensor, weight: Tensor) -> int:
     """The same on every rank of the group."""
     limit = _CPU_CHUNK_BYTES if hidden.is_cpu else _GPU_CHUNK_BYTES
-    return max(1, limit // (len(weight) * hidden.itemsize))
+    tokens = limit // (len(weight) * hidden.itemsize)
+    return max(1, tokens if tokens < _ALIGNMENT else tokens - tokens % _ALIGNMENT)
 
 
-def _softmax_(logits: Tensor, backend: str) -> Tensor:
+def _multiplied_rows(weight: Tensor, valid: int) -> Tensor:
+    """A CPU leaves out what it can of the padding. On GPUs all ranks keep the one shape that was proved."""
+    matrix = weight[: math.ceil(valid / _ALIGNMENT) * _ALIGNMENT] if weight.is_cpu else weight
+    if valid < len(matrix):  # No checkpoint fills the padding, and a NaN there would outlast its factor of 0.
+        matrix.data[valid:].nan_to_num_(0, 0, 0)
+    return matrix
+
+
+def _softmax_(logits: Tensor, kernel: str) -> Tensor:
     """Replace each row by its softmax. Returns [T, 2]: its peak, and its sum of exp(logit - peak).
 
     A row of -inf becomes zeros, with a finite peak and a sum of 0.
     """
-    if kernel := triton_kernel(backend, "softmax", logits):
-        return kernel(logits)
-    if _cpp.takes(logits):
+    if kernel == "triton" and len(logits):
+        return triton_kernels("softmax").softmax_(logits)
+    if kernel == "cpp" and _cpp.takes(logits):
         return _cpp.softmax_(logits)
     sums = []
     for rows in logits.split(max(1, _BLOCK_ELEMENTS // logits.shape[1])):
@@ -84,20 +105,19 @@ def _softmax_(logits: Tensor, backend: str) -> Tensor:
     return torch.cat(sums)
 
 
-def _loss_and_gradient_(
-    logits: Tensor, labels: Tensor, group: Group, backend: str = "auto"
-) -> tuple[Tensor, Tensor]:
+def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary) -> tuple[Tensor, Tensor]:
     """Turn `logits` into softmax - one_hot in place; return the loss and the label's logit.
 
-    `labels` count from this rank's first column. One all-gather on `group`.
+    `labels` count from this rank's first column. One all-gather on the vocabulary's group.
     """
-    wide = _wide(logits.dtype)
-    columns = logits.shape[1]
-    here = (labels >= 0) & (labels < columns)
+    wide, columns, group = _wide(logits.dtype), logits.shape[1], vocabulary.group
+    if vocabulary.valid < columns:
+        logits[:, vocabulary.valid :].fill_(-math.inf)
+    here = (labels >= 0) & (labels < vocabulary.valid)
     places = torch.arange(len(logits), device=logits.device), torch.where(here, labels, 0).long()
     if columns:
         target = torch.where(here, logits[places].to(wide), 0)
-        peak, total = _softmax_(logits, backend).unbind(1)
+        peak, total = _softmax_(logits, vocabulary.kernel).unbind(1)
     else:
         target = total = logits.new_zeros(len(logits), dtype=wide)
         peak = torch.full_like(total, torch.finfo(wide).min)
@@ -115,26 +135,22 @@ def _loss_and_gradient_(
     return loss, target
 
 
-def _chunk(
-    hidden: Tensor, labels: Tensor, matrix: Tensor, group: Group, backend: str
-) -> tuple[Tensor, Tensor]:
+def _chunk(hidden: Tensor, labels: Tensor, matrix: Tensor, vocabulary: _Vocabulary) -> tuple[Tensor, Tensor]:
     """The loss of some tokens, and its gradient with respect to their logits."""
-    buffer = product(hidden, matrix.T, out=_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))))
-    return _loss_and_gradient_(buffer, labels, group, backend)[0], buffer
+    buffer = product_into(_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))), hidden, matrix.T)
+    return _loss_and_gradient_(buffer, labels, vocabulary)[0], buffer
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, *settings: Any
-    ) -> Tensor:
-        ctx.size, ctx.settings = _chunk_tokens(hidden, weight), settings
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: _Vocabulary) -> Tensor:
+        ctx.size, ctx.vocabulary = _chunk_tokens(hidden, weight), vocabulary
         ctx.weight = weight  # A saved tensor can come back as a copy that lacks `main_grad`.
-        matrix = weight[:rows].to(hidden.dtype)
+        matrix = _multiplied_rows(weight, vocabulary.valid).to(hidden.dtype)
         first, *rest = zip(hidden.split(ctx.size), labels.split(ctx.size), strict=True)
         with no_autocast(hidden):
-            others = [_chunk(*chunk, matrix, *settings)[0] for chunk in rest]
-            loss, kept = _chunk(*first, matrix, *settings)
+            others = [_chunk(*chunk, matrix, vocabulary)[0] for chunk in rest]
+            loss, kept = _chunk(*first, matrix, vocabulary)
         ctx.save_for_backward(hidden, weight, labels, kept)
         return torch.cat([loss, *others])
 
@@ -148,21 +164,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
         with no_autocast(hidden):  # `grad` scales the two [T, h] operands, not the [T, V] one.
             for first in range(0, len(hidden), ctx.size):
                 some = slice(first, first + ctx.size)
-                d_logits = _chunk(hidden[some], labels[some], matrix, *ctx.settings)[1] if first else kept
+                d_logits = _chunk(hidden[some], labels[some], matrix, ctx.vocabulary)[1] if first else kept
                 if d_hidden is not None:
-                    product(d_logits, matrix, out=d_hidden[some]).mul_(grad[some, None])
+                    product_into(d_hidden[some], d_logits, matrix).mul_(grad[some, None])
                 if d_weight is not None:
                     scaled = (hidden[some] * grad[some, None]).to(hidden.dtype)
                     add_product(d_weight[: len(matrix)], d_logits.T, scaled)
                 del d_logits
-        return d_hidden, for_autograd(ctx.weight, d_weight), None, None, None, None
+        return d_hidden, for_autograd(ctx.weight, d_weight), None, None
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, group: Group, label_smoothing: float) -> Tensor:
         buffer = logits.clone(memory_format=torch.contiguous_format)
-        loss, target = _loss_and_gradient_(buffer, labels, group)
+        loss, target = _loss_and_gradient_(buffer, labels, _Vocabulary(logits.shape[1], group))
         if label_smoothing:
             vocabulary = logits.shape[1] * _comm.size(group)
             each = label_smoothing / (vocabulary - 1)  # Moved from the label to every id, itself included.

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core import _rng
 from megatron.core._kernels import _cpp
-from megatron.core._kernels.backends import triton_kernel
+from megatron.core._kernels._operator import operator
+from megatron.core._kernels._optional import triton_kernels
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,15 @@ class Dropout:
     origin: tuple[int, ...] = ()
     """Tells this block of elements from all others, for a fused kernel that draws its own mask."""
 
-    def __call__(self, x: Tensor, backend: str = "auto") -> Tensor:
-        if kernel := triton_kernel(backend, "dropout", x):
-            return kernel(x, self.probability, self.key, self.coordinates)
-        return _CppDropout.apply(x, self) if _cpp.takes(x) else self.reference(x)
+    def __call__(self, x: Tensor, kernel: str = "cpp") -> Tensor:
+        if kernel == "triton" and x.numel() > 0:
+            of_rows = torch.stack([c.expand(*x.shape[:-1], 1) for c in self.coordinates[:-1]])
+            of_columns = self.coordinates[-1].expand(x.shape[-1])
+        elif kernel == "cpp" and _cpp.takes(x):
+            of_rows, of_columns = _rng.addends(x.shape, self.key, *self.coordinates)
+        else:
+            return self.reference(x)
+        return _Drop.apply(x, of_rows, of_columns, kernel, self.probability, self.key)
 
     def reference(self, x: Tensor) -> Tensor:
         dropped = _rng.bernoulli(self.probability, self.key, *self.coordinates)
@@ -36,21 +42,32 @@ class Dropout:
         return *addends, _rng.threshold(self.probability), 1 - self.probability
 
 
-class _CppDropout(torch.autograd.Function):
+class _Drop(torch.autograd.Function):
     """Backward hashes again, so no mask is stored."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dropout: Dropout) -> Tensor:
-        ctx.mask = dropout.for_cpp(x.shape)
-        return _drop(x, ctx.mask)
+    def forward(
+        ctx: Any, x: Tensor, of_rows: Tensor, of_columns: Tensor, kernel: str, probability: float, key: int
+    ) -> Tensor:
+        ctx.of_rows, ctx.of_columns = of_rows, of_columns  # Not saved, so that recomputation stops sooner.
+        ctx.kernel, ctx.probability, ctx.key = kernel, probability, key
+        return _dropout(x, of_rows, of_columns, kernel, probability, key)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _drop(grad, ctx.mask), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        d_x = _dropout(grad, ctx.of_rows, ctx.of_columns, ctx.kernel, ctx.probability, ctx.key)
+        return d_x, None, None, None, None, None
 
 
-def _drop(x: Tensor, mask: tuple) -> Tensor:
+@operator(lambda x, *_: x.new_empty(x.shape))
+def _dropout(
+    x: Tensor, of_rows: Tensor, of_columns: Tensor, kernel: str, probability: float, key: int
+) -> Tensor:
+    of_rows, of_columns = of_rows.contiguous(), of_columns.contiguous()
+    if kernel == "triton":
+        return triton_kernels("dropout").drop(x, of_rows, of_columns, probability, key)
     result, width = x.new_empty(x.shape), x.shape[-1]
+    mask = of_rows, of_columns, _rng.threshold(probability), 1 - probability
     _cpp.run("dropout", mask, _cpp.rows(x.contiguous()), _cpp.rows(result), x.numel() // width, width)
     return result

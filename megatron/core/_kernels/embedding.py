@@ -11,8 +11,8 @@ from megatron.core._kernels._autograd import gradient_buffer
 
 
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
-    """On a CPU, rows are added straight into `main_grad`. A GPU would do that with atomics, in any order."""
-    if table.is_cpu and hasattr(table, "main_grad") and table.main_grad.itemsize >= 4:
+    """The gradient's rows are added straight into a `main_grad` of at least 32 bits, in a fixed order."""
+    if hasattr(table, "main_grad") and table.main_grad.itemsize >= 4:
         return _Embedding.apply(ids, table)
     return F.embedding(ids, table)
 
@@ -28,5 +28,9 @@ class _Embedding(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         (ids,), total = ctx.saved_tensors, gradient_buffer(ctx.table)
-        total.index_add_(0, ids.flatten(), grad.reshape(-1, total.shape[1]).to(total.dtype))
+        rows = grad.reshape(-1, total.shape[1]).to(total.dtype)
+        if total.is_cpu:
+            total.index_add_(0, ids.flatten(), rows)
+        else:  # There this one sorts the ids, and the other would use atomics.
+            total.index_put_((ids.flatten(),), rows, accumulate=True)
         return None, None

@@ -1,7 +1,7 @@
 """The routed experts of an MoE layer, as one autograd function over interchangeable back ends."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
-from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import check_experts, choose_backend, load_backend
+from megatron.core._kernels._operator import operator
+from megatron.core._kernels.activation import FUNCTIONS, Activation
+from megatron.core._kernels.backends import load_backend
 
 __all__ = ["ExpertWeights", "routed_experts"]
 
@@ -21,7 +22,7 @@ def routed_experts(
     probs: Tensor,
     weights: ExpertWeights,
     activation: Activation,
-    backend: str = "auto",
+    backend: str,
     assignments: int | None = None,
 ) -> Tensor:
     """The sum over slots of probs x expert(token): [T, h] from tokens [T, h], ids and probs [T, k].
@@ -33,13 +34,15 @@ def routed_experts(
     _check_shapes(tokens, expert_ids, probs, weights, activation)
     tokens = autocast_input(tokens)
     probs = probs.to(torch.promote_types(tokens.dtype, torch.float32))
-    kind = tokens.device, tokens.dtype, activation, weights.w2.shape[1], weights.w2.shape[2]
-    name = choose_backend(backend, *kind)
-    check_experts(name, *kind, weights.b1 is not None)
-    settings = load_backend(name), activation, assignments, torch.is_grad_enabled()
-    return _RoutedExperts.apply(
-        settings, expert_ids.long(), tokens.contiguous(), probs.contiguous(), *weights
-    )
+    call = _Call(backend, activation, assignments, torch.is_grad_enabled())
+    return _RoutedExperts.apply(call, expert_ids.long(), tokens.contiguous(), probs.contiguous(), *weights)
+
+
+class _Call(NamedTuple):
+    backend: str
+    activation: Activation
+    assignments: int | None
+    is_grad_enabled: bool
 
 
 def _check_shapes(
@@ -65,24 +68,24 @@ def _check_shapes(
 
 
 def _layer(tokens: Tensor, probs: Tensor, weights: Sequence[Any], activation: Activation) -> Layer:
-    cast = (w if w is None else w.to(tokens.dtype).contiguous() for w in weights)
-    return Layer(tokens, probs, ExpertWeights._make(cast), activation)
+    cast = [w if w is None else w.to(tokens.dtype).contiguous() for w in weights]
+    return Layer(tokens, probs, ExpertWeights(*cast), activation)
 
 
 class _RoutedExperts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, settings: tuple, expert_ids: Tensor, tokens: Tensor, probs: Tensor, *weights: Tensor | None
+        ctx: Any, call: _Call, expert_ids: Tensor, tokens: Tensor, probs: Tensor, *weights: Tensor | None
     ) -> Tensor:
-        ctx.backend, ctx.activation, assignments, grad_enabled = settings
+        ctx.call = call
         ctx.weights = weights  # Saved tensors can come back as copies that lack `main_grad`.
         if expert_ids.numel() == 0:
-            output, saved = torch.zeros_like(tokens), ()
+            output, saved = torch.zeros_like(tokens), list[Tensor]()
         else:
-            layer = _layer(tokens, probs, weights, ctx.activation)
-            for_backward = grad_enabled and any(ctx.needs_input_grad)
+            layer = _layer(tokens, probs, weights, call.activation)
+            for_backward = call.is_grad_enabled and any(ctx.needs_input_grad)
             with no_autocast(tokens):
-                output, saved = ctx.backend.forward(layer, expert_ids.contiguous(), assignments, for_backward)
+                output, saved = _forward(call, layer, expert_ids.contiguous(), for_backward)
         ctx.save_for_backward(tokens, probs, *weights, *saved)
         return output
 
@@ -91,11 +94,104 @@ class _RoutedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, probs, w1, w2, b1, b2, *saved = ctx.saved_tensors
         wanted = zip(ctx.weights, ctx.needs_input_grad[4:], strict=True)
-        into = ExpertGradients._make(gradient_buffer(w) if needed else None for w, needed in wanted)
+        into = ExpertGradients(
+            *[gradient_buffer(w) if w is not None and needed else None for w, needed in wanted]
+        )
         if saved:
-            layer = _layer(tokens, probs, (w1, w2, b1, b2), ctx.activation)
+            layer = _layer(tokens, probs, (w1, w2, b1, b2), ctx.call.activation)
             with no_autocast(tokens):
-                d_tokens, d_probs = ctx.backend.backward(layer, saved, grad.contiguous(), into)
+                d_tokens, d_probs = _backward(ctx.call, layer, saved, grad.contiguous(), into)
         else:
             d_tokens, d_probs = torch.zeros_like(tokens), torch.zeros_like(probs)
-        return None, None, d_tokens, d_probs, *map(for_autograd, ctx.weights, into)
+        d_weights = [for_autograd(weight, total) for weight, total in zip(ctx.weights, into, strict=True)]
+        return None, None, d_tokens, d_probs, *d_weights
+
+
+def _is_traced(call: _Call) -> bool:
+    """An operator takes its activation by name, so a user's own function ends the graph."""
+    return torch.compiler.is_compiling() and call.activation.name is not None
+
+
+def _forward(
+    call: _Call, layer: Layer, expert_ids: Tensor, for_backward: bool
+) -> tuple[Tensor, list[Tensor]]:
+    if _is_traced(call):
+        most = expert_ids.numel() if call.assignments is None else call.assignments
+        output, *saved = _experts(*_flattened(call, layer), expert_ids, most, for_backward)
+        return output, saved
+    output, kept = load_backend(call.backend).forward(layer, expert_ids, call.assignments, for_backward)
+    return output, list(kept)
+
+
+def _backward(
+    call: _Call, layer: Layer, saved: list[Tensor], grad: Tensor, into: ExpertGradients
+) -> tuple[Tensor, Tensor]:
+    if _is_traced(call):
+        return _experts_backward(*_flattened(call, layer), saved, grad, *into)
+    return load_backend(call.backend).backward(layer, saved, grad, into)
+
+
+def _flattened(call: _Call, layer: Layer) -> tuple[str, str, bool, list[Tensor | None]]:
+    """The first arguments of the two operators."""
+    tensors = [layer.tokens, layer.probs, *layer.weights]
+    return call.backend, call.activation.name or "", call.activation.gated, tensors
+
+
+def _unflattened(function: str, gated: bool, tensors: Sequence[Any]) -> Layer:
+    tokens, probs, *weights = tensors
+    return _layer(tokens.contiguous(), probs.contiguous(), weights, Activation(FUNCTIONS[function], gated))
+
+
+def _like_experts(
+    backend: str,
+    function: str,
+    gated: bool,
+    tensors: list[Any],
+    _: Tensor,
+    assignments: int,
+    for_backward: bool,
+) -> list[Tensor]:
+    layer = _unflattened(function, gated, tensors)
+    return [
+        torch.empty_like(layer.tokens),
+        *load_backend(backend).saved_like(layer, assignments, for_backward),
+    ]
+
+
+@operator(_like_experts)
+def _experts(
+    backend: str,
+    function: str,
+    gated: bool,
+    tensors: Sequence[Tensor | None],
+    expert_ids: Tensor,
+    assignments: int,
+    for_backward: bool,
+) -> list[Tensor]:
+    layer = _unflattened(function, gated, tensors)
+    output, saved = load_backend(backend).forward(layer, expert_ids.contiguous(), assignments, for_backward)
+    return [output, *saved]
+
+
+def _like_gradients(
+    backend: str, function: str, gated: bool, tensors: list[Any], *_: Any
+) -> tuple[Tensor, ...]:
+    tokens, probs = tensors[:2]
+    return tokens.new_empty(tokens.shape), probs.new_empty(probs.shape)
+
+
+@operator(_like_gradients, mutates=("d_w1", "d_w2", "d_b1", "d_b2"))
+def _experts_backward(
+    backend: str,
+    function: str,
+    gated: bool,
+    tensors: Sequence[Tensor | None],
+    saved: list[Tensor],
+    grad: Tensor,
+    d_w1: Tensor | None,
+    d_w2: Tensor | None,
+    d_b1: Tensor | None,
+    d_b2: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    layer, into = _unflattened(function, gated, tensors), ExpertGradients(d_w1, d_w2, d_b1, d_b2)
+    return load_backend(backend).backward(layer, saved, grad.contiguous(), into)

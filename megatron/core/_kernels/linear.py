@@ -15,6 +15,7 @@ from megatron.core._kernels._autograd import (
     gradient_buffer,
     no_autocast,
 )
+from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.product import add_product, affine, product
 
 
@@ -29,6 +30,11 @@ def linear(
     return _Linear.apply(autocast_input(x), weight, bias, group, gather_input)
 
 
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """x @ weight' + bias, computed in `dtype` whatever autocast says. It saves no wider copy of `x`."""
+    return _WideLinear.apply(x if dtype.itemsize > x.itemsize else x.to(dtype), weight, bias, dtype)
+
+
 def choose_linear(config: Any, shape: Sequence[int]) -> Callable[..., Tensor]:
     """`linear`, or its FP8 form, for one weight. A plain `ModelParallelConfig` has no `fp8`."""
     return Fp8Linear(config, shape) if getattr(config, "fp8", None) else linear
@@ -40,8 +46,8 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group, gather_input: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.weight, ctx.group, ctx.gather_input = weight, group, gather_input
-        output = affine(_comm.start_all_gather(x, group if gather_input else None).wait(), weight, bias)
+        ctx.weight, ctx.bias, ctx.group, ctx.gather_input = weight, bias, group, gather_input
+        output = _affine_as(x.dtype, _comm.all_gather(x, group if gather_input else None), weight, bias)
         return output.detach()  # Not a view in autograd's eyes, so callers may modify it in place.
 
     @staticmethod
@@ -58,27 +64,46 @@ class _Linear(torch.autograd.Function):
         if needs_weight:
             d_weight = gradient_buffer(ctx.weight)
             add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
-        d_bias = rows.sum(0) if needs_bias else None
-        return d_x.wait() if d_x else None, for_autograd(ctx.weight, d_weight), d_bias, None, None
+        d_bias = _bias_gradient(ctx.bias, rows) if needs_bias else None
+        return None if d_x is None else d_x.wait(), for_autograd(ctx.weight, d_weight), d_bias, None, None
 
 
-class WideLinear(torch.autograd.Function):
-    """x @ weight' + bias in the dtype of `weight`. Saves `x` as given, not its wider copy."""
-
+class _WideLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return affine(x.to(weight.dtype), weight, bias).detach()
+        ctx.weight, ctx.bias = weight, bias
+        with no_autocast(x):
+            return _affine_as(dtype, x, weight, bias).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows, (needs_x, needs_weight, needs_bias) = grad.reshape(-1, len(weight)), ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        rows = grad.reshape(-1, len(weight))
+        d_x = d_weight = None
         with no_autocast(x):
-            d_weight = product(rows.T, x.reshape(-1, x.shape[-1]).to(grad.dtype)) if needs_weight else None
-            return (
-                product(rows, weight).view(x.shape).to(x.dtype) if needs_x else None,
-                d_weight,
-                rows.sum(0) if needs_bias else None,
-            )
+            if needs_x:
+                d_x = product(rows, weight.to(rows.dtype)).view(x.shape).to(x.dtype)
+            if needs_weight:
+                d_weight = gradient_buffer(ctx.weight)
+                add_product(d_weight, rows.T, x.reshape(-1, x.shape[-1]).to(rows.dtype))
+        d_bias = _bias_gradient(ctx.bias, rows) if needs_bias else None
+        return d_x, for_autograd(ctx.weight, d_weight), d_bias, None
+
+
+def _affine_as(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return affine(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def _bias_gradient(bias: Tensor, rows: Tensor) -> Tensor | None:
+    total = gradient_buffer(bias)
+    _add_row_sum(total, rows)
+    return for_autograd(bias, total)
+
+
+@operator(no_result, mutates=("total",))
+def _add_row_sum(total: Tensor, rows: Tensor) -> None:
+    """A CPU would first copy all rows into the wider dtype, so it rounds the sum to theirs."""
+    total += rows.sum(0, dtype=None if rows.is_cpu else torch.promote_types(total.dtype, rows.dtype))

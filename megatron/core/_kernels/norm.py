@@ -1,51 +1,147 @@
-"""LayerNorm and RMSNorm over the last dimension, computed in the input's dtype."""
+"""LayerNorm and RMSNorm over the last dimension, with the residual sum that comes before them."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core import _device
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._adapters import apex
+from megatron.core._kernels._autograd import for_autograd, gradient_buffer
+from megatron.core._kernels._operator import operator
+from megatron.core._kernels._optional import triton_kernels
 
 _MOST_PARTS = 64
 """The gain's gradient is summed in parts. The shape alone sets their number, so threads change no result."""
 
 
-def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x, gain.shape, gain.to(x.dtype), bias.to(x.dtype), eps)
+class NormWeights(NamedTuple):
+    gain: Tensor
+    bias: Tensor | None
+    """LayerNorm has one, and RMSNorm none."""
+    eps: float
+    zero_centered: bool = False
+    """Whether the factor is 1 + gain."""
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    if _cpp.takes(x) and _cpp.takes(gain) and gain.shape == x.shape[-1:]:
-        return _CppRmsNorm.apply(x.contiguous(), gain.to(x.dtype), eps)
-    return F.rms_norm(x, gain.shape, gain.to(x.dtype), eps)
+def normalize(x: Tensor, weights: NormWeights, kernel: str = "cpp") -> Tensor:
+    """The result has the dtype of the gain."""
+    return add_and_normalize(x, None, weights, kernel)[1]
 
 
-def choose_norms(kernel: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """The two above, or those of the back end that was asked for."""
-    return apex.checked_norms(_device.accelerator()) if kernel == "apex" else (layer_norm, rms_norm)
+def add_and_normalize(
+    stream: Tensor, branch: Tensor | None, weights: NormWeights, kernel: str = "cpp"
+) -> tuple[Tensor, Tensor]:
+    """`stream + branch` and its norm. Going on with the returned sum spares backward an addition too."""
+    gain, bias, eps, zero_centered = weights
+    fits = stream.numel() > 0 and gain.shape == stream.shape[-1:]
+    if kernel == "triton" and fits:
+        if branch is not None and (branch.dtype, branch.shape) != (stream.dtype, stream.shape):
+            stream, branch = stream + branch, None
+        return _TritonNorm.apply(stream, branch, gain, bias, eps, zero_centered)
+    x = stream if branch is None else stream + branch
+    factor = (gain + 1 if zero_centered else gain).to(x.dtype)
+    if kernel == "apex":
+        normed = apex.normalize(x, factor, None if bias is None else bias.to(x.dtype), eps)
+    elif bias is not None:
+        normed = F.layer_norm(x, gain.shape, factor, bias.to(x.dtype), eps)
+    elif kernel == "cpp" and fits and _cpp.takes(x, factor):
+        normed = _CppRmsNorm.apply(x.contiguous(), factor, eps)
+    else:
+        normed = F.rms_norm(x, gain.shape, factor, eps)
+    return x, normed.to(gain.dtype)
+
+
+class _TritonNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stream: Tensor, branch: Tensor | None, gain: Tensor, bias: Tensor | None, *settings: Any
+    ) -> tuple[Tensor, Tensor]:
+        eps, ctx.zero_centered = settings
+        total, normed, scales = _triton_norm(stream, branch, gain, bias, eps, ctx.zero_centered)
+        x = stream if branch is None else total
+        ctx.save_for_backward(x, gain, scales)
+        ctx.gain, ctx.bias, ctx.has_branch = gain, bias, branch is not None
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return x.detach(), normed
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, passing: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, gain, scales = ctx.saved_tensors
+        d_x, d_gain, d_bias = passing, None, None
+        if grad is not None:
+            d_gain = gradient_buffer(ctx.gain)
+            d_bias = None if ctx.bias is None else gradient_buffer(ctx.bias)
+            d_x = _triton_norm_backward(x, scales, gain, grad, passing, d_gain, d_bias, ctx.zero_centered)
+        d_branch = d_x if ctx.has_branch else None
+        return d_x, d_branch, for_autograd(ctx.gain, d_gain), for_autograd(ctx.bias, d_bias), None, None
+
+
+def _new_total(x: Tensor, branch: Tensor | None) -> Tensor:
+    return x.new_empty(0 if branch is None else x.shape)
+
+
+def _new_scales(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+@operator(lambda x, branch, gain, *_: (_new_total(x, branch), gain.new_empty(x.shape), _new_scales(x)))
+def _triton_norm(
+    x: Tensor, branch: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float, zero_centered: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    total, bias = _new_total(x, branch), None if bias is None else bias.contiguous()
+    kernels = triton_kernels("norm")
+    normed, scales = kernels.forward(x, branch, total, gain.contiguous(), bias, eps, int(zero_centered))
+    return total, normed, scales
+
+
+@operator(lambda x, *_: x.new_empty(x.shape), mutates=("d_gain", "d_bias"))
+def _triton_norm_backward(
+    x: Tensor,
+    scales: Tensor,
+    gain: Tensor,
+    grad: Tensor,
+    passing: Tensor | None,
+    d_gain: Tensor,
+    d_bias: Tensor | None,
+    zero_centered: bool,
+) -> Tensor:
+    kernels = triton_kernels("norm")
+    return kernels.backward(x, scales, gain.contiguous(), grad, passing, d_gain, d_bias, int(zero_centered))
 
 
 class _CppRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        normed, scales = x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
-        inputs = _cpp.rows(x), scales.numel(), len(gain), gain.float().contiguous()
-        _cpp.run("rms_norm", *inputs, eps, _cpp.rows(normed), scales)
+        normed, scales = _cpp_rms_norm(x, gain, eps)
         ctx.save_for_backward(x, gain, scales)
         return normed
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gain, scales = (saved.contiguous() for saved in ctx.saved_tensors)
-        parts = min(_MOST_PARTS, -(-scales.numel() // 32))
-        d_x, d_gains = x.new_empty(x.shape), scales.new_empty(parts, len(gain))
-        inputs = _cpp.rows(x), scales.numel(), len(gain), gain.float(), scales, _cpp.rows(grad.contiguous())
-        _cpp.run("rms_norm_backward", *inputs, _cpp.rows(d_x), d_gains, parts)
-        return d_x, d_gains.sum(0).to(gain.dtype), None
+        x, gain, scales = ctx.saved_tensors
+        d_x, d_gain = _cpp_rms_norm_backward(x, gain, scales, grad)
+        return d_x, d_gain, None
+
+
+@operator(lambda x, *_: (x.new_empty(x.shape), _new_scales(x)))
+def _cpp_rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, scales = x.new_empty(x.shape), _new_scales(x)
+    inputs = _cpp.rows(x.contiguous()), scales.numel(), len(gain), gain.float().contiguous()
+    _cpp.run("rms_norm", *inputs, eps, _cpp.rows(normed), scales)
+    return normed, scales
+
+
+@operator(lambda x, gain, *_: (x.new_empty(x.shape), gain.new_empty(gain.shape)))
+def _cpp_rms_norm_backward(x: Tensor, gain: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    x, gain, scales, grad = (tensor.contiguous() for tensor in (x, gain, scales, grad))
+    parts = min(_MOST_PARTS, -(-scales.numel() // 32))
+    d_x, d_gains = x.new_empty(x.shape), scales.new_empty(parts, len(gain))
+    inputs = _cpp.rows(x), scales.numel(), len(gain), gain.float(), scales, _cpp.rows(grad)
+    _cpp.run("rms_norm_backward", *inputs, _cpp.rows(d_x), d_gains, parts)
+    return d_x, d_gains.sum(0).to(gain.dtype)

@@ -10,37 +10,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.core import _device
 from megatron.core._kernels import _cpp
+from megatron.core._kernels._operator import no_result, operator
 
 _NN, _NT, _TN = range(3)
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """left @ right. `out` is contiguous."""
-    if not _suits_cpp(left, right):
-        return torch.mm(left, right, out=out)
-    return _multiply(left.new_empty(len(left), right.shape[1]) if out is None else out, left, right, False)
+@operator(lambda left, right: left.new_empty(left.shape[0], right.shape[1]))
+def product(left: Tensor, right: Tensor) -> Tensor:
+    return product_into(left.new_empty(len(left), right.shape[1]), left, right)
 
 
+def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """out = left @ right. `out` is contiguous."""
+    if _suits_cpp(left, right):
+        return _multiply(out, left, right, False)
+    return torch.mm(left, right, out=out)
+
+
+@operator(no_result, mutates=("total",))
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, where `total` may have a wider dtype."""
+    """total += left @ right. If `total` is fp32, a GPU does not round the product to 16 bits first."""
     if _suits_cpp(left, right) and _cpp.takes(total) and total.is_contiguous():
         _multiply(total, left, right, True)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
+    elif total.dtype == torch.float32 and left.itemsize == 2 and _accumulates_wide(total.device):
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         total.add_(left @ right)
 
 
+@operator(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, without a gradient."""
     if not _suits_cpp(x, weight.T):
-        return F.linear(x, weight, bias)
+        return F.linear(x, weight, bias).contiguous()
     result = x.new_empty(*x.shape[:-1], len(weight))
     if bias is not None:
         result.copy_(bias)
     _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.T, bias is not None)
     return result
+
+
+def _accumulates_wide(device: torch.device) -> bool:
+    """Whether torch multiplies 16-bit matrices into an fp32 one there. Meta tensors stand for a GPU's."""
+    return device.type == "meta" or (device.type == "cuda" and _device.capability(device) >= (8, 0))
 
 
 def _suits_cpp(left: Tensor, right: Tensor) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron.core._kernels.backends import triton_kernel
+from megatron.core._kernels._operator import operator
+from megatron.core._kernels._optional import triton_kernels
 
 _LOWEST = -1e30
 """Stands for minus infinity, with room for any number of rounds to add to it."""
@@ -24,7 +25,7 @@ class Balance:
 
 @torch.no_grad()
 def balance(
-    logits: Tensor, tol: float, max_iters: int, padding: Tensor | None = None, backend: str = "auto"
+    logits: Tensor, tol: float, max_iters: int, padding: Tensor | None = None, kernel: str = "torch"
 ) -> Balance:
     """Add an offset to each expert's logits until no offset moves by `tol`, for at most `max_iters` rounds.
 
@@ -36,13 +37,19 @@ def balance(
         torch.ones_like(logits[:, 0]) if padding is None else (~padding | padding.all()).to(logits.dtype)
     )
     log_weight = (counted * logits.shape[1] / counted.sum()).log()
-    kernel = triton_kernel(backend, "Sinkhorn", logits) if len(logits) else None
-    offset, rounds, residual = (kernel or offsets)(logits, log_weight, tol, max_iters)
-    return Balance(logits + offset, rounds, residual)
+    state = _sinkhorn(logits, log_weight, kernel, tol, max_iters)
+    return Balance(logits + state[:-2], rounds=state[-2], residual=state[-1])
 
 
-def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each expert's offset, the rounds taken and the residual.
+@operator(lambda logits, *_: logits.new_empty(logits.shape[1] + 2))
+def _sinkhorn(logits: Tensor, log_weight: Tensor, kernel: str, tol: float, max_iters: int) -> Tensor:
+    if kernel == "triton" and len(logits):
+        return triton_kernels("sinkhorn").offsets(logits, log_weight, tol, max_iters)
+    return offsets(logits, log_weight, tol, max_iters)
+
+
+def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> Tensor:
+    """Each expert's offset, then the rounds taken and the residual.
 
     Off the CPU nothing is read back: every round runs, and those after the stop change nothing.
     """
@@ -63,4 +70,4 @@ def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> t
         moving = moving & (residual >= tol)
         if logits.is_cpu and not moving:
             break
-    return offset.flatten(), rounds, residual
+    return torch.cat([offset.flatten(), rounds[None], residual[None]])

@@ -5,7 +5,7 @@ from torch's generator inside a tensor-parallel region.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -84,11 +84,16 @@ def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool,
     """
     if not torch.is_grad_enabled():
         return function(*args)
+    if torch.compiler.is_compiling():  # The compiler repeats the traced operations, not the Python.
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
     microbatch, streams = _microbatch.current(), _tracker.get_states()
 
     def run(*inputs: Any) -> Any:
-        with microbatch.active(), _streams_at(streams) if _microbatch.is_recomputing() else nullcontext():
-            return function(*inputs)
+        with microbatch.active():
+            if not _microbatch.is_recomputing():
+                return function(*inputs)
+            with _streams_at(streams), _microbatch.recomputing():
+                return function(*inputs)
 
     return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
 

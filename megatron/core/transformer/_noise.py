@@ -1,11 +1,13 @@
 """The places in a model that draw random numbers for each token."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron.core import _context_parallel, _microbatch, _rng
 from megatron.core._kernels.dropout import Dropout
+from megatron.core._sharded_module import ShardedModule
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 
@@ -32,15 +34,17 @@ class TokenNoise:
         return samples[:, None], self.positions(x)[:, None, None], torch.arange(channels, device=x.device)
 
 
-class HiddenDropout(nn.Module):
+class HiddenDropout(ShardedModule):
     """Dropout on [s, b, h]."""
 
     def __init__(self, p: float, groups: ProcessGroupCollection, config: TransformerConfig) -> None:
         super().__init__()
-        self.p, self._backend = p, config.moe_kernel
+        self.p = p
+        self.kernel = _kernel_cases.choose(config, _kernel_cases.dropout(config)) if p else None
         self._noise = TokenNoise("hidden_dropout", groups, config.sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        return Dropout(self.p, self._noise.key, self._noise.coordinates(x))(x, self._backend)
+        kernel = "torch" if self.kernel is None else self.kernel.name_for(x)
+        return Dropout(self.p, self._noise.key, self._noise.coordinates(x))(x, kernel)

@@ -1,13 +1,14 @@
 """The config's LayerNorm or RMSNorm."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.core import _comm, _transfers
 from megatron.core._initialization import add_parameter
-from megatron.core._kernels.norm import choose_norms
-from megatron.core._sharded_module import ShardedModule
+from megatron.core._kernels.norm import NormWeights, add_and_normalize, normalize
+from megatron.core._sharded_module import ShardedModule, runs_only
 from megatron.core._sharding import Sharding
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 
@@ -23,15 +24,27 @@ class Norm(ShardedModule):
         self.weight = add_parameter(self, "weight", sharding, 0.0 if self.zero_centered else 1.0, config)
         is_layer_norm = config.normalization == "LayerNorm"
         self.bias = add_parameter(self, "bias", sharding, 0.0, config) if is_layer_norm else None
-        self._norms = choose_norms(config.norm_kernel)
+        self.kernel = _kernel_cases.choose(config, _kernel_cases.norm(config, hidden_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        layer_norm, rms_norm = self._norms
-        gain = self.weight + 1 if self.zero_centered else self.weight
-        normed = (
-            rms_norm(x, gain, self.eps) if self.bias is None else layer_norm(x, gain, self.bias, self.eps)
-        )
-        return normed.to(self.weight.dtype)
+        return normalize(x, self._weights(), self.kernel.name_for(self.weight))
+
+    def after_adding(self, stream: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`stream + branch` and its norm, in one pass where there is a kernel for that."""
+        return add_and_normalize(stream, branch, self._weights(), self.kernel.name_for(self.weight))
+
+    def _weights(self) -> NormWeights:
+        return NormWeights(self.weight, self.bias, self.eps, self.zero_centered)
+
+
+def add_then_normalize(
+    norm: nn.Module, stream: Tensor, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The residual stream with `branch` added, and its norm. A norm that was replaced or hooked is called."""
+    if isinstance(norm, Norm) and runs_only(norm, Norm.forward):
+        return norm.after_adding(stream, branch)
+    stream = stream if branch is None else stream + branch
+    return stream, norm(stream)
 
 
 class FullWidthNorm(Norm):

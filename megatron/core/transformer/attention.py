@@ -9,6 +9,7 @@ from megatron.core import _comm, _transfers
 from megatron.core._errors import UserError
 from megatron.core._kernels.rope import rotate
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._norm import FullWidthNorm
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._rotary import Rotation
@@ -62,6 +63,9 @@ class SelfAttention(MegatronModule):
             else build_module(spec or IdentityOp, **norm)
             for spec, count in ((submodules.q_layernorm, heads), (submodules.k_layernorm, groups))
         )
+        self.rope_kernel = _kernel_cases.choose(
+            config, _kernel_cases.rope(config, _comm.size(self.pg_collection.tp))
+        )
         self.core_attention = build_module(
             submodules.core_attention,
             config=config,
@@ -83,10 +87,8 @@ class SelfAttention(MegatronModule):
         query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             angles, gain = Rotation(rotary_pos_emb) if isinstance(rotary_pos_emb, Tensor) else rotary_pos_emb
-            query, key = (
-                rotate(x, angles, self.config.rotary_interleaved, gain, self.config.moe_kernel)
-                for x in (query, key)
-            )
+            interleaved, kernel = self.config.rotary_interleaved, self.rope_kernel.name_for(query)
+            query, key = (rotate(x, angles, interleaved, gain, kernel) for x in (query, key))
         context = selectively(
             self.config, "core_attn", self.core_attention, query, key, value, attention_mask
         )

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core._kernels.activation import Activation, gelu_tanh
+from megatron.core import _comm
+from megatron.core._kernels.activation import activate
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -20,13 +21,6 @@ __all__ = ["MLP", "MLPSubmodules"]
 class MLPSubmodules:
     linear_fc1: Any = ColumnParallelLinear
     linear_fc2: Any = RowParallelLinear
-
-
-def _activation(config: TransformerConfig) -> Activation:
-    is_fused_gelu = (
-        config.activation_func is F.gelu and config.bias_activation_fusion and config.add_bias_linear
-    )
-    return Activation(gelu_tanh if is_fused_gelu else config.activation_func, config.gated_linear_unit)
 
 
 class MLP(MegatronModule):
@@ -44,7 +38,9 @@ class MLP(MegatronModule):
         submodules = submodules or MLPSubmodules()
         width, halves = ffn_hidden_size or config.ffn_hidden_size, 1 + config.gated_linear_unit
         common = {"config": config, "bias": config.add_bias_linear, "tp_group": self.pg_collection.tp}
-        self.activation = _activation(config)
+        self.activation = _kernel_cases.activation_of(config)
+        own_width = width // _comm.size(self.pg_collection.tp)
+        self.kernel = _kernel_cases.choose(config, _kernel_cases.activation(config, own_width))
         self.linear_fc1 = build_module(
             submodules.linear_fc1,
             config.hidden_size,
@@ -66,4 +62,4 @@ class MLP(MegatronModule):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
         """[s, b, h] to the same, and the bias still to be added."""
         intermediate, _ = self.linear_fc1(hidden_states)
-        return self.linear_fc2(self.activation.frugal(intermediate))
+        return self.linear_fc2(activate(intermediate, self.activation, self.kernel.name_for(intermediate)))

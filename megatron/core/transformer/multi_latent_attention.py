@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _context_parallel, _microbatch, _transfers
+from megatron.core import _comm, _context_parallel, _microbatch, _transfers
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.linear import linear
@@ -15,7 +15,7 @@ from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import _rotary
+from megatron.core.transformer import _kernel_cases, _rotary
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.attention import _output_projection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -80,6 +80,9 @@ class MLASelfAttention(MegatronModule):
             self._frequencies, self._gain = _rotary.yarn(self._frequencies, config.rotary_base, config)
         sharpening = _rotary.yarn_gain(config.rotary_scaling_factor, config.mscale_all_dim) ** 2
         key_size = config.qk_head_dim + config.qk_pos_emb_head_dim
+        self.rope_kernel = _kernel_cases.choose(
+            config, _kernel_cases.rope(config, _comm.size(self.pg_collection.tp))
+        )
         self.core_attention = build_module(
             submodules.core_attention,
             config=config,
@@ -140,10 +143,8 @@ class MLASelfAttention(MegatronModule):
         key, value = _heads(self.linear_kv_up_proj(kv_latent)[0], [plain, config.v_head_dim])
         to_all_heads = _transfers.all_gather if config.sequence_parallel else _transfers.share
         k_rotary = to_all_heads(shared_key, self.pg_collection.tp)[:, :, None]
-        angles = self._angles(query)
-        q_rotary, k_rotary = (
-            rotate(x, angles, True, self._gain, config.moe_kernel) for x in (q_rotary, k_rotary)
-        )
+        angles, kernel = self._angles(query), self.rope_kernel.name_for(query)
+        q_rotary, k_rotary = (rotate(x, angles, True, self._gain, kernel) for x in (q_rotary, k_rotary))
         query = torch.cat([query, q_rotary], dim=-1)
         key = torch.cat([key, k_rotary.expand_as(q_rotary)], dim=-1)
         return self.core_attention(query, key, value, mask)

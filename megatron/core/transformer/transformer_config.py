@@ -41,6 +41,10 @@ def _multi_latent_attention(default: bool) -> Any:
     return option(default, "DeepSeek's attention, which expands keys and values from a narrow latent.")
 
 
+def _kernel(operation: str, *names: str) -> Any:
+    return option("auto", f"Back end of {operation}.", choices=("auto", *names, "torch"))
+
+
 def _rotary_scaling_factor(default: float) -> Any:
     return option(default, "YaRN: how many times longer the context is than the original.", above=0)
 
@@ -187,9 +191,19 @@ class TransformerConfig(ModelParallelConfig):
         "How tokens reach their experts; flex is alltoall.",
         choices=("allgather", "alltoall", "flex"),
     )
+
     moe_kernel: str = option(
-        "auto", "Back end of the experts, and with Triton of other kernels too.", choices=tuple(BACKENDS)
+        "auto",
+        "Back end of the experts. auto takes the first that proves right on this GPU.",
+        choices=BACKENDS,
     )
+    router_kernel: str = _kernel("the router and Sinkhorn", "triton")
+    attention_kernel: str = _kernel("attention")
+    norm_kernel: str = _kernel("the norms", "triton", "cpp", "apex")
+    rope_kernel: str = _kernel("rotary positions", "triton", "cpp")
+    activation_kernel: str = _kernel("the activation of dense MLPs and shared experts", "triton")
+    dropout_kernel: str = _kernel("hidden dropout", "triton", "cpp")
+    loss_kernel: str = _kernel("the loss", "triton", "cpp")
 
     num_layers_in_first_pipeline_stage: int | None = option(
         None, "Layers on the first pipeline rank.", flags=("--decoder-first-pipeline-num-layers",), min=0
@@ -230,7 +244,6 @@ class TransformerConfig(ModelParallelConfig):
     fp8_amax_compute_algo: str = option(
         "most_recent", "Delayed scaling: the peak that sets the scale.", choices=("most_recent", "max")
     )
-    norm_kernel: str = option("auto", "Back end of the norms. auto is torch's.", choices=("auto", "apex"))
     moe_token_dropping: bool = option(False, "Use --moe-expert-capacity-factor.", unsupported=True)
     _padded_vocabulary: tuple[int, int] | None = None
     """From the trainer: its padded size and its tokenizer's, since Megatron gives a model only the first."""

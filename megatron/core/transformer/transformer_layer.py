@@ -12,6 +12,7 @@ from megatron.core._microbatch import Microbatch
 from megatron.core._pipeline_stages import layers_per_stage
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._noise import HiddenDropout
+from megatron.core.transformer._norm import add_then_normalize
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._rotary import Rotation
 from megatron.core.transformer.identity_op import IdentityOp
@@ -93,12 +94,13 @@ class TransformerLayer(MegatronModule):
     ) -> tuple[Tensor, None]:
         """[s, b, h] to the same. The None stands where Megatron returns a cross-attention context."""
         with (microbatch or _microbatch.current()).active():
-            normed = self.input_layernorm(hidden_states)
+            hidden_states, normed = add_then_normalize(self.input_layernorm, hidden_states)
             attended = self.self_attention(
                 normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb
             )
-            hidden_states = hidden_states + self.self_attention_dropout(_with_bias(*attended))
-            normed = self.pre_mlp_layernorm(hidden_states)
+            branch = self.self_attention_dropout(_with_bias(*attended))
+            hidden_states, normed = add_then_normalize(self.pre_mlp_layernorm, hidden_states, branch)
+            del branch
             if isinstance(self.mlp, MoELayer):
                 mixed = selectively(self.config, "moe", partial(self.mlp, padding_mask=padding_mask), normed)
             else:

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 
 from megatron.core import _comm, _device, parallel_state
-from megatron.core._kernels import _cpp
-from megatron.core._kernels.backends import choose_backend
 from megatron.core._sharded_module import inner
 from megatron.core._sharding import placed_tensors
 from megatron.core.transformer._config_rules import as_list
-from megatron.core.transformer.mlp import _activation
 from megatron.core.utils import get_model_config
 from megatron.training import _schedules
 from megatron.training._flags import others
@@ -146,16 +143,11 @@ def _kernels(args: Namespace, config: Any) -> str:
     text = f"{str(dtype).removeprefix('torch.')} on {where}"
     if config.fp8:
         text += f"; FP8 by Transformer Engine: {config.fp8}, {config.fp8_recipe}"
-    elif config.num_moe_experts:
-        sizes = config.hidden_size, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
-        name = choose_backend(config.moe_kernel, device, dtype, _activation(config), *sizes)
-        text += f"; experts: cpp ({_cpp.instruction_set()})" if name == "cpp" else f"; experts: {name}"
-    return text
+    return f"{text}; {args._kernels.line()}"
 
 
 def _notes(args: Namespace) -> Iterator[str]:
-    if not torch.cuda.is_available() and (problem := _cpp.unsuitable(torch.device("cpu"), torch.float32)):
-        yield f"steps will be slower without the C++ back end: {problem}"
+    yield from args._kernels.passed_over()
     for reason, flags in others.NO_EFFECT.items():
         if given := [flag for flag in args._line.others if flag in flags]:
             yield f"no effect here ({reason}): {' '.join(given)}"

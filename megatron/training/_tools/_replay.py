@@ -164,7 +164,8 @@ def _start(flags: Flags, trial: Trial) -> tuple[Any, _splits.Split]:
     update(rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False)
     update(train_iters=trial.steps, lr=_LEARNING_RATE, lr_decay_style="constant", eval_iters=0)
     update(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single")
-    update(moe_kernel="auto", world_size=_comm.size(_comm.world()))
+    update({name: "auto" for name in flags if name.endswith("_kernel")})
+    update(world_size=_comm.size(_comm.world()))
     validation.validate(args).params_dtype = trial.dtype
     with contextlib.redirect_stdout(io.StringIO()):
         initialize._start(args)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron.core._errors import UserError, require
-from megatron.core._kernels._agreement import Results, disagreement
+from megatron.core._kernels._proof.case import Results
+from megatron.core._kernels._proof.comparison import disagreement
 
 DEVICE_TYPE = "cuda"
 

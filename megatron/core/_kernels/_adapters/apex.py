@@ -6,13 +6,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core import _device
 from megatron.core._errors import UserError
 from megatron.core._kernels._adapters import load, require_close, sample
-from megatron.core._kernels._agreement import aside
 
 # The package named apex on PyPI is something else.
 _INSTALL = (
@@ -21,7 +19,7 @@ _INSTALL = (
 _CHUNK = 65536  # The elements that one block updates, as in apex's own optimizers.
 
 
-def _norms(device: torch.device) -> ModuleType:
+def load_norms(device: torch.device) -> ModuleType:
     load("fused_layer_norm_cuda", "--norm-kernel apex", _INSTALL, device)  # apex imports without its kernels.
     return load("apex.normalization.fused_layer_norm", "--norm-kernel apex", _INSTALL, device)
 
@@ -32,7 +30,7 @@ def _optimizers(device: torch.device) -> ModuleType:
 
 def problems(c: Any) -> Iterator[str]:
     """Why the flags that ask for apex cannot be followed on this machine."""
-    for kernel, library in ((c.norm_kernel, _norms), (c.adam_kernel, _optimizers)):
+    for kernel, library in ((c.norm_kernel, load_norms), (c.adam_kernel, _optimizers)):
         try:
             if kernel == "apex":
                 library(_device.accelerator())
@@ -40,31 +38,10 @@ def problems(c: Any) -> Iterator[str]:
             yield f"{error}. Or remove the flag."
 
 
-def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return _norms(x.device).fused_layer_norm_affine(x, gain.to(x.dtype), bias.to(x.dtype), gain.shape, eps)
-
-
-def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return _norms(x.device).fused_rms_norm_affine(x, gain.to(x.dtype), gain.shape, eps)
-
-
-@cache
-def checked_norms(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """The two functions of `_kernels.norm`, once they have matched torch's."""
-    with aside(device), torch.enable_grad():
-        _check_norm(_layer_norm, F.layer_norm, ("input", "gain", "bias"), device)
-        _check_norm(_rms_norm, F.rms_norm, ("input", "gain"), device)
-    return _layer_norm, _rms_norm
-
-
-def _check_norm(norm: Callable, reference: Callable, names: tuple[str, ...], device: torch.device) -> None:
-    grad, *inputs = sample(device, torch.float32, (5, 96), (5, 96), *[(96,)] * len(names[1:]))
-    x, *parameters = (tensor.requires_grad_() for tensor in inputs)
-    results = []
-    for output in (norm(x, *parameters, 0.1), reference(x, (96,), *parameters, 0.1)):
-        gradients = zip(names, torch.autograd.grad(output, inputs, grad), strict=True)
-        results.append({"output": output} | {f"{name} gradient": value for name, value in gradients})
-    require_close("--norm-kernel apex", results[0], results[1], torch.float32)
+def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    if bias is None:
+        return load_norms(x.device).fused_rms_norm_affine(x, gain, gain.shape, eps)
+    return load_norms(x.device).fused_layer_norm_affine(x, gain, bias, gain.shape, eps)
 
 
 def _adamw(

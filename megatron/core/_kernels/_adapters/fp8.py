@@ -19,8 +19,8 @@ from megatron.core import _comm, _device, _transfers
 from megatron.core._errors import ConfigError, UserError
 from megatron.core._kernels._adapters import require_close, sample
 from megatron.core._kernels._adapters.transformer_engine import load_engine
-from megatron.core._kernels._agreement import aside
 from megatron.core._kernels._experts_types import ExpertWeights
+from megatron.core._kernels._proof.comparison import aside
 from megatron.core._kernels.activation import Activation
 
 # Each recipe's class, and the function that says whether this GPU can run it.

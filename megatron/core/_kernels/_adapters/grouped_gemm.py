@@ -15,18 +15,21 @@ class GroupedGemmGemms:
         return unaligned_widths(hidden, ffn) if dtype == torch.bfloat16 else f"it does not take {dtype}"
 
     def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        return _gmm(rows, aligned(weights), ends, trans_b=True)
+        return _gmm(rows, aligned(weights), row_counts(ends), trans_b=True)
 
     def input_grad(self, grad: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        return _gmm(grad, aligned(weights), ends)
+        return _gmm(grad, aligned(weights), row_counts(ends))
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
-        # Some builds leave the result for an empty group unwritten.
-        total += _gmm(grad, rows, ends, trans_a=True).masked_fill_(idle[:, None, None], 0)
+        counts = row_counts(ends)
+        products = _gmm(grad, rows, counts, trans_a=True)
+        for product, count in zip(products, counts, strict=True):
+            if not count:  # Some builds leave it unwritten.
+                product.zero_()
+        total += products
 
 
-def _gmm(a: Tensor, b: Tensor, ends: Tensor, **transposed: bool) -> Tensor:
+def _gmm(a: Tensor, b: Tensor, counts: list[int], **transposed: bool) -> Tensor:
     """`backend.gmm` is `ops.gmm` without its autograd node, and without its refusal of an idle rank."""
-    counts = torch.tensor(row_counts(ends), dtype=torch.int64, device="cpu")
-    return load("grouped_gemm.backend", "it", _INSTALL, a.device).gmm(a, b, counts, **transposed)
+    sizes = torch.tensor(counts, dtype=torch.int64, device="cpu")
+    return load("grouped_gemm.backend", "it", _INSTALL, a.device).gmm(a, b, sizes, **transposed)

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 
 from megatron.core._kernels._triton import INTERPRETED
-from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
+from megatron.core._kernels.activation import Activation
 
-FUNCTIONS = F.gelu, gelu_tanh, F.silu, F.relu, squared_relu
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
@@ -49,7 +47,7 @@ def write(pointers, x, mask):
 
 
 def constants(activation: Activation) -> dict[str, Any]:
-    return {"FUNCTION": activation.function.__name__, "GATED": activation.gated}
+    return {"FUNCTION": activation.name, "GATED": activation.gated}
 
 
 @triton.jit

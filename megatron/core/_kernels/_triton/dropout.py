@@ -1,38 +1,15 @@
 """Keyed dropout in one pass, with the hash of `_rng`. Backward hashes again, so no mask is stored."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megatron.core import _rng
 from megatron.core._kernels._triton.common import read, write
 
 
-def dropout(x: Tensor, probability: float, key: int, coordinates: Sequence[Tensor]) -> Tensor:
-    """The last coordinate varies along the last dimension only, and the others do not vary along it."""
-    of_rows = torch.stack([c.expand(*x.shape[:-1], 1) for c in coordinates[:-1]]).contiguous()
-    return _Dropout.apply(x, of_rows, coordinates[-1].expand(x.shape[-1]).contiguous(), probability, key)
-
-
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, of_rows: Tensor, of_columns: Tensor, *settings: Any) -> Tensor:
-        ctx.save_for_backward(of_rows, of_columns)
-        ctx.settings = settings
-        return _launch(x, of_rows, of_columns, *settings)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _launch(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None
-
-
-def _launch(x: Tensor, of_rows: Tensor, of_columns: Tensor, probability: float, key: int) -> Tensor:
+def drop(x: Tensor, of_rows: Tensor, of_columns: Tensor, probability: float, key: int) -> Tensor:
+    """`of_rows` [n, rows] has each row's coordinates, and `of_columns` the last coordinate."""
     result, rows, width = x.new_empty(x.shape), of_rows[0].numel(), x.shape[-1]
     grid = triton.cdiv(rows, 4), triton.cdiv(width, 512)
     numbers = rows, key, _rng.threshold(probability), 1 - probability

@@ -7,14 +7,14 @@ from megatron.core._kernels import _triton
 from megatron.core._kernels._experts_torch import Plan, TorchExperts
 from megatron.core._kernels._experts_types import Layer
 from megatron.core._kernels._triton import fused, plan, rows
-from megatron.core._kernels._triton.common import FUNCTIONS
 from megatron.core._kernels._triton.gemms import add_weight_grad
-from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.activation import UNKNOWN_FUNCTION, Activation
 
 
 class TritonExperts(TorchExperts):
     """One kernel for each step between the GEMMs."""
 
+    index_dtype = torch.int32
     plan = staticmethod(plan.plan)
     gather = staticmethod(rows.gather)
     act = staticmethod(rows.act)
@@ -24,8 +24,8 @@ class TritonExperts(TorchExperts):
     def unsuitable(
         self, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
     ) -> str | None:
-        if activation.function not in FUNCTIONS:
-            return f"it knows only the activations {', '.join(f.__name__ for f in FUNCTIONS)}"
+        if activation.name is None:
+            return UNKNOWN_FUNCTION
         if not 0 < hidden * ffn < 2**31:
             return f"an expert's second matrix ({hidden} x {ffn}) must have from 1 to 2^31 - 1 weights"
         return super().unsuitable(device, dtype, activation, hidden, ffn) or _triton.unsuitable(device, dtype)

@@ -1,36 +1,14 @@
 """The rotary rotation in one pass. Its gradient is the opposite rotation."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megatron.core._kernels._triton.common import read, write
 
 
-def rotate(x: Tensor, angles: Tensor, interleaved: bool, gain: float) -> Tensor:
-    if angles.shape[-1] > x.shape[-1] or angles.shape[-1] % 2:
-        raise ValueError(f"{angles.shape[-1]} of {x.shape[-1]} channels cannot be rotated in pairs")
-    return _Rotate.apply(x, angles.contiguous().expand(*x.shape[:2], 1, -1), interleaved, gain)
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, angles: Tensor, interleaved: bool, gain: float) -> Tensor:
-        ctx.save_for_backward(angles)
-        ctx.interleaved, ctx.gain = interleaved, gain
-        return _launch(x, angles, interleaved, gain, gain)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _launch(grad, ctx.saved_tensors[0], ctx.interleaved, ctx.gain, -ctx.gain), None, None, None
-
-
-def _launch(x: Tensor, angles: Tensor, interleaved: bool, cos_gain: float, sin_gain: float) -> Tensor:
+def turn(x: Tensor, angles: Tensor, interleaved: bool, cos_gain: float, sin_gain: float) -> Tensor:
+    angles = angles.contiguous().expand(*x.shape[:2], 1, -1)
     (length, batch, heads, channels), turned = x.shape, angles.shape[-1]
     result, pairs = x.new_empty(x.shape), triton.next_power_of_2(turned // 2)
     at_once = min(triton.next_power_of_2(heads), 32)

@@ -12,14 +12,14 @@ from megatron.core._kernels.activation import Activation
 _TILE = 4096
 
 
-def _tiles(rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
+def row_tiles(rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
     columns = min(triton.next_power_of_2(width), 256)
     grid = triton.cdiv(rows, _TILE // columns), triton.cdiv(width, columns)
     return grid, {"ROWS": _TILE // columns, "COLUMNS": columns, "num_warps": 8}
 
 
 @triton.jit
-def _tile(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def own_tile(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, column, row < rows, (row < rows) & (column < width)
@@ -27,7 +27,7 @@ def _tile(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 def gather(tokens: Tensor, plan: Plan) -> Tensor:
     rows = tokens.new_empty(len(plan.pair), tokens.shape[1])
-    grid, tile = _tiles(*rows.shape)
+    grid, tile = row_tiles(*rows.shape)
     _gather[grid](
         tokens, plan.pair, plan.ends, rows, len(plan.ends), plan.row.shape[1], rows.shape[1], **tile
     )
@@ -40,14 +40,14 @@ def _gather(
     EXPERTS: tl.constexpr, TOPK: tl.constexpr, HIDDEN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, column, used, mask = _tile(tl.load(ends + EXPERTS - 1), HIDDEN, ROWS, COLUMNS)
+    row, column, used, mask = own_tile(tl.load(ends + EXPERTS - 1), HIDDEN, ROWS, COLUMNS)
     token = (tl.load(pairs + row, used, other=0) // TOPK).to(tl.int64)
     tl.store(rows + row * HIDDEN + column, tl.load(tokens + token * HIDDEN + column, mask), mask)
 
 
 def act(pre: Tensor, scale: Tensor, activation: Activation, ends: Tensor) -> Tensor:
     scaled = pre.new_empty(len(pre), pre.shape[1] // (1 + activation.gated))
-    grid, tile = _tiles(*scaled.shape)
+    grid, tile = row_tiles(*scaled.shape)
     _act[grid](pre, scale, ends, scaled, len(ends), scaled.shape[1], **constants(activation), **tile)
     return scaled
 
@@ -58,7 +58,7 @@ def _act(
     EXPERTS: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, column, used, mask = _tile(tl.load(ends + EXPERTS - 1), FFN, ROWS, COLUMNS)
+    row, column, used, mask = own_tile(tl.load(ends + EXPERTS - 1), FFN, ROWS, COLUMNS)
     at = pre + row * (FFN + FFN * GATED) + column
     active, _ = activate(read(at, mask), FUNCTION)
     if GATED:
@@ -69,7 +69,7 @@ def _act(
 def dact(
     pre: Tensor, scale: Tensor, z: Tensor, activation: Activation, ends: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grid, tile = _tiles(*z.shape)
+    grid, tile = row_tiles(*z.shape)
     scaled, d_pre, shares = torch.empty_like(z), torch.empty_like(pre), scale.new_empty(len(z), grid[1])
     _dact[grid](
         pre, scale, z, ends, scaled, d_pre, shares, len(ends), z.shape[1], **constants(activation), **tile
@@ -83,7 +83,7 @@ def _dact(
     EXPERTS: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, column, used, mask = _tile(tl.load(ends + EXPERTS - 1), FFN, ROWS, COLUMNS)
+    row, column, used, mask = own_tile(tl.load(ends + EXPERTS - 1), FFN, ROWS, COLUMNS)
     z_tile, s = read(z + row * FFN + column, mask), read(scale + row, used)
     terms = activation_backward(pre, scaled, d_pre, z_tile, s, row, column, mask, FFN, FUNCTION, GATED)
     tl.store(shares + row * tl.num_programs(1) + tl.program_id(1), tl.sum(terms, 1)[:, None], used)
@@ -92,7 +92,7 @@ def _dact(
 def combine(rows: Tensor, plan: Plan) -> Tensor:
     (count, topk), hidden = plan.row.shape, rows.shape[1]
     tokens = rows.new_empty(count, hidden)
-    grid, tile = _tiles(count, hidden)
+    grid, tile = row_tiles(count, hidden)
     _combine[grid](rows, plan.row, tokens, count, len(plan.pair) - 1, topk, hidden, **tile)
     return tokens
 
@@ -102,7 +102,7 @@ def _combine(
     rows, row_of_pair, tokens, count, spare,
     TOPK: tl.constexpr, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    token, column, exists, mask = _tile(count, HIDDEN, ROWS, COLUMNS)
+    token, column, exists, mask = own_tile(count, HIDDEN, ROWS, COLUMNS)
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for slot in range(TOPK):
         row = tl.load(row_of_pair + token * TOPK + slot, exists, other=0).to(tl.int64)

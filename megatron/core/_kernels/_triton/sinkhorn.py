@@ -18,11 +18,10 @@ _TILE = 4096
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
-def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each expert's offset, the rounds taken and the residual."""
+def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> Tensor:
+    """Each expert's offset, then the rounds taken and the residual."""
     way = in_one_launch if logits.numel() <= _ONE_PROGRAM else round_by_round
-    state = way(logits.contiguous(), log_weight, float(tol), max_iters)
-    return state[:-2], state[-2], state[-1]
+    return way(logits.contiguous(), log_weight, float(tol), max_iters)
 
 
 def in_one_launch(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> Tensor:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from megatron.core import _comm, _transfers
 from megatron.core._initialization import InitMethod, add_parameter
+from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.cross_entropy import linear_cross_entropy
 from megatron.core._kernels.linear import linear
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import _check_ids
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import MegatronModule, TransformerConfig, _kernel_cases
 
 
 class OutputLayer(MegatronModule):
@@ -29,6 +30,7 @@ class OutputLayer(MegatronModule):
         rows = sharding.local_shape[0]
         self._first_row, self._vocabulary = _comm.rank(groups.tp) * rows, sharding.shape[0]
         self._real_rows = min(max(sharding.shape[0] - self._first_row, 0), rows)
+        self.kernel = _kernel_cases.choose(config, _kernel_cases.loss(config, rows))
         self.weight = (
             None if init is None else add_parameter(self, "weight", sharding, init, config, "output")
         )
@@ -41,7 +43,7 @@ class OutputLayer(MegatronModule):
         if labels is not None:
             # A negative label is the usual mark of a token whose loss the caller will mask.
             _check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
-            hidden = (_transfers.all_gather if is_split else _transfers.share)(hidden, tp)
+            hidden = autocast_input((_transfers.all_gather if is_split else _transfers.share)(hidden, tp))
             losses = linear_cross_entropy(
                 hidden.flatten(0, 1),
                 weight,
@@ -49,7 +51,7 @@ class OutputLayer(MegatronModule):
                 self._real_rows,
                 self._first_row,
                 tp,
-                self.config.moe_kernel,
+                self.kernel.name_for(hidden),
             )
             return losses.view(hidden.shape[:2]).T.contiguous()
         logits = linear(hidden, weight, None, tp, is_split).transpose(0, 1).contiguous()

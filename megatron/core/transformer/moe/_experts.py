@@ -9,11 +9,12 @@ from torch import Tensor
 from megatron.core import _comm
 from megatron.core._initialization import InitMethod, add_parameter
 from megatron.core._kernels._adapters.fp8 import Fp8Experts
+from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding, Split
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.mlp import _activation
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -51,13 +52,15 @@ class RoutedExperts(MegatronModule):
         by_expert = Split("ep", 0, _comm.rank(ep), _comm.size(ep))
         rows = Split("expt_tp", 1, _comm.rank(etp), _comm.size(etp), halves)
         columns = Split("expt_tp", 2, _comm.rank(etp), _comm.size(etp))
-        self.activation = _activation(config)
+        self.activation = _kernel_cases.activation_of(config)
         self.linear_fc1 = _Projection(
             (experts, halves * width, hidden), by_expert, rows, config.init_method, config
         )
         self.linear_fc2 = _Projection(
             (experts, hidden, width), by_expert, columns, config.output_layer_init_method, config
         )
+        local_experts, _, own_width = self.linear_fc2.weight.shape
+        self.kernel = _kernel_cases.choose(config, _kernel_cases.experts(config, local_experts, own_width))
         shapes = self.linear_fc1.weight.shape, self.linear_fc2.weight.shape
         self._run: Any = Fp8Experts(config, *shapes) if config.fp8 else routed_experts
 
@@ -67,7 +70,8 @@ class RoutedExperts(MegatronModule):
         sharers = _comm.size(self.pg_collection.expt_tp)
         output_bias = second.bias if second.bias is None or sharers == 1 else second.bias / sharers
         weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
-        ids, kernel = routing.experts, self.config.moe_kernel
+        tokens = autocast_input(tokens)
+        ids, kernel = routing.experts, self.kernel.name_for(tokens)
         return self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:

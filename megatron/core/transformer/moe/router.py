@@ -10,12 +10,13 @@ from torch import Tensor
 from megatron.core import _comm, _microbatch, _rng
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
-from megatron.core._kernels._autograd import autocast_input, no_autocast
-from megatron.core._kernels.linear import WideLinear
+from megatron.core._kernels._autograd import autocast_input
+from megatron.core._kernels.linear import wide_linear
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._kernels.top_k import top_k
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.module import MegatronModule
@@ -78,6 +79,8 @@ class TopKRouter(MegatronModule):
         self.local_tokens_per_expert = torch.zeros_like(zeros, dtype=torch.int64) if biased else None
         self.losses: dict[str, Tensor] = {}
         self._losses = RouterLosses(config, self.pg_collection)
+        if _uses_sinkhorn(config):
+            self.sinkhorn_kernel = _kernel_cases.choose(config, _kernel_cases.sinkhorn(config))
         self._jitter = TokenNoise("jitter", self.pg_collection, sequence_parallel=True)
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
 
@@ -98,9 +101,7 @@ class TopKRouter(MegatronModule):
         """The logits, [..., E]."""
         asked = _DTYPES.get(self.config.moe_router_dtype or "")
         dtype = torch.promote_types(asked, input.dtype) if asked else autocast_input(input).dtype
-        weights = self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
-        with no_autocast(input):
-            return WideLinear.apply(input if dtype.itemsize > input.itemsize else input.to(dtype), *weights)
+        return wide_linear(input, self.weight, self.bias, dtype)
 
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What `forward` returns, from logits [s, b, E]."""
@@ -164,7 +165,9 @@ class TopKRouter(MegatronModule):
             group = self.pg_collection.tp_cp
             everyone = _comm.all_gather(torch.cat([scores, _mask(padding, scores)[:, None]], dim=1), group)
             limits = self.config.moe_sinkhorn_tol, self.config.moe_sinkhorn_max_iters
-            result = balance(everyone[:, :-1], *limits, everyone[:, -1] > 0, self.config.moe_kernel)
+            result = balance(
+                everyone[:, :-1], *limits, everyone[:, -1] > 0, self.sinkhorn_kernel.name_for(self.weight)
+            )
             scores = result.scores.narrow(0, _comm.rank(group) * len(scores), len(scores))
             self._report({"sinkhorn_rounds": result.rounds, "sinkhorn_residual": result.residual})
         experts = top_k(scores, self.topk)

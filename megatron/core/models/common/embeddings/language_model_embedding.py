@@ -1,11 +1,11 @@
 """Token ids to the first hidden states."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core import _transfers
 from megatron.core._initialization import add_parameter
+from megatron.core._kernels.embedding import embedding
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -26,7 +26,7 @@ class _PositionEmbedding(ShardedModule):
         )
 
     def forward(self, position_ids: Tensor) -> Tensor:
-        return F.embedding(position_ids, self.weight)
+        return embedding(position_ids, self.weight)
 
 
 class LanguageModelEmbedding(MegatronModule):

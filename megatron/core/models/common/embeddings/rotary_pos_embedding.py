@@ -56,9 +56,9 @@ def apply_rotary_pos_emb(
 ) -> Tensor:
     """Rotate `t` [s, b, heads, d]; or, with `cu_seqlens`, packed sequences [tokens, heads, d]."""
     if cu_seqlens is None:
-        return rotate(t, freqs, config.rotary_interleaved, 1.0, config.moe_kernel)
+        return rotate(t, freqs, config.rotary_interleaved)
     group = parallel_state._default_groups().cp if cp_group is None else cp_group
     positions = _context_parallel.positions(
         len(t), group, None, tuple(cu_seqlens.tolist()), t.device, restart=True
     )
-    return rotate(t[:, None], freqs[positions], config.rotary_interleaved, 1.0, config.moe_kernel)[:, 0]
+    return rotate(t[:, None], freqs[positions], config.rotary_interleaved)[:, 0]

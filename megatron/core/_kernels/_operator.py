@@ -1,0 +1,46 @@
+"""Kernels as torch's custom operators, so that `torch.compile` keeps a layer in one graph."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def operator(
+    fake: Callable[..., Any], mutates: Sequence[str] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Register a function as the operator `megatron::<its name>`.
+
+    `fake` takes the same arguments and returns empty tensors of the results' shapes and strides. `mutates`
+    names the arguments that are written to. No result may share memory with an argument or another result.
+    Outside of tracing a call goes straight to the function, which spares it the dispatcher's time.
+    """
+
+    def register(function: Callable[P, R]) -> Callable[P, R]:
+        name = f"megatron::{function.__name__.strip('_')}"
+        registered = torch.library.custom_op(name, function, mutates_args=mutates)
+        registered.register_fake(fake)
+
+        @wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+            if torch.compiler.is_compiling():
+                return registered(*arguments, **keywords)
+            return function(*arguments, **keywords)
+
+        return call
+
+    return register
+
+
+def no_result(*_: Any) -> None:
+    """The `fake` of an operator that only writes to its arguments."""
+
+
+def constant(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

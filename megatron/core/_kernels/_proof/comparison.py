@@ -1,0 +1,83 @@
+"""Comparing a kernel's results with the reference's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from megatron.core._kernels._autograd import no_autocast
+from megatron.core._kernels._proof.case import Case, Expected, Results, Trial, Workload
+
+# Of the relative L2 error. fp32 leaves room for TF32, which a user may have switched on.
+_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 2e-3, torch.float64: 1e-10}
+_TOLERANCE[torch.float8_e5m2] = 0.15  # Rounding the operands alone costs up to 6%.
+_ROW_ALLOWANCE = 4
+"""How many times the tolerance a single row may be off. Its few elements average their errors less."""
+
+
+def fault(case: Case, kernel: str, device: torch.device, workload: Workload) -> str | None:
+    """Run the kernel's trials in this process. Returns what is wrong with it, or None."""
+    with aside(device):
+        for trial in case.trials(device, workload):
+            if problem := fault_in(trial, kernel, case.dtype):
+                return f"on {trial.name}, {problem}"
+    return None
+
+
+def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
+    if not trial.repeats:  # In deterministic mode, torch would not run the kernel that is meant.
+        return disagreement(trial.run(kernel), trial.expected(), dtype)
+    with _fresh_memory_is_nan():
+        results = trial.run(kernel)
+    if problem := disagreement(results, trial.expected(), dtype):
+        return problem
+    for name, again in trial.run(kernel).items():
+        if not torch.equal(again, results[name]):
+            return f"its {name} differs between two runs"
+    return None
+
+
+def disagreement(results: Results, expected: Expected, dtype: torch.dtype) -> str | None:
+    """The first result that is too far from the expected one, as a whole or in one row, and by how much."""
+    tolerance = _TOLERANCE[dtype]
+    for name, want in expected.items() if isinstance(expected, Mapping) else expected:
+        if results[name].shape != want.shape:
+            return f"its {name} has the shape {list(results[name].shape)}, not {list(want.shape)}"
+        whole, worst_row = relative_errors(results[name], want).tolist()
+        if not whole <= tolerance:
+            return f"its {name} is off by {whole:.2g} of the reference"
+        if not worst_row <= _ROW_ALLOWANCE * tolerance:
+            return f"a row of its {name} is off by {worst_row:.2g} of the reference"
+    return None
+
+
+def relative_errors(got: Tensor, want: Tensor) -> Tensor:
+    """The L2 error of the whole, and of the worst row on dim 0. A small row counts as of usual size."""
+    if not want.numel():
+        return want.new_zeros(2)
+    rows = len(want) if want.ndim > 1 else 1
+    errors = (got.to(want.dtype) - want).reshape(rows, -1).norm(dim=1)
+    sizes = want.reshape(rows, -1).norm(dim=1)
+    size = sizes.norm().clamp(min=1e-30)
+    return torch.stack([errors.norm() / size, (errors / sizes.maximum(size / rows**0.5)).max()])
+
+
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """Work in the middle of a forward pass, unseen by its autocast, grad mode and recomputation."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
+    with torch.inference_mode(False), hooks, no_autocast(torch.empty(0, device=device)):
+        yield
+
+
+@contextmanager
+def _fresh_memory_is_nan() -> Iterator[None]:
+    """Torch's deterministic mode fills what `empty` returns, so an element that is never written shows."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)

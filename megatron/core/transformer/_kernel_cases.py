@@ -1,0 +1,128 @@
+"""What a config asks of each kind of kernel, at this rank's sizes.
+
+A module makes its `KernelChoice` from one of these requests. The trainer proves all of a model's ahead.
+"""
+
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+
+from megatron.core import _device
+from megatron.core._kernels._proof.choice import KernelChoice, Request
+from megatron.core._kernels._proof.experts import ExpertsCase
+from megatron.core._kernels._proof.loss import LossCase
+from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
+from megatron.core._kernels.activation import Activation, gelu_tanh
+from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+
+def choose(config: TransformerConfig, request: Request) -> KernelChoice:
+    """For a module that is being built."""
+    return KernelChoice(request.case, request.asked, _device.for_new_weights(config.use_cpu_initialization))
+
+
+def of_model(config: TransformerConfig, padded_vocabulary: int) -> list[Request]:
+    """Those of a `GPTModel` on any pipeline stage, each once."""
+    return list(dict.fromkeys(_requests(config, padded_vocabulary)))
+
+
+def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Request]:
+    tp, pattern = config.tensor_model_parallel_size, config.moe_layer_pattern
+    if any(pattern):
+        local_experts = (config.num_moe_experts or 0) // config.expert_model_parallel_size
+        yield experts(config, local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size)
+        if "sinkhorn" in as_list(config.moe_router_load_balancing_type):
+            yield sinkhorn(config)
+        if config.moe_shared_expert_intermediate_size:
+            yield activation(config, config.moe_shared_expert_intermediate_size // tp)
+    if not all(pattern):
+        yield activation(config, config.ffn_hidden_size // tp)
+    for width in _norm_widths(config):
+        yield norm(config, width)
+    yield rope(config, tp)
+    if config.hidden_dropout:
+        yield dropout(config)
+    yield loss(config, padded_vocabulary // tp)
+
+
+def _norm_widths(config: TransformerConfig) -> Iterator[int]:
+    yield config.hidden_size
+    if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
+        if config.qk_layernorm:
+            yield from filter(None, [config.q_lora_rank, config.kv_lora_rank])
+    elif config.qk_layernorm_full_width:
+        yield config.num_attention_heads * config.kv_channels
+        yield config.num_query_groups * config.kv_channels
+    elif config.qk_layernorm:
+        yield config.kv_channels
+
+
+def activation_of(config: TransformerConfig) -> Activation:
+    is_fused_gelu = (
+        config.activation_func is F.gelu and config.bias_activation_fusion and config.add_bias_linear
+    )
+    return Activation(gelu_tanh if is_fused_gelu else config.activation_func, config.gated_linear_unit)
+
+
+def experts(config: TransformerConfig, local_experts: int, ffn: int) -> Request:
+    case = ExpertsCase(
+        dtype=config.params_dtype,
+        experts=local_experts,
+        hidden=config.hidden_size,
+        ffn=ffn,
+        topk=config.moe_router_topk,
+        function=activation_of(config).name,
+        gated=config.gated_linear_unit,
+        bias=config.add_bias_linear,
+    )
+    return Request(case, config.moe_kernel)
+
+
+def sinkhorn(config: TransformerConfig) -> Request:
+    is_fp64 = config.moe_router_dtype == "fp64"
+    case = SinkhornCase(dtype=config.params_dtype, experts=config.num_moe_experts or 0, fp64_logits=is_fp64)
+    return Request(case, config.router_kernel)
+
+
+def activation(config: TransformerConfig, ffn: int) -> Request:
+    function, gated = activation_of(config).name, config.gated_linear_unit
+    case = ActivationCase(dtype=config.params_dtype, ffn=ffn, function=function, gated=gated)
+    return Request(case, config.activation_kernel)
+
+
+def norm(config: TransformerConfig, width: int) -> Request:
+    case = NormCase(
+        dtype=config.params_dtype,
+        width=width,
+        has_bias=config.normalization == "LayerNorm",
+        zero_centered=config.layernorm_zero_centered_gamma,
+        fp32_input=config.fp32_residual_connection,
+    )
+    return Request(case, config.norm_kernel)
+
+
+def rope(config: TransformerConfig, tp: int) -> Request:
+    if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
+        key_heads, channels, interleaved = 1, config.qk_pos_emb_head_dim, True
+    else:
+        key_heads = max(config.num_query_groups // tp, 1)
+        channels, interleaved = config.kv_channels, config.rotary_interleaved
+    case = RopeCase(
+        dtype=config.params_dtype,
+        heads=config.num_attention_heads // tp,
+        key_heads=key_heads,
+        channels=channels,
+        interleaved=interleaved,
+    )
+    return Request(case, config.rope_kernel)
+
+
+def dropout(config: TransformerConfig) -> Request:
+    return Request(DropoutCase(dtype=config.params_dtype, width=config.hidden_size), config.dropout_kernel)
+
+
+def loss(config: TransformerConfig, rows: int) -> Request:
+    return Request(
+        LossCase(dtype=config.params_dtype, hidden=config.hidden_size, rows=rows), config.loss_kernel
+    )

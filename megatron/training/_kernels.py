@@ -1,0 +1,57 @@
+"""Choosing a run's kernels before its model takes the memory, and saying what was chosen."""
+
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from megatron.core import _device
+from megatron.core._kernels import _cpp
+from megatron.core._kernels._proof.case import Workload
+from megatron.core._kernels._proof.choice import Decision, decide_for_a_run
+from megatron.core.transformer import TransformerConfig, _kernel_cases
+
+
+@dataclass(frozen=True)
+class Kernels:
+    decisions: Sequence[Decision]
+    seconds: float
+    """That the choice took."""
+
+    @property
+    def names(self) -> dict[str, str]:
+        """By operation. One whose sizes differ within the model may have several."""
+        chosen: dict[str, dict[str, None]] = {}
+        for decision in self.decisions:
+            chosen.setdefault(decision.request.case.operation, {})[decision.require()] = None
+        return {operation: " and ".join(kernels) for operation, kernels in chosen.items()}
+
+    def line(self) -> str:
+        """What was chosen, and on what grounds."""
+        parts = [f"{operation}: {name}" for operation, name in self.names.items()]
+        if self.names.get("experts") == "cpp":
+            parts[0] += f" ({_cpp.instruction_set()})"
+        bases = {decision.basis for decision in self.decisions}
+        if "proved now" in bases:
+            parts.append(f"proved against the reference in {self.seconds:.1f} s")
+        elif "proved earlier" in bases:
+            parts.append(f"proved against the reference earlier (looked up in {self.seconds:.1f} s)")
+        return "; ".join(parts)
+
+    def passed_over(self) -> Iterator[str]:
+        """A line for each reason why a better candidate was not taken."""
+        kernels: dict[str, dict[str, None]] = {}
+        for decision in self.decisions:
+            for refusal in decision.refusals:
+                label = f"{refusal.kernel} for {decision.request.case.operation}"
+                kernels.setdefault(refusal.reason, {})[label] = None
+        for reason, labels in kernels.items():
+            yield f"passed over {', '.join(labels)}: {reason}"
+
+
+def choose(args: Namespace, config: TransformerConfig) -> Kernels:
+    """A collective. Every rank gets the same kernels."""
+    start, workload = time.monotonic(), Workload(args.seq_length, args.micro_batch_size)
+    requests = _kernel_cases.of_model(config, args.padded_vocab_size)
+    decisions = decide_for_a_run(requests, _device.accelerator(), workload)
+    return Kernels(decisions, time.monotonic() - start)
