@@ -1,27 +1,83 @@
 """Makes the meta device pass for an H100: the library takes a GPU's branches, and nothing is launched."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton.runtime.jit import KernelInterface
 
 from benchmarks._operations import Recorder
+from megatron.core import _device
+from megatron.core._errors import UserError
+from megatron.core._kernels import _experts_cuda, _triton
+from megatron.core._kernels._proof import choice, prover
+from megatron.core._kernels._triton import tiles
 
-META = torch.device("meta")
-SETUPS = {"fallback": "torch alone"}
+META, _GPU = torch.device("meta"), torch.device("cuda")
+SETUPS = {"cuda": "Triton and the CUDA module", "triton": "Triton", "fallback": "torch alone"}
+_IN_PLACE = {"_softmax": [0]}
+"""By Triton kernel, the arguments that it both reads and writes."""
 
 
 @contextmanager
-def h100(setup: str, recorder: Recorder) -> Iterator[None]:
+def h100(setup: str, recorder: Recorder) -> Iterator[dict[str, str]]:
+    """`auto` chooses as if every proof passed. Yields its choices by operation, as they are made."""
+    chosen: dict[str, str] = {}
+    stand_ins: list[tuple[Any, str, Any]] = [
+        (_device, "capability", lambda device: (9, 0)),
+        (_device, "card", lambda device: "H100"),
+        (tiles, "table", lambda device: tiles.HOPPER),
+        (prover, "prove", lambda jobs, device, workload: [prover.Outcome(None)] * len(jobs)),
+        (choice, "_decided", {}),
+        (choice, "decide_here", partial(_decide, choice.decide_here, chosen)),
+        (KernelInterface, "__getitem__", lambda kernel, grid: partial(_launch_triton, recorder, kernel)),
+        (_experts_cuda, "_native", _cuda_module if setup == "cuda" else _missing),
+        (_experts_cuda, "_run", partial(_launch_cutlass, recorder)),
+        (F, "scaled_dot_product_attention", _attention),
+        (F, "rms_norm", partial(_rms_norm, recorder)),
+    ]
+    if setup == "fallback":
+        stand_ins.append((_triton, "unsuitable", _missing))
     with ExitStack() as stack:
-        stack.enter_context(patch.object(F, "scaled_dot_product_attention", _attention))
-        stack.enter_context(patch.object(F, "rms_norm", partial(_rms_norm, recorder)))
-        yield
+        for owner, name, stand_in in stand_ins:
+            stack.enter_context(patch.object(owner, name, stand_in))
+        yield chosen
+
+
+def _decide(
+    decide: Callable[..., list[choice.Decision]],
+    chosen: dict[str, str],
+    requests: Sequence[choice.Request],
+    device: torch.device,
+) -> list[choice.Decision]:
+    decisions = decide(requests, _GPU)
+    for decision in decisions:
+        chosen[decision.request.case.operation] = decision.require()
+    return decisions
+
+
+def _missing(*_: Any) -> None:
+    raise UserError("it is not installed")
+
+
+def _cuda_module() -> SimpleNamespace:
+    return SimpleNamespace(forward="forward", input_grad="input_grad", weight_grad="weight_grad")
+
+
+def _launch_cutlass(recorder: Recorder, name: str, *arguments: Any) -> None:
+    recorder.add_launch(name, "CUTLASS", [value for value in arguments if isinstance(value, Tensor)])
+
+
+def _launch_triton(recorder: Recorder, kernel: Any, *arguments: Any, **keywords: Any) -> None:
+    name = kernel.fn.__name__
+    values = [*arguments, *keywords.values(), *(arguments[index] for index in _IN_PLACE.get(name, []))]
+    recorder.add_launch(name, "Triton", [value for value in values if isinstance(value, Tensor)])
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any) -> Tensor:

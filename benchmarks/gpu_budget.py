@@ -1,6 +1,6 @@
 """Count what one layer asks of an H100, and model the rate of a whole step. It needs no GPU.
 
-    python -m benchmarks.gpu_budget [--model MODEL ...] [--setup SETUP ...] [--list] [--json]
+    python -m benchmarks.gpu_budget [--model MODEL ...] [--setup SETUP ...] [--list]
 
 The real layers run forward and backward on meta tensors. docs/performance.md has the rules of counting.
 """
@@ -10,7 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import comb
 from pathlib import Path
@@ -23,7 +23,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks import _step_model
 from benchmarks._meta_h100 import META, SETUPS, h100
-from benchmarks._operations import ALL_TO_ALL, GLUE, HOST_READ, Experts, Operation, Recorder
+from benchmarks._operations import ALL_TO_ALL, GEMM, GLUE, HOST_READ, Experts, Operation, Recorder
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
@@ -45,12 +45,13 @@ class Recipe:
     tokens: int
     """In the tokenizer, which has fewer than the table has rows."""
     table_rows: int
+    moe_kernel: str = "auto"
 
     def plan(self, more_flags: str = "") -> Plan:
         lines = (RECIPES / f"{self.name}.flags").read_text().splitlines()
         flags = " ".join(line.partition("#")[0] for line in lines)
-        sizes = f"--world-size {self.gpus} --vocab-size {self.table_rows}"
-        return plan_tool.read(f"{flags} {sizes} {more_flags}".split())
+        own = f"--world-size {self.gpus} --vocab-size {self.table_rows} --moe-kernel {self.moe_kernel}"
+        return plan_tool.read(f"{flags} {own} {more_flags}".split())
 
 
 MODELS = {
@@ -63,6 +64,7 @@ MODELS = {
 class Listing:
     """One micro-batch, forward and backward."""
 
+    kernels: dict[str, str]
     layer: list[Operation]
     embedding: list[Operation]
     output: list[Operation]
@@ -95,7 +97,7 @@ def list_operations(recipe: Recipe, setup: str, ep: int) -> Listing:
         model.set_input_tensor(stream)
         return model
 
-    with _ranks(ep), h100(setup, recorder):
+    with _ranks(ep), h100(setup, recorder) as kernels:
         no_layers = TransformerBlockSubmodules([])
         first, last = stage(no_layers, True, False), stage(no_layers, False, True)
         middle = stage(get_gpt_decoder_block_spec(config), False, False)
@@ -106,6 +108,7 @@ def list_operations(recipe: Recipe, setup: str, ep: int) -> Listing:
             middle(ids, ids, None)
         arguments, keywords = calls[0]
         return Listing(
+            kernels,
             _record(recorder, middle, stream, lambda: layer(*arguments, **keywords)[0]),
             _record(recorder, first, stream, lambda: first(ids, ids, None)),
             _record(recorder, last, stream, lambda: last(ids, ids, None, labels=ids)),
@@ -153,6 +156,7 @@ def counts(operations: Sequence[Operation]) -> dict[str, float]:
     return {
         "operations": len(operations),
         "non-GEMM GB": sum(operation.bytes for operation in operations if operation.kind == GLUE) / 1e9,
+        "GEMM TFLOP": sum(operation.flops for operation in operations if operation.kind == GEMM) / 1e12,
         "all-to-alls": kinds[ALL_TO_ALL],
         "host reads": kinds[HOST_READ],
     }
@@ -172,6 +176,7 @@ def measure(recipe: Recipe, setup: str, lists: bool) -> dict[str, Any]:
     flops = per_token * args.seq_length * args.global_batch_size / recipe.gpus
     step = _step_model.total(uses)
     return {
+        "kernels": spread.kernels,
         "layer": counts(alone.layer),
         "layer with EP": counts(spread.layer),
         "modelled TFLOP/s": flops / step / 1e12,
@@ -189,6 +194,7 @@ def _print_listing(title: str, operations: Sequence[Operation], plan: Plan) -> N
 
 def _print_result(title: str, result: dict[str, Any]) -> None:
     print(f"\n{title}")
+    print("  " + "; ".join(f"{operation}: {kernel}" for operation, kernel in result["kernels"].items()))
     for part in ("layer", "layer with EP"):
         print(f"  {part}: " + ", ".join(f"{value:.3g} {name}" for name, value in result[part].items()))
     shares = ", ".join(f"{use} {share:.1%}" for use, share in result["shares of a step"].items())
@@ -199,15 +205,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--setup", nargs="+", choices=SETUPS, default=list(SETUPS), help="What is installed.")
+    parser.add_argument("--moe-kernel", default="auto", help="To count another back end of the experts.")
     parser.add_argument("--list", action="store_true", help="Print every operation.")
     parser.add_argument("--json", action="store_true", help="Print the figures as one JSON object.")
     options = parser.parse_args()
     results: dict[str, dict[str, Any]] = {model: {} for model in options.model}
     for model in options.model:
+        recipe = replace(MODELS[model], moe_kernel=options.moe_kernel)
         for setup in options.setup:
-            results[model][setup] = measure(MODELS[model], setup, options.list)
+            results[model][setup] = measure(recipe, setup, options.list)
             if not options.json:
-                _print_result(f"{MODELS[model].name}, {SETUPS[setup]}", results[model][setup])
+                _print_result(f"{recipe.name}, {SETUPS[setup]}", results[model][setup])
     if options.json:
         print(json.dumps(results, indent=2))
 
