@@ -1,39 +1,79 @@
-"""Holds each training step to the table "Waiting for the GPU" in docs/kernels.md."""
+"""Holds training to the table "Waiting for the GPU" in docs/kernels.md.
+
+A run's first step is exempt, as it moves constants to the device.
+"""
+
+import threading
 
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training._loop import Trainer
 from support.rehearsal import faults, waits
 
 steps = []
-"""The waits of each step so far."""
+"""The waits of each step so far, from its forward pass to its update."""
+
+
+class _Watch:
+    """Of one run."""
+
+    def __init__(self, trainer, enforce):
+        self._args, self._enforce = trainer.args, enforce
+        self._first_iteration = trainer.args.iteration + 1
+        self._layer_passes = 0
+        self._checked = len(waits.log)
+        for chunk in trainer.model:
+            for module in chunk.modules():
+                if isinstance(module, MoELayer):
+                    module.register_forward_pre_hook(self._count_a_pass)
+
+    def _count_a_pass(self, layer, inputs):
+        self._layer_passes += 1
+
+    def before_a_step(self):
+        args, found = self._args, self._new_waits()
+        intervals = [
+            args.log_interval,
+            args.eval_iters and args.eval_interval,
+            args.save and args.save_interval,
+        ]
+        if (args.tensorboard_dir or args.wandb_project) and args.log_params_norm:
+            intervals.append(args.tensorboard_log_interval)
+        if not any(interval and args.iteration % interval == 0 for interval in intervals):
+            may_stop = args.exit_duration_in_mins is not None or args.exit_signal_handler
+            # Each of these uploads a flag, and reads what all ranks make of it.
+            self._require("the time between two steps", found, 2 * may_stop + 2 * args.async_save)
+        self._layer_passes = 0
+
+    def after_a_step(self):
+        args, found = self._args, self._new_waits()
+        steps.append(found)
+        splits_experts = args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1
+        self._require("a step", found, 1 + (self._layer_passes if splits_experts else 0))
+
+    def _new_waits(self):
+        found = waits.log[self._checked :]
+        self._checked += len(found)
+        own = threading.current_thread().name
+        self._require("another thread", [wait for wait in found if wait.thread != own], 0)
+        return [wait for wait in found if wait.thread == own]
+
+    def _require(self, who, found, allowed):
+        if self._enforce and self._args.iteration > self._first_iteration and len(found) > allowed:
+            places = "; ".join(dict.fromkeys(f"{wait.why} at {wait.file}:{wait.line}" for wait in found))
+            faults.fail(
+                f"{who} waits for the device {len(found)} times; the table allows {allowed}: {places}"
+            )
 
 
 def install(enforce):
     train_step = Trainer.train_step
 
     def watched(trainer, data):
-        passes = []
-        layers = [each for chunk in trainer.model for each in chunk.modules() if isinstance(each, MoELayer)]
-        hooks = [layer.register_forward_pre_hook(lambda *_: passes.append(1)) for layer in layers]
-        with waits.counted() as found:
-            step = train_step(trainer, data)
-        for hook in hooks:
-            hook.remove()
-        steps.append(found)
-        if enforce and vars(trainer).setdefault("_first_step", step) is not step:
-            _require_within_table(trainer.args, found, len(passes))
+        if not hasattr(trainer, "watch"):
+            trainer.watch = _Watch(trainer, enforce)
+        trainer.watch.before_a_step()
+        step = train_step(trainer, data)
+        trainer.watch.after_a_step()
         return step
 
     Trainer.train_step = watched
-
-
-def _require_within_table(args, found, layer_passes):
-    """The first step is exempt, as it moves constants to the device."""
-    allowed = 1
-    if args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1:
-        allowed += layer_passes
-    if len(found) > allowed:
-        places = "; ".join(f"{wait.why} at {wait.file}:{wait.line}" for wait in found)
-        faults.fail(
-            f"a step waits for the device {len(found)} times, and the table allows {allowed}: {places}"
-        )

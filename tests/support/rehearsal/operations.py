@@ -19,6 +19,11 @@ _TAKE_HOST_SCALARS = {"fill", "fill_", "masked_fill", "masked_fill_", "index_fil
 
 
 class Operations(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Guarding against the compiler would import it, which takes seconds."""
+        return False
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunction():
             return _run(operator, args, kwargs or {})
