@@ -2,13 +2,14 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from megatron.core import _device
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.choice import Decision, decide_for_a_run
+from megatron.core._kernels._proof.rows import RopeCase
 from megatron.core.transformer import TransformerConfig, _kernel_cases
 
 
@@ -38,6 +39,17 @@ class Kernels:
             parts.append(f"proved against the reference earlier (looked up in {self.seconds:.1f} s)")
         return "; ".join(parts)
 
+    def changes_since(self, earlier: Mapping[str, str]) -> str | None:
+        """Against the `names` that a checkpoint recorded."""
+        changes = [
+            f"{operation}: {name}, was {earlier[operation]}"
+            for operation, name in self.names.items()
+            if earlier.get(operation, name) != name
+        ]
+        if not changes:
+            return None
+        return f"the kernels differ from the checkpoint's, so the last bits may too ({'; '.join(changes)})"
+
     def passed_over(self) -> Iterator[str]:
         """A line for each reason why a better candidate was not taken."""
         kernels: dict[str, dict[str, None]] = {}
@@ -54,4 +66,6 @@ def choose(args: Namespace, config: TransformerConfig) -> Kernels:
     start, workload = time.monotonic(), Workload(args.seq_length, args.micro_batch_size)
     requests = _kernel_cases.of_model(config, args.padded_vocab_size)
     decisions = decide_for_a_run(requests, _device.accelerator(), workload)
+    if args.position_embedding_type not in ("rope", "yarn") and not args.multi_latent_attention:
+        decisions = [decision for decision in decisions if not isinstance(decision.request.case, RopeCase)]
     return Kernels(decisions, time.monotonic() - start)

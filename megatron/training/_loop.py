@@ -18,7 +18,7 @@ from megatron.core._phases import phase
 from megatron.core._timing import timed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
-from megatron.training._diagnostics import bad_steps, garbage
+from megatron.training._diagnostics import audits, bad_steps, garbage
 from megatron.training._reporting import totals
 from megatron.training._reporting.log import Log
 from megatron.training._reporting.records import Step
@@ -59,11 +59,17 @@ class Trainer:
         """Returns why the run stopped early, if it did."""
         args = self.args
         self.optimizer._clear_grads_while_updating()
-        for iteration in range(args.iteration + 1, args.train_iters + 1):
+        first_iteration = args.iteration + 1
+        for iteration in range(first_iteration, args.train_iters + 1):
             try:
                 step = self.train_step(train)
             except bad_steps.NotFiniteError as error:
                 log.failed(str(error))
+                raise
+            except audits.KernelMismatchError as error:
+                log.failed(str(error))
+                if args.save and iteration > first_iteration:
+                    self._save_before_this_step(log)
                 raise
             self.flops += log.flops_per_sample * step.batch_size
             reason = self._reason_to_stop()
@@ -83,6 +89,11 @@ class Trainer:
                 return reason
         return None
 
+    def _save_before_this_step(self, log: Log) -> None:
+        for chunk in self.model:
+            chunk._end_step(taken=False)
+        self._save(log)
+
     @phase("save")
     def _save(self, log: Log) -> None:
         checkpointing.save_checkpoint(
@@ -97,10 +108,15 @@ class Trainer:
         for chunk in self.model:
             chunk.zero_grad_buffer()
         optimizer.zero_grad()
+        is_audited = audits.is_due(args)
+        audited_layer = audits.begin(args, self.model) if is_audited else None
         metrics: list[Metrics] = []
         reports = self._forward_backward(
             data, batches.get_num_microbatches(), first_sample=args.consumed_train_samples, metrics=metrics
         )
+        if is_audited:
+            with phase("logging"):
+                audits.finish(args, audited_layer)
         losses = totals.of_losses(reports)
         with timed(get_timers(), "optimizer", 1):
             applied, grad_norm, num_zeros, finding = bad_steps.guarded_step(

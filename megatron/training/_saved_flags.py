@@ -48,7 +48,7 @@ _FREE_ON_RESTART = tuple(
     recompute_ num_layers_in_ account_for_ moe_token_dispatcher_type padded_vocab_size
     make_vocab_size_divisible_by data_cache_path use_tp_pp_dp_mapping manual_gc
     profile metrics_file hang_timeout_seconds moe_kernel router_kernel attention_kernel norm_kernel
-    rope_kernel activation_kernel dropout_kernel loss_kernel adam_kernel
+    rope_kernel activation_kernel dropout_kernel loss_kernel adam_kernel kernel_audit_interval
     """.split()  # noqa: SIM905
 )
 """Beginnings of names. Beside layout and logging, these may change while a command stays the same run."""

@@ -62,6 +62,8 @@ def save_checkpoint(
         "tokenizer": tokenizer.saved_paths if tokenizer else {},
         "model": _weights(model),
     }
+    if hasattr(args, "_kernels"):
+        state["kernels"] = args._kernels.names
     if optimizer is not None and not args.no_save_optim:
         state["optimizer"] = optimizer.sharded_state_dict()
     if opt_param_scheduler is not None:
@@ -182,6 +184,8 @@ def _resume(
         if (last := state["iteration"] + left) != args.train_iters:
             warn(f"With the batch sizes so far, --train-samples is reached at iteration {last:,}.")
             args.train_iters = last
+    if hasattr(args, "_kernels") and (change := args._kernels.changes_since(state.get("kernels", {}))):
+        print_rank_0(f"note: {change}")
     changes = _saved_flags.data_changes(args, saved)
     if changes and optimizer is not None and args.consumed_train_samples:
         warn(

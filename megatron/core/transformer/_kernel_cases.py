@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 
 from megatron.core import _device
-from megatron.core._kernels._proof.choice import KernelChoice, Request
+from megatron.core._kernels._proof.choice import KernelChoice, Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.loss import LossCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
@@ -20,6 +20,13 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 def choose(config: TransformerConfig, request: Request) -> KernelChoice:
     """For a module that is being built."""
     return KernelChoice(request.case, request.asked, _device.for_new_weights(config.use_cpu_initialization))
+
+
+def prove_together(config: TransformerConfig, padded_vocabulary: int) -> None:
+    """Before a model is built on a GPU, so that one child process serves all its modules."""
+    device = _device.for_new_weights(config.use_cpu_initialization)
+    if device.type == "cuda":
+        decide_here(of_model(config, padded_vocabulary), _device.with_index(device))
 
 
 def of_model(config: TransformerConfig, padded_vocabulary: int) -> list[Request]:

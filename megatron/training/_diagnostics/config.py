@@ -30,6 +30,9 @@ class DiagnosticsConfig(Config):
     skip_spikes_above: float | None = option(
         None, "Skip a step whose gradient norm is this many times the recent median.", above=1
     )
+    kernel_audit_interval: int = option(
+        1000, "Steps between comparisons of one layer's GPU experts with the reference; 0 is never.", min=0
+    )
     manual_gc: bool = option(False, "Collect garbage only at --manual-gc-interval and before evaluations.")
     manual_gc_interval: int = option(
         0, "Steps between full garbage collections; 0 is 100, or with --manual-gc never.", min=0

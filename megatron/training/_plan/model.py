@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import groupby
 
-from megatron.core._kernels.cross_entropy import _BLOCK_ELEMENTS, _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES
+from megatron.core._kernels.cross_entropy import _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES
 from megatron.core.transformer._recompute import layer_runs
 from megatron.training._plan import experts, pieces
 from megatron.training._plan.attention import attention, has_mask
@@ -70,19 +70,19 @@ def _stream_norm(run: Run) -> Cost:
 def _embedding(run: Run) -> Cost:
     """Backward makes a gradient as large as the table, unless it can add rows to the whole step's."""
     row = run.args.hidden_size * run.width
-    table = 0 if run.device.is_cpu and run.grad_width >= 4 else run.vocab_rows
+    table = 0 if run.grad_width >= 4 else run.vocab_rows
     lookup = kernel(8 * run.tokens, (table + run.tokens) * row)
     return chain(lookup, pieces.leave_tp(run, run.tokens * row), pieces.dropout(run))
 
 
 def _loss(run: Run) -> Cost:
     """The logits become their own gradient in place. One chunk is kept, and the rest computed again."""
-    hidden, rows, on_gpu = run.args.hidden_size, run.real_vocab_rows, not run.device.is_cpu
+    hidden, on_gpu = run.args.hidden_size, not run.device.is_cpu
+    rows = run.vocab_rows if on_gpu else run.real_vocab_rows
     limit = _GPU_CHUNK_BYTES if on_gpu else _CPU_CHUNK_BYTES
     chunk = min(run.tokens, max(limit // (run.vocab_rows * run.width), 1))
     logits, inputs, again = chunk * rows, run.tokens * hidden, 1 - chunk / run.tokens
-    widened = 4 * min(logits, 2 * _BLOCK_ELEMENTS) * (run.width < 4 and on_gpu)
-    passing = max(widened, chunk * hidden * 4 + pieces.weight_gradient(run, rows * hidden))
+    passing = chunk * hidden * 4 + pieces.weight_gradient(run, rows * hidden)
     passing += (inputs + min(chunk, run.tokens - chunk) * rows) * run.width
     flops, sums = 2 * inputs * rows, pieces.exchanged(run, "tp", run.tp * 3 * run.tokens * 4)
     return chain(

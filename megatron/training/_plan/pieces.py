@@ -4,9 +4,6 @@ from megatron.core._kernels import _cpp
 from megatron.training._plan.costs import Cost, Work, chain, kernel, sent, transfer
 from megatron.training._plan.run import Run
 
-HASH_BYTES = 16
-"""For each element of a dropout mask while it is drawn: two int64."""
-
 
 def exchanged(run: Run, group: str, whole: float) -> Work:
     """An all-gather to `whole` bytes, or a reduce-scatter from them."""
@@ -35,8 +32,9 @@ def leave_tp(run: Run, whole: float) -> Cost:
 
 
 def weight_gradient(run: Run, size: float) -> float:
-    """A product in the weights' precision, before it is added to a wider gradient."""
-    return size * run.width * (run.grad_width != run.width and not multiplies_in_cpp(run))
+    """A product in the weights' precision, which a CPU makes before adding it to a wider gradient."""
+    rounds = run.device.is_cpu and run.grad_width != run.width and not multiplies_in_cpp(run)
+    return size * run.width if rounds else 0
 
 
 def multiplies_in_cpp(run: Run) -> bool:
@@ -95,11 +93,9 @@ def dropout(run: Run) -> Cost:
     elements = run.own_tokens * run.args.hidden_size
     if not run.args.hidden_dropout:
         return Cost()
-    if run.device.is_cpu:
-        # The C++ keeps a number for each row, but not as a saved tensor, so recomputation stops before it.
-        cost = kernel(8 * run.own_tokens, 2 * elements * run.width)
-        return Cost(cost.kept, backward=cost.backward, tail=cost.forward)
-    return kernel(elements, elements * (HASH_BYTES + run.width), calls=20)
+    # It keeps a number for each row, but not as a saved tensor, so recomputation stops before it.
+    cost = kernel(8 * run.own_tokens, 2 * elements * run.width)
+    return Cost(cost.kept, backward=cost.backward, tail=cost.forward)
 
 
 def selectively(run: Run, parts: tuple[str, ...], cost: Cost, inputs: float) -> Cost:

@@ -40,7 +40,10 @@ def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
 
 def disagreement(results: Results, expected: Expected, dtype: torch.dtype) -> str | None:
     """The first result that is too far from the expected one, as a whole or in one row, and by how much."""
-    tolerance = _TOLERANCE[dtype]
+    return disagreement_beyond(_TOLERANCE[dtype], results, expected)
+
+
+def disagreement_beyond(tolerance: float, results: Results, expected: Expected) -> str | None:
     for name, want in expected.items() if isinstance(expected, Mapping) else expected:
         if results[name].shape != want.shape:
             return f"its {name} has the shape {list(results[name].shape)}, not {list(want.shape)}"

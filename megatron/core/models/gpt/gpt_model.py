@@ -17,7 +17,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import _vocabulary_sharding
-from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _rotary
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _kernel_cases, _rotary
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.multi_token_prediction import (
     MultiTokenPredictionBlock,
@@ -79,6 +79,7 @@ class GPTModel(MegatronModule):
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
         self.mtp_process = post_process and bool(config.mtp_num_layers)
         self._samples = SampleCounter()
+        _kernel_cases.prove_together(config, vocab_size)
         if config._padded_vocabulary and config._padded_vocabulary[0] == vocab_size:
             unpadded_vocab_size = unpadded_vocab_size or config._padded_vocabulary[1]
         if pre_process or self.mtp_process:

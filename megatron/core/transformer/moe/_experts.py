@@ -10,6 +10,8 @@ from megatron.core import _comm
 from megatron.core._initialization import InitMethod, add_parameter
 from megatron.core._kernels._adapters.fp8 import Fp8Experts
 from megatron.core._kernels._autograd import autocast_input
+from megatron.core._kernels._experts_types import Layer
+from megatron.core._kernels._proof.audit import Recording
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core._sharded_module import ShardedModule
 from megatron.core._sharding import Sharding, Split
@@ -61,6 +63,8 @@ class RoutedExperts(MegatronModule):
         )
         local_experts, _, own_width = self.linear_fc2.weight.shape
         self.kernel = _kernel_cases.choose(config, _kernel_cases.experts(config, local_experts, own_width))
+        self._turn_to_record: int | None = None
+        self._recording: Recording | None = None
         shapes = self.linear_fc1.weight.shape, self.linear_fc2.weight.shape
         self._run: Any = Fp8Experts(config, *shapes) if config.fp8 else routed_experts
 
@@ -72,7 +76,19 @@ class RoutedExperts(MegatronModule):
         weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
         tokens = autocast_input(tokens)
         ids, kernel = routing.experts, self.kernel.name_for(tokens)
-        return self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
+        output = self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
+        if not torch.compiler.is_compiling() and self._turn_to_record is not None:
+            layer = Layer(tokens, routing.probs, weights, self.activation)
+            self._recording, self._turn_to_record = Recording(layer, ids, output, self._turn_to_record), None
+        return output
+
+    def record_next_pass(self, turn: int) -> None:
+        self._turn_to_record = turn
+
+    def audit(self) -> str | None:
+        """How the recorded pass differs from the reference, if it does."""
+        recording, self._recording, self._turn_to_record = self._recording, None, None
+        return None if recording is None else recording.problem()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """Stacks the weights of each of Megatron's three expert implementations."""
