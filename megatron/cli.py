@@ -21,7 +21,7 @@ _JOBS = {
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
     "plan": ("_tools.plan", "work out whether a run fits, and which layouts would"),
     "verify-layout": ("_tools.verify_layout", "prove that a parallel layout trains the same model"),
-    "gpu-check": ("_tools.gpu_check", "check and time every kernel on this GPU"),
+    "gpu-check": ("_tools.gpu_check", "train on this GPU, then check and time every kernel"),
     "convert": ("_tools.convert", "convert weights to and from Hugging Face, and from Megatron-LM"),
     "describe": ("_tools.describe", "print what a checkpoint holds and check its sums"),
     "report": ("_tools.report", "draw runs as one HTML page"),

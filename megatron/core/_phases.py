@@ -130,6 +130,17 @@ def _mine() -> Recorder | None:
     return _recorder if _recorder and (_recorder._thread == get_ident() or _autograd.is_bw) else None
 
 
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Nothing inside is recorded. An event in a CUDA graph could not be timed."""
+    global _recorder
+    earlier, _recorder = _recorder, None
+    try:
+        yield
+    finally:
+        _recorder = earlier
+
+
 def event() -> torch.cuda.Event:
     """Now, on the current stream."""
     now = torch.cuda.Event(enable_timing=True)

@@ -39,6 +39,8 @@ class Trial(NamedTuple):
     """The same, from plain torch in at least fp32."""
     repeats: bool = True
     """Whether a second run must give the same bits."""
+    inputs: Sequence[Tensor] = ()
+    """If a CUDA graph may hold the trial: inputs whose dim 0 can be reversed in place before a replay."""
 
 
 @dataclass(frozen=True, kw_only=True)

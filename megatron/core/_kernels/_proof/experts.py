@@ -54,7 +54,7 @@ class ExpertsCase(Case):
         weights = self.random_weights(device)
         for name, sizes in self._groups(workload.tokens * self.topk):
             inputs = ExpertInputs.make(ids_for(sizes, self.topk, device), weights, self.activation)
-            yield Trial(name, inputs.run, inputs.expected)
+            yield Trial(name, inputs.run, inputs.expected, inputs=[inputs.expert_ids, inputs.layer.probs])
 
     def random_weights(self, device: torch.device) -> ExpertWeights:
         """With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope."""

@@ -45,4 +45,4 @@ class LossCase(Case):
         def expected() -> Results:
             return with_gradients(plain, {"input": widened(hidden), "weight": widened(weight)}, upstream)
 
-        yield Trial("a padded vocabulary", run, expected)
+        yield Trial("a padded vocabulary", run, expected, inputs=[hidden, weight])

@@ -31,7 +31,7 @@ def _trial(
         wide = {key: widened(x) for key, x in inputs.items()}
         return with_gradients(partial(function, kernel="torch"), wide, upstream)
 
-    return Trial(name, run, expected)
+    return Trial(name, run, expected, inputs=list(inputs.values()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +156,7 @@ class SinkhornCase(Case):
             bias = normal([self.experts], device, torch.float32, seed=0)
             logits = 3 * normal((tokens, self.experts), device, torch.float32, seed=1) + bias
             run = partial(self._shares, logits)
-            yield Trial(f"{tokens} tokens", run, partial(run, "torch"))
+            yield Trial(f"{tokens} tokens", run, partial(run, "torch"), inputs=[logits])
 
     def _shares(self, logits: Tensor, kernel: str) -> Results:
         return {"shares": balance(logits, 0.0, 3, kernel=kernel).scores.softmax(-1)}

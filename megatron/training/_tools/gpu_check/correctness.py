@@ -1,123 +1,134 @@
-"""Whether each back end is right, stays within its buffers and leaves the host alone."""
+"""Whether each operation's back ends are right and stay within their buffers, by the trials of the proof."""
 
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from megatron.core._kernels._agreement import ExpertCase, Results, disagreement, ids_for
-from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import load_backend, unsuitable, uses_triton
+from megatron.core._kernels._proof.case import Case, Trial, Workload
+from megatron.core._kernels._proof.comparison import fault_in
+from megatron.core._kernels._proof.experts import ExpertsCase
+from megatron.core._kernels._proof.replay import GRAPH, ReplayCase
+from megatron.core._options import options
+from megatron.core.transformer import TransformerConfig, _kernel_cases
 from megatron.training._tools.gpu_check.runner import Record, Setup
 
-SWIGLU = Activation(F.silu, gated=True)
-_GROUPS = {
-    "ragged": [1, 127, 0, 128, 129],
-    "ends empty": [0, 300, 5, 64, 0],
-    "all empty": [0, 0, 0, 0, 0],
-    "one takes all": [0, 0, 1000, 0, 0],
-}
-_TOY_GROUPS = {"ragged": [1, 0, 9]}
+EXPERTS = ExpertsCase.operation
+_RAGGED_WIDTHS, _TOY_WIDTHS, _WIDE_WIDTHS = (528, 400), (16, 16), (4112, 2064)
+"""Hidden and ffn sizes that end inside a tile."""
+_WORKLOAD, _TOY_WORKLOAD = Workload(520, 2), Workload(4, 2)
 
 
-def widths(setup: Setup, wide: bool = False) -> tuple[int, int]:
-    """Hidden and ffn sizes that end inside a tile."""
-    return (16, 16) if setup.toy else (4112, 2064) if wide else (528, 400)
+def _configs(setup: Setup) -> list[TransformerConfig]:
+    """Between them they use every operation, in both 16-bit dtypes."""
+    hidden, ffn = _TOY_WIDTHS if setup.toy else _RAGGED_WIDTHS
+    shared: dict[str, Any] = {
+        "num_layers": 1,
+        "hidden_size": hidden,
+        "num_attention_heads": 4,
+        "num_query_groups": 2,
+        "kv_channels": 16 if setup.toy else 128,
+        "num_moe_experts": 5,
+        "moe_ffn_hidden_size": ffn,
+        "moe_shared_expert_intermediate_size": ffn,
+        "hidden_dropout": 0.1,
+        "attention_dropout": 0.0,
+    }
+    like_qwen = TransformerConfig(
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        normalization="RMSNorm",
+        qk_layernorm=True,
+        activation_func=F.silu,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        moe_aux_loss_coeff=0.01,
+        **shared,
+    )
+    like_gpt = TransformerConfig(
+        fp16=True, params_dtype=torch.float16, moe_router_load_balancing_type="sinkhorn", **shared
+    )
+    return [like_qwen, like_gpt]
 
 
-def _case(
-    setup: Setup, groups: str = "ragged", dtype: torch.dtype = torch.bfloat16, wide: bool = False
-) -> ExpertCase:
-    sizes = (_TOY_GROUPS if setup.toy else _GROUPS)[groups]
-    ids, shape = ids_for(sizes, 2, setup.device), (len(sizes), *widths(setup, wide))
-    return ExpertCase.make(ids, shape, SWIGLU, dtype, bias=groups == "ends empty")
+def cases(setup: Setup, operation: str | None = None) -> list[Case]:
+    vocabulary = 64 if setup.toy else 9088
+    requests = [
+        request for config in _configs(setup) for request in _kernel_cases.of_model(config, vocabulary)
+    ]
+    return [request.case for request in requests if operation in (None, request.case.operation)]
 
 
-def _verdict(case: str, results: Results, expected: Results, dtype: torch.dtype = torch.bfloat16) -> Record:
-    problem = disagreement(results, expected, dtype)
-    return {"case": case, "ok": problem is None, "problem": problem}
+def back_ends(setup: Setup) -> list[tuple[str, str]]:
+    """Each operation with every back end that its flag can name."""
+    choices = {declared.flags[0]: declared.choices for _, declared in options(TransformerConfig)}
+    pairs = []
+    for case in cases(setup):
+        names = setup.backends if case.operation == EXPERTS else choices[case.flag]
+        pairs += [(case.operation, name) for name in names or () if name != "auto"]
+    return list(dict.fromkeys(pairs))
 
 
-def _waits(setup: Setup, work: Callable[[], object]) -> bool | None:
-    """Whether `work` makes the host wait for the GPU. It must have run once already."""
-    if setup.toy:
-        return None
-    torch.cuda.set_sync_debug_mode("error")
+def _suitable(setup: Setup, operation: str, backend: str) -> list[Case]:
+    return [case for case in cases(setup, operation) if case.obstacle(backend, setup.device) is None]
+
+
+def _workload(setup: Setup) -> Workload:
+    return _TOY_WORKLOAD if setup.toy else _WORKLOAD
+
+
+def _verdict(case: Case, trial: Trial, backend: str) -> Record:
+    problem = fault_in(trial, backend, case.dtype)
+    return {"case": f"{_dtype(case)}, {trial.name}", "ok": problem is None, "problem": problem}
+
+
+def _dtype(case: Case) -> str:
+    return str(case.dtype).removeprefix("torch.")
+
+
+def trials(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
+    suitable = _suitable(setup, operation, backend)
+    if not suitable:
+        yield {"unsuitable": cases(setup, operation)[0].obstacle(backend, setup.device)}
+    for case in suitable:
+        for trial in case.trials(setup.device, _workload(setup)):
+            yield _verdict(case, trial, backend)
+
+
+def replay(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
+    """A kernel that makes the host wait cannot be captured. That is no fault, as training needs no graph."""
+    if setup.device.type != "cuda":
+        yield {"skipped": "it needs a GPU"}
+        return
+    case = ReplayCase.of(_suitable(setup, operation, backend)[0], backend)
     try:
-        work()
+        for trial in case.trials(setup.device, _workload(setup)):
+            yield _verdict(case, trial, GRAPH)
     except RuntimeError as error:
         if "synchronizing" not in str(error):
             raise
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return False
+        yield {"skipped": "it makes the host wait"}
 
 
-def grouped_mm(setup: Setup) -> Iterator[Record]:
-    """Facts about torch's own kernel that the default back end has to cope with."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    rows = torch.ones(131, 64, dtype=torch.bfloat16, device=setup.device)
-    ends = torch.tensor([1, 1, 130], dtype=torch.int32, device=setup.device)
-    one, none, many = F.grouped_mm(rows.T, rows, offs=ends)
-    yield {
-        "case": "torch's grouped_mm",
-        "ok": bool((one == 1).all() and (many == 129).all()),
-        "zeroes an empty group": bool((none == 0).all()),
-        "waits": _waits(setup, lambda: F.grouped_mm(rows.T, rows, offs=ends)),
-    }
+def large(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
+    """The experts' rows are the one buffer whose offsets can need 64 bits."""
+    hidden, ffn = _TOY_WIDTHS if setup.toy else _WIDE_WIDTHS
+    small = _suitable(setup, operation, backend)[0]
+    assert isinstance(small, ExpertsCase)
+    case = replace(small, hidden=hidden, ffn=ffn)
+    tokens = 20 if setup.toy else 2**31 // (hidden * case.topk) + 1000
+    balanced = next(case.trials(setup.device, Workload(tokens)))
+    yield _verdict(case, balanced, backend) | {"rows": tokens * case.topk}
 
 
-def experts(setup: Setup, backend: str) -> Iterator[Record]:
-    """Against fp32, with every fresh buffer full of NaN and with gradients that are added to ones."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    runner = load_backend(backend)
-    for groups in _TOY_GROUPS if setup.toy else _GROUPS:
-        case = _case(setup, groups)
-        yield _verdict(groups, case.run(runner), case.expected())
-    if unsuitable(backend, setup.device, torch.float16, SWIGLU, *widths(setup)) is None:
-        case = _case(setup, dtype=torch.float16)
-        assignments = int((case.expert_ids >= 0).sum())
-        yield _verdict("fp16", case.run(runner, assignments), case.expected(), torch.float16)
-    case = _case(setup)
-    first, module = case.run(runner), torch.get_device_module(setup.device)
-    module.synchronize()
-    with nullcontext() if setup.toy else module.stream(module.Stream()):
-        same = all(map(torch.equal, case.run(runner).values(), first.values()))
-    yield {"case": "again, side stream", "ok": same}
-    if uses_triton(backend):
-        operations = import_module("megatron.core._kernels._triton.operations").OPERATIONS
-        for name, (_, compare) in operations.items():
-            dtype = torch.float32 if name == "Sinkhorn" else torch.bfloat16
-            results, expected = compare(setup.device, dtype)
-            yield _verdict(name, results, expected, dtype)
-
-
-def large(setup: Setup, backend: str) -> Iterator[Record]:
-    """Copies of a small case, whose results say what those of the whole must be."""
-    small = _case(setup, wide=True)
-    rows = int((small.expert_ids >= 0).sum())
-    copies = 2 if setup.toy else 2**31 // (rows * small.grad.shape[1]) + 2
-    tokens, probs, ids, grad = (x.repeat(copies, 1) for x in (*small.layer[:2], small.expert_ids, small.grad))
-    case = ExpertCase(small.layer._replace(tokens=tokens, probs=probs), ids, grad)
-    results, expected = dict(case.run(load_backend(backend))), dict(small.expected())
-    for name, want in expected.items():
-        if want.ndim == 2:
-            results[name] = results[name][-len(want) :]
-        else:
-            expected[name] = 1 + copies * (want - 1)
-    yield _verdict(f"{copies * rows:,} rows", results, expected)
-
-
-def memcheck(setup: Setup, backend: str) -> Iterator[Record]:
+def memcheck(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
     """NVIDIA's sanitizer sees a stray access only if every tensor has an allocation of its own."""
     places = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
     tool = None if setup.toy else shutil.which("compute-sanitizer", path=places)
@@ -126,8 +137,8 @@ def memcheck(setup: Setup, backend: str) -> Iterator[Record]:
         return
     # Libraries probe the driver with calls that are meant to fail.
     sanitizer = [tool, "--error-exitcode", "1", "--report-api-errors", "no"] if tool else []
-    done = subprocess.run(
-        [*sanitizer, sys.executable, "-m", __name__, setup.device.type, backend],
+    done = subprocess.run(  # The runner limits its time.
+        [*sanitizer, sys.executable, "-m", __name__, setup.device.type, operation, backend],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         cwd=Path(__file__).parents[4],
         capture_output=True,
@@ -137,37 +148,10 @@ def memcheck(setup: Setup, backend: str) -> Iterator[Record]:
     yield {"ok": done.returncode == 0, "sanitizer": tool or "none"} | (failure if done.returncode else {})
 
 
-def layer(setup: Setup, backend: str) -> Iterator[Record]:
-    """What a layer keeps for backward, whether it waits for the GPU, and whether a graph can hold it."""
-    case, runner = _case(setup), load_backend(backend)
-    (hidden, ffn), (tokens, topk) = widths(setup), case.expert_ids.shape
-    saved = case.layer.tokens, *runner.forward(case.layer, case.expert_ids, None, True)[1]
-    share = sum(x.nbytes for x in saved) / tokens / (2 * hidden + 4 * topk * ffn)
-    yield {"case": "saved bytes", "ok": None if setup.toy else share < 1.15, "of 2h + 4kf": share}
-    if setup.toy:
-        yield {"case": "waits, CUDA graph", "skipped": "needs a GPU"}
-        return
-    case.run(runner)
-    waits = _waits(setup, lambda: case.run(runner))
-    yield {"case": "host", "waits": waits}
-    if not waits:
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph):
-                results = case.run(runner)
-        except RuntimeError as error:  # Training needs no graph.
-            yield {"case": "CUDA graph", "skipped": f"it cannot be captured ({str(error).splitlines()[0]})"}
-            return
-        rerouted = replace(case, expert_ids=(case.expert_ids + 1) % len(case.layer.weights.w1))
-        case.expert_ids.copy_(rerouted.expert_ids)
-        graph.replay()
-        yield _verdict("CUDA graph, rerouted", results, rerouted.expected())
-
-
-def _under_the_sanitizer(device: str, backend: str) -> None:
-    setup = Setup(torch.device(device), [backend], "")
-    for groups in _TOY_GROUPS if setup.toy else _GROUPS:
-        _case(setup, groups).run(load_backend(backend))
+def _under_the_sanitizer(device: str, operation: str, backend: str) -> None:
+    setup = Setup(torch.device(device), [], "", toy=device == "cpu")
+    for trial in _suitable(setup, operation, backend)[0].trials(setup.device, _workload(setup)):
+        trial.run(backend)
     torch.get_device_module(setup.device).synchronize()
 
 

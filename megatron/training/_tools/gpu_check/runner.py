@@ -7,10 +7,11 @@ import signal
 import time
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -20,70 +21,108 @@ Record = dict[str, Any]
 """One line of the results. If it has a verdict, that is `ok`."""
 Task = tuple[Callable[..., Iterator[Record]], Record]
 """A function of the `Setup`, and its other arguments, which also label its records."""
+_LABELS = "shape", "operation", "backend", "case"
 
 
 @dataclass(frozen=True)
 class Setup:
     device: torch.device
     backends: Sequence[str]
+    """Of the experts."""
     folder: str
     """For scratch files."""
+    toy: bool
+    """Whether the sizes are small enough for Triton's interpreter."""
 
-    @property
-    def toy(self) -> bool:
-        return self.device.type == "cpu"
+
+@dataclass
+class _Running:
+    labels: Record
+    process: Any
+    results: Connection
+    last_heard: float
 
 
 class Runner:
-    def __init__(self, output: Path, seconds: float) -> None:
+    """A task has hung if it reports nothing for `patience` seconds. None runs past the `seconds` of all."""
+
+    def __init__(self, output: Path, seconds: float, patience: float) -> None:
         self.records: list[Record] = []
-        self._output, self._seconds, self._deadline = output, seconds, time.monotonic() + seconds
+        self._output, self._patience, self._deadline = output, patience, time.monotonic() + seconds
         self._context = multiprocessing.get_context("forkserver")
         self._save()
 
-    def stage(self, name: str, setup: Setup, tasks: Sequence[Task], together: bool = False) -> None:
-        """Tasks run `together` where starting and compiling take most of their time."""
+    def stage(self, name: str, setup: Setup, tasks: Sequence[Task], at_once: int = 1) -> None:
+        """Several tasks may run `at_once` where starting and compiling take most of their time."""
         print(f"\n{name}", flush=True)
-        started = (self._start(setup, task) for task in tasks)
-        for (_, labels), running in zip(tasks, list(started) if together else started, strict=True):
-            for record in self._results(*running):
-                line = labels | record
-                self.records.append({"stage": name} | line)
-                self._save()
-                print(_row(line), flush=True)
+        waiting, running = deque(tasks), list[_Running]()
+        try:
+            while (waiting or running) and time.monotonic() < self._deadline:
+                while waiting and len(running) < at_once:
+                    running.append(self._start(setup, waiting.popleft()))
+                limit = min(self._deadline, min(task.last_heard for task in running) + self._patience)
+                wait([task.results for task in running], max(limit - time.monotonic(), 0))
+                for task in list(running):
+                    if self._has_ended(name, task):
+                        running.remove(task)
+                        _stop(task)
+        finally:
+            for task in running:
+                _stop(task)
+        for labels in [*(task.labels for task in running), *(labels for _, labels in waiting)]:
+            self.add(name, labels | {"skipped": "the time is up; --minutes gives more"})
 
-    def _start(self, setup: Setup, task: Task) -> tuple[Any, Connection, float]:
+    def add(self, stage: str, record: Record) -> None:
+        self.records.append({"stage": stage} | record)
+        self._save()
+        print(_row(record), flush=True)
+
+    def _start(self, setup: Setup, task: Task) -> _Running:
         reader, writer = self._context.Pipe(duplex=False)
         process = self._context.Process(target=_work, args=(setup, task, writer), daemon=True)
         process.start()
         writer.close()
-        return process, reader, min(self._deadline, time.monotonic() + self._seconds / 3)
+        return _Running(task[1], process, reader, time.monotonic())
 
-    def _results(self, process: Any, reader: Connection, deadline: float) -> Iterator[Record]:
+    def _has_ended(self, stage: str, task: _Running) -> bool:
+        """Also notes the task's next record, if one has come."""
+        if not task.results.poll():
+            has_hung = time.monotonic() - task.last_heard >= self._patience
+            if has_hung:
+                self.add(stage, task.labels | {"ok": False, "problem": "it hung, or needs more --minutes"})
+            return has_hung
         try:
-            while reader.poll(max(deadline - time.monotonic(), 0)):
-                if (record := reader.recv()) is None:
-                    return
-                yield record
-            if deadline < self._deadline:
-                yield {"ok": False, "problem": "it hung, or needs more --minutes"}
-            else:
-                yield {"skipped": "the time is up; --minutes gives more"}
+            record = task.results.recv()
         except EOFError:
-            process.join(10)
-            yield {"ok": False, "problem": f"its process died with status {process.exitcode}"}
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join(30)
+            task.process.join(10)
+            problem = f"its process died with status {task.process.exitcode}"
+            self.add(stage, task.labels | {"ok": False, "problem": problem})
+            return True
+        if record is not None:
+            task.last_heard = time.monotonic()
+            self.add(stage, task.labels | record)
+        return record is None
 
     def _save(self) -> None:
-        self._output.write_text(json.dumps(self.records, indent=1) + "\n")
+        """Whole or not at all, since the machine may be taken away at any moment."""
+        draft = self._output.with_name(f"{self._output.name}.part")
+        draft.write_text(json.dumps(self.records, indent=1) + "\n")
+        draft.replace(self._output)
+
+
+def _stop(task: _Running) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(task.process.pid, signal.SIGKILL)
+    task.process.kill()
+    task.process.join(30)
+    task.results.close()
 
 
 def _work(setup: Setup, task: Task, results: Connection) -> None:
     os.setpgid(0, 0)  # So that whatever it starts ends with it.
+    if setup.folder:  # Empty caches at first, as on a user's first start.
+        os.environ["MEGATRON_PROOF_CACHE"] = os.path.join(setup.folder, "proofs")
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(setup.folder, "triton")
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
     try:
         for record in task[0](setup, **task[1]):
@@ -98,8 +137,8 @@ def _work(setup: Setup, task: Task, results: Connection) -> None:
 
 def _row(record: Record) -> str:
     verdict = {True: "ok", False: "FAILED", None: ""}[record.get("ok")]
-    labels = [f"{record[key]:<20}" for key in ("shape", "backend", "case") if key in record]
-    hidden = "shape", "backend", "case", "ok", "traceback", "kernels"
+    labels = [f"{record[key]:<20}" for key in _LABELS if record.get(key)]
+    hidden = *_LABELS, "ok", "traceback", "kernels"
     values = [
         f"{key} {value:.4g}" if isinstance(value, float) else f"{key}: {value}"
         for key, value in record.items()

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
-from megatron.core import _kernels
-from megatron.core._kernels._agreement import ExpertCase, disagreement
+from megatron.core import _device, _kernels
+from megatron.core._kernels._proof.case import Workload
+from megatron.core._kernels._proof.comparison import disagreement
+from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels.activation import Activation
-from megatron.core._kernels.backends import load_backend, unsuitable, uses_triton
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core.timers import Timer
-from megatron.training._tools.gpu_check.correctness import SWIGLU, widths
 from megatron.training._tools.gpu_check.runner import Record, Setup
 
 
@@ -37,6 +37,18 @@ class Shape(NamedTuple):
     """One rank of expert parallelism: the baseline gets its rows already in the order of the experts."""
     as_published: bool = False
     """With the router and without `main_grad`, as in SonicMoE's paper."""
+
+    @property
+    def case(self) -> ExpertsCase:
+        return ExpertsCase(
+            dtype=torch.bfloat16,
+            experts=self.experts,
+            hidden=self.hidden,
+            ffn=self.ffn,
+            topk=self.topk,
+            function=Activation(F.silu, self.gated).name,
+            gated=self.gated,
+        )
 
 
 _SHAPES = {
@@ -73,7 +85,7 @@ def _medians(setup: Setup, contenders: Mapping[str, Callable[[], object]]) -> di
     return {name: median(times[warm_up:]) for name, times in seconds.items()}
 
 
-def machine(setup: Setup) -> Iterator[Record]:
+def machine(setup: Setup, case: str) -> Iterator[Record]:
     sources = b"".join(path.read_bytes() for path in sorted(Path(_kernels.__file__).parent.rglob("*.py")))
     yield {
         "device": platform.machine() if setup.toy else torch.cuda.get_device_name(),
@@ -82,6 +94,9 @@ def machine(setup: Setup) -> Iterator[Record]:
         "triton": next((found.version for found in metadata.distributions(name="triton")), None),
         "hash of the kernels' Python": hashlib.sha256(sources).hexdigest()[:12],
     }
+
+
+def ceilings(setup: Setup) -> Iterator[Record]:
     side = 64 if setup.toy else 8192
     x = torch.randn(side, side, dtype=torch.bfloat16, device=setup.device)
     seconds = _medians(setup, {"GEMM": lambda: x @ x, "copy": x.clone})
@@ -89,9 +104,6 @@ def machine(setup: Setup) -> Iterator[Record]:
         "GEMM TFLOP/s": 2 * side**3 / seconds["GEMM"] / 1e12,
         "copy TB/s": 2 * x.nbytes / seconds["copy"] / 1e12,
     }
-    for backend in setup.backends:
-        if reason := unsuitable(backend, setup.device, torch.bfloat16, SWIGLU, *widths(setup)):
-            yield {"backend": backend, "unsuitable": reason}
 
 
 class _Layer:
@@ -144,30 +156,38 @@ class _Layer:
         return rows if self.shape.grouped else torch.zeros_like(x).index_add(0, token, rows)
 
 
-def prepare(setup: Setup, shape: str) -> Iterator[Record]:
+def prepare(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
     """Fill Triton's cache. No kernel depends on the number of tokens."""
-    case = _Layer(shapes(setup)[shape]._replace(tokens=8), 0.0, setup.device)
-    for backend in filter(uses_triton, setup.backends):
-        case.step(backend)
-    yield {"ok": True}
+    for name, shape in shapes(setup).items():
+        _Layer(shape._replace(tokens=8), 0.0, setup.device).step(backend)
+        yield {"shape": name, "ok": True}
 
 
-def layer(setup: Setup, shape: str) -> Iterator[Record]:
-    sizes = shapes(setup)[shape]
-    flops = 6 * (2 + sizes.gated) * sizes.tokens * sizes.topk * sizes.hidden * sizes.ffn
-    for routing, skew in (("balanced", 0.0), ("skewed", 1.0)):
-        case = _Layer(sizes, skew, setup.device)
-        seconds = _medians(setup, {name: partial(case.step, name) for name in ("eager", *setup.backends)})
-        expected = {"output": case.step("torch")["output"].float()}
-        for name, time in seconds.items():
-            record = {"backend": name, "case": routing, "ms": 1000 * time, "TFLOP/s": flops / time / 1e12}
-            if name != "eager":
-                results, kernels = _profiled(setup, partial(case.step, name))
-                problem = disagreement(results, expected, torch.bfloat16)
-                record |= {"gain": seconds["eager"] / time, "target": sizes.target, "kernels": kernels}
-                record |= {"ok": problem is None, "problem": problem}
-            yield record
-        del case
+def layers(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
+    for name, shape in shapes(setup).items():
+        for routing, skew in (("balanced", 0.0), ("skewed", 1.0)):
+            try:
+                record = _against_eager(setup, _Layer(shape, skew, setup.device), backend)
+            except torch.OutOfMemoryError:
+                record = {"skipped": "it does not fit this GPU's memory"}
+            yield {"shape": name, "case": routing} | record
+
+
+def _against_eager(setup: Setup, layer: _Layer, backend: str) -> Record:
+    shape = layer.shape
+    flops = 6 * (2 + shape.gated) * shape.tokens * shape.topk * shape.hidden * shape.ffn
+    seconds = _medians(setup, {name: partial(layer.step, name) for name in ("eager", backend)})
+    results, kernels = _profiled(setup, partial(layer.step, backend))
+    problem = disagreement(results, {"output": layer.step("torch")["output"].float()}, torch.bfloat16)
+    return {
+        "ok": problem is None,
+        "problem": problem,
+        "ms": 1000 * seconds[backend],
+        "TFLOP/s": flops / seconds[backend] / 1e12,
+        "gain": seconds["eager"] / seconds[backend],
+        "target": shape.target,
+        "kernels": kernels,
+    }
 
 
 def _profiled(setup: Setup, work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
@@ -183,29 +203,28 @@ def _profiled(setup: Setup, work: Callable[[], Any]) -> tuple[Any, dict[str, flo
 def tiles(setup: Setup) -> Iterator[Record]:
     """The whole layer, with one kernel's tile changed at a time, against the tiles in use."""
     sizes = _TOY_SHAPES["toy shard"] if setup.toy else _SHAPES["OLMoE"]
-    if unsuitable("triton_fused", setup.device, torch.bfloat16, SWIGLU, sizes.hidden, sizes.ffn):
+    if sizes.case.obstacle("triton_fused", setup.device):
         yield {"skipped": "Triton cannot run here"}
         return
     module = import_module("megatron.core._kernels._triton.tiles")
     too_large = import_module("triton").OutOfResources
-    ids = _Layer(sizes, 0.0, setup.device).ids
-    case = ExpertCase.make(ids, (sizes.experts, sizes.hidden, sizes.ffn), SWIGLU, torch.bfloat16, bias=False)
-    table, expected = module.table(case.grad.device), case.expected()
+    trial = next(sizes.case.trials(setup.device, Workload(sizes.tokens)))
+    table = module.table(_device.with_index(setup.device))
     usual = dict(table)
 
     def run(backend: str, changes: Mapping[str, Any]) -> Any:
         table.update(usual | dict(changes))
-        return case.run(load_backend(backend))
+        return trial.run(backend)
 
-    trials = [(kernel, tile) for tile in _OTHER_TILES for kernel in usual if usual[kernel] != tile]
-    for kernel, tile in trials[: 1 if setup.toy else None]:
+    others = [(kernel, tile) for tile in _OTHER_TILES for kernel in usual if usual[kernel] != tile]
+    for kernel, tile in others[: 1 if setup.toy else None]:
         backend = "triton" if kernel == "weight_grad" else "triton_fused"
         record, other = {"case": kernel, "tile": tile}, partial(run, backend, {kernel: module.Tile(*tile)})
         try:
-            problem = disagreement(other(), expected, torch.bfloat16)
+            problem = disagreement(other(), trial.expected(), torch.bfloat16)
         except too_large:
             yield record | {"skipped": "too much shared memory"}
             continue
         seconds = _medians(setup, {"usual": partial(run, backend, {}), "other": other})
         gain = seconds["usual"] / seconds["other"]
-        yield record | {"ok": problem is None, "problem": problem, "gain": gain}
+        yield record | {"ok": problem is None, "problem": problem, "over the usual tile": gain}

@@ -15,9 +15,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from megatron.core._options import options
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from megatron.core.transformer import TransformerConfig
 from megatron.training import _pretrain
-from megatron.training._tools.gpu_check.runner import Record, Setup, Task
+from megatron.training._tools.gpu_check.runner import Record, Setup
+from megatron.training.global_vars import get_args
 
 
 class _Model(NamedTuple):
@@ -38,22 +41,16 @@ _TOY = _Model(1, 16, 2, 1, 16, 3, 2, 64, 4, 1, 2)
 _LOSS_TOLERANCE = 0.02
 
 
-def tasks(fastest: str | None) -> list[Task]:
-    backends = ["auto", fastest] if fastest else ["auto"]
-    timings: list[Task] = [(ours, {"backend": backend}) for backend in backends]
-    return [(hugging_face, {}), *timings, (same_losses, {"backend": backends[-1]})]
-
-
 def _model(setup: Setup) -> _Model:
     return _TOY if setup.toy else _Model()
 
 
-def _run(m: _Model, backend: str, *more: str) -> dict[str, list[float]]:
-    """Each step's loss and milliseconds."""
+def _run(m: _Model, *more: str) -> str:
+    """The log. No flag names a kernel, unless one of `more` does."""
     flags = f"""
         --num-layers {m.layers} --hidden-size {m.hidden} --num-attention-heads {m.heads}
         --group-query-attention --num-query-groups {m.groups} --ffn-hidden-size {m.ffn} --swiglu
-        --num-experts {m.experts} --moe-router-topk {m.topk} --moe-aux-loss-coeff 0.01 --moe-kernel {backend}
+        --num-experts {m.experts} --moe-router-topk {m.topk} --moe-aux-loss-coeff 0.01
         --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --bf16
         --untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0
         --tokenizer-type NullTokenizer --vocab-size {m.vocabulary} --seq-length {m.length}
@@ -62,8 +59,11 @@ def _run(m: _Model, backend: str, *more: str) -> dict[str, list[float]]:
     """
     with redirect_stdout(io.StringIO()) as log:
         _pretrain.main([*flags.split(), *more])
-    patterns = {"loss": r"\| lm loss: (\S+)", "ms": r"per iteration \(ms\): (\S+)"}
-    return {name: [*map(float, re.findall(pattern, log.getvalue()))] for name, pattern in patterns.items()}
+    return log.getvalue()
+
+
+def _losses(log: str) -> list[float]:
+    return [float(loss) for loss in re.findall(r"\| lm loss: (\S+)", log)]
 
 
 def _speed(setup: Setup, seconds: list[float]) -> Record:
@@ -75,36 +75,81 @@ def _speed(setup: Setup, seconds: list[float]) -> Record:
     }
 
 
-def ours(setup: Setup, backend: str) -> Iterator[Record]:
+def choice(setup: Setup, case: str) -> Iterator[Record]:
+    """What `auto` takes with empty caches. A start with no steps, so that a bad step cannot hide this."""
+    _run(_model(setup)._replace(layers=1, steps=0), "--mock-data")
+    kernels = get_args()._kernels
+    yield {"proof, seconds": kernels.seconds, "target": None if setup.toy else 60}
+    for decision in kernels.decisions:
+        labels = {"case": None, "operation": decision.request.case.operation}
+        for refusal in decision.refusals:
+            verdict = False if refusal.failed_its_proof else None
+            yield labels | {"backend": refusal.kernel, "ok": verdict, "passed over": refusal.reason}
+        yield labels | {"backend": decision.kernel, "chosen": decision.basis or "it needs no proof"}
+
+
+def main_job(setup: Setup, case: str, backend: str = "auto") -> Iterator[Record]:
     """On uniformly random tokens, like the peer."""
-    m, prefix, peer = _model(setup), Path(setup.folder, backend), Path(setup.folder, "peer.json")
+    m, prefix = _model(setup), Path(setup.folder, backend)
     builder, random = IndexedDatasetBuilder(f"{prefix}.bin", np.int32), np.random.default_rng(0)
     for _ in range(m.batch * (m.steps + 1)):
         builder.add_document(random.integers(m.vocabulary, size=m.length), [m.length])
     builder.finalize(f"{prefix}.idx")
-    log = _run(m, backend, "--data-path", str(prefix), "--split", "1,0,0")
-    record = _speed(setup, [ms / 1000 for ms in log["ms"]])
-    ratio = record["tokens/s"] / json.loads(peer.read_text())["tokens/s"] if peer.exists() else None
-    yield record | {"against Hugging Face": ratio, "target": None if setup.toy else 1.5}
+    log = _run(m, "--data-path", str(prefix), "--split", "1,0,0", "--moe-kernel", backend)
+    losses, seconds = _losses(log), [float(ms) / 1000 for ms in re.findall(r"iteration \(ms\): (\S+)", log)]
+    record = _speed(setup, seconds)
+    _keep(setup, backend, record)
+    is_finite = len(losses) == m.steps and bool(np.isfinite(losses).all())
+    yield {"ok": is_finite, "proof, seconds": get_args()._kernels.seconds} | record
 
 
-def same_losses(setup: Setup, backend: str) -> Iterator[Record]:
-    """One layer that learns to count, on one NCCL rank: against `auto`, and against itself when resumed."""
-    dist.init_process_group("gloo" if setup.toy else "nccl", store=dist.HashStore(), rank=0, world_size=1)
-    m, folder = _model(setup)._replace(layers=1), str(Path(setup.folder, "checkpoint"))
-    half = m.steps // 2
-    expected, losses = (_run(m, name, "--mock-data")["loss"] for name in ("auto", backend))
-    _run(m, backend, "--mock-data", "--exit-interval", str(half), "--save", folder, "--save-interval", "99")
-    resumed = _run(m, backend, "--mock-data", "--load", folder)["loss"]
-    for case, got, want in (("loss against auto", losses, expected), ("resumed", resumed, losses[half:])):
-        error = float(np.abs(np.array(got) / np.array(want) - 1).max())
-        yield {"case": case, "ok": len(got) == len(want) and error < _LOSS_TOLERANCE, "largest error": error}
+def _keep(setup: Setup, name: str, value: Any) -> None:
+    """For a later task."""
+    Path(setup.folder, f"{name}.json").write_text(json.dumps(value))
 
 
-def hugging_face(setup: Setup) -> Iterator[Record]:
+def _kept(setup: Setup, name: str) -> Any:
+    path = Path(setup.folder, f"{name}.json")
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def _counting(setup: Setup, *flags: str) -> str:
+    """The log of one layer that learns to count, on one NCCL rank."""
+    if not dist.is_initialized():
+        backend = "nccl" if setup.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return _run(_model(setup)._replace(layers=1), "--mock-data", *flags)
+
+
+def _compared(losses: list[float], expected: list[float]) -> Record:
+    if not losses or len(losses) != len(expected):
+        return {"ok": False, "problem": f"it logged {len(losses)} steps of {len(expected)}"}
+    error = float(np.abs(np.array(losses) / np.array(expected) - 1).max())
+    return {"ok": error < _LOSS_TOLERANCE, "largest error": error}
+
+
+def against_torch(setup: Setup, case: str) -> Iterator[Record]:
+    """The losses with default flags, against those with the reference of every operation."""
+    flags = [
+        declared.flags[0] for field, declared in options(TransformerConfig) if field.name.endswith("_kernel")
+    ]
+    expected = _losses(_counting(setup, *(word for flag in flags for word in (flag, "torch"))))
+    losses = _losses(_counting(setup))
+    _keep(setup, "losses", losses)
+    yield _compared(losses, expected)
+
+
+def resumed(setup: Setup, case: str) -> Iterator[Record]:
+    half, folder = _model(setup).steps // 2, str(Path(setup.folder, "checkpoint"))
+    expected = _kept(setup, "losses") or _losses(_counting(setup))
+    _counting(setup, "--exit-interval", str(half), "--save", folder, "--save-interval", "99")
+    yield _compared(_losses(_counting(setup, "--load", folder)), expected[half:])
+
+
+def hugging_face(setup: Setup, case: str) -> Iterator[Record]:
     """Its defaults, all in bf16 with fused AdamW. It keeps no fp32 weights or gradients, as we do."""
     if find_spec("transformers") is None:
-        yield {"case": "Hugging Face", "skipped": "transformers is not installed"}
+        yield {"skipped": "transformers is not installed"}
         return
     m, model = _model(setup), _mixtral(_model(setup), setup.device)
     optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
@@ -116,13 +161,17 @@ def hugging_face(setup: Setup) -> Iterator[Record]:
         optimizer.zero_grad()
         torch.get_device_module(setup.device).synchronize()
         seconds.append(time.perf_counter() - start)
-    record = _speed(setup, seconds)
-    Path(setup.folder, "peer.json").write_text(json.dumps(record))
+    record, ours = _speed(setup, seconds), _kept(setup, "auto")
+    if ours:
+        record |= {
+            "ours over theirs": ours["tokens/s"] / record["tokens/s"],
+            "target": None if setup.toy else 1.5,
+        }
     facts = {
         "parameters": f"{model.num_parameters():,}",
         "experts": getattr(model.config, "_experts_implementation", None),
     }
-    yield {"case": "Hugging Face"} | facts | record
+    yield facts | record
 
 
 def _mixtral(m: _Model, device: torch.device) -> Any:
