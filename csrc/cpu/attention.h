@@ -64,6 +64,10 @@ class AttentionTask {
   }
 
  private:
+  struct Range {
+    Index first, end;
+  };
+
   // Those of the keys and values are sums over the task. The others are for one block of queries.
   struct Gradients {
     float *keys, *values;
@@ -113,24 +117,51 @@ class AttentionTask {
       pack_transposed<kQueries>(block_of(a_.query), a_.key_size, count_, queries_, spare_);
       for (Index q = 0; a_.dropout.rows && q < kQueries; ++q)
         streams_[q] = a_.dropout.rows[first_row() + std::min(q, count_ - 1)];
+      if (first_ != ranges_from_) read_ranges(), ranges_from_ = first_;
       body();
     }
   }
 
+  // The lanes past the last query repeat its range.
+  void read_ranges() {
+    const Index row = sample_ * a_.range_stride + first_;
+    for (Index q = 0; q < kQueries; ++q) {
+      firsts_[q] = a_.firsts[row + std::min(q, count_ - 1)];
+      ends_[q] = a_.ends[row + std::min(q, count_ - 1)];
+    }
+    std::int32_t least_first = firsts_[0], most_first = firsts_[0], least_end = ends_[0], most_end = ends_[0];
+    for (Index q = 0; q < kQueries; ++q) {
+      least_first = std::min(least_first, firsts_[q]), most_first = std::max(most_first, firsts_[q]);
+      least_end = std::min(least_end, ends_[q]), most_end = std::max(most_end, ends_[q]);
+    }
+    seen_by_any_ = {std::max<Index>(least_first, 0), std::min<Index>(most_end, a_.keys)};
+    seen_by_all_ = {most_first, least_end};
+  }
+
   // body(first key, keys) for each block that these queries can see, with its unscaled scores in place.
+  // Blocks end at multiples of kKeys, so that a range gives the same bits as the mask that it stands for.
   template <class Body>
   void each_key_block(const Body& body) {
-    const Index ahead = a_.keys - a_.queries + first_;  // The last key that the first query sees, if causal.
-    const Index end = a_.hidden ? a_.keys : std::min(a_.keys, ahead + count_);
-    for (Index first = 0; first < end; first += kKeys) {
-      const Index keys = std::min(kKeys, end - first);
-      if (a_.hidden && is_all_hidden(first, keys)) continue;
-      small_product({keys_ + first * key_stride_, key_stride_, 1}, queries_, scores_, kQueries, keys,
+    for (Index block = seen_by_any_.first / kKeys * kKeys; block < seen_by_any_.end; block += kKeys) {
+      const Index first = std::max(block, seen_by_any_.first), end = std::min(block + kKeys, seen_by_any_.end);
+      if (!is_in_a_range(first, end) || (a_.hidden && is_all_hidden(first, end - first))) continue;
+      small_product({keys_ + first * key_stride_, key_stride_, 1}, queries_, scores_, kQueries, end - first,
                     vectors_ * kLanes, a_.key_size, false);
-      for (Index key = a_.hidden ? 0 : std::max<Index>(0, ahead + 1 - first); key < keys; ++key)
-        hide(first + key, ahead, scores_ + key * kQueries);
-      body(first, keys);
+      for (Index key = first; key < std::min(end, seen_by_all_.first); ++key)
+        hide_outside_ranges(key, scores_ + (key - first) * kQueries);
+      for (Index key = std::max({first, seen_by_all_.first, seen_by_all_.end}); key < end; ++key)
+        hide_outside_ranges(key, scores_ + (key - first) * kQueries);
+      for (Index key = first; a_.hidden && key < end; ++key)
+        hide_masked(key, scores_ + (key - first) * kQueries);
+      body(first, end - first);
     }
+  }
+
+  bool is_in_a_range(Index first, Index end) const {
+    for (Index q = count_ - 1; q >= 0; --q) {
+      if (std::max<Index>(firsts_[q], first) < std::min<Index>(ends_[q], end)) return true;
+    }
+    return false;
   }
 
   const std::uint8_t* hidden(Index key) const {
@@ -144,16 +175,18 @@ class AttentionTask {
     return true;
   }
 
-  INLINE void hide(Index key, Index ahead, float* scores) const {
-    if (a_.hidden) {
-      const std::uint8_t* __restrict is_hidden = hidden(key);
-      for (Index q = 0; q < count_; ++q) scores[q] = is_hidden[q] ? kMinusInfinity : scores[q];
-      return;
-    }
-    const int seeing = int(std::min<Index>(key - ahead, kQueries));
-    for (int q = 0; q < seeing; q += kLanes) {
-      store(scores + q,
-            select(lane_numbers(kEachLane) + q < seeing, splat(kMinusInfinity), load(scores + q)));
+  INLINE void hide_masked(Index key, float* scores) const {
+    const std::uint8_t* __restrict is_hidden = hidden(key);
+    for (Index q = 0; q < count_; ++q) scores[q] = is_hidden[q] ? kMinusInfinity : scores[q];
+  }
+
+  INLINE void hide_outside_ranges(std::int32_t key, float* scores) const {
+    for (Index q = 0; q < vectors_ * kLanes; q += kLanes) {
+      Ints firsts, ends;
+      std::memcpy(&firsts, firsts_ + q, sizeof firsts);
+      std::memcpy(&ends, ends_ + q, sizeof ends);
+      const Floats begun = select(firsts > key, splat(kMinusInfinity), load(scores + q));
+      store(scores + q, select(ends > key, begun, splat(kMinusInfinity)));
     }
   }
 
@@ -180,7 +213,7 @@ class AttentionTask {
         }
         const Floats fade = exp_negative((peaks[v] - peak) * scale);
         peaks[v] = peak, sums[v] = sums[v] * fade + sum;
-        for (Index i = 0; first > 0 && i < a_.value_size; ++i) {
+        for (Index i = 0; first > seen_by_any_.first && i < a_.value_size; ++i) {
           float* total = totals + i * kQueries + v * kLanes;
           store(total, load(total) * fade);
         }
@@ -252,6 +285,9 @@ class AttentionTask {
   float *queries_, *scores_;                              // [size or keys, kQueries]
   Index head_ = 0, first_ = 0, count_ = 0, vectors_ = 0;  // The current block of queries,
   Index streams_[kQueries];                               // and where their dropout masks come from.
+  std::int32_t firsts_[kQueries], ends_[kQueries];        // The keys that each of them sees.
+  Range seen_by_any_, seen_by_all_;
+  Index ranges_from_ = -1;  // The heads that share a key head share the ranges too.
 };
 
 void attend(const Attention& a, const AttentionGradients* d, Index task, float* scratch) {

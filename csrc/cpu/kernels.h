@@ -125,7 +125,9 @@ struct Attention {
   Heads query, key, value, output;  // [batch, heads or groups, queries or keys, size]
   // [batch, heads, queries], written by forward. A weight is share exp(scale (score - peak)).
   float *peaks, *shares;
-  const std::uint8_t* hidden;  // [batch, keys, queries]. Null is causal, with the queries last.
+  const std::int32_t *firsts, *ends;  // [batch, queries]. A query sees the keys from first to before end,
+  Index range_stride;
+  const std::uint8_t* hidden;  // except those set here: [batch, keys, queries], or null.
   Index hidden_stride;
   Dropout dropout;
 };

@@ -84,7 +84,8 @@ struct Argument {
   void read(AttentionGradients& x) const { unpack(x.output, x.query, x.key, x.value); }
   void read(Attention& x) const {
     unpack(x.batch, x.heads, x.queries, x.key_size, x.groups, x.keys, x.value_size, x.parts, x.scale, x.query,
-           x.key, x.value, x.output, x.peaks, x.shares, x.hidden, x.hidden_stride, x.dropout);
+           x.key, x.value, x.output, x.peaks, x.shares, x.firsts, x.ends, x.range_stride, x.hidden,
+           x.hidden_stride, x.dropout);
   }
   void read(Adam& x) const {
     unpack(x.grad_factor, x.mean_rate, x.beta2, x.square_rate, x.decay, x.step_size, x.root_factor, x.eps,
@@ -136,7 +137,7 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes
 #endif
 }
 
-int interface_number() { return 2; }  // Python refuses a module left over from other sources.
+int interface_number() { return 3; }  // Python refuses a module left over from other sources.
 
 bool has_bfloat16() {
 #ifdef __x86_64__

@@ -4,14 +4,12 @@ A sequence is cut into 2 x CP chunks, and rank r holds chunks r and 2 x CP - 1 -
 the same causal work. Sequence parallelism then gives each TP rank a consecutive part of that.
 """
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
+from megatron.core import _boundaries, _comm
+from megatron.core._boundaries import Boundaries
 from megatron.core._comm import Group
-from megatron.core._errors import UserError
 
 
 def chunks(length: int, cp: Group) -> list[range]:
@@ -19,11 +17,7 @@ def chunks(length: int, cp: Group) -> list[range]:
     ranks, rank = _comm.size(cp), _comm.rank(cp)
     if ranks == 1:
         return [range(length)]
-    size, rest = divmod(length, 2 * ranks)
-    if rest:
-        raise UserError(
-            f"A sequence of {length} cannot be cut into 2 x {ranks} context-parallel chunks; pad it."
-        )
+    size = _boundaries.chunk_size(length, ranks)
     return [range(chunk * size, (chunk + 1) * size) for chunk in (rank, 2 * ranks - 1 - rank)]
 
 
@@ -34,19 +28,16 @@ def own_tokens(tensor: Tensor, dim: int, cp: Group) -> Tensor:
     return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in chunks(tensor.shape[dim], cp)], dim)
 
 
-def in_order(by_rank: Tensor) -> Tensor:
-    """[CP, s / CP, ...] as the ranks hold it, to [s, ...]."""
-    if len(by_rank) == 1:
-        return by_rank.squeeze(0)
-    early, late = by_rank.chunk(2, dim=1)
-    return torch.cat([early, late.flip(0)]).flatten(0, 1)
+def whole_rows(local_length: int, cp: Group, device: torch.device) -> Boundaries:
+    """The boundaries of rows that each hold one sequence."""
+    return _boundaries.of_whole_rows(local_length * _comm.size(cp), _comm.size(cp), _comm.rank(cp), device)
 
 
 def positions(
     local_length: int,
     cp: Group,
     tp: Group,
-    boundaries: tuple[int, ...] | None,
+    boundaries: Boundaries | None,
     device: torch.device,
     restart: bool = False,
 ) -> Tensor:
@@ -54,25 +45,22 @@ def positions(
 
     Packed sequences, between `boundaries`, are each cut on their own; `restart` counts from 0 in each.
     """
-    length = local_length * _comm.size(cp) * _comm.size(tp)
-    runs = [
-        torch.arange(run.start, run.stop, device=device) + (0 if restart else start)
-        for start, end in pairwise(boundaries or (0, length))
-        for run in chunks(end - start, cp)
-    ]
-    return torch.cat(runs).narrow(0, _comm.rank(tp) * local_length, local_length)
+    first = _comm.rank(tp) * local_length
+    if boundaries is None and _comm.size(cp) == 1:
+        return torch.arange(first, first + local_length, device=device)
+    if boundaries is None:
+        boundaries = whole_rows(local_length * _comm.size(tp), cp, device)
+    return (boundaries.places if restart else boundaries.positions).narrow(0, first, local_length)
 
 
-def shifts(tensor: Tensor, count: int, cp: Group, boundaries: tuple[int, ...] | None) -> list[Tensor]:
+def shifts(tensor: Tensor, count: int, cp: Group, boundaries: Boundaries | None) -> list[Tensor]:
     """This rank's tokens, on dim 0, replaced by those 1 to `count` places on. Past a sequence's end: zeros.
 
     One all-gather on `cp`, of whole tensors: this is for ids and masks, not activations.
     """
-    ranks = _comm.size(cp)
-    lengths = [(end - start) // ranks for start, end in pairwise(boundaries or (0, len(tensor) * ranks))]
-    sequences = [in_order(part) for part in _comm.all_gather(tensor[None], cp).split(lengths, dim=1)]
-    extended = [torch.cat([whole, whole.new_zeros(count, *whole.shape[1:])]) for whole in sequences]
-    return [
-        torch.cat([own_tokens(whole.narrow(0, step, len(whole) - count), 0, cp) for whole in extended])
-        for step in range(1, count + 1)
-    ]
+    if boundaries is None:
+        boundaries = whole_rows(len(tensor), cp, tensor.device)
+    whole = _comm.all_gather(tensor, cp).index_select(0, boundaries.gathered)
+    then_zeros = torch.cat([whole, whole.new_zeros(1, *whole.shape[1:])])
+    wanted = [boundaries.positions + step for step in range(1, count + 1)]
+    return [then_zeros.index_select(0, later.where(later < boundaries.ends, len(whole))) for later in wanted]

@@ -32,8 +32,8 @@ def use(device: torch.device) -> None:
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """A GPU's compute capability, such as (9, 0) for Hopper."""
-    return torch.cuda.get_device_capability(device)
+    """A GPU's compute capability, such as (9, 0) for Hopper. Meta tensors stand for that card's."""
+    return (9, 0) if device.type == "meta" else torch.cuda.get_device_capability(device)
 
 
 def card(device: torch.device) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from megatron.core import _comm
+from megatron.core._boundaries import Boundaries
 from megatron.core._errors import UserError
 
 T = TypeVar("T")
@@ -29,8 +30,8 @@ class Microbatch:
     """Global number of the sample in row 0. None: each model counts the samples it has seen."""
     aux_loss_scale: Tensor | float | None = None
     """Weight of the router losses in backward. None: what `MoEAuxLossAutoScaler` was given."""
-    boundaries: tuple[int, ...] | None = None
-    """Where packed sequences begin and end, before the split over context-parallel ranks."""
+    boundaries: Boundaries | None = None
+    """Of packed sequences or of documents. None: each row is one sequence."""
     metrics: Metrics = field(default_factory=dict)
     remembered: dict[object, Any] = field(default_factory=dict)
 

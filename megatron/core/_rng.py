@@ -122,6 +122,14 @@ def borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
         generator.set_state(state)
 
 
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Inside, torch's generator starts from `seed`."""
+    with borrowed_generator(device) as generator:
+        generator.manual_seed(seed)
+        yield
+
+
 def _signed(value: int) -> int:
     return value - 2**64
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron.core import _context_parallel, parallel_state
 from megatron.core._comm import Group
+from megatron.core._document_mask import DocumentMask
 from megatron.core._initialization import InitMethod, Normal
 
 __all__ = [
@@ -64,6 +65,8 @@ def get_batch_on_this_cp_rank(batch: dict[str, Tensor | None], cp_group: Group =
     """
     group = parallel_state._default_groups().cp if cp_group is None else cp_group
     for name, value in batch.items():
-        if isinstance(value, Tensor) and value.ndim > 1:
+        if isinstance(value, DocumentMask):
+            batch[name] = value.own_rows(group)
+        elif isinstance(value, Tensor) and value.ndim > 1:
             batch[name] = _context_parallel.own_tokens(value, 2 if name == "attention_mask" else 1, group)
     return batch

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron.core import _context_parallel, _device, parallel_state
+from megatron.core._document_mask import DocumentMask
 from megatron.core._errors import ConfigError
 from megatron.core._options import Config
 from megatron.core._timing import timed
@@ -23,7 +24,6 @@ from megatron.core.transformer import TransformerConfig
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training.global_vars import get_args, get_timers, get_tokenizer
 from megatron.training.initialize import _require_agreement
-from megatron.training.utils import _other_documents
 
 _FINGERPRINT_SAMPLES, _FINGERPRINT_BLOCKS, _BLOCK_BYTES = 16, 256, 2**16
 
@@ -64,12 +64,13 @@ def model_provider(
 def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     cp = parallel_state.get_context_parallel_group()
     with timed(get_timers(), "batch-generator", 2):
+        given, device = next(batches), _device.accelerator()
         batch = {
-            name: _context_parallel.own_tokens(tensor.to(_device.accelerator(), non_blocking=True), 1, cp)
-            for name, tensor in next(batches).items()
-            if name != "dataset_id"
+            name: _context_parallel.own_tokens(tensor.to(device, non_blocking=True), 1, cp)
+            for name, tensor in given.items()
+            if name not in ("dataset_id", "document_starts")
         }
-    mask = _other_documents(batch["document_starts"], cp) if "document_starts" in batch else None
+    mask = DocumentMask(given["document_starts"], cp, device) if "document_starts" in given else None
     output = model(
         batch["tokens"], batch["position_ids"], mask, labels=batch["labels"], loss_mask=batch["loss_mask"]
     )

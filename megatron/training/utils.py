@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _context_parallel, _device, parallel_state
+from megatron.core import _comm, _device, parallel_state
+from megatron.core._document_mask import DocumentMask
 from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
 
 __all__ = [
@@ -52,12 +53,5 @@ def get_batch_on_this_tp_rank(data_iterator: Iterator[dict[str, Tensor]] | None)
     given, device = _comm.all_gather_objects(own, group)[0], _device.accelerator()
     batch = {key: given[key].to(device) if key in given else None for key in _BATCH_KEYS}
     if batch["attention_mask"] is None and "document_starts" in given:
-        batch["attention_mask"] = _other_documents(given["document_starts"].to(device), cp=None)
+        batch["attention_mask"] = DocumentMask(given["document_starts"], None, device)
     return batch
-
-
-def _other_documents(starts: Tensor, cp: _comm.Group) -> Tensor:
-    """[b, s / CP] to [b, 1, s / CP, s]: True for later tokens, and for those before the query's document."""
-    keys = torch.arange(starts.shape[1] * _comm.size(cp), device=starts.device)
-    queries = _context_parallel.own_tokens(keys, 0, cp)
-    return ((keys > queries[:, None]) | (keys < starts[..., None]))[:, None]

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from megatron.core import _rng
 from megatron.core._kernels import _cpp
+from megatron.core._kernels._attention_types import Settings
 from megatron.core._kernels.activation import Activation, activate
 from megatron.core._kernels.attention import attention
 from megatron.core._kernels.dropout import Dropout
@@ -196,7 +197,7 @@ def test_tensors_without_memory_never_reach_native_code(kind, monkeypatch):
     with FakeTensorMode() if kind == "fake" else torch.device("meta" if kind == "meta" else "cpu"):
         x = torch.ones(4, 2 * (kind != "empty"), 2, 8, requires_grad=True)
         y = rotate(rms_norm(x, torch.ones(8), 1e-5), torch.ones(4, 1, 1, 8), False)
-        y = Dropout(0.1, 1, _rng.grid((0,) * 4, y.shape, y.device))(y).permute(1, 2, 0, 3)
-        assert torch.autograd.grad(attention(y, y, y, None, 1.0, None).sum(), x)[0].shape == x.shape
+        y = Dropout(0.1, 1, _rng.grid((0,) * 4, y.shape, y.device))(y)
+        assert torch.autograd.grad(attention(y, y, y, Settings(1.0), "cpp").sum(), x)[0].shape == x.shape
         assert top_k(x.flatten(0, 2), 3).shape == (x.numel() // 8, 3)
         assert normal(1, (0,) * 4, x.shape, x.device).shape == x.shape

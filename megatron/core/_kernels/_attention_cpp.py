@@ -1,77 +1,88 @@
-"""Attention in C++, with masks and keyed dropout. It stores no scores: backward computes them again."""
+"""Attention in C++, with keyed dropout. It stores no scores: backward computes them again."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from megatron.core import _rng
 from megatron.core._kernels import _cpp
-from megatron.core._kernels.dropout import Dropout
+from megatron.core._kernels._attention_types import Attended, Heads, Settings, no_random_state
 
 _LEAST_TASKS = 16
 """With fewer key heads in all, each one's queries are split. Fixed, so that threads change no result."""
 _QUERIES_PER_BLOCK = 64
 
 
-def suits_cpp(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float) -> bool:
-    (batch, heads, queries, size), (_, groups, keys, _) = query.shape, key.shape
-    masks = (batch, 1, queries, keys), (1, 1, queries, keys)
-    return (
-        _cpp.takes(query, key, value)
-        and scale > 0
-        and heads % groups == 0
-        and key.shape == (batch, groups, keys, size)
-        and value.shape[:-1] == key.shape[:-1]
-        and (hidden is None or (hidden.is_cpu and hidden.dtype == torch.bool and hidden.shape in masks))
-    )
+def suits_cpp(heads: Heads, settings: Settings) -> bool:
+    hidden = settings.visibility.hidden
+    if hidden is not None and not (hidden.is_cpu and hidden.shape[1] == 1):
+        return False
+    return _cpp.takes(heads.query, heads.key, heads.value) and settings.scale > 0
 
 
-class CppAttention(torch.autograd.Function):
-    """Takes what `attention` does. Results lie in memory as [s, b, heads, d], which is how they are used."""
+def log_sum_exp(statistics: Tensor, scale: float) -> Tensor:
+    peaks, shares = statistics
+    return (peaks * scale - shares.log()).masked_fill(shares == 0, -torch.inf)
 
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, *settings: Any
-    ) -> Tensor:
-        output = _new_heads(query, *query.shape[:3], value.shape[3])
-        sums = query.new_empty(2, *query.shape[:3], dtype=torch.float32)
-        _run("attention", (query, key, value, output, sums, hidden), *settings)
-        ctx.save_for_backward(query, key, value, output, sums, hidden)
-        ctx.settings = settings
-        return output
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        query, key, value = saved[:3]
+class CppAttention:
+    def forward(self, heads: Heads, settings: Settings) -> Attended:
+        queries, rows, count, _ = heads.query.shape
+        output = heads.query.new_empty(queries, rows, count, heads.value.shape[3])
+        statistics = output.new_empty(2, rows, count, queries, dtype=torch.float32)
+        attended = Attended(output, statistics, no_random_state(output))
+        _run("attention", heads, settings, attended)
+        return attended
+
+    def backward(self, heads: Heads, settings: Settings, attended: Attended, grad: Tensor) -> Heads:
+        query, key, value = heads
+        keys, rows, groups, _ = key.shape
         parts = _parts(query, key)
-        like = key if parts == 1 else key.new_empty(0, dtype=torch.float32)
-        d_query = _new_heads(query, *query.shape)
-        d_pair = [_new_heads(like, parts * len(x), *x.shape[1:]) for x in (key, value)]
-        gradients = tuple(map(_cpp.strided, (_cpp.with_contiguous_rows(grad), d_query, *d_pair)))
-        scale, dropout = ctx.settings
-        _run("attention_backward", saved, scale, dropout, gradients)
+        dtype = key.dtype if parts == 1 else torch.float32
+        d_query = query.new_empty(query.shape)
+        d_key, d_value = (
+            x.new_empty(keys, parts * rows, groups, x.shape[3], dtype=dtype) for x in (key, value)
+        )
+        gradients = tuple(_by_row_and_head(x) for x in (grad, d_query, d_key, d_value))
+        _run("attention_backward", heads, settings, attended, gradients)
         if parts > 1:
-            d_pair = [x.unflatten(0, (parts, -1)).sum(0).to(key.dtype) for x in d_pair]
-        return d_query, *d_pair, None, None, None
+            d_key, d_value = (x.unflatten(1, (parts, rows)).sum(1).to(key.dtype) for x in (d_key, d_value))
+        return Heads(d_query, d_key, d_value)
 
 
-def _new_heads(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty_permuted(shape, (2, 0, 1, 3), dtype=like.dtype, device=like.device)
+def _by_row_and_head(x: Tensor) -> tuple:
+    return _cpp.strided(_cpp.with_contiguous_rows(x).permute(1, 2, 0, 3))
 
 
 def _parts(query: Tensor, key: Tensor) -> int:
-    blocks = query.shape[1] // key.shape[1] * query.shape[2] // _QUERIES_PER_BLOCK
-    return max(1, min(_LEAST_TASKS // (len(key) * key.shape[1]), blocks))
+    (queries, rows, heads, _), groups = query.shape, key.shape[2]
+    blocks = heads // groups * queries // _QUERIES_PER_BLOCK
+    return max(1, min(_LEAST_TASKS // (rows * groups), blocks))
 
 
-def _run(kernel: str, tensors: tuple, scale: float, dropout: Dropout | None, *more: Any) -> None:
-    query, key, value, output, sums, hidden = tensors
-    sizes = *query.shape, *value.shape[1:], _parts(query, key)
-    heads = (_cpp.strided(_cpp.with_contiguous_rows(x)) for x in (query, key, value, output))
-    mask = (None, 0) if hidden is None else (hidden.mT.contiguous(), hidden[0].numel() * (len(hidden) > 1))
-    drops = dropout.for_cpp((*query.shape[:3], key.shape[2])) if dropout else (None, None, 0, 1.0)
-    workspace = _cpp.workspace_for("attention", *key.shape[2:], value.shape[3])
-    _cpp.run(kernel, (*sizes, scale, *heads, *sums.contiguous(), *mask, drops), *more, workspace=workspace)
+def _run(kernel: str, heads: Heads, settings: Settings, attended: Attended, *more: Any) -> None:
+    query, key, value = heads
+    queries, rows, count, key_size = query.shape
+    keys, _, groups, value_size = value.shape
+    sizes = rows, count, queries, key_size, groups, keys, value_size, _parts(query, key)
+    tensors = [_by_row_and_head(x) for x in (query, key, value, attended.output)]
+    peaks, shares = attended.statistics.contiguous()
+
+    firsts, ends = settings.visibility.key_ranges(queries, keys, query.device)
+    ranges = firsts, ends, _row_stride(firsts)
+    mask: tuple = None, 0
+    if (hidden := settings.visibility.hidden) is not None:
+        mask = hidden.mT.contiguous(), _row_stride(hidden)
+    drops: tuple = None, None, 0, 1.0
+    if (dropout := settings.dropout) is not None:
+        addends = _rng.addends((rows, count, queries, keys), dropout.key, *dropout.coordinates(rows, count))
+        drops = *addends, _rng.threshold(dropout.probability), 1 - dropout.probability
+
+    described = *sizes, settings.scale, *tensors, peaks, shares, *ranges, *mask, drops
+    _cpp.run(kernel, described, *more, workspace=_cpp.workspace_for("attention", keys, key_size, value_size))
+
+
+def _row_stride(x: Tensor) -> int:
+    """Of a contiguous tensor. A single row serves all samples."""
+    return 0 if len(x) == 1 else x.numel() // len(x)

@@ -16,7 +16,7 @@ from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activ
 # In the order of the enum in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _TILE_ROWS, _TILE_COLUMNS = 384, 256
-_INTERFACE = 2
+_INTERFACE = 3
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
 _CPU = torch.device("cpu")
 _per_thread = threading.local()

@@ -1,72 +1,158 @@
-"""Softmax attention with grouped keys and values."""
+"""Softmax attention with grouped keys and values, from a description of what each query sees."""
 
-import math
+import dataclasses
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from megatron.core import _rng
-from megatron.core._kernels._attention_cpp import CppAttention, suits_cpp
+from megatron.core._kernels import _attention_cpp
+from megatron.core._kernels._adapters.flash_attention import FlashAttention2, FlashAttention3
+from megatron.core._kernels._attention_flash import LARGEST_HEAD, CudnnAttention, TorchFlash
+from megatron.core._kernels._attention_torch import BlockAttention, sdpa, suits_sdpa
+from megatron.core._kernels._attention_types import Attended, Heads, Kernel, Settings, no_random_state
 from megatron.core._kernels._autograd import autocast_input
-from megatron.core._kernels.dropout import Dropout
+from megatron.core._kernels._operator import operator
+
+KERNELS: dict[str, Kernel] = {
+    "flash_attn_3": FlashAttention3(),
+    "cudnn": CudnnAttention(),
+    "flash_attn_2": FlashAttention2(),
+    "flash": TorchFlash(),
+    "cpp": _attention_cpp.CppAttention(),
+    "torch": BlockAttention(),
+}
+GPU_KERNELS = "flash_attn_3", "cudnn", "flash_attn_2", "flash"
+"""Best first. They take 16-bit heads, and no caller's mask."""
 
 
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float, dropout: Dropout | None
-) -> Tensor:
-    """`query` is [b, heads, sq, d]; `key` is [b, groups, sk, d], and `value` too but of any width.
+def attention(query: Tensor, key: Tensor, value: Tensor, settings: Settings, kernel: str) -> Tensor:
+    """`query` is [queries, b, heads, d]; `key` is [keys, b, groups, d], and `value` too but of any width.
 
-    `hidden` [b or 1, 1, sq, sk] is True where a query may not look. None is causal, with the queries at
-    the last sq positions. On a GPU, dropout runs inside torch's fused kernel: its masks repeat from run
-    to run, but differ between layouts.
+    The result is [queries, b, heads, that width]. What `kernel` cannot take goes to the next that can.
     """
-    query, key, value = map(autocast_input, (query, key, value))
-    if suits_cpp(query, key, value, hidden, scale):
-        return CppAttention.apply(query, key, value, hidden, scale, dropout)
-    if dropout is None:
-        return _fused(query, key, value, hidden, scale, 0.0)
-    if query.is_cpu:
-        return reference_attention(query, key, value, hidden, scale, dropout)
-    with _rng.borrowed_generator(query.device) as generator:
-        generator.manual_seed(_rng.derive_key(dropout.key, *dropout.origin))
-        return _fused(query, key, value, hidden, scale, dropout.probability)
+    heads = _checked(query, key, value, settings)
+    kernel = _suitable(kernel, heads, settings)
+    if kernel == "torch" and suits_sdpa(heads, settings):
+        return sdpa(heads, settings)
+    return _attend(kernel, heads, settings)[0]
 
 
-def reference_attention(
-    query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float, dropout: Dropout | None
-) -> Tensor:
-    queries, keys = query.shape[2], key.shape[2]
-    if hidden is None:
-        hidden = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(1 + keys - queries)
-    wide = torch.promote_types(query.dtype, torch.float32)
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1).to(wide) for x in (key, value))
-    scores = (query.to(wide) * scale) @ key.mT
-    sees_nothing = hidden.all(-1, keepdim=True)
-    weights = scores.masked_fill(hidden & ~sees_nothing, -math.inf).softmax(-1)
-    used = dropout.reference(weights) if dropout else weights
-    return (used @ value).masked_fill(sees_nothing, 0).to(query.dtype)
+def attention_and_log_sum_exp(
+    query: Tensor, key: Tensor, value: Tensor, settings: Settings, kernel: str
+) -> tuple[Tensor, Tensor]:
+    """`attention`, and the log-sum-exp of each row of scores: [b, heads, queries], without a gradient."""
+    heads = _checked(query, key, value, settings)
+    kernel = _suitable(kernel, heads, settings)
+    output, statistics = _attend(kernel, heads, settings)
+    return output, _attention_cpp.log_sum_exp(statistics, settings.scale) if kernel == "cpp" else statistics
 
 
-def _fused(
-    query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, scale: float, p: float
-) -> Tensor:
-    if query.is_cpu and (missing := query.shape[3] - value.shape[3]) > 0:
-        # With narrower values, torch falls back to a kernel that stores every score.
-        return _fused(query, key, F.pad(value, (0, missing)), hidden, scale, p)[..., :-missing]
-    visible = None if hidden is None else ~hidden
-    queries, keys = query.shape[2], key.shape[2]
-    if hidden is None and queries != keys and not query.is_cuda:
-        visible = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    elif hidden is None and queries != keys:
-        from torch.nn.attention.bias import causal_lower_right  # Slow to import.
+def _checked(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Heads:
+    """The kernels take shapes on trust."""
+    (queries, rows, heads, size), (keys, _, groups, _) = query.shape, key.shape
+    if key.shape != (keys, rows, groups, size) or value.shape[:3] != key.shape[:3] or heads % groups:
+        shapes = ", ".join(str(list(x.shape)) for x in (query, key, value))
+        raise ValueError(f"Queries, keys and values of shapes {shapes} do not belong together.")
+    hidden, spans = settings.visibility.hidden, settings.visibility.spans
+    if hidden is not None and (hidden.shape[2:] != (queries, keys) or len(hidden) not in (1, rows)):
+        raise ValueError(
+            f"A mask of shape {list(hidden.shape)} is not for {rows} x {queries} x {keys} scores."
+        )
+    if spans is not None and spans.rows not in (1, rows):
+        raise ValueError(f"The documents are those of {spans.rows} rows, but there are {rows}.")
+    return Heads(autocast_input(query), autocast_input(key), autocast_input(value))
 
-        visible = causal_lower_right(queries, keys)
-    grouped = query.shape[1] != key.shape[1]
-    if grouped and not query.is_cpu and (visible is not None or query.element_size() > 2):
-        # Of the fused GPU kernels, only flash takes grouped heads, and it takes no mask and no fp32.
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        grouped = False
-    return F.scaled_dot_product_attention(
-        query, key, value, visible, p, is_causal=visible is None, scale=scale, enable_gqa=grouped
+
+def _suitable(kernel: str, heads: Heads, settings: Settings) -> str:
+    if kernel == "cpp":
+        return "cpp" if _attention_cpp.suits_cpp(heads, settings) else "torch"
+    widest = max(heads.key.shape[3], heads.value.shape[3])
+    if settings.visibility.hidden is not None or heads.query.numel() == 0 or widest > LARGEST_HEAD:
+        return "torch"
+    if kernel == "flash_attn_3" and settings.dropout is not None:
+        return "flash"
+    if kernel != "cudnn":
+        return kernel
+    # Generation and evaluation change lengths freely, and have no backward to speed up.
+    is_training = torch.is_grad_enabled() and heads.query.requires_grad
+    is_square = len(heads.query) == len(heads.key) > 1
+    is_plain = settings.visibility.is_plain and settings.dropout is None
+    return "cudnn" if is_training and is_square and is_plain else "flash"
+
+
+def _attend(kernel: str, heads: Heads, settings: Settings) -> tuple[Tensor, Tensor]:
+    spans = settings.visibility.spans
+    if kernel not in GPU_KERNELS or spans is None or spans.rows == 1:
+        return _Attention.apply(*heads, settings, kernel)
+    # Rows with documents of their own must lie end to end. This is the only case that copies the heads.
+    one_row = dataclasses.replace(settings.visibility, spans=dataclasses.replace(spans, rows=1))
+    end_to_end = [x.transpose(0, 1).flatten(0, 1)[:, None] for x in heads]
+    output, log_sums = _Attention.apply(
+        *end_to_end, dataclasses.replace(settings, visibility=one_row), kernel
     )
+    by_row = spans.rows, len(heads.query)
+    return output.squeeze(1).unflatten(0, by_row).transpose(0, 1), log_sums[0].unflatten(1, by_row).transpose(
+        0, 1
+    )
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, settings: Settings, kernel: str
+    ) -> tuple[Tensor, Tensor]:
+        tensors, integers, reals = settings.flatten()
+        output, statistics, random_state = _attention(kernel, [query, key, value], tensors, integers, reals)
+        ctx.save_for_backward(query, key, value, output, statistics, random_state, *tensors)
+        ctx.kernel, ctx.integers, ctx.reals = kernel, integers, reals
+        ctx.mark_non_differentiable(statistics)
+        ctx.set_materialize_grads(False)
+        return output, statistics
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None, None
+        saved = list(ctx.saved_tensors)
+        heads, attended, tensors = saved[:3], saved[3:6], saved[6:]
+        return (
+            *_attention_backward(ctx.kernel, heads, attended, grad, tensors, ctx.integers, ctx.reals),
+            None,
+            None,
+        )
+
+
+def _fake_attention(kernel: str, heads: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    query, _key, value = heads
+    queries, rows, count, _size = query.shape
+    shape = (2, rows, count, queries) if kernel == "cpp" else (rows, count, queries)
+    statistics = query.new_empty(shape, dtype=torch.promote_types(query.dtype, torch.float32))
+    return query.new_empty(queries, rows, count, value.shape[3]), statistics, no_random_state(query)
+
+
+@operator(_fake_attention)
+def _attention(
+    kernel: str, heads: list[Tensor], tensors: list[Tensor | None], integers: list[int], reals: list[float]
+) -> tuple[Tensor, Tensor, Tensor]:
+    return KERNELS[kernel].forward(Heads(*heads), Settings.unflatten(tensors, integers, reals))
+
+
+def _fake_attention_backward(kernel: str, heads: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in heads)
+
+
+@operator(_fake_attention_backward)
+def _attention_backward(
+    kernel: str,
+    heads: list[Tensor],
+    attended: list[Tensor],
+    grad: Tensor,
+    tensors: list[Tensor | None],
+    integers: list[int],
+    reals: list[float],
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = Settings.unflatten(tensors, integers, reals)
+    return KERNELS[kernel].backward(Heads(*heads), settings, Attended(*attended), grad)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 
 from megatron.core import _device
+from megatron.core._kernels._attention_types import UNLIMITED
+from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.choice import KernelChoice, Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.loss import LossCase
@@ -45,6 +47,7 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
             yield activation(config, config.moe_shared_expert_intermediate_size // tp)
     if not all(pattern):
         yield activation(config, config.ffn_hidden_size // tp)
+    yield attention(config, tp, config.context_parallel_size)
     for width in _norm_widths(config):
         yield norm(config, width)
     yield rope(config, tp)
@@ -96,6 +99,25 @@ def activation(config: TransformerConfig, ffn: int) -> Request:
     function, gated = activation_of(config).name, config.gated_linear_unit
     case = ActivationCase(dtype=config.params_dtype, ffn=ffn, function=function, gated=gated)
     return Request(case, config.activation_kernel)
+
+
+def attention(config: TransformerConfig, tp: int, cp: int) -> Request:
+    groups, key_size, value_size = config.num_query_groups, config.kv_channels, config.kv_channels
+    if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
+        groups, value_size = config.num_attention_heads, config.v_head_dim
+        key_size = config.qk_head_dim + config.qk_pos_emb_head_dim
+    case = AttentionCase(
+        dtype=config.params_dtype,
+        heads=config.num_attention_heads // tp,
+        groups=max(groups // tp, 1),
+        key_size=key_size,
+        value_size=value_size,
+        window=max(config.window_size[0], UNLIMITED) if config.window_size else UNLIMITED,
+        context_ranks=cp,
+        dropout=config.attention_dropout,
+        deterministic=config.deterministic_mode,
+    )
+    return Request(case, config.attention_kernel)
 
 
 def norm(config: TransformerConfig, width: int) -> Request:

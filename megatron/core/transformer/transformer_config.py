@@ -198,7 +198,7 @@ class TransformerConfig(ModelParallelConfig):
         choices=BACKENDS,
     )
     router_kernel: str = _kernel("the router and Sinkhorn", "triton")
-    attention_kernel: str = _kernel("attention")
+    attention_kernel: str = _kernel("attention", "flash_attn_3", "cudnn", "flash_attn_2", "flash", "cpp")
     norm_kernel: str = _kernel("the norms", "triton", "cpp", "apex")
     rope_kernel: str = _kernel("rotary positions", "triton", "cpp")
     activation_kernel: str = _kernel("the activation of dense MLPs and shared experts", "triton")

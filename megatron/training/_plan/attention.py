@@ -1,6 +1,6 @@
 """The cost of self-attention, grouped or latent."""
 
-from megatron.core.transformer.dot_product_attention import _SMALLEST_BLOCK
+from megatron.core._kernels._attention_torch import QUERIES_PER_BLOCK
 from megatron.training._plan import pieces
 from megatron.training._plan.costs import Cost, chain, kernel, transfer
 from megatron.training._plan.run import Run
@@ -10,8 +10,19 @@ def attention(run: Run) -> Cost:
     return _latent(run) if run.args.multi_latent_attention else _grouped(run)
 
 
-def has_mask(run: Run) -> bool:
+def has_documents(run: Run) -> bool:
     return run.args.reset_attention_mask or run.args.dataloader_inter_document_masking
+
+
+def boundary_bytes(run: Run) -> int:
+    """What a micro-batch keeps of where its documents lie: offsets for each token, and tables for a row."""
+    return (8 * run.tokens + 48 * run.args.seq_length) * has_documents(run)
+
+
+def keys_in_a_row(run: Run) -> int:
+    """Each of a context-parallel rank's two chunks has its own copy of the keys up to its end."""
+    length = run.args.seq_length
+    return length if run.cp == 1 else length + length // (2 * run.cp)
 
 
 def _grouped(run: Run) -> Cost:
@@ -73,33 +84,23 @@ def _latent(run: Run) -> Cost:
 def _core(run: Run, heads: int, groups: int, key_size: int, value_size: int) -> tuple[Cost, bool]:
     """Its cost without inputs and output. It keeps the given queries; the flag is for keys and values."""
     c, batch = run.args, run.args.micro_batch_size
-    blocks = _blocks(run)
-    scores, seen = batch * sum(q * k for q, k in blocks), batch * sum(k for _, k in blocks)
-    flops = run.tokens * min(c.seq_length, 2 * blocks[-1][1]) * heads * (key_size + value_size)
-    whole = run.tokens * run.cp * groups * (key_size + value_size) * run.width
-    sent = pieces.gather(run, "cp", whole)
+    left = (c.window_size or (-1,))[0]
+    reach = c.seq_length if left < 0 else min(c.seq_length, 2 * (left + 1))
+    flops = run.tokens * reach * heads * (key_size + value_size)
+    of_a_token = groups * (key_size + value_size) * run.width
+    own_keys = batch * keys_in_a_row(run) * of_a_token
     queries, output = (run.tokens * heads * size * run.width for size in (key_size, value_size))
-    kept = 4 * run.tokens * heads + whole * (run.cp > 1) + output * (len(blocks) > 1)
-    passing = 2 * output + queries + whole * (1 + (len(blocks) > 1))
-    is_windowed = blocks[-1][1] < c.seq_length or len(blocks) > 2 * (run.cp > 1) + (run.cp == 1)
-    is_masked, mask = has_mask(run) or is_windowed, scores if has_mask(run) else scores // batch
-    repeats = not run.device.is_cpu and groups < heads and (is_masked or run.cp > 1 or run.width > 2)
-    if run.device.is_cpu:  # The C++ keeps the given mask, and transposes it for each pass.
-        kept, passing = kept + is_windowed * mask, passing + is_masked * mask // len(blocks)
-    else:
-        kept += is_masked * run.width * mask
-    if repeats:
-        kept += seen * heads * (key_size + value_size) * run.width - whole * (run.cp > 1)
-    return chain(sent, kernel(kept, passing, flops, calls=len(blocks))), run.cp == 1 and not repeats
-
-
-def _blocks(run: Run) -> list[tuple[int, int]]:
-    """The queries and keys of each call of the kernel, on the first context-parallel rank."""
-    length, left = run.args.seq_length, (run.args.window_size or (-1,))[0]
-    size = length if run.cp == 1 else length // (2 * run.cp)
-    spans = [(0, size)] if run.cp == 1 else [(0, size), (length - size, length)]
-    if not 0 <= left < length - 1:
-        return [(size, length if has_mask(run) else stop) for _, stop in spans]
-    step = max(left, _SMALLEST_BLOCK)
-    spans = [(first, min(first + step, stop)) for start, stop in spans for first in range(start, stop, step)]
-    return [(stop - start, stop - max(start - left, 0)) for start, stop in spans]
+    is_flash = not run.device.is_cpu and run.width == 2
+    lays_rows_end_to_end = is_flash and has_documents(run) and batch > 1
+    copies_keys = run.cp > 1 or lays_rows_end_to_end
+    kept = 4 * run.tokens * heads + output * lays_rows_end_to_end
+    passing = 2 * output + queries + own_keys * (1 + copies_keys)
+    if run.device.is_cpu or is_flash:
+        kept += own_keys * copies_keys
+    elif has_documents(run) or left >= 0 or run.cp > 1:  # In blocks, with four tensors of scores in backward.
+        kept += own_keys * copies_keys
+        passing += 16 * batch * heads * QUERIES_PER_BLOCK * keys_in_a_row(run)
+    elif groups < heads:  # Torch's fused kernel for fp32 has no grouped heads.
+        kept, copies_keys = kept + own_keys * heads // groups, True
+    sent = pieces.gather(run, "cp", run.tokens * run.cp * of_a_token)
+    return chain(sent, kernel(kept, passing, flops)), not copies_keys

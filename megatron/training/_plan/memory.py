@@ -7,6 +7,7 @@ from megatron.core._kernels import _cpp
 from megatron.core.optimizer._shards import _CPU_RUN, _GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.training._plan import experts, pieces
+from megatron.training._plan.attention import keys_in_a_row
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
@@ -68,7 +69,7 @@ def _workspace(run: Run, rank: int, worst: bool) -> int:
     c, native = run.args, _cpp._native()
     latent = c.qk_head_dim + c.qk_pos_emb_head_dim, c.v_head_dim
     head_sizes = latent if c.multi_latent_attention else (c.kv_channels, c.kv_channels)
-    floats = [native.attention_workspace(c.seq_length, *head_sizes, 1)]
+    floats = [native.attention_workspace(keys_in_a_row(run), *head_sizes, 1)]
     if pieces.multiplies_in_cpp(run):
         floats.append(native.multiply_workspace(1))
     if "moe" in run.layers and experts.uses_cpp(run):

@@ -6,7 +6,7 @@ from itertools import groupby
 from megatron.core._kernels.cross_entropy import _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES
 from megatron.core.transformer._recompute import layer_runs
 from megatron.training._plan import experts, pieces
-from megatron.training._plan.attention import attention, has_mask
+from megatron.training._plan.attention import attention, boundary_bytes
 from megatron.training._plan.costs import FLOPS, Cost, chain, kernel, scaled, total, transfer
 from megatron.training._plan.run import Chunk, Run
 
@@ -20,8 +20,7 @@ class Model:
 
     def _chunk(self, chunk: Chunk) -> Cost:
         run = self.run
-        mask = run.tokens * run.args.seq_length * has_mask(run)
-        parts = [Cost(mask * bool(run.args.recompute_granularity), 3 * mask)]
+        parts = [Cost(boundary_bytes(run), boundary_bytes(run))]
         parts.append(_embedding(run) if chunk.is_first else Cost())
         spans = layer_runs(run.args, len(chunk.layers))
         for (layers, is_recomputed), repeats in groupby(
@@ -33,7 +32,7 @@ class Model:
             )
         if chunk.is_last:
             parts += [_stream_norm(run), self._further_tokens(), _loss(run)]
-        return chain(*parts).beside(mask)
+        return chain(*parts)
 
     def _layer(self, kind: str) -> Cost:
         run, normed = self.run, self.run.own_tokens * self.run.args.hidden_size * self.run.width

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _context_parallel, _microbatch, _rng, _transfers
+from megatron.core import _boundaries, _comm, _context_parallel, _microbatch, _rng, _transfers
+from megatron.core._boundaries import Boundaries
+from megatron.core._document_mask import DocumentMask
 from megatron.core._errors import UserError
 from megatron.core._kernels._adapters import fp8
 from megatron.core._microbatch import Microbatch, SampleCounter
@@ -18,7 +20,10 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import _vocabulary_sharding
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _kernel_cases, _rotary
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.multi_token_prediction import (
     MultiTokenPredictionBlock,
     MultiTokenPredictionBlockSubmodules,
@@ -40,6 +45,13 @@ def _check_positions(
             "--use-rope-scaling and --rotary-seq-len-interpolation-factor combine with neither YaRN nor "
             "--multi-latent-attention; use --rotary-scaling-factor."
         )
+
+
+def _reads_boundaries(layer: torch.nn.Module) -> bool:
+    """A caller's own attention knows only masks."""
+    attention: Any = getattr(layer, "self_attention", None)
+    is_ours = type(attention) in (SelfAttention, MLASelfAttention)
+    return is_ours and type(attention.core_attention) is DotProductAttention
 
 
 class GPTModel(MegatronModule):
@@ -178,7 +190,12 @@ class GPTModel(MegatronModule):
         """
         known = decoder_input if self.pre_process else self.decoder.input_tensor
         length, batch_size = self._local_shape(input_ids, known)
-        microbatch = self._microbatch(length, batch_size, packed_seq_params)
+        boundaries = self._packed_sequences(packed_seq_params, length, input_ids if known is None else known)
+        if isinstance(attention_mask, DocumentMask):
+            documents = None if boundaries else self._documents(attention_mask, length, batch_size)
+            boundaries = boundaries or documents
+            attention_mask = None if documents else attention_mask.dense()
+        microbatch = self._microbatch(batch_size, boundaries)
         with microbatch.active(), fp8.scope(self.config):
             if self.pre_process and decoder_input is None:
                 decoder_input = self.embedding(input_ids, position_ids)
@@ -215,13 +232,27 @@ class GPTModel(MegatronModule):
     def _sequence_group(self) -> _comm.Group:
         return self.pg_collection.tp if self.config.sequence_parallel else None
 
-    def _microbatch(self, length: int, batch_size: int, packed: PackedSeqParams | None) -> Microbatch:
-        groups = self.pg_collection
-        return dataclasses.replace(
-            _microbatch.current(),
-            first_sample=self._samples.first_sample(batch_size, groups.dp) if self.training else 0,
-            boundaries=packed._boundaries(length * _comm.size(groups.cp)) if packed else None,
-        )
+    def _packed_sequences(
+        self, packed: PackedSeqParams | None, length: int, like: Tensor
+    ) -> Boundaries | None:
+        cp = self.pg_collection.cp
+        cuts = packed._cuts(length * _comm.size(cp)) if packed else ()
+        if len(cuts) <= 2:  # No more than one sequence.
+            return None
+        return _boundaries.of_sequences(cuts, _comm.size(cp), _comm.rank(cp), like.device)
+
+    def _documents(self, mask: DocumentMask, length: int, batch_size: int) -> Boundaries | None:
+        """What a mask of documents says, if every layer can take that instead of the mask."""
+        if len(mask) not in (1, batch_size) or mask.shape[2] != length:
+            return None
+        layers = list(self.decoder.layers)
+        if self.mtp_process:
+            layers += [depth.mtp_model_layer for depth in self.mtp.layers]
+        return mask.boundaries(self.pg_collection.cp) if all(map(_reads_boundaries, layers)) else None
+
+    def _microbatch(self, batch_size: int, boundaries: Boundaries | None) -> Microbatch:
+        first_sample = self._samples.first_sample(batch_size, self.pg_collection.dp) if self.training else 0
+        return dataclasses.replace(_microbatch.current(), first_sample=first_sample, boundaries=boundaries)
 
     def _layer_inputs(
         self, length: int, microbatch: Microbatch, padding_mask: Tensor | None

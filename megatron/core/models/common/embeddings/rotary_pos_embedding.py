@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _context_parallel, _device, parallel_state
+from megatron.core import _boundaries, _comm, _context_parallel, _device, parallel_state
 from megatron.core._comm import Group
 from megatron.core._kernels.rope import rotate
 from megatron.core.transformer import TransformerConfig, _rotary
@@ -58,7 +58,6 @@ def apply_rotary_pos_emb(
     if cu_seqlens is None:
         return rotate(t, freqs, config.rotary_interleaved)
     group = parallel_state._default_groups().cp if cp_group is None else cp_group
-    positions = _context_parallel.positions(
-        len(t), group, None, tuple(cu_seqlens.tolist()), t.device, restart=True
-    )
+    sequences = _boundaries.of_sequences(cu_seqlens.tolist(), _comm.size(group), _comm.rank(group), t.device)
+    positions = sequences.places.narrow(0, 0, len(t))
     return rotate(t[:, None], freqs[positions], config.rotary_interleaved)[:, 0]

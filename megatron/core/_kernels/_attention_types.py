@@ -1,0 +1,149 @@
+"""What every attention kernel is told, beside its queries, keys and values."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from megatron.core import _rng
+from megatron.core._boundaries import Spans
+
+UNLIMITED = -1
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query sees. By default: causal, with the queries as the last of the keys' tokens."""
+
+    left: int = UNLIMITED
+    """How many keys before its own a query sees."""
+    right: int = 0
+    """How many after it. Only a caller's mask comes with more than 0."""
+    spans: Spans | None = None
+    """Documents, packed sequences and context-parallel chunks. No query sees beyond its span."""
+    hidden: Tensor | None = None
+    """A caller's mask, [b or 1, 1, queries, keys], True where hidden. It does not combine with `spans`."""
+    own_keys: Tensor | None = None
+    """With a mask, each query's own key, if the queries are not the last tokens."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.left == UNLIMITED and self.right == 0 and self.spans is None and self.hidden is None
+
+    def key_ranges(self, queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The first key that each query sees, and the one after its last: each int32 [b or 1, queries]."""
+        if self.spans is not None:
+            firsts, own = _own_spans(self.spans, queries, keys)
+        else:
+            own = torch.arange(keys - queries, keys, dtype=torch.int32, device=device)[None]
+            if self.own_keys is not None:
+                own = self.own_keys.int()[None]
+            firsts = torch.zeros_like(own)
+        if self.left != UNLIMITED:
+            firsts = torch.maximum(firsts, own - min(self.left, keys))
+        right = keys if self.right == UNLIMITED else min(self.right, keys)
+        return firsts, own + (right + 1)
+
+
+def _own_spans(spans: Spans, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+    """The first key of each query's span, and its own key."""
+    query_offsets, key_offsets = spans.offsets
+    numbers = torch.arange(spans.rows * queries, dtype=torch.int32, device=key_offsets.device)
+    numbers = numbers.view(spans.rows, queries)
+    following = torch.searchsorted(query_offsets, numbers, right=True)
+    earlier_rows = numbers // queries * keys
+    own = key_offsets[following] - (query_offsets[following] - numbers)
+    return key_offsets[following - 1] - earlier_rows, own - earlier_rows
+
+
+@dataclass(frozen=True)
+class ScoreDropout:
+    """On the CPU the mask is keyed by sample, head and both positions. A GPU's kernels draw their own."""
+
+    probability: float
+    key: int
+    first_sample: int
+    first_head: int
+    context_rank: int
+    query_positions: Tensor
+    key_positions: Tensor
+
+    def coordinates(self, rows: int, heads: int) -> list[Tensor]:
+        """Of the scores, [b, heads, queries, keys]."""
+        origin = self.first_sample, self.first_head, 0, 0
+        samples, head_numbers, _, _ = _rng.grid(origin, (rows, heads, 0, 0), self.key_positions.device)
+        return [samples, head_numbers, self.query_positions[:, None], self.key_positions]
+
+    @property
+    def seed(self) -> int:
+        """For a kernel that draws from torch's generator. Its masks repeat, but differ between layouts."""
+        return _rng.derive_key(self.key, self.first_sample, self.first_head, self.context_rank)
+
+
+@dataclass(frozen=True)
+class Settings:
+    scale: float
+    visibility: Visibility = Visibility()
+    dropout: ScoreDropout | None = None
+    deterministic: bool = False
+    """Add up the queries' gradient in a fixed order, even if torch has not been told to."""
+
+    def flatten(self) -> tuple[list[Tensor | None], list[int], list[float]]:
+        """As an operator can take them."""
+        seen, spans, dropout = self.visibility, self.visibility.spans, self.dropout
+        tensors = [seen.hidden, seen.own_keys, None, None, None, None]
+        integers = [int(self.deterministic), seen.left, seen.right, 0]
+        reals = [self.scale]
+        if spans is not None:
+            tensors[2:4] = spans.offsets, spans.sizes
+            integers[3] = spans.rows
+        if dropout is not None:
+            tensors[4:6] = dropout.query_positions, dropout.key_positions
+            # An operator's integers have fewer than 64 bits.
+            integers += [dropout.key >> 32, dropout.key & 0xFFFFFFFF]
+            integers += [dropout.first_sample, dropout.first_head, dropout.context_rank]
+            reals.append(dropout.probability)
+        return tensors, integers, reals
+
+    @staticmethod
+    def unflatten(tensors: list[Tensor | None], integers: list[int], reals: list[float]) -> "Settings":
+        hidden, own_keys, offsets, sizes, query_positions, key_positions = tensors
+        deterministic, left, right, rows = integers[:4]
+        spans = dropout = None
+        if offsets is not None and sizes is not None:
+            spans = Spans(offsets, sizes, rows)
+        if query_positions is not None and key_positions is not None:
+            high, low, sample, head, rank = integers[4:]
+            key = high << 32 | low
+            dropout = ScoreDropout(reals[1], key, sample, head, rank, query_positions, key_positions)
+        return Settings(
+            reals[0], Visibility(left, right, spans, hidden, own_keys), dropout, bool(deterministic)
+        )
+
+
+class Heads(NamedTuple):
+    """[queries, b, heads, d], [keys, b, groups, d] and [keys, b, groups, any width]; or their gradients."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+
+
+class Attended(NamedTuple):
+    output: Tensor
+    """[queries, b, heads, the values' width], contiguous."""
+    statistics: Tensor
+    """Each row's log-sum-exp, [b, heads, queries]. The C++ keeps two such: the peak, and one over the sum."""
+    random_state: Tensor
+    """int64 [2], from which a GPU's kernel draws its dropout mask again."""
+
+
+class Kernel(Protocol):
+    def forward(self, heads: Heads, settings: Settings) -> Attended: ...
+
+    def backward(self, heads: Heads, settings: Settings, attended: Attended, grad: Tensor) -> Heads: ...
+
+
+def no_random_state(like: Tensor) -> Tensor:
+    return like.new_empty(2, dtype=torch.int64)
