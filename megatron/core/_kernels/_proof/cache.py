@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -45,26 +46,27 @@ def machine(device: torch.device) -> str:
 
 
 def place(case: Case, kernel: str, device: torch.device, workload: Workload) -> Path:
+    """Without a suffix. A failure has a file of its own, so that another machine's pass cannot replace it."""
     described = json.dumps([machine(device), case.to_json(), kernel, workload], sort_keys=True)
-    return folder() / f"{case.operation}-{kernel}-{hashlib.sha256(described.encode()).hexdigest()[:32]}.json"
+    return folder() / f"{case.operation}-{kernel}-{hashlib.sha256(described.encode()).hexdigest()[:32]}"
 
 
-def read(path: Path) -> Verdict | None:
-    """None if there is none, or it is damaged."""
-    try:
-        problem = json.loads(path.read_bytes())["problem"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return Verdict(problem, lasts=True) if problem is None or (problem and isinstance(problem, str)) else None
+def read(place: Path) -> Verdict | None:
+    """None if there is none."""
+    failure = place.with_suffix(".failed")
+    with suppress(OSError):
+        return Verdict(f"{failure.read_text(errors='replace')} (as recorded in {failure})", lasts=True)
+    has_only_passed = os.path.isfile(place.with_suffix(".passed")) and not os.path.exists(failure)
+    return Verdict(None, lasts=True) if has_only_passed else None
 
 
-def write(path: Path, verdict: Verdict) -> None:
+def write(place: Path, verdict: Verdict) -> None:
     """Whole or not at all, since other machines may share the folder."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    draft = place.with_suffix(f".{uuid.uuid4().hex}")
     try:
-        draft.write_text(json.dumps({"problem": verdict.problem}))
-        draft.replace(path)
+        draft.write_text(verdict.problem or "")
+        draft.replace(place.with_suffix(".failed" if verdict.problem else ".passed"))
     finally:
         draft.unlink(missing_ok=True)
 

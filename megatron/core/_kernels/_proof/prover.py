@@ -57,9 +57,7 @@ def prove(jobs: Sequence[Job], device: torch.device, workload: Workload) -> list
     outcomes = {}
     for job, place in places.items():
         if kept := cache.read(place):
-            outcomes[job] = Outcome(
-                kept.problem and f"{kept.problem} (as recorded in {place})", was_cached=True
-            )
+            outcomes[job] = Outcome(kept.problem, was_cached=True)
     for _ in jobs:  # Each child gives at least one verdict.
         if waiting := [job for job in places if job not in outcomes]:
             for job, verdict in zip(waiting, list(_ask_a_child(waiting, device, workload)), strict=False):

@@ -1,9 +1,9 @@
 """The MLP that every token of an MoE layer goes through."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core._initialization import add_parameter
+from megatron.core._kernels.linear import linear
 from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -32,4 +32,4 @@ class SharedExpertMLP(MLP):
         output = output if bias is None else output + bias
         if self.gate_weight is None:
             return output
-        return output * F.linear(hidden_states, self.gate_weight).sigmoid()
+        return output * linear(hidden_states, self.gate_weight, None).sigmoid()
