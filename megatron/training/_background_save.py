@@ -20,6 +20,7 @@ class Writer:
     """Runs one save at a time. All ranks make the same calls.
 
     The threads talk over a gloo group of their own, so their collectives need no order with training's.
+    They make no CUDA call, so a save goes on while the device is blocked.
     """
 
     def __init__(self, timeout_minutes: float) -> None:
@@ -32,11 +33,9 @@ class Writer:
         """Call `save` on a copy of `state`. The last save ends first, so there is never a second copy."""
         self.wait()
         snapshot, outcome = _on_host(state), Future[None]()
-        device = torch.cuda.current_device() if torch.cuda.is_available() else -1  # -1 changes nothing.
 
         def write() -> None:
             try:
-                torch.cuda.set_device(device)
                 _ranks.GROUP.set(self._group)
                 save(snapshot)
             except BaseException as error:

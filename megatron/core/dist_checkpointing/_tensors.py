@@ -6,6 +6,7 @@ The planners are driven from here and not by torch's `save` and `load`, whose co
 
 import io
 import math
+import os
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,9 +16,11 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron.core import _comm
 from megatron.core._errors import Problems, UserError
@@ -48,12 +51,11 @@ def write(
     tensors: list[ShardedTensor], written: list[ShardedTensor], folder: Path, *, whole: bool, failure: str
 ) -> None:
     """Store the boxes of `written`, on all ranks. With `whole`, together they must cover all `tensors`."""
-    planner, writer = _SavePlanner(tensors, written, whole), _Writer(folder)
+    planner = _SavePlanner(tensors, written, whole)
     plans = on_every_rank(failure, planner.create_local_plan)
     indexes: list[dcp.Metadata] = []
     on_first_rank(failure, lambda: indexes.append(planner.create_global_plan(plans)[1]))
-    plan = writer.prepare_global_plan(plans)[_comm.rank(_comm.world())]
-    results = on_every_rank(failure, lambda: writer.write_data(plan, planner).wait() if plan.items else [])
+    results = on_every_rank(failure, lambda: write_file(folder, _comm.rank(_comm.world()), planner.views))
 
     def finish() -> None:
         for rank, stored in enumerate(results):
@@ -61,12 +63,39 @@ def write(
                 raise UserError(
                     f"rank 0 cannot see what rank {rank} wrote; use a folder that all ranks share"
                 )
-        writer.finish(indexes[0], results)
+        IndexWriter(folder).finish(indexes[0], results)
 
     on_first_rank(failure, finish)
 
 
-class _Writer(dcp.FileSystemWriter):
+def write_file(folder: Path, rank: int, views: dict[MetadataIndex, Tensor]) -> list[WriteResult]:
+    """Store one box after another, so that the host holds a copy of one at most.
+
+    torch's own writer keeps every copy until the file is closed. Where there is a GPU it also waits for the
+    training stream, even to write tensors that are on the host.
+    """
+    if not views:
+        return []
+    path, results = folder / f"__{rank}_0.distcp", []
+    with path.open("wb") as file:
+        for index, view in views.items():
+            offset = file.tell()
+            torch.save(_alone_on_host(view), file)
+            length = file.tell() - offset
+            results.append(WriteResult(index, length, _StorageInfo(path.name, offset, length)))
+        file.flush()
+        os.fsync(file.fileno())
+    return results
+
+
+def _alone_on_host(view: Tensor) -> Tensor:
+    """The values with a storage of just their size, as `torch.save` writes a tensor's whole storage."""
+    view = view.detach().contiguous().cpu()
+    start = view.storage_offset() * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes]).view(view.shape)
+
+
+class IndexWriter(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Keep the folder's path and a random id out of the index."""
 
@@ -111,14 +140,6 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         if problems:
             raise Problems(problems)
         return all_plans, dcp.Metadata(entries)
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        view = self.views[write_item.index].contiguous()
-        if not view.is_cpu:
-            return view
-        # The writer would copy a view of a larger buffer, and keep all its copies until the file is closed.
-        start = view.storage_offset() * view.itemsize
-        return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes]).view(view.shape)
 
 
 class _IndexUnpickler(pickle.Unpickler):

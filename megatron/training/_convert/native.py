@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from megatron.core import dist_checkpointing
 from megatron.core._errors import RunError, UserError
 from megatron.core.dist_checkpointing._format import PLAIN_TENSOR_PREFIX
 from megatron.core.dist_checkpointing._ranks import reason
-from megatron.core.dist_checkpointing._tensors import _Writer
+from megatron.core.dist_checkpointing._tensors import IndexWriter, write_file
 from megatron.training import _checkpoint_store, _saved_flags
 from megatron.training._convert import tokenizer, torch_files
 from megatron.training._convert.model import (
@@ -80,21 +78,12 @@ def _whole_shape(part: Part, model: Model) -> tuple[int, ...]:
     return model.shapes[part] if part.expert is None else (model.args.num_moe_experts, *model.shapes[part])
 
 
-class _Planner(dcp.DefaultSavePlanner):
-    def __init__(self, tensors: dict[MetadataIndex, Tensor]) -> None:
-        super().__init__()
-        self.tensors = tensors
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self.tensors.pop(write_item.index)
-
-
 def _write(model: Model, folder: Path, shard_bytes: int) -> None:
-    """Torch's writer holds on to a file's tensors, so each shard is written as if by a rank of its own."""
-    writer, results = _Writer(folder), []
+    """Each shard is written as if by a rank of its own."""
+    results = []
     entries: dict[str, dcp.TensorStorageMetadata] = {}
     for number, shard in enumerate(in_shards(((p, model.read(p)) for p in model.shapes), shard_bytes)):
-        items, tensors = [], {}
+        tensors = {}
         for part in shard:
             shape, properties = torch.Size(_whole_shape(part, model)), TensorProperties(shard[part].dtype)
             index = MetadataIndex(part.key, [part.expert or 0] + [0] * (len(shape) - 1))
@@ -102,8 +91,6 @@ def _write(model: Model, folder: Path, shard_bytes: int) -> None:
             chunk = dcp.ChunkStorageMetadata(torch.Size(index.offset or ()), tensors[index].shape)
             entry = entries.setdefault(part.key, dcp.TensorStorageMetadata(properties, shape, []))
             entry.chunks.append(chunk)
-            data = TensorWriteData(chunk, properties, shape)
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        plan = writer.prepare_global_plan([dcp.SavePlan([])] * number + [dcp.SavePlan(items)])[number]
-        results.append(writer.write_data(plan, _Planner(tensors)).wait())
-    writer.finish(dcp.Metadata(dict(entries)), results)
+        results.append(write_file(folder, number, tensors))
+        tensors.clear()  # Before the next shard is read.
+    IndexWriter(folder).finish(dcp.Metadata(dict(entries)), results)
