@@ -1,12 +1,14 @@
 """Every family against `transformers`, in both directions."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 from conversions import (
     CASES,
+    TOKENS,
     assert_bitwise,
     convert,
     edit_json,
@@ -21,7 +23,7 @@ from conversions import (
 from safetensors.torch import save_file
 
 from megatron.core import dist_checkpointing
-from megatron.training._convert import families, model
+from megatron.training._convert import families, hugging_face, model, verify
 from support.ranks import launch
 from support.shared import relative_error
 
@@ -135,6 +137,49 @@ def test_deepseek_v3_as_published_has_fp8_blocks_and_a_prediction_layer(tmp_path
     restored = (small.float() * torch.kron(scales, torch.ones(16, 16))[:40]).bfloat16()
     assert_bitwise(safetensors_in(tmp_path / "back"), tensors | extra | {name: restored.float()})
     assert "quantization_config" not in (tmp_path / "back/config.json").read_text()
+
+
+def in_fp8(folder):
+    """Quantises every projection, in blocks that do not divide it. Returns the weights that this leaves."""
+    stored, meant, generator = {}, {}, torch.Generator().manual_seed(3)
+    for name, tensor in safetensors_in(folder).items():
+        stored[name] = meant[name] = tensor
+        if "_proj" in name and tensor.ndim == 2:
+            rows, columns = tensor.shape
+            scales = 0.5 + torch.rand(-(-rows // 16), -(-columns // 12), generator=generator)
+            stored[name], stored[f"{name}_scale_inv"] = tensor.to(torch.float8_e4m3fn), scales
+            factors = torch.kron(scales, torch.ones(16, 12))[:rows, :columns]
+            meant[name] = (stored[name].float() * factors).bfloat16().float()
+    save_file(stored, folder / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "weight_block_size": [16, 12]}
+    edit_json(folder / "config.json", quantization_config=fp8)
+    return meant
+
+
+@pytest.mark.parametrize("case", ["deepseek_v3", "qwen3_moe"])
+def test_fp8_is_verified_alike_with_and_without_a_gpu(case, tmp_path, monkeypatch):
+    folder = saved(tmp_path, case)
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    save_file(in_fp8(folder), plain / "model.safetensors")
+    assert "verified" in convert(folder, tmp_path / "core", "--verify")
+    expected = verify.of_hugging_face(plain, TOKENS)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    assert torch.equal(verify.of_hugging_face(folder, TOKENS), expected)
+
+
+def test_verifying_notices_fp8_blocks_that_were_given_the_wrong_scales(tmp_path, monkeypatch):
+    folder, dequantised = saved(tmp_path, "llama"), hugging_face._dequantised
+    in_fp8(folder)
+
+    def mirrored(name, weight, scales, block):
+        return dequantised(
+            name, weight, hugging_face.Entry(scales.shape, lambda: scales.read().flip(1)), block
+        )
+
+    monkeypatch.setattr(hugging_face, "_dequantised", mirrored)
+    assert "--verify failed" in refusal(folder, tmp_path / "core", "--verify")
 
 
 @pytest.mark.parametrize(

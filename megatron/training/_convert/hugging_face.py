@@ -74,7 +74,7 @@ def _flags(folder: Path) -> dict[str, Any]:
         )
     config = read_json(folder / CONFIG)
     try:
-        if config.get("quantization_config") and not _fp8_block(config):
+        if config.get("quantization_config") and not fp8_block(config):
             raise UserError("quantization_config is supported only for fp8 with a weight_block_size")
         if not isinstance(config.get("vocab_size"), int):
             raise UserError("it has no vocab_size")
@@ -89,7 +89,7 @@ def load(folder: Path) -> Model:
     files = {name: read_json(folder / name) for name in (CONFIG, _GENERATION) if (folder / name).is_file()}
     config, family = files[CONFIG], FAMILIES[files[CONFIG]["model_type"]]
     fields.note_differences(family.defaults | config)
-    entries = _in_usual_form(_entries(folder), family, _fp8_block(config))
+    entries = _in_usual_form(stored_tensors(folder), family, fp8_block(config))
     # The config promises multi-token prediction even where `transformers` has left its weights out.
     args = settings(flags | {"mtp_num_layers": sum(name.endswith(".eh_proj.weight") for name in entries)})
 
@@ -112,7 +112,7 @@ def load(folder: Path) -> Model:
     return model
 
 
-def _entries(folder: Path) -> dict[str, Entry]:
+def stored_tensors(folder: Path) -> dict[str, Entry]:
     for name in _SAFETENSORS, _PICKLES:
         if (folder / name).exists():
             paths = [folder / name]
@@ -181,7 +181,7 @@ def _unfused(entry: Entry, names: list[str]) -> Iterator[tuple[str, Entry]]:
             yield name.format(expert), Entry((height, entry.shape[2]), partial(read, expert, place))
 
 
-def _fp8_block(config: dict[str, Any]) -> list[int] | None:
+def fp8_block(config: dict[str, Any]) -> list[int] | None:
     match config.get("quantization_config"):
         case {"quant_method": "fp8", "weight_block_size": [int(), int()] as block} if min(block) > 0:
             return block

@@ -11,9 +11,10 @@ from torch import Tensor
 from megatron.core import dist_checkpointing
 from megatron.core._errors import RunError, require
 from megatron.core._sharding import placed_tensors
+from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
 from megatron.training._convert import native
-from megatron.training._convert.hugging_face import INSTALL
+from megatron.training._convert.hugging_face import CONFIG, INSTALL, fp8_block, stored_tensors
 from megatron.training._convert.model import Model, Part, settings
 from megatron.training._flags import validation
 
@@ -36,14 +37,44 @@ def of_hugging_face(folder: Path, tokens: Tensor, dtype: torch.dtype | None = No
     """With the weights first rounded to `dtype`."""
     library = transformers()
     try:
-        model = library.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False
-        )
+        model = _load(library, folder)
         for weight in model.parameters():
             weight.copy_(weight.to(dtype))
         return model.eval()(tokens, use_cache=False).logits
     except Exception as error:  # The library raises nothing narrower.
         raise RunError(f"--verify: transformers cannot run {folder} ({reason(error)}).") from None
+
+
+def _load(library: Any, folder: Path) -> Any:
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+    if int(library.__version__.partition(".")[0]) >= 5:
+        options["experts_implementation"] = "eager"
+    block = fp8_block(read_json(folder / CONFIG))
+    if block is None:
+        return library.AutoModelForCausalLM.from_pretrained(folder, **options)
+    config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    del config.quantization_config
+    architecture = library.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return architecture.from_pretrained(None, config=config, state_dict=_unscaled(folder, block), **options)
+
+
+def _unscaled(folder: Path, block: list[int]) -> dict[str, Tensor]:
+    """The weights of an FP8 checkpoint in fp32, scaled by other code than the converter's.
+
+    Left to itself, transformers multiplies in FP8 where there is a GPU. Version 4 cannot dequantise.
+    Version 5 needs `accelerate` for it, and refuses or misreads the partial blocks that DeepSeek-V3 has.
+    """
+    stored, weights = stored_tensors(folder), {}
+    for name, entry in stored.items():
+        if name.endswith("_scale_inv"):
+            continue
+        weight = entry.read().float()
+        if scales := stored.get(f"{name}_scale_inv"):
+            for strip, factors in zip(weight.split(block[0]), scales.read().float(), strict=True):
+                strip *= factors.repeat_interleave(block[1])[: weight.shape[1]]
+            weight = weight.bfloat16().float()  # The type that the converter gives them.
+        weights[name] = weight
+    return weights
 
 
 def of_checkpoint(folder: Path, tokens: Tensor) -> Tensor:
