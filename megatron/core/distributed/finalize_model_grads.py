@@ -48,7 +48,10 @@ def finalize_model_grads(
             router.end_step()
         chunk._show_grads()
     if num_tokens is not None:
-        total = _comm.all_reduce(_comm.all_reduce(num_tokens.clone(), groups.pp, "max"), groups.dp_cp)
+        total = num_tokens.clone()
+        for group, op in ((groups.pp, "max"), (groups.dp_cp, "sum")):
+            if _comm.size(group) > 1:  # A caller may have counted on the host.
+                total = _comm.all_reduce(total.to(_comm.device(group)), group, op)
         for chunk in model:
             chunk.scale_gradients(1 / total.clamp(min=1).double())
 

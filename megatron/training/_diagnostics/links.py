@@ -1,6 +1,7 @@
 """The start-up check: how fast the links and the device are, and so how much of a step is communication.
 
 All measuring happens in a gradient buffer, which holds zeros before and after, so it takes no memory.
+Only a pipeline stage without weights allocates one.
 """
 
 import os
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, parallel_state
+from megatron.core import _comm, _device, parallel_state
 from megatron.training._diagnostics.wording import duration, rank_names, size
 from megatron.training._plan import devices, traffic
 
@@ -31,6 +32,7 @@ _REMEDIES = {
 }
 _ASSUMED_MFU = 0.5
 _TRIALS = 3
+_LEAST_ZEROS = 64
 _MESSAGE_BYTES = (4, 2**16, 2**20, 2**23, 2**26)
 _LONG_ENOUGH = 0.01
 """Seconds. A trial that takes this long is not followed by a larger one."""
@@ -59,11 +61,9 @@ class Checked:
 
 def check(args: Namespace, model: Sequence[Any], flops_per_step: float) -> Checked:
     """A collective, with the same result on all ranks."""
-    buffers = [bucket.grads for chunk in model for bucket in chunk._buckets]
-    zeros = max(buffers, key=len, default=torch.zeros(64)).view(torch.float32)
-    everyone = _comm.all_gather_objects((len(zeros), *_peak(zeros, args.params_dtype)), _comm.world())
-    _, peak, source = max(everyone, key=lambda found: found[1])
-    zeros = zeros[: min(length for length, *_ in everyone)]
+    zeros, common_length = _scratch(model)
+    peak, source = max(_comm.all_gather_objects(_peak(zeros, args.params_dtype), _comm.world()))
+    zeros = zeros[:common_length]
     speed = f"{'speed:':<12}MFU is against {peak / 1e9:,.0f} GFLOP/s for each rank, {source}"
     if not (loads := traffic.per_step(args)):
         return Checked(peak, [speed])
@@ -95,6 +95,17 @@ def check(args: Namespace, model: Sequence[Any], flops_per_step: float) -> Check
         f"too little work for this layout ({_REMEDIES[axis]})."
     )
     return Checked(peak, [*lines, speed], warning)
+
+
+def _scratch(model: Sequence[Any]) -> tuple[Tensor, int]:
+    """Zeros on this rank's device, and how many of them every rank has. A collective."""
+    buffers = [bucket.grads.view(torch.float32) for chunk in model for bucket in chunk._buckets]
+    lengths = _comm.all_gather_objects(max(map(len, buffers), default=0), _comm.world())
+    shortest = min((length for length in lengths if length), default=_LEAST_ZEROS)
+    common_length = min(shortest, max(_MESSAGE_BYTES) // 4)
+    if buffers:
+        return max(buffers, key=len), common_length
+    return torch.zeros(common_length, dtype=torch.float32, device=_device.accelerator()), common_length
 
 
 def _measure(group: _comm.Group, zeros: Tensor) -> Link:
