@@ -98,6 +98,10 @@ class Recorder:
         passed = bisect_left(stamps, True, key=lambda stamp: self._on_gpu and not stamp[0].query())
         return stamps[max(passed - 1, 0)][1]
 
+    def host_place(self) -> Place:
+        """Where the host is. Any thread may ask, and it makes no CUDA call."""
+        return self._stack[-1][0]
+
     def _enter(self, name: str | None, call: Call | None = None) -> int:
         path = self._stack[-1][0].path + ((name,) if name else ())
         label = self.annotates and (name or (call and call.name))

@@ -2,7 +2,9 @@
 
 import copy
 import threading
+import time
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
@@ -28,6 +30,7 @@ class Writer:
         everyone = [_comm.members(_comm.world())]
         self._group = _comm.new_groups(everyone, timedelta(minutes=timeout_minutes), backend="gloo")
         self._pending: Future[None] | None = None
+        self._deadline: float | None = None
 
     def start(self, save: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
         """Call `save` on a copy of `state`. The last save ends first, so there is never a second copy."""
@@ -44,9 +47,9 @@ class Writer:
                 snapshot.clear()
                 outcome.set_result(None)
 
+        self._pending, self._deadline = outcome, None
         # A daemon, so that a disk that hangs cannot keep the process alive after the timeout.
         threading.Thread(target=write, name="checkpoint-writer", daemon=True).start()
-        self._pending = outcome
 
     def poll(self) -> None:
         """If the save has failed, raise its error on all ranks at the same step."""
@@ -55,17 +58,25 @@ class Writer:
             if _comm.all_reduce(done, _comm.world(), "min").item():
                 self.wait()
 
+    def join(self) -> None:
+        """Until the save has ended, in whatever way. Any thread may call it; the calls share one limit."""
+        if (pending := self._pending) is not None:
+            if self._deadline is None:
+                self._deadline = time.monotonic() + 60 * self._minutes
+            futures.wait([pending], max(self._deadline - time.monotonic(), 0))
+
     def wait(self) -> None:
         """Until the checkpoint is published. It makes no collective, so a failing run may call it too."""
-        pending, self._pending = self._pending, None
-        try:
-            if pending is not None:
-                pending.result(60 * self._minutes)
-        except TimeoutError:
+        self.join()
+        pending, self._pending, self._deadline = self._pending, None, None
+        if pending is None:
+            return
+        if not pending.done():
             raise RunError(
                 f"The background save did not end within --distributed-timeout-minutes {self._minutes}. "
                 "Earlier checkpoints are kept. Check the disk, or raise the limit."
-            ) from None
+            )
+        pending.result()
 
 
 def _on_host(node: Any) -> Any:

@@ -20,6 +20,7 @@ from megatron.core._kernels._adapters import apex, fp8
 from megatron.core._options import Config
 from megatron.core.timers import Timers
 from megatron.training import _rendezvous, _schedules, arguments, global_vars
+from megatron.training._diagnostics import nccl
 from megatron.training._flags import validation
 from megatron.training._reporting.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
@@ -90,6 +91,8 @@ def _start(args: Namespace) -> None:
     timers = Timers(args.timing_log_level, args.timing_log_option)
     global_vars._state.update(args=args, tokenizer=tokenizer, timers=timers)
     _prepare_device(args)
+    if args.async_save and args.save:
+        nccl.delay_abort(60 * args.distributed_timeout_minutes)
     if args.world_size > 1 and not dist.is_initialized():
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         _rendezvous.init_process_group(backend, timedelta(minutes=args.distributed_timeout_minutes))

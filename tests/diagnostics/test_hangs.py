@@ -64,7 +64,9 @@ def one_rank(rank, ranks, port, log, flags, culprit, fault):
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    if fault:
+    if culprit is None:  # It stages itself, on every rank.
+        fault()
+    elif fault:
         before(TopKRouter, "forward", once(fault, culprit, 3))
     elif rank == culprit:  # Slow in each of 12 micro-batches.
         before(TopKRouter, "forward", lambda *_: time.sleep(0.7 * (step() == 3)))
