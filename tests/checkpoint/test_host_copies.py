@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from saved_runs import iterations
+from saved_runs import assert_identical, iterations, stored
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
+from support import rehearsal
 from support.trainer import pretrain
 
 
@@ -48,3 +49,10 @@ def test_a_background_save_makes_no_cuda_call(tiny, tmp_path):
     flags = tiny, "--train-iters 2 --save-interval 1 --async-save --save", tmp_path
     pretrain(*flags, ranks=2, prepare=show_the_writer_a_blocked_gpu)
     assert iterations(tmp_path) == [1, 2]
+
+
+@pytest.mark.more
+def test_a_rehearsed_gpu_saves_the_same_in_the_background_as_in_the_foreground(tiny, tmp_path):
+    common = tiny, "--train-iters 2 --save-interval 1 --save"
+    rehearsal.pretrain_each([(*common, tmp_path / "now"), (*common, tmp_path / "later", "--async-save")], 2)
+    assert_identical(stored(tmp_path / "later", 1), stored(tmp_path / "now", 1))

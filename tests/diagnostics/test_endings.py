@@ -11,7 +11,8 @@ import resource
 import signal
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -27,11 +28,12 @@ from megatron.training import _checkpoint_store
 from megatron.training._diagnostics import nccl, watchdog
 from megatron.training._diagnostics.sigterm import Sigterm
 from support.ranks import launch
+from support.rehearsal.process import Settings, rehearsed
 
 EP = "--expert-model-parallel-size 2"
 DEFAULT_DUMP_MILLISECONDS = 250
 """For torch's 15,000, so that a save need not take over a minute to be at risk."""
-error = ErrorType.SUCCESS
+error, for_good = ErrorType.SUCCESS, ExitStack()
 
 
 def block():
@@ -53,22 +55,11 @@ def slow_disk(seconds):
     before(_checkpoint_store, "save", lambda *_: time.sleep(seconds))
 
 
-def abort_when_a_collective_fails():
-    collective = _comm._collective
-
-    @contextmanager
-    def aborting(call):
-        try:
-            with collective(call):
-                yield
-        except _comm.CollectiveError:
-            abort()
-
-    _comm._collective = aborting
-
-
-def stuck_until_the_timeout():
-    abort_when_a_collective_fails()
+def stuck_until_the_rehearsals_timeout(folder):
+    ledger = folder / "ledger"
+    ledger.mkdir(exist_ok=True)
+    os.environ["LOCAL_RANK"] = str(rank())
+    for_good.enter_context(rehearsed(Settings(limits_waits=False), ledger))
     slow_disk(2)
     in_step_3(lambda: (time.sleep(30), abort()), 1)
 
@@ -152,18 +143,18 @@ def driver_is_locked():
     _phases.event = lambda: event
     with_gpu = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: -1)
     with_gpu.is_available, with_gpu.set_device = with_gpu.is_initialized, torch.cuda.set_device
-    watchdog.torch = _phases.torch = SimpleNamespace(cuda=with_gpu)
+    watchdog.torch = _phases.torch = SimpleNamespace(cuda=with_gpu, compiler=torch.compiler)
     in_step_3(block, 0)
 
 
 JOBS = {  # Ranks, flags, and what is staged on each.
-    "timeout": (2, f"{EP} --distributed-timeout-minutes 0.4", stuck_until_the_timeout),
+    "timeout": (2, f"{EP} --distributed-timeout-minutes 0.4", stuck_until_the_rehearsals_timeout),
     "hang": (2, f"{EP} --hang-timeout-seconds 5", stuck_with_a_slow_disk),
     "link": (2, EP, link_breaks),
     "remote": (2, EP, rank_dies_on_another_machine),
     "local": (2, EP, rank_dies_on_this_machine),
     "preempted": (2, EP, time_is_up),
-    "preempted alone": (1, "", time_is_up),
+    "alone": (1, "", time_is_up),
     "locked": (1, "--hang-timeout-seconds 5", driver_is_locked),
 }
 
@@ -175,25 +166,21 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(tiny_moe, folder):
-    staged = {
-        name: (
-            ranks,
-            f"{flags} --async-save --save-interval 2 --save {folder / stage.__name__}{ranks}",
-            None,
-            stage,
-        )
-        for name, (ranks, flags, stage) in JOBS.items()
-    }
+    staged = {}
+    for name, (ranks, flags, stage) in JOBS.items():
+        flags += f" --async-save --save-interval 2 --save {folder / name}"
+        staged[name] = ranks, flags, None, partial(stage, folder) if name == "timeout" else stage
     return run_at_once(staged, tiny_moe, folder)
 
 
+@pytest.mark.more
 @pytest.mark.parametrize("job", JOBS)
 def test_the_save_in_flight_is_finished(jobs, folder, job):
-    ranks, _, stage = JOBS[job]
-    found = _checkpoint_store.find(folder / f"{stage.__name__}{ranks}")
+    found = _checkpoint_store.find(folder / job)
     assert found and found.name == "iter_0000002", jobs[job, 0].output
 
 
+@pytest.mark.more
 @pytest.mark.parametrize(
     ("job", "status", "report"),
     [
@@ -214,8 +201,9 @@ def test_the_cause_is_reported_once_before_the_process_ends(jobs, job, status, r
     assert output.count(report) == 1 and jobs[job, 0].status == status, output
 
 
+@pytest.mark.more
 def test_sigterm_to_a_healthy_job_ends_it_and_blames_no_rank(jobs):
-    for run in jobs["preempted", 0], jobs["preempted", 1], jobs["preempted alone", 0]:
+    for run in jobs["preempted", 0], jobs["preempted", 1], jobs["alone", 0]:
         assert run.status == -signal.SIGTERM and "does not answer" not in run.output, run.output
 
 

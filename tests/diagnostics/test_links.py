@@ -10,6 +10,7 @@ from staging import before, lines, records
 
 from megatron.core import _phases
 from megatron.training._diagnostics import links
+from support import rehearsal
 from support.trainer import pretrain
 
 BYTES_PER_SECOND = 400_000
@@ -66,3 +67,17 @@ def test_measuring_allocates_no_tensor_and_leaves_zeros(dtype):
         assert links._peak(zeros, dtype)[0] > 0
     assert max(event.cpu_memory_usage for event in trace.events()) < zeros.nbytes / 2
     assert not zeros.any()
+
+
+@pytest.mark.more
+def test_a_stage_without_weights_measures_on_its_gpu_with_messages_as_long_as_the_others(tiny_moe):
+    layout = "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Et||tL"
+    flags = tiny_moe, layout, "--train-iters 1 --untie-embeddings-and-output-weights"
+    run = rehearsal.pretrain(*flags, ranks=3, prepare=print_the_length_of_the_messages)
+    assert lines(run, "link:") and len(run.steps) == 1
+    [length] = set(lines(run, "longest message:"))
+    assert int(length.split()[-1]) > 32 * 32  # One of the model's matrices.
+
+
+def print_the_length_of_the_messages():
+    before(links, "_measure", lambda _, zeros: print("longest message:", len(zeros)))
