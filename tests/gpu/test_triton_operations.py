@@ -1,15 +1,18 @@
-"""Dropout, RoPE, Sinkhorn and the loss in Triton's interpreter, each against its torch form."""
+"""The Triton kernels other than the experts' and the router's, interpreted, each against its torch form."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
 from megatron.core import _rng
 from megatron.core._kernels._triton import sinkhorn, softmax
+from megatron.core._kernels.activation import FUNCTIONS, Activation, activate
 from megatron.core._kernels.cross_entropy import linear_cross_entropy
 from megatron.core._kernels.dropout import Dropout
+from megatron.core._kernels.norm import NormWeights, add_and_normalize
 from megatron.core._kernels.rope import rotate
 from megatron.core._kernels.sinkhorn import balance
 from support.loss_cases import assert_matches, expected_linear, make_inputs
@@ -66,6 +69,51 @@ def test_rope(heads, channels, turned, interleaved, dtype):
     results = with_gradient(lambda x: rotate(x, angles, interleaved, 1.5, "triton"), x)
     expected = with_gradient(lambda x: rotate(x, angles.double(), interleaved, 1.5), x.double())
     assert_matches(results, expected, dtype)
+
+
+@pytest.mark.parametrize("used", ["both results", "the sum", "the norm"])
+@pytest.mark.parametrize(
+    ("width", "has_bias", "zero_centered", "dtype", "gain_dtype"),
+    [
+        (1, False, False, torch.float32, torch.float32),
+        (37, True, True, torch.float32, torch.float32),
+        (130, False, True, torch.bfloat16, torch.bfloat16),
+        (16, True, False, torch.float32, torch.float16),
+    ],
+)
+def test_a_residual_sum_and_its_norm(used, width, has_bias, zero_centered, dtype, gain_dtype):
+    stream, branch = (
+        (normal(2, 5, width) + 3).to(dtype).transpose(0, 1),
+        normal(5, 2, width).flip(0).to(dtype),
+    )
+    gain, bias = normal(width).to(gain_dtype), normal(width).cos().to(gain_dtype)
+
+    def fused(stream, branch, gain, bias=None):
+        return add_and_normalize(stream, branch, NormWeights(gain, bias, 0.5, zero_centered), "triton")
+
+    def plain(stream, branch, gain, bias=None):
+        total, factor = stream + branch, gain + zero_centered
+        if bias is None:
+            return total, F.rms_norm(total, [width], factor, 0.5)
+        return total, F.layer_norm(total, [width], factor, bias, 0.5)
+
+    def results(function, inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        total, normed = function(*leaves)
+        outputs = {"both results": [total, normed], "the sum": [total], "the norm": [normed]}[used]
+        objective = sum((output * normal(5, 2, width)).sum() for output in outputs)
+        return [total, normed, *torch.autograd.grad(objective, leaves, materialize_grads=True)]
+
+    inputs = [stream, branch, gain, bias][: 3 + has_bias]
+    assert_matches(results(fused, inputs), results(plain, [x.double() for x in inputs]), gain_dtype)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_dense_activation(name, gated):
+    x, activation = 3 * normal(3, 2, 70).transpose(0, 1), Activation(FUNCTIONS[name], gated)
+    results = with_gradient(lambda x: activate(x, activation, "triton"), x)
+    assert_matches(results, with_gradient(activation, x.double()), torch.float32)
 
 
 def test_no_tokens():
