@@ -18,6 +18,7 @@ from torch.utils.module_tracker import ModuleTracker
 from megatron.core import _comm
 from megatron.core._boundaries import Boundaries
 from megatron.core._errors import UserError
+from megatron.core._journal import Journal
 
 T = TypeVar("T")
 Metrics = dict[tuple[str, int], Tensor]
@@ -32,8 +33,8 @@ class Microbatch:
     """Weight of the router losses in backward. None: what `MoEAuxLossAutoScaler` was given."""
     boundaries: Boundaries | None = None
     """Of packed sequences or of documents. None: each row is one sequence."""
-    metrics: Metrics = field(default_factory=dict)
-    remembered: dict[object, Any] = field(default_factory=dict)
+    metrics: Journal[tuple[str, Any], Tensor] = field(default_factory=Journal)
+    remembered: Journal[object, Any] = field(default_factory=Journal)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -57,7 +58,9 @@ _written_by_checks = torch.zeros((), device="cpu")
 
 
 def current() -> Microbatch:
-    return Microbatch(metrics={}, remembered={}) if _thread.microbatch is None else _thread.microbatch
+    if _thread.microbatch is None:
+        return Microbatch(metrics=Journal(), remembered=Journal())
+    return _thread.microbatch
 
 
 @contextmanager
@@ -96,9 +99,10 @@ class Replayable(Generic[T]):
 
     def advance(self, step: Callable[[T], T]) -> T:
         remembered = current().remembered
-        if not is_recomputing():
-            remembered[self] = self.latest = step(self.latest)
-        return remembered.get(self, self.latest)
+        if is_recomputing():
+            return remembered.get(self, self.latest)
+        remembered[self] = self.latest = step(self.latest)
+        return self.latest
 
 
 class SampleCounter:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core import _comm, parallel_state
 from megatron.core._errors import UserError
+from megatron.core._journal import Journal
 from megatron.core._microbatch import Metrics, Microbatch
 from megatron.core._timing import timed
 from megatron.core.pipeline_parallel._executor import Chunk, Executor
@@ -57,7 +58,7 @@ def _forward_backward(
     device = next((p.device for m in models for p in m.parameters()), _comm.device(groups.pp))
     objective = Objective(config, groups, num_microbatches, device)
     aux_loss_scale = None if forward_only else objective.aux_loss_scale()
-    reported: list[Metrics] = [{} for _ in range(num_microbatches)]
+    reported: list[Journal] = [Journal() for _ in range(num_microbatches)]
 
     def microbatch(index: int) -> Microbatch:
         place = index * _comm.size(groups.dp) + _comm.rank(groups.dp)
@@ -74,7 +75,7 @@ def _forward_backward(
         if config.finalize_model_grads_func is not None and not forward_only:
             config.finalize_model_grads_func(models, objective.tokens)
     if metrics is not None:
-        metrics += reported
+        metrics += map(dict, reported)
     return reports
 
 
