@@ -21,9 +21,11 @@ from megatron.core._kernels._experts_types import ExpertWeights, Layer
 from megatron.core._kernels._proof.experts import ExpertInputs
 from megatron.core._kernels._triton.softmax import softmax_
 from megatron.core._kernels.activation import FUNCTIONS, Activation, activate
+from megatron.core._kernels.dispatch import ExpertRanks, Message, new_route
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.norm import NormWeights, add_and_normalize
 from megatron.core._kernels.rope import rotate
+from megatron.core._kernels.router import LOSSES, Rule, losses_and_slopes, route
 from megatron.core._kernels.sinkhorn import balance
 
 SWIGLU = Activation(F.silu, gated=True)
@@ -62,11 +64,45 @@ def norm(width, dtype=torch.bfloat16, bias=False, branch=True):
     (total + normed).sum().backward()
 
 
+def router(count, rule, dtype=torch.float32, extras=False, losses=LOSSES):
+    logits = meta(4096, 2, count, dtype=dtype).requires_grad_()
+    bias = meta(count, dtype=torch.float32) if extras else None
+    padding = meta(8192, dtype=torch.bool) if extras else None
+    _, weights, sums = route(logits, bias, padding, rule, list(losses), "triton")
+    (weights.sum() + sums.sum() if losses else weights.sum()).backward()
+    if losses:
+        losses_and_slopes(sums, rule.topk, {LOSSES[0]: 0.01}, "triton")
+
+
+def dispatcher(hidden, topk, ranks):
+    ids, probs = meta(4096, topk, dtype=torch.long), meta(4096, topk, dtype=torch.float32)
+    fields = (hidden, torch.bfloat16), (topk, torch.float32)
+    outward, homeward, path = (
+        Message(*fields, (topk, torch.int32)),
+        Message(*fields),
+        new_route(ids, ranks, "triton"),
+    )
+    path.place(6000)
+    rows, weights, _ = path.unpack(outward, path.pack_tokens(outward, [meta(4096, hidden), probs, ids]), 16)
+    path.pack(homeward, [rows, weights])
+    path.combine(weights)
+
+
 def launch_everything(thorough):
+    router(128, Rule(8))
+    dispatcher(2048, 8, ExpertRanks(16, 8))
     experts(2048, 768, 128, 8)
     others()
     norm(2048)
     if thorough:
+        router(8, Rule(2), torch.bfloat16)
+        router(3, Rule(1, pre_softmax=True), torch.float16, losses=())
+        router(160, Rule(6, "softmax", True, 16.0, 8, 3, 1))
+        router(256, Rule(8, "sigmoid", False, 2.5, 8, 4, 2), extras=True)
+        router(1024, Rule(16, "sigmoid"), torch.bfloat16, extras=True)
+        dispatcher(4096, 2, ExpertRanks(1, 8))
+        dispatcher(7168, 1, ExpertRanks(4, 64, 2, False))
+        dispatcher(2880, 6, ExpertRanks(5, 3, 2))
         for width in (128, 4096, 7168, 16384):
             norm(width, branch=width > 128)
             norm(width, torch.float32, bias=True)

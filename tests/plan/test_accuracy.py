@@ -8,7 +8,7 @@ import torch
 from measuring import Meter, by_members, measure, start
 
 from megatron.core import parallel_state
-from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core._kernels import router
 from megatron.training._diagnostics import slow_steps
 from megatron.training._loop import Trainer
 from megatron.training._tools import plan as tool
@@ -135,8 +135,8 @@ SKEWED = f"{LLAMA} --num-experts 8 --moe-ffn-hidden-size 256 --num-layers 2 {EP}
 
 
 def _route_everything_to_the_first_rank():
-    best = TopKRouter._best
-    TopKRouter._best = lambda router, scores: best(router, scores - 1e4 * (torch.arange(8) >= 4))
+    best = router.top_k
+    router.top_k = lambda scores, k: best(scores - 1e4 * (torch.arange(8) >= 4), k)
 
 
 def _balanced_then_skewed():

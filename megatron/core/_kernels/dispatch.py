@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.core._kernels._optional import triton_kernels
+
 _ALIGNMENT = 16  # Bytes.
 _WORD = torch.int64
 
@@ -108,3 +110,8 @@ class TorchRoute:
         dense = torch.contiguous_format
         local_ids = expert_ids.long().sub_(first_expert)
         return rows.clone(memory_format=dense), probs.clone(memory_format=dense), local_ids
+
+
+def new_route(expert_ids: Tensor, ranks: ExpertRanks, kernel: str) -> TorchRoute:
+    kind = triton_kernels("dispatch").TritonRoute if kernel == "triton" else TorchRoute
+    return kind(expert_ids, ranks)

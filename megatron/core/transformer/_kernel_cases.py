@@ -13,8 +13,10 @@ from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.choice import KernelChoice, Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.loss import LossCase
+from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
 from megatron.core._kernels.activation import Activation, gelu_tanh
+from megatron.core._kernels.router import Rule
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
@@ -43,6 +45,11 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
         yield experts(config, local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size)
         if "sinkhorn" in as_list(config.moe_router_load_balancing_type):
             yield sinkhorn(config)
+        else:
+            yield router(config)
+        owners, sharers = config.expert_model_parallel_size, config.expert_tensor_parallel_size
+        if owners * sharers > 1 and not gathers_tokens(config):
+            yield dispatch(config, owners, sharers)
         if config.moe_shared_expert_intermediate_size:
             yield activation(config, config.moe_shared_expert_intermediate_size // tp)
     if not all(pattern):
@@ -87,6 +94,45 @@ def experts(config: TransformerConfig, local_experts: int, ffn: int) -> Request:
         bias=config.add_bias_linear,
     )
     return Request(case, config.moe_kernel)
+
+
+def routing_rule(config: TransformerConfig) -> Rule:
+    topk, groups, chosen = config.moe_router_topk, config.moe_router_num_groups, config.moe_router_group_topk
+    factor = float(config.moe_router_topk_scaling_factor or 1)
+    score, pre_softmax = config.moe_router_score_function, config.moe_router_pre_softmax
+    if not groups or not chosen:
+        return Rule(topk, score, pre_softmax, factor)
+    scored = config.moe_router_group_score_topk or topk // chosen
+    return Rule(topk, score, pre_softmax, factor, groups, chosen, scored)
+
+
+def router(config: TransformerConfig) -> Request:
+    case = RouterCase(
+        dtype=config.params_dtype,
+        router_dtype=config.moe_router_dtype,
+        experts=config.num_moe_experts or 0,
+        has_bias=config.moe_router_enable_expert_bias,
+        **routing_rule(config)._asdict(),
+    )
+    return Request(case, config.router_kernel)
+
+
+def gathers_tokens(config: TransformerConfig) -> bool:
+    """Whether the dispatcher is the all-gather, which needs no kernel."""
+    return config.moe_token_dispatcher_type == "allgather" and not config.variable_seq_lengths
+
+
+def dispatch(config: TransformerConfig, owners: int, sharers: int) -> Request:
+    case = DispatchCase(
+        dtype=config.params_dtype,
+        router_dtype=config.moe_router_dtype,
+        topk=config.moe_router_topk,
+        hidden=config.hidden_size,
+        local_experts=(config.num_moe_experts or 0) // owners,
+        owners=owners,
+        sharers=sharers,
+    )
+    return Request(case, config.router_kernel)
 
 
 def sinkhorn(config: TransformerConfig) -> Request:

@@ -197,7 +197,7 @@ class TransformerConfig(ModelParallelConfig):
         "Back end of the experts. auto takes the first that proves right on this GPU.",
         choices=BACKENDS,
     )
-    router_kernel: str = _kernel("the router and Sinkhorn", "triton")
+    router_kernel: str = _kernel("the router, Sinkhorn and the all-to-all dispatcher", "triton")
     attention_kernel: str = _kernel("attention", "flash_attn_3", "cudnn", "flash_attn_2", "flash", "cpp")
     norm_kernel: str = _kernel("the norms", "triton", "cpp", "apex")
     rope_kernel: str = _kernel("rotary positions", "triton", "cpp")

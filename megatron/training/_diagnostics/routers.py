@@ -23,34 +23,38 @@ _LEAST_EVEN_SHARE = 10
 
 
 class LoadCounter:
-    """Counts what the routers return in training, so a router of the user's own is counted too."""
+    """Counts the choices that reach the experts in training, so a router of the user's own is counted too."""
 
     def __init__(self, config: Any, model: Sequence[Any]) -> None:
         rows, experts = config.num_layers + (config.mtp_num_layers or 0), config.num_moe_experts or 0
         self._counts = torch.zeros(rows, 1 + experts, dtype=torch.int64, device=_device.accelerator())
-        self._hooks = [
-            layer.router.register_forward_hook(partial(self._count, number - 1))
+        self._one = self._counts.new_ones(())
+        self._layers = [
+            layer
             for chunk in model
             for layer in chunk.modules()
             if isinstance(layer, MoELayer)
             and layer.config.num_moe_experts == experts
-            and 0 < (number := layer.layer_number or 0) <= rows
+            and 0 < (layer.layer_number or 0) <= rows
         ]
+        for layer in self._layers:
+            layer.on_routing = partial(self._count, layer.router, self._counts[(layer.layer_number or 0) - 1])
 
     def take(self) -> Tensor:
         """[layers, 1 + experts]: dropped choices, then each expert's tokens, since the last call."""
-        counts, self._counts = self._counts, torch.zeros_like(self._counts)
+        counts = self._counts.clone()
+        self._counts.zero_()
         return counts
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        for layer in self._layers:
+            layer.on_routing = None
 
-    def _count(self, row: int, router: torch.nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+    def _count(self, router: torch.nn.Module, row: Tensor, routing: Routing, padding: Tensor | None) -> None:
         if router.training and not is_recomputing():
-            slots = Routing.of(output).experts - NOWHERE
-            is_real = inputs[1].reshape(-1, 1) == 0 if len(inputs) > 1 else slots.new_ones(())
-            self._counts[row].scatter_add_(0, slots.flatten(), is_real.long().expand_as(slots).flatten())
+            slots = routing.experts - NOWHERE
+            is_real = self._one if padding is None else (padding.reshape(-1, 1) == 0).long()
+            row.scatter_add_(0, slots.flatten(), is_real.expand_as(slots).flatten())
 
 
 def start_sum(steps: Sequence[Tensor]) -> _comm.Pending:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megatron.core._kernels.dispatch import Message
+from megatron.core._kernels.router import FUSED_SCORES
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.training._plan import pieces
@@ -84,6 +85,14 @@ def _score_width(run: Run) -> int:
     return 8 if run.args.moe_router_dtype == "fp64" else 4
 
 
+def _fuses_router(run: Run) -> bool:
+    """The Triton router keeps only the logits and the choices."""
+    c = run.args
+    is_chosen = c.router_kernel == "triton" or (c.router_kernel == "auto" and not run.device.is_cpu)
+    suits = c.moe_router_score_function in FUSED_SCORES and c.moe_router_dtype != "fp64"
+    return is_chosen and suits and "sinkhorn" not in as_list(c.moe_router_load_balancing_type)
+
+
 def _router(run: Run) -> tuple[Cost, bool]:
     """Its cost, and whether it keeps the input as given."""
     c, tokens, wide = run.args, run.tokens // run.tp, _score_width(run)
@@ -93,7 +102,12 @@ def _router(run: Run) -> tuple[Cost, bool]:
     copies = 2 * inputs * run.width * bool(c.moe_input_jitter_eps)
     copies += experts * c.hidden_size * width * (width != run.width)
     scores = tokens * experts * wide
-    kept = copies + scores * (1 + bool(losses) * (1 + (c.moe_router_score_function != "softmax")))
+    if _fuses_router(run):
+        kept = tokens * experts * width
+        passing, calls = kept, 10
+    else:
+        kept = scores * (1 + bool(losses) * (1 + (c.moe_router_score_function != "softmax")))
+        passing, calls = 3 * scores, 30
     everyone = run.tokens * run.cp
     gathered = everyone * (experts + 1) * wide * ("sinkhorn" in as_list(c.moe_router_load_balancing_type))
     gathered += everyone * (topk * (8 + wide) + 16) * (c.moe_expert_capacity_factor is not None)
@@ -101,7 +115,7 @@ def _router(run: Run) -> tuple[Cost, bool]:
     cost = chain(
         transfer(pieces.exchanged(run, "tp_cp", gathered + 2 * sums)),
         transfer(pieces.summed(run, "dp", experts * wide * ("global_load_balancing_loss" in losses))),
-        kernel(kept, 2 * inputs * width + 3 * scores + 3 * gathered, 2 * inputs * experts, calls=40),
+        kernel(copies + kept, 2 * inputs * width + passing + 3 * gathered, 2 * inputs * experts, calls=calls),
     )
     return cost, not c.moe_input_jitter_eps
 

@@ -1,14 +1,16 @@
 """The balancing losses and the z-loss of one router, over the whole micro-batch."""
 
-import torch
 from torch import Tensor
 
 from megatron.core import _comm, _transfers
+from megatron.core._kernels.router import Sums, balance_slope, losses_and_slopes
 from megatron.core._microbatch import Replayable
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, as_list
-from megatron.core.transformer.moe.moe_utils import switch_load_balancing_loss_func
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.transformer_config import TransformerConfig
+
+_GLOBAL_BALANCE = AUX_LOSS_NAMES["global_aux_loss"]
 
 
 def loss_coefficients(config: TransformerConfig) -> dict[str, float]:
@@ -28,52 +30,31 @@ class RouterLosses:
     def end_step(self) -> None:
         self._step_counts.latest = 0.0
 
-    def __call__(
-        self, logits: Tensor, probs: Tensor, choices: Tensor, padding: Tensor | None
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Each loss without its coefficient, and the number of real tokens. One all-reduce on `tp_cp`.
+    def __call__(self, weights: Tensor, sums: Tensor, kernel: str) -> tuple[Tensor, dict[str, Tensor]]:
+        """`weights`, carrying the losses' gradient, and each loss without its coefficient.
 
-        `logits` and `probs` are [s, b, E], the chosen experts [s, b, k], and `padding` [s, b, 1].
-        Every rank gets the whole value, and the gradient of its own tokens.
+        `sums` are those of this rank's tokens, and take one all-reduce on `tp_cp`. Every rank gets the whole
+        values, and the gradient of its own tokens.
         """
-        names, experts = loss_coefficients(self._config), logits.shape[-1]
-        real = logits.new_ones(*logits.shape[:2], 1)
-        z = logits.logsumexp(-1, keepdim=True).square() if "z_loss" in names else real
-        if padding is not None:
-            probs, z, real = (x.masked_fill(padding, 0) for x in (probs, z, real))
-        sums = probs.sum(0), _counts(choices, real, experts), z.sum(0), real.sum(0)
-        by_sequence = _transfers.total(torch.cat(sums, dim=-1), self._groups.tp_cp)
-        prob_sums, z_sums = by_sequence[:, :experts], by_sequence[:, -2]
-        counts, lengths = by_sequence.detach()[:, experts:-2], by_sequence.detach()[:, -1]
-        tokens = lengths.sum().clamp(min=1)
-        formulas = {
-            "load_balancing_loss": lambda: self._balance(prob_sums, counts.sum(0), tokens),
-            "seq_load_balancing_loss": lambda: (
-                self._balance(prob_sums[:, None], counts, lengths.clamp(min=1)).sum()
-                / lengths.count_nonzero().clamp(min=1)
-            ),
-            "global_load_balancing_loss": lambda: self._global_balance(prob_sums, counts.sum(0)),
-            "z_loss": lambda: z_sums.sum() / tokens,
-        }
-        return {name: formulas[name]() for name in names}, lengths.sum()
+        config, coefficients = self._config, loss_coefficients(self._config)
+        sums = _transfers.total(sums, self._groups.tp_cp)
+        losses, slopes = losses_and_slopes(sums, config.moe_router_topk, coefficients, kernel)
+        if _GLOBAL_BALANCE in coefficients:
+            given = Sums.of(sums.detach())
+            slope = self._global_slope(given.counts.sum(0))
+            losses[_GLOBAL_BALANCE] = (slope * given.probs).sum()
+            Sums.of(slopes).probs.add_(slope, alpha=coefficients[_GLOBAL_BALANCE])
+        if config.calculate_per_token_loss:
+            slopes = slopes * Sums.of(sums.detach()).lengths.sum()
+        weights = MoEAuxLossAutoScaler.apply(weights, sums, slopes)
+        return weights, {name: losses[name] for name in coefficients}
 
-    def _balance(self, probs: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-        return switch_load_balancing_loss_func(
-            probs, counts, tokens, self._config.moe_router_topk, probs.shape[-1], 1
-        )
-
-    def _global_balance(self, probs: Tensor, counts: Tensor) -> Tensor:
+    def _global_slope(self, counts: Tensor) -> Tensor:
         """Against the load of all data-parallel ranks in the step so far. The mean over them is the loss."""
-        dp = self._groups.dp
+        dp, topk = self._groups.dp, self._config.moe_router_topk
         counts = _comm.all_reduce(counts, dp)
         so_far = self._step_counts.advance(lambda earlier: earlier + counts)
         assert isinstance(so_far, Tensor)
         usual_counts = so_far * counts.sum() / so_far.sum().clamp(min=1)
-        tokens = (counts.sum() / self._config.moe_router_topk).clamp(min=1)
-        return self._balance(probs, usual_counts, tokens) * _comm.size(dp)
-
-
-def _counts(choices: Tensor, real: Tensor, experts: int) -> Tensor:
-    """[b, E]: how often the real tokens of each sequence chose each expert. Exact, in any order."""
-    places, ones = (x.transpose(0, 1).flatten(1) for x in (choices, real.expand(choices.shape)))
-    return real.new_zeros(len(places), experts).scatter_add_(1, places, ones)
+        tokens = (counts.sum() / topk).clamp(min=1)
+        return balance_slope(usual_counts, tokens, topk) * _comm.size(dp)

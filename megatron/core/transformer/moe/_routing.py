@@ -1,7 +1,7 @@
 """A router's choices, in the compact form that dispatchers and experts read."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,26 +9,26 @@ from torch import Tensor
 NOWHERE = -1
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
     experts: Tensor
     """[T, k] expert numbers, or NOWHERE for a dropped choice."""
     probs: Tensor
     """[T, k] weights, in at least fp32. Zero where dropped."""
 
-    @classmethod
-    def of(cls, output: tuple[Tensor, Tensor]) -> "Routing":
-        """What a router returned, which a subclass or a hook may have replaced with a plain pair."""
-        if isinstance(output, RouterOutput) and output.is_unchanged():
-            return output.routing
-        probs, routing_map = output
-        chosen, experts = routing_map.to(torch.uint8).topk(max(int(routing_map.sum(-1).max()), 1))
-        wide = probs.to(torch.promote_types(probs.dtype, torch.float32))
-        return cls(torch.where(chosen.bool(), experts, NOWHERE), wide.gather(1, experts) * chosen)
+    @staticmethod
+    def from_dense(probs: Tensor, is_chosen: Tensor, slots: int) -> "Routing":
+        """From Megatron's pair, with the heaviest choice first. No token may have more than `slots`."""
+        probs = probs.to(torch.promote_types(probs.dtype, torch.float32))
+        experts = torch.where(is_chosen, probs.detach(), -math.inf).topk(slots).indices
+        is_used = is_chosen.gather(1, experts)
+        return Routing(
+            torch.where(is_used, experts, NOWHERE), torch.where(is_used, probs.gather(1, experts), 0)
+        )
 
     def as_map(self, num_experts: int) -> Tensor:
         """[T, E], True where a token goes."""
-        return marks(self.experts, num_experts)
+        table = self.experts.new_zeros(len(self.experts), 1 + num_experts, dtype=torch.bool)
+        return table.scatter_(1, self.experts - NOWHERE, True)[:, 1:].contiguous()
 
     def as_probs(self, num_experts: int) -> Tensor:
         """[T, E]."""
@@ -36,29 +36,28 @@ class Routing:
         return dense.scatter_add_(1, self.experts.clamp(min=0), self.probs)
 
 
-class RouterOutput(tuple[Tensor, Tensor]):
-    """Megatron's `(probs, routing_map)`, which also remembers the compact form it was made from."""
+class DensePair(tuple[Tensor, Tensor]):
+    """Megatron's `(probs, routing_map)`, with the choices that it was made from.
 
-    routing: Routing
+    So code that only looks at the pair costs no wait for the device, and changes no bit of the results.
+    """
+
+    _routing: Routing
     _versions: list[int]
 
     @classmethod
-    def make(cls, probs: Tensor, routing_map: Tensor, routing: Routing) -> "RouterOutput":
-        output = cls((probs, routing_map))
-        output.routing, output._versions = routing, output._current_versions()
-        return output
+    def of(cls, tensors: tuple[Tensor, Tensor], routing: Routing) -> "DensePair":
+        pair = cls(tensors)
+        pair._routing, pair._versions = routing, pair._current_versions()
+        return pair
 
-    def is_unchanged(self) -> bool:
-        return self._versions == self._current_versions()
+    def original(self) -> Routing | None:
+        """None if a tensor has been written to, or if that cannot be known."""
+        is_tracked = not any(tensor.is_inference() for tensor in self)
+        return self._routing if is_tracked and self._versions == self._current_versions() else None
 
     def _current_versions(self) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in self]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
-
-
-def marks(choices: Tensor, options: int) -> Tensor:
-    """[T, k] numbers below `options`, or NOWHERE, as a boolean [T, options]."""
-    table = torch.zeros(len(choices), options + 1, dtype=torch.bool, device=choices.device)
-    return table.scatter_(1, choices + 1, True)[:, 1:].contiguous()

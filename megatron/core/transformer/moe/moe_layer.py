@@ -1,5 +1,6 @@
 """A Mixture-of-Experts feed-forward block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,10 @@ from torch import Tensor
 
 from megatron.core import _comm, _phases, _transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe._any_router import route_with
 from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.router import TopKRouter
@@ -54,23 +57,27 @@ class MoELayer(MegatronModule):
             )
         self.num_local_experts = count = (config.num_moe_experts or 0) // _comm.size(groups.ep)
         self.local_expert_indices = [_comm.rank(groups.ep) * count + index for index in range(count)]
-        gathers = config.moe_token_dispatcher_type == "allgather" and not config.variable_seq_lengths
+        gathers = gathers_tokens(config)
         dispatcher = MoEAllGatherTokenDispatcher if gathers else MoEAlltoAllTokenDispatcher
         self.token_dispatcher = dispatcher(count, self.local_expert_indices, config, groups)
+        self.on_routing: Callable[[Routing, Tensor | None], None] | None = None
+        """Shown the choices that the experts get, and the padding mask [s, b], in every forward pass."""
 
     def forward(self, hidden_states: Tensor, *, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
         # Without sequence parallelism the TP ranks hold the same tokens, so each routes its own slice.
         copies = None if self.config.sequence_parallel else self.pg_collection.tp
         hidden = _transfers.split(hidden_states, copies)
-        padding = () if padding_mask is None else (_transfers.split(padding_mask.t(), copies),)
+        padding = None if padding_mask is None else _transfers.split(padding_mask.t(), copies)
         with _phases.phase("router"):
-            routing = Routing.of(self.router(hidden, *padding))
+            routing = route_with(self.router, hidden, padding, self.config, self.pg_collection.tp_ep)
+            if self.on_routing is not None:
+                self.on_routing(routing, padding)
         with _phases.phase("dispatch"):
             finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
-        shared = self.shared_experts and selectively(
-            self.config, "shared_experts", self.shared_experts, hidden_states
-        )
+        shared = None
+        if self.shared_experts is not None:
+            shared = selectively(self.config, "shared_experts", self.shared_experts, hidden_states)
         with _phases.phase("dispatch"):
             output = _transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
         return output if shared is None else output + shared, None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from megatron.core import _microbatch
+from megatron.core._kernels._operator import operator
 from megatron.core._kernels.sinkhorn import balance
-from megatron.core.transformer.moe._routing import marks
+from megatron.core._kernels.top_k import in_best_groups
 
 __all__ = [
     "MoEAuxLossAutoScaler",
@@ -62,9 +63,8 @@ def group_limited_topk(
 
     A group scores the sum of its best `score_topk` experts, by default `topk // group_topk`.
     """
-    grouped = scores.view(num_tokens, num_groups, num_experts // num_groups)
-    best_groups = grouped.topk(score_topk or topk // group_topk).values.sum(-1).topk(group_topk).indices
-    return grouped.masked_fill(~marks(best_groups, num_groups)[..., None], -math.inf).flatten(1).topk(topk)
+    scores = scores.view(num_tokens, num_experts)
+    return in_best_groups(scores, num_groups, group_topk, score_topk or topk // group_topk).topk(topk)
 
 
 def get_capacity(
@@ -78,7 +78,8 @@ class MoEAuxLossAutoScaler(torch.autograd.Function):
     """`apply(output, aux_loss)` is `output`; backward through it also minimises `aux_loss`.
 
     Our schedules weigh the loss like the main one. A loop that calls `backward` itself, and scales its
-    loss, gives the same scale to `set_loss_scale`.
+    loss, gives the same scale to `set_loss_scale`. With a third argument, which has the shape of `aux_loss`,
+    the loss is the sum of their product.
     """
 
     main_loss_backward_scale: ClassVar[Tensor | float] = 1.0
@@ -88,11 +89,23 @@ class MoEAuxLossAutoScaler(torch.autograd.Function):
         MoEAuxLossAutoScaler.main_loss_backward_scale = scale
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, aux_loss: Tensor) -> Tensor:
-        ctx.ones, ctx.scale = torch.ones_like(aux_loss), _microbatch.current().aux_loss_scale
+    def forward(ctx: Any, output: Tensor, aux_loss: Tensor, slopes: Tensor | None = None) -> Tensor:
+        ctx.slopes = torch.ones_like(aux_loss) if slopes is None else slopes
+        ctx.scale = _microbatch.current().aux_loss_scale
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        scale = MoEAuxLossAutoScaler.main_loss_backward_scale if ctx.scale is None else ctx.scale
-        return grad, ctx.ones * (scale.reshape(()) if isinstance(scale, Tensor) else scale)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        if ctx.scale is None:
+            return grad, _times_main_loss_scale(ctx.slopes, grad), None
+        return grad, _times(ctx.slopes, ctx.scale), None
+
+
+def _times(slopes: Tensor, scale: Tensor | float) -> Tensor:
+    return slopes * (scale.reshape(()) if isinstance(scale, Tensor) else scale)
+
+
+@operator(lambda slopes, _: torch.empty_like(slopes))
+def _times_main_loss_scale(slopes: Tensor, grad: Tensor) -> Tensor:
+    """As an operator, it reads the scale when it runs. Taking `grad` keeps it in backward."""
+    return _times(slopes, MoEAuxLossAutoScaler.main_loss_backward_scale)

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core import _comm, _microbatch, _rng
 from megatron.core._errors import UserError
 from megatron.core._initialization import add_parameter
+from megatron.core._journal import Sealed
 from megatron.core._kernels._autograd import autocast_input
+from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.linear import wide_linear
+from megatron.core._kernels.router import SEQUENCE_BALANCE, load_sums, route
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._kernels.top_k import top_k
 from megatron.core._sharding import Sharding
@@ -22,18 +24,13 @@ from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
 from megatron.core.transformer.moe._router_losses import RouterLosses, loss_coefficients
-from megatron.core.transformer.moe._routing import RouterOutput, Routing
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, get_capacity, group_limited_topk
+from megatron.core.transformer.moe._routing import NOWHERE, DensePair, Routing
+from megatron.core.transformer.moe.moe_utils import get_capacity
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["TopKRouter"]
 
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
-_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda logits: logits.softmax(-1),
-    "sigmoid": torch.sigmoid,
-    "sqrtsoftplus": lambda logits: F.softplus(logits).clamp(min=1e-30).sqrt(),
-}
 
 
 def _uses_sinkhorn(config: TransformerConfig) -> bool:
@@ -66,6 +63,7 @@ class TopKRouter(MegatronModule):
             raise UserError("A router needs experts; set num_moe_experts in the config.")
         self.num_experts, self.topk = config.num_moe_experts, config.moe_router_topk
         self.layer_number = layer_number
+        self._reports_as = Sealed(layer_number or 1)
         matrix = Sharding((self.num_experts, config.hidden_size), partial_over=("tp",))
         self.weight = add_parameter(self, "weight", matrix, config.init_method, config, "router")
         self.bias = None
@@ -81,11 +79,18 @@ class TopKRouter(MegatronModule):
         self._losses = RouterLosses(config, self.pg_collection)
         if _uses_sinkhorn(config):
             self.sinkhorn_kernel = _kernel_cases.choose(config, _kernel_cases.sinkhorn(config))
+        else:
+            self.kernel = _kernel_cases.choose(config, _kernel_cases.router(config))
         self._jitter = TokenNoise("jitter", self.pg_collection, sequence_parallel=True)
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
 
-    def forward(self, input: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """[s, b, h] to weights and a boolean map, both [s x b, E]. `padding_mask` [s, b] marks padding."""
+    def forward(
+        self, input: Tensor, padding_mask: Tensor | None = None, *, compact: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """[s, b, h] to weights and a boolean map, both [s x b, E]. `padding_mask` [s, b] marks padding.
+
+        With `compact` it returns the experts and their weights, both [s x b, k], and does not call `routing`.
+        """
         if input.ndim == 2:
             input = input[:, None]
         if self.training and (eps := self.config.moe_input_jitter_eps):
@@ -95,6 +100,8 @@ class TopKRouter(MegatronModule):
         if self.config.moe_router_force_load_balancing:
             noise = _rng.normal(self._random_logits.key, *self._random_logits.coordinates(logits))
             logits = logits - logits.detach() + noise.to(logits.dtype)
+        if compact:
+            return self._route(logits, padding_mask)
         return self.routing(logits) if padding_mask is None else self.routing(logits, padding_mask)
 
     def gating(self, input: Tensor) -> Tensor:
@@ -105,26 +112,13 @@ class TopKRouter(MegatronModule):
 
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What `forward` returns, from logits [s, b, E]."""
-        config, dtype = self.config, logits.dtype
-        logits = logits.reshape(len(logits), 1, self.num_experts) if logits.ndim == 2 else logits
-        logits = logits.to(torch.promote_types(dtype, torch.float32))
-        tokens = logits.flatten(0, 1)
-        padding = None if padding_mask is None else padding_mask.flatten().bool()
-        first_choice = self._sinkhorn(tokens, padding) if _uses_sinkhorn(config) else self._top_k(tokens)
-        factor = config.moe_expert_capacity_factor
-        routing = first_choice if factor is None else self._drop(first_choice, logits, padding, factor)
-        self.losses = {}
-        if self.training and loss_coefficients(config):
-            weights = self._with_losses(routing.probs, logits, first_choice.experts, padding)
-            routing = Routing(routing.experts, weights)
-        routing_map = routing.as_map(self.num_experts)
-        if self.training and self.local_tokens_per_expert is not None and not _microbatch.is_recomputing():
-            counted = routing_map if padding is None else routing_map & ~padding[:, None]
-            self.local_tokens_per_expert += counted.sum(0)
-        if config.moe_pad_expert_input_to_capacity and factor is not None:
-            capacity = get_capacity(len(tokens) * self.topk, self.num_experts, factor)
+        routing = self._route(logits, padding_mask)
+        routing_map, factor = routing.as_map(self.num_experts), self.config.moe_expert_capacity_factor
+        if self.config.moe_pad_expert_input_to_capacity and factor is not None:
+            capacity = get_capacity(routing.experts.numel(), self.num_experts, factor)
             routing_map = fill_to_capacity(routing_map, capacity)
-        return RouterOutput.make(routing.as_probs(self.num_experts).to(dtype), routing_map, routing)
+        pair = routing.as_probs(self.num_experts).to(logits.dtype), routing_map
+        return pair if torch.compiler.is_compiling() else DensePair.of(pair, routing)
 
     def end_step(self) -> None:
         """Call once per optimizer step, on every rank, as `finalize_model_grads` does.
@@ -138,26 +132,44 @@ class TopKRouter(MegatronModule):
             self.expert_bias += direction.float() * self.config.moe_router_bias_update_rate
             counts.zero_()
 
-    def _top_k(self, logits: Tensor) -> Routing:
-        config = self.config
-        if config.moe_router_score_function == "softmax" and not config.moe_router_pre_softmax:
-            experts = self._best(logits)
-            probs = logits.gather(1, experts).softmax(-1)
-        else:
-            scores = _SCORES[config.moe_router_score_function](logits)
-            experts = self._best(scores if self.expert_bias is None else scores + self.expert_bias)
-            probs = scores.gather(1, experts)
-            if config.moe_router_score_function != "softmax" and self.topk > 1:
-                probs = _normalized(probs)
-        factor = config.moe_router_topk_scaling_factor
-        return Routing(experts, probs * factor if factor else probs)
+    def _route(self, logits: Tensor, padding_mask: Tensor | None) -> Routing:
+        """Choose, drop what is beyond the capacity, attach the losses, and count."""
+        logits = logits[:, None] if logits.ndim == 2 else logits
+        padding = None if padding_mask is None else padding_mask.flatten().bool().contiguous()
+        losses = list(loss_coefficients(self.config)) if self.training else []
+        kernel = self._kernel_for(logits)
+        routing, sums = self._choose(logits, padding, losses, kernel)
+        if (factor := self.config.moe_expert_capacity_factor) is not None:
+            routing = self._drop(routing, logits, padding, factor)
+        values: dict[str, Tensor] = {}
+        if sums is not None:
+            weights, values = self._losses(routing.probs, sums, kernel)
+            routing = Routing(routing.experts, weights)
+            self._report(values)
+        self.losses = values
+        if self.training and self.local_tokens_per_expert is not None:
+            _count_choices(self.local_tokens_per_expert, routing.experts, padding, factor is not None)
+        return routing
 
-    def _best(self, scores: Tensor) -> Tensor:
-        groups, group_topk = self.config.moe_router_num_groups, self.config.moe_router_group_topk
-        if groups and group_topk:
-            sizes = self.topk, len(scores), self.num_experts, groups, group_topk
-            return group_limited_topk(scores.detach(), *sizes, self.config.moe_router_group_score_topk)[1]
-        return top_k(scores, self.topk)
+    def _kernel_for(self, logits: Tensor) -> str:
+        if _uses_sinkhorn(self.config) or logits.dtype == torch.float64:
+            return "torch"
+        return self.kernel.name_for(self.weight if self.config.moe_router_dtype else logits)
+
+    def _choose(
+        self, logits: Tensor, padding: Tensor | None, losses: list[str], kernel: str
+    ) -> tuple[Routing, Tensor | None]:
+        """The first choices, and the sums that `losses` need."""
+        if SEQUENCE_BALANCE not in losses:  # The others see the micro-batch as one sequence.
+            logits = logits.flatten(0, 1)[:, None]
+        if not _uses_sinkhorn(self.config):
+            rule = _kernel_cases.routing_rule(self.config)
+            experts, weights, sums = route(logits, self.expert_bias, padding, rule, losses, kernel)
+            return Routing(experts, weights), sums
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        routing = self._sinkhorn(logits.flatten(0, 1), padding)
+        score = self.config.moe_router_score_function
+        return routing, load_sums(logits, routing.experts, padding, score, losses) if losses else None
 
     def _sinkhorn(self, logits: Tensor, padding: Tensor | None) -> Routing:
         scores = logits.detach()
@@ -179,33 +191,14 @@ class TopKRouter(MegatronModule):
     def _drop(self, routing: Routing, logits: Tensor, padding: Tensor | None, factor: float) -> Routing:
         samples = torch.arange(logits.shape[1], device=logits.device)
         numbers = (self._jitter.positions(logits)[:, None] * len(samples) + samples).flatten()
-        rule = self.num_experts, factor, self.config.moe_token_drop_policy, self.pg_collection.tp_cp
-        return drop_beyond_capacity(routing, numbers, _mask(padding, numbers), *rule)
-
-    def _with_losses(
-        self, weights: Tensor, logits: Tensor, experts: Tensor, padding: Tensor | None
-    ) -> Tensor:
-        """`weights`, carrying the losses' gradient. Load is plain top-k's: no bias, groups or dropping."""
-        config = self.config
-        probs = _SCORES[config.moe_router_score_function](logits)
-        if config.moe_router_score_function != "softmax":
-            probs = _normalized(probs)
-        if self.expert_bias is not None or config.moe_router_group_topk:
-            experts = top_k(logits.flatten(0, 1), self.topk)
-        shape = logits.shape[:2]
-        padding = None if padding is None else padding.view(*shape, 1)
-        losses, tokens = self._losses(logits, probs, experts.view(*shape, self.topk), padding)
-        self.losses = {name: loss.detach() for name, loss in losses.items()}
-        self._report(self.losses)
-        total = torch.stack([coeff * losses[name] for name, coeff in loss_coefficients(config).items()]).sum()
-        return MoEAuxLossAutoScaler.apply(
-            weights, total * tokens if config.calculate_per_token_loss else total
-        )
+        policy, group = self.config.moe_token_drop_policy, self.pg_collection.tp_cp
+        is_padding = _mask(padding, numbers)
+        return drop_beyond_capacity(routing, numbers, is_padding, self.num_experts, factor, policy, group)
 
     def _report(self, values: dict[str, Tensor]) -> None:
-        _microbatch.current().metrics.update(
-            {(name, self.layer_number or 1): v for name, v in values.items()}
-        )
+        metrics = _microbatch.current().metrics
+        for name, value in values.items():
+            metrics[name, self._reports_as] = value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The expert bias follows moves but not casts: half precision would lose its small updates."""
@@ -223,5 +216,12 @@ def _mask(padding: Tensor | None, tokens: Tensor) -> Tensor:
     return tokens.new_zeros(len(tokens), dtype=torch.bool) if padding is None else padding
 
 
-def _normalized(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
+@operator(no_result, mutates=("totals",))
+def _count_choices(totals: Tensor, experts: Tensor, padding: Tensor | None, some_dropped: bool) -> None:
+    """Add each expert's real tokens to `totals`. As an operator, it sees a recomputation of compiled code."""
+    if _microbatch.is_recomputing():
+        return
+    counted = totals.new_ones(()) if padding is None else (~padding[:, None]).long()
+    if some_dropped:
+        counted, experts = counted * (experts != NOWHERE), experts.clamp(min=0)
+    totals.scatter_add_(0, experts.flatten(), counted.expand_as(experts).flatten())

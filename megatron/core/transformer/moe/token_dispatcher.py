@@ -5,16 +5,16 @@ back as that rank's weighted sum. Each reads one small tensor back from the devi
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron.core import _comm, _transfers, parallel_state
 from megatron.core._comm import Group, Pending
-from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute
+from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute, new_route
 from megatron.core._transfers import Transfer
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -87,9 +87,24 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
     two: the results' gradients, and those of the rows with those of their weights.
     """
 
+    def __init__(
+        self,
+        num_local_experts: int,
+        local_expert_indices: Sequence[int],
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection | None = None,
+    ) -> None:
+        super().__init__(num_local_experts, local_expert_indices, config, pg_collection)
+        if _comm.size(self._groups.tp_ep) > 1:
+            self._ranks = ranks = _expert_ranks(num_local_experts, self._groups)
+            self.kernel = _kernel_cases.choose(
+                config, _kernel_cases.dispatch(config, ranks.owners, ranks.sharers)
+            )
+
     def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
-        group, ranks = self._groups.tp_ep, _expert_ranks(self.num_local_experts, self._groups)
-        route = TorchRoute(routing.experts, ranks)
+        group, ranks = self._groups.tp_ep, self._ranks
+        kernel = "torch" if routing.probs.dtype == torch.float64 else self.kernel.name_for(tokens)
+        route = new_route(routing.experts, ranks, kernel)
         one_each = [1] * ranks.size
         incoming = _comm.start_all_to_all(route.counts, one_each, one_each, group).wait()
         (sent, _), (received, assignments) = torch.stack([route.counts.T, incoming.T]).tolist()
@@ -115,7 +130,7 @@ class _RoundTrip:
     """The four journeys of one micro-batch's rows, in the order in which they are made."""
 
     def __init__(
-        self, route: Any, sent: list[int], received: list[int], expert_ids: Tensor, first_expert: int
+        self, route: TorchRoute, sent: list[int], received: list[int], expert_ids: Tensor, first_expert: int
     ) -> None:
         self._route, self._sent, self._received = route, sent, received
         self._first_expert = first_expert
