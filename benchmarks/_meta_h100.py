@@ -39,7 +39,6 @@ def h100(setup: str, recorder: Recorder) -> Iterator[dict[str, str]]:
         (KernelInterface, "__getitem__", lambda kernel, grid: partial(_launch_triton, recorder, kernel)),
         (_experts_cuda, "_native", _cuda_module if setup == "cuda" else _missing),
         (_experts_cuda, "_run", partial(_launch_cutlass, recorder)),
-        (F, "scaled_dot_product_attention", _attention),
         (F, "rms_norm", partial(_rms_norm, recorder)),
     ]
     if setup == "fallback":
@@ -78,12 +77,6 @@ def _launch_triton(recorder: Recorder, kernel: Any, *arguments: Any, **keywords:
     name = kernel.fn.__name__
     values = [*arguments, *keywords.values(), *(arguments[index] for index in _IN_PLACE.get(name, []))]
     recorder.add_launch(name, "Triton", [value for value in values if isinstance(value, Tensor)])
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any) -> Tensor:
-    """On Hopper torch gives causal attention to cuDNN; on meta tensors it would spell out the scores."""
-    assert keywords["is_causal"]
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True)[0]
 
 
 def _rms_norm(recorder: Recorder, x: Tensor, shape: Any, gain: Tensor, eps: float) -> Tensor:

@@ -25,6 +25,7 @@ from benchmarks import _step_model
 from benchmarks._meta_h100 import META, SETUPS, h100
 from benchmarks._operations import ALL_TO_ALL, GEMM, GLUE, HOST_READ, Experts, Operation, Recorder
 from megatron.core import parallel_state
+from megatron.core._document_mask import DocumentMask
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
@@ -36,6 +37,8 @@ from megatron.training._tools import plan as plan_tool
 from megatron.training.arguments import core_transformer_config_from_args
 
 RECIPES = Path(__file__).resolve().parents[1] / "examples" / "recipes"
+_DOCUMENT = 100
+"""Tokens in each, where a row is packed with documents."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Listing:
 
     kernels: dict[str, str]
     layer: list[Operation]
+    layer_with_documents: list[Operation]
     embedding: list[Operation]
     output: list[Operation]
 
@@ -106,10 +110,12 @@ def list_operations(recipe: Recipe, setup: str, ep: int) -> Listing:
         layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
         with recorder:  # To learn what the model passes to a layer.
             middle(ids, ids, None)
-        arguments, keywords = calls[0]
+            middle(ids, ids, DocumentMask(torch.arange(tokens)[None] // _DOCUMENT * _DOCUMENT, None, META))
+        (arguments, keywords), (_, with_documents) = calls
         return Listing(
             kernels,
             _record(recorder, middle, stream, lambda: layer(*arguments, **keywords)[0]),
+            _record(recorder, middle, stream, lambda: layer(*arguments, **with_documents)[0]),
             _record(recorder, first, stream, lambda: first(ids, ids, None)),
             _record(recorder, last, stream, lambda: last(ids, ids, None, labels=ids)),
         )
@@ -178,6 +184,7 @@ def measure(recipe: Recipe, setup: str, lists: bool) -> dict[str, Any]:
     return {
         "kernels": spread.kernels,
         "layer": counts(alone.layer),
+        "layer with documents": counts(alone.layer_with_documents),
         "layer with EP": counts(spread.layer),
         "modelled TFLOP/s": flops / step / 1e12,
         "shares of a step": {use: uses[use] / step for use in sorted(uses, key=lambda use: -uses[use])},
@@ -195,7 +202,7 @@ def _print_listing(title: str, operations: Sequence[Operation], plan: Plan) -> N
 def _print_result(title: str, result: dict[str, Any]) -> None:
     print(f"\n{title}")
     print("  " + "; ".join(f"{operation}: {kernel}" for operation, kernel in result["kernels"].items()))
-    for part in ("layer", "layer with EP"):
+    for part in ("layer", "layer with documents", "layer with EP"):
         print(f"  {part}: " + ", ".join(f"{value:.3g} {name}" for name, value in result[part].items()))
     shares = ", ".join(f"{use} {share:.1%}" for use, share in result["shares of a step"].items())
     print(f"  modelled step: {result['modelled TFLOP/s']:.0f} TFLOP/s ({shares})")

@@ -139,4 +139,6 @@ def _spans(first_keys: np.ndarray, own_keys: np.ndarray, device: torch.device) -
 
 
 def _upload(values: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=True)
+    """From pageable memory, a long copy would make the host wait for the GPU's queue."""
+    on_host = torch.from_numpy(values)
+    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)

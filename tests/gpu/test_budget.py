@@ -34,6 +34,12 @@ def test_every_back_end_is_charged_for_all_its_products(figures, model):
             assert layer["GEMM TFLOP"] == pytest.approx(6 * TOKENS * ACTIVE_WEIGHTS[model] / 1e12)
 
 
+@pytest.mark.parametrize("model", ACTIVE_WEIGHTS)
+def test_documents_cost_a_layer_nothing_more(figures, model):
+    for setup in figures[model].values():
+        assert setup["layer with documents"] == setup["layer"]
+
+
 def test_operations_and_bytes_are_those_counted_by_hand(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks._operations import Experts, Recorder

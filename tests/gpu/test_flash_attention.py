@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -150,7 +151,7 @@ def test_cudnn_never_sees_lengths_that_vary():
     ]
 
 
-@pytest.mark.parametrize("kernel", ["flash", "flash_attn_2", "flash_attn_3"])
+@pytest.mark.parametrize("kernel", GPU_KERNELS)
 def test_deterministic_mode_reaches_the_backward_kernel(kernel):
     both_ways(make_heads(16), Settings(0.25), kernel)
     both_ways(make_heads(16), Settings(0.25, deterministic=True), kernel)
@@ -311,3 +312,22 @@ def test_the_stand_in_keeps_the_limits(changed, message):
         torch.ops.aten._flash_attention_forward(
             **given | changed, dropout_p=0.0, is_causal=True, return_debug_mask=False
         )
+
+
+@pytest.mark.parametrize("kernel", ["flash", "cudnn", "cpp", "torch"])
+def test_it_compiles_as_one_graph_for_all_documents(kernel):
+    def attend(query, key, value, visibility):
+        return attention(query, key, value, Settings(0.25, visibility), kernel)
+
+    def results(function, visibility):
+        heads = list(make_heads(32).values())
+        output = function(*heads, visibility)
+        return output, *torch.autograd.grad(output, heads, output.detach())
+
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, fullgraph=True, backend=counter)
+    cuts = [[3], []], [[1, 2, 30], [16]], [[], []]
+    for visibility in [Visibility(), *(documents(document_starts(32, *each)) for each in cuts)]:
+        assert_close(results(compiled, visibility), results(attend, visibility), rtol=0, atol=0)
+    assert counter.frame_count == 2

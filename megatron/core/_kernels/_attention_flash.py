@@ -12,8 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core import _rng
-from megatron.core._kernels._attention_types import UNLIMITED, Attended, Heads, Settings, no_random_state
+from megatron.core._kernels._attention_types import (
+    UNLIMITED,
+    Attended,
+    Heads,
+    Settings,
+    no_random_state,
+    seeded_for,
+)
 
 LARGEST_HEAD = 256
 _ALIGNMENT = 8
@@ -53,8 +59,8 @@ class FlashKernel:
 
     def forward(self, heads: Heads, settings: Settings) -> Attended:
         queries, rows, count, _ = heads.query.shape
-        call, dropout = _call(heads, settings), settings.dropout
-        with nullcontext() if dropout is None else _rng.seeded(heads.query.device, dropout.seed):
+        call = _call(heads, settings)
+        with seeded_for(settings.dropout, heads.query.device):
             output, log_sums, random_state = self.attend(self._fold_heads(heads, call), call)
         output = _unfold(output, (queries, rows, count, heads.value.shape[3]))
         return Attended(output, log_sums.view(rows, count, queries), random_state)

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron.core import _rng
-from megatron.core._kernels._attention_types import UNLIMITED, Attended, Heads, Settings, no_random_state
+from megatron.core._kernels._attention_types import (
+    UNLIMITED,
+    Attended,
+    Heads,
+    Settings,
+    no_random_state,
+    seeded_for,
+)
 from megatron.core._kernels._autograd import no_autocast
 
 QUERIES_PER_BLOCK = 128
@@ -149,7 +156,7 @@ def sdpa(heads: Heads, settings: Settings) -> Tensor:
     if sharers > 1 and not query.is_cpu:
         # This is for fp32, masks and old cards. The one fused kernel that takes them has no grouped heads.
         key, value = key.repeat_interleave(sharers, dim=1), value.repeat_interleave(sharers, dim=1)
-    with _without_cudnn(query), nullcontext() if dropout is None else _rng.seeded(query.device, dropout.seed):
+    with _plain_backends(query), seeded_for(dropout, query.device):
         output = F.scaled_dot_product_attention(
             query,
             key,
@@ -163,8 +170,8 @@ def sdpa(heads: Heads, settings: Settings) -> Tensor:
     return output.permute(2, 0, 1, 3)
 
 
-def _without_cudnn(query: Tensor) -> AbstractContextManager:
-    """Torch prefers cuDNN on Hopper, which builds a plan for every new length."""
+def _plain_backends(query: Tensor) -> AbstractContextManager:
+    """cuDNN builds a plan for every new length, and it or flash may have failed its proof on this card."""
     if query.is_cpu:
         return nullcontext()
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -1,5 +1,6 @@
 """What every attention kernel is told, beside its queries, keys and values."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -79,6 +80,10 @@ class ScoreDropout:
     def seed(self) -> int:
         """For a kernel that draws from torch's generator. Its masks repeat, but differ between layouts."""
         return _rng.derive_key(self.key, self.first_sample, self.first_head, self.context_rank)
+
+
+def seeded_for(dropout: ScoreDropout | None, device: torch.device) -> AbstractContextManager:
+    return nullcontext() if dropout is None else _rng.seeded(device, dropout.seed)
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ def _suitable(kernel: str, heads: Heads, settings: Settings) -> str:
         return "flash"
     if kernel != "cudnn":
         return kernel
+    if settings.deterministic or torch.are_deterministic_algorithms_enabled():
+        return "flash"
     # Generation and evaluation change lengths freely, and have no backward to speed up.
     is_training = torch.is_grad_enabled() and heads.query.requires_grad
     is_square = len(heads.query) == len(heads.key) > 1
@@ -89,13 +91,11 @@ def _attend(kernel: str, heads: Heads, settings: Settings) -> tuple[Tensor, Tens
     # Rows with documents of their own must lie end to end. This is the only case that copies the heads.
     one_row = dataclasses.replace(settings.visibility, spans=dataclasses.replace(spans, rows=1))
     end_to_end = [x.transpose(0, 1).flatten(0, 1)[:, None] for x in heads]
-    output, log_sums = _Attention.apply(
-        *end_to_end, dataclasses.replace(settings, visibility=one_row), kernel
-    )
+    settings = dataclasses.replace(settings, visibility=one_row)
+    output, log_sums = _Attention.apply(*end_to_end, settings, kernel)
     by_row = spans.rows, len(heads.query)
-    return output.squeeze(1).unflatten(0, by_row).transpose(0, 1), log_sums[0].unflatten(1, by_row).transpose(
-        0, 1
-    )
+    output, log_sums = output.squeeze(1).unflatten(0, by_row), log_sums[0].unflatten(1, by_row)
+    return output.transpose(0, 1), log_sums.transpose(0, 1)
 
 
 class _Attention(torch.autograd.Function):
@@ -118,11 +118,8 @@ class _Attention(torch.autograd.Function):
             return None, None, None, None, None
         saved = list(ctx.saved_tensors)
         heads, attended, tensors = saved[:3], saved[3:6], saved[6:]
-        return (
-            *_attention_backward(ctx.kernel, heads, attended, grad, tensors, ctx.integers, ctx.reals),
-            None,
-            None,
-        )
+        gradients = _attention_backward(ctx.kernel, heads, attended, grad, tensors, ctx.integers, ctx.reals)
+        return *gradients, None, None
 
 
 def _fake_attention(kernel: str, heads: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -76,7 +76,8 @@ class DotProductAttention(MegatronModule):
         self, query: Tensor, key: Tensor, boundaries: Boundaries | None, visibility: Visibility
     ) -> ScoreDropout:
         """A key counts from the start of its packed sequence, and a query from the start of the row."""
-        query_positions = key_positions = torch.arange(len(key), device=key.device)
+        key_positions = torch.arange(len(key), device=key.device)
+        query_positions = key_positions[: len(query)]
         if boundaries is not None:
             query_positions = boundaries.positions
             if visibility.spans is not None:

@@ -134,6 +134,7 @@ class MLASelfAttention(MegatronModule):
         kv_latent, shared_key = compressed.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], dim=-1)
         # The expanded heads are saved by the attention, so dropping either means recomputing both.
         inputs = q_latent, self.kv_layernorm(kv_latent), shared_key, attention_mask
+        self._frequencies = self._frequencies.to(hidden_states.device)
         return self.linear_proj(selectively(config, ("core_attn", "mla_up_proj"), self._attend, *inputs))
 
     def _attend(self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, mask: Tensor | None) -> Tensor:
@@ -150,7 +151,6 @@ class MLASelfAttention(MegatronModule):
         return self.core_attention(query, key, value, mask)
 
     def _angles(self, x: Tensor) -> Tensor:
-        self._frequencies = self._frequencies.to(x.device)
         positions = _context_parallel.positions(
             len(x), self.pg_collection.cp, None, _microbatch.current().boundaries, x.device, restart=True
         )

@@ -86,10 +86,9 @@ class AttentionCase(Case):
         starts = _document_starts(workload.batch, length)
         documents = _boundaries.of_documents(starts, ranks, ranks - 1, device)
         for name, boundaries in ("whole rows", whole_rows), ("documents", documents):
-            queries, keys = (
-                (length, length) if boundaries is None else (length // ranks, len(boundaries.keys))
-            )
-            inputs, settings = self._inputs(queries, keys, workload.batch, device), self._settings(boundaries)
+            keys = length if boundaries is None else len(boundaries.keys)
+            inputs = self._inputs(length // ranks, keys, workload.batch, device)
+            settings = self._settings(boundaries)
             yield _forward_trial(name, inputs, settings)
             yield _backward_trial(name, inputs, settings)
         for tokens in _PROMPT_LENGTHS:

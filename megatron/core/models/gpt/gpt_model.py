@@ -192,9 +192,10 @@ class GPTModel(MegatronModule):
         length, batch_size = self._local_shape(input_ids, known)
         boundaries = self._packed_sequences(packed_seq_params, length, input_ids if known is None else known)
         if isinstance(attention_mask, DocumentMask):
-            documents = None if boundaries else self._documents(attention_mask, length, batch_size)
-            boundaries = boundaries or documents
-            attention_mask = None if documents else attention_mask.dense()
+            if boundaries is None and (documents := self._documents(attention_mask, length, batch_size)):
+                boundaries, attention_mask = documents, None
+            else:
+                attention_mask = attention_mask.dense()
         microbatch = self._microbatch(batch_size, boundaries)
         with microbatch.active(), fp8.scope(self.config):
             if self.pre_process and decoder_input is None:
