@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from megatron.core._kernels.dispatch import Message
-from megatron.core._kernels.router import FUSED_SCORES
+from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
 from megatron.core.transformer._config_rules import as_list
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.training._plan import pieces
@@ -111,7 +111,8 @@ def _router(run: Run) -> tuple[Cost, bool]:
     everyone = run.tokens * run.cp
     gathered = everyone * (experts + 1) * wide * ("sinkhorn" in as_list(c.moe_router_load_balancing_type))
     gathered += everyone * (topk * (8 + wide) + 16) * (c.moe_expert_capacity_factor is not None)
-    sums = c.micro_batch_size * (2 * experts + 2) * wide * bool(losses)
+    sequences = c.micro_batch_size if SEQUENCE_BALANCE in losses else 1
+    sums = sequences * (2 * experts + 2) * wide * bool(losses)
     cost = chain(
         transfer(pieces.exchanged(run, "tp_cp", gathered + 2 * sums)),
         transfer(pieces.summed(run, "dp", experts * wide * ("global_load_balancing_loss" in losses))),
