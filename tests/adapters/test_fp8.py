@@ -4,14 +4,17 @@ from importlib import import_module
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from adapter_support import install, uninstall
 
+from megatron.core import parallel_state
 from megatron.core._errors import UserError
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from support.ranks import launch
 from support.shared import relative_error
@@ -86,6 +89,30 @@ def test_padded_experts_compute_the_same_layer(main_grad, fields):
     launch(1, _same_layer, main_grad, fields)
 
 
+def _same_layer_on_four_ranks():
+    stop_rounding()
+    x, grad = torch.randn(2, 18, 2, 32, generator=torch.Generator().manual_seed(dist.get_rank()))
+    sizes = {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 2}
+    for order in ("tp-cp-ep-dp-pp", "ep-tp-cp-dp-pp"):
+        parallel_state.initialize_model_parallel(**sizes, order=order)
+        for dispatcher in ("alltoall", "allgather"):
+            fields = sizes | {"moe_token_dispatcher_type": dispatcher, "moe_expert_capacity_factor": 0.8}
+            results = []
+            for fp8 in (None, "e4m3"):
+                model_parallel_cuda_manual_seed(1)
+                config = TransformerConfig(**SMALL | fields, fp8=fp8, init_method_std=0.2)
+                layer, given = MoELayer(config), x.clone().requires_grad_()
+                output = layer(given)[0]
+                found = gradients(layer, (output * grad).sum, main_grad=True)
+                results.append(found | {"x": given.grad, "output": output.detach()})
+            torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-4)
+        parallel_state.destroy_model_parallel()
+
+
+def test_the_dispatchers_count_each_experts_rows():
+    launch(4, _same_layer_on_four_ranks)
+
+
 def _each_recipe():
     install()
     plain = make_model()
@@ -137,6 +164,53 @@ def test_parallel_layouts_and_recomputation_train_the_same_model(tiny_run):
         assert len(fp8.steps) == 2
         for column in ("lm loss", "grad norm"):
             assert fp8.column(column) == pytest.approx(plain.column(column), rel=1e-3)
+
+
+def test_a_resumed_run_goes_on_bit_for_bit_and_checkpoints_serve_both_precisions(tiny_run, tmp_path):
+    common, first, plain = (tiny_run, "--bf16"), tmp_path / "first", tmp_path / "plain"
+    commands = [
+        (*common, TENSORWISE),
+        (*common, TENSORWISE, "--exit-interval 2 --save", first),
+        (*common, TENSORWISE, "--load", first),
+        (*common, "--load", first, "--exit-interval 3 --save", plain),
+        (*common, "--fp8-format hybrid --load", plain),
+    ]
+    whole, _, resumed, in_bf16, delayed = pretrain_each(commands, prepare=install)
+    assert resumed.column("lm loss") == whole.column("lm loss")[2:]
+    mixed = in_bf16.column("lm loss") + delayed.column("lm loss")
+    assert mixed == pytest.approx(resumed.column("lm loss"), rel=1e-2)
+
+
+def _loads_megatrons_state():
+    install()
+    model, state = make_model(fp8="hybrid"), make_model().state_dict()
+    state = {name: value + 1 for name, value in state.items()}
+    scales = {name.replace("weight", "_extra_state"): torch.ones(9) for name in state if "linear_" in name}
+    model.load_state_dict(scales | state)
+    torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
+
+
+def test_megatrons_fp8_state_is_passed_over():
+    launch(1, _loads_megatrons_state)
+
+
+def _without_tokens_and_compiled():
+    install()
+    model_parallel_cuda_manual_seed(1)
+    layer = MoELayer(TransformerConfig(**SMALL, fp8="e4m3", fp8_recipe="tensorwise"))
+    nothing = Routing(torch.empty(0, 2, dtype=torch.long), torch.empty(0, 2))
+    layer.experts(torch.empty(0, 32), nothing, 0).sum().backward()
+    assert all(not weight.grad.any() for weight in layer.experts.parameters())
+
+    compiled = torch.compile(layer, backend="eager")
+    for call, x in enumerate(torch.randn(3, 40, 2, 32)):
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            assert compiled(x)[0].equal(layer(x)[0])
+
+
+@pytest.mark.more
+def test_a_rank_may_get_no_token_and_new_routing_compiles_nothing():
+    launch(1, _without_tokens_and_compiled)
 
 
 def test_without_the_library_fp8_is_refused_and_hints_still_train(tiny_run):

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from megatron.core._kernels.activation import Activation
 
+Assignments = int | list[int] | None
+"""The pairs of a token and an expert of this rank, if the host knows them: in all, or in FP8 by expert."""
+
 
 class ExpertWeights(NamedTuple):
     w1: Tensor

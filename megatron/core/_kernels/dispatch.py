@@ -33,6 +33,14 @@ class ExpertRanks:
     def size(self) -> int:
         return self.owners * self.sharers
 
+    def by_rank(self, by_owner: Tensor) -> Tensor:
+        """[owners, n] to [ranks, n]."""
+        if self.sharers == 1:
+            return by_owner
+        if self.sharers_adjoin:
+            return by_owner.repeat_interleave(self.sharers, dim=0)
+        return by_owner.repeat(self.sharers, 1)
+
 
 class Message:
     """The layout of a matrix whose rows each hold a row of several others, bit for bit.
@@ -72,11 +80,7 @@ class TorchRoute:
         self._tokens = len(expert_ids)
         places = (expert_ids.T // ranks.local_experts).add_(1)
         table = torch.zeros(1 + ranks.owners, self._tokens, dtype=torch.int32, device=places.device)
-        choices = table.scatter_add_(0, places, table.new_ones(()).expand_as(places))[1:]
-        if ranks.sharers > 1 and ranks.sharers_adjoin:
-            choices = choices.repeat_interleave(ranks.sharers, dim=0)
-        elif ranks.sharers > 1:
-            choices = choices.repeat(ranks.sharers, 1)
+        choices = ranks.by_rank(table.scatter_add_(0, places, table.new_ones(()).expand_as(places))[1:])
         self._visits = choices > 0
         self.counts = torch.stack([self._visits.sum(1), choices.sum(1)], dim=1)
 

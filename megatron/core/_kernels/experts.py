@@ -31,11 +31,19 @@ def routed_experts(
     of the other pairs, if the caller knows it; it spares a GPU buffers of T x k rows. The gradient of a
     weight that has a `main_grad` is added there instead of being handed to autograd.
     """
+    layer = checked_layer(tokens, expert_ids, probs, weights, activation)
+    call = _Call(backend, activation, assignments, torch.is_grad_enabled())
+    return _RoutedExperts.apply(call, expert_ids.long(), layer.tokens, layer.probs, *weights)
+
+
+def checked_layer(
+    tokens: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, activation: Activation
+) -> Layer:
+    """With the tokens and probs as the kernels take them. The weights are not cast."""
     _check_shapes(tokens, expert_ids, probs, weights, activation)
     tokens = autocast_input(tokens)
     probs = probs.to(torch.promote_types(tokens.dtype, torch.float32))
-    call = _Call(backend, activation, assignments, torch.is_grad_enabled())
-    return _RoutedExperts.apply(call, expert_ids.long(), tokens.contiguous(), probs.contiguous(), *weights)
+    return Layer(tokens.contiguous(), probs.contiguous(), weights, activation)
 
 
 class _Call(NamedTuple):

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 
 from megatron.core import _device
+from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels._attention_types import UNLIMITED
 from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.choice import KernelChoice, Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.loss import LossCase
+from megatron.core._kernels._proof.padded_experts import PaddedExpertsCase
 from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
 from megatron.core._kernels.activation import Activation, gelu_tanh
@@ -93,7 +95,11 @@ def experts(config: TransformerConfig, local_experts: int, ffn: int) -> Request:
         gated=config.gated_linear_unit,
         bias=config.add_bias_linear,
     )
-    return Request(case, config.moe_kernel)
+    if not config.fp8:
+        return Request(case, config.moe_kernel)
+    # As in 16 bits, --moe-kernel transformer_engine has torch's operations between its products.
+    steps = "auto" if config.moe_kernel == "auto" else "torch"
+    return Request(PaddedExpertsCase(**vars(case), multiple=size_multiple(config.fp8_recipe)), steps)
 
 
 def routing_rule(config: TransformerConfig) -> Rule:

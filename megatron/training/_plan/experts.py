@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels.dispatch import Message
 from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
 from megatron.core.transformer._config_rules import as_list
@@ -138,7 +139,8 @@ def _dispatch(run: Run, rows: Load) -> tuple[Cost, Cost]:
         d_weights = c.moe_router_topk * _score_width(run)
         choices = transfer(exchange(Message(weights, ids).row_bytes), exchange(d_weights))
         return chain(choices, bare_rows), bare_rows
-    counts = transfer(pieces.exchanged(run, "tp_ep", 16 * ranks))
+    numbers = 2 + (c.num_moe_experts // run.ep if c.fp8 else 0)
+    counts = transfer(pieces.exchanged(run, "tp_ep", 8 * numbers * ranks))
     outward, homeward = Message(tokens, weights, ids).row_bytes, Message(tokens, weights).row_bytes
     there = transfer(exchange(outward), exchange(homeward))
     route = 16 * rows.sent + 8 * run.tokens // run.tp
@@ -154,8 +156,9 @@ def _experts(run: Run, rows: Load, inputs: float) -> Cost:
     first, both = ((1 + c.swiglu + more) * ffn for more in (0, 1))
     size, tokens = local * both * hidden, rows.received * hidden
     kept = inputs + rows.assignments * first * run.width + rows.received * c.moe_router_topk * 16
-    if c.fp8:
-        kept = size + rows.assignments * (hidden + ffn * (1 + run.width * (2 + 2 * c.swiglu)))
+    if c.fp8:  # In place of the inputs, each product keeps its own operands in FP8.
+        padded = rows.assignments + local * size_multiple(c.fp8_recipe) / 2
+        kept = pieces.fp8_copies(run) * size + padded * (hidden + ffn + first * run.width + 12)
     if uses_cpp(run):
         passing = tokens * (4 + run.width + run.width * (run.width < 4)) + 4 * size * (run.grad_width < 4)
     else:
@@ -166,4 +169,4 @@ def _experts(run: Run, rows: Load, inputs: float) -> Cost:
 
 
 def uses_cpp(run: Run) -> bool:
-    return run.has_cpp and run.args.moe_kernel in ("auto", "cpp")
+    return run.has_cpp and run.args.moe_kernel in ("auto", "cpp") and not run.args.fp8

@@ -49,9 +49,14 @@ def linear(run: Run, tokens: int, inputs: float, outputs: float, kept: float | N
     return kernel(kept, passing, 2 * tokens * size, size * run.grad_width)
 
 
+def fp8_copies(run: Run) -> int:
+    """Of a weight, until backward. Only Blackwell, with one scale a tensor, needs no transposed one."""
+    return 1 if run.device.name == "b200" and run.args.fp8_recipe in ("delayed", "tensorwise") else 2
+
+
 def _in_fp8(run: Run, product: Cost, inputs: float, outputs: float) -> Cost:
-    """Transformer Engine keeps a byte for each element of the whole input, and of the weight."""
-    kept = (run.tokens + outputs) * inputs if run.args.fp8 else product.kept
+    """Transformer Engine keeps a byte for each element of the whole input, and of the weight's copies."""
+    kept = (run.tokens + fp8_copies(run) * outputs) * inputs if run.args.fp8 else product.kept
     return product._replace(kept=kept, peak=product.peak - product.kept + kept)
 
 

@@ -107,8 +107,8 @@ def _notes(run: Run) -> Iterator[str]:
     if c.fp8:
         here = "" if torch.cuda.is_available() else "this machine cannot train with --fp8-format, but "
         yield (
-            f"{here}memory is counted for FP8 as Transformer Engine keeps it: one byte for each input and "
-            "weight of a product, until its backward pass. The time estimate is that of 16 bits"
+            f"{here}memory is counted for FP8 as Transformer Engine keeps it: each product's input and "
+            "weight in FP8, until its backward pass. The time estimate is that of 16 bits"
         )
     if ignored := [flag for flag in c._line.others if flag in _MEMORY_HINTS and flag in others.KINDS]:
         yield f"no effect in this trainer, so no saving is counted: {' '.join(ignored)}"

@@ -1,4 +1,4 @@
-"""Other people's GPU libraries. Each is used only when a flag names it, and none owns a parameter."""
+"""Other people's GPU libraries. None owns a parameter, and `auto` tries only FlashAttention."""
 
 from itertools import pairwise
 from types import ModuleType

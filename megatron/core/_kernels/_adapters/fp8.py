@@ -19,9 +19,11 @@ from megatron.core import _comm, _device, _transfers
 from megatron.core._errors import ConfigError, UserError
 from megatron.core._kernels._adapters import require_close, sample
 from megatron.core._kernels._adapters.transformer_engine import load_engine
-from megatron.core._kernels._experts_types import ExpertWeights
+from megatron.core._kernels._experts_padded import Products, padded_experts
+from megatron.core._kernels._experts_types import Assignments, ExpertWeights
 from megatron.core._kernels._proof.comparison import aside
 from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.experts import checked_layer, routed_experts
 
 # Each recipe's class, and the function that says whether this GPU can run it.
 _RECIPES = {
@@ -46,8 +48,12 @@ class _Settings(NamedTuple):
 
     @property
     def multiple(self) -> int:
-        """Of every size of a product."""
-        return 32 if self.fp8_recipe == "mxfp8" else 16
+        return size_multiple(self.fp8_recipe)
+
+
+def size_multiple(recipe: str) -> int:
+    """Of every size of a product."""
+    return 32 if recipe == "mxfp8" else 16
 
 
 def _engine(config: Any, part: str = "pytorch") -> ModuleType:
@@ -124,17 +130,21 @@ class _Product:
         self._settings = settings
         self._layer = kind(*experts, inputs, outputs, bias=False, params_dtype=dtype, device="meta")
 
-    def __call__(self, rows: Tensor, weight: Tensor, *counts: list[int]) -> Tensor:
+    def __call__(self, rows: Tensor, weight: Tensor, counts: Sequence[int] = ()) -> Tensor:
+        """`counts` are the rows of each expert. The product itself adds to a weight's `main_grad`."""
         main_grad = getattr(weight, "main_grad", None)
         self._layer.fuse_wgrad_accumulation = main_grad is not None
-        lent = (
-            {f"weight{e}": part for e, part in enumerate(weight.unbind())} if counts else {"weight": weight}
-        )
-        if counts and main_grad is not None:
-            for part, total in zip(lent.values(), main_grad, strict=True):
-                vars(part)["main_grad"] = total
+        if weight.ndim == 2:
+            return self._run({"weight": weight}, rows)
+        matrices = weight.unbind()
+        if main_grad is not None:
+            for matrix, total in zip(matrices, main_grad, strict=True):
+                vars(matrix)["main_grad"] = total
+        return self._run({f"weight{expert}": matrix for expert, matrix in enumerate(matrices)}, rows, counts)
+
+    def _run(self, lent: dict[str, Tensor], *inputs: Any) -> Tensor:
         with scope(self._settings):
-            return torch.func.functional_call(self._layer, lent, (rows, *counts), tie_weights=False)
+            return torch.func.functional_call(self._layer, lent, inputs, tie_weights=False)
 
 
 def _checked_settings(config: Any) -> _Settings:
@@ -148,15 +158,17 @@ def _checked_settings(config: Any) -> _Settings:
 
 @cache
 def _check(settings: _Settings, device: torch.device) -> None:
-    """Both layers, forward and backward."""
-    for shape, counts in (((128, 256), ()), ((2, 128, 256), ([128, 128],))):
+    """Both layers, forward and backward. Of the experts, one has no rows and one the fewest that it can."""
+    uneven = [256 - settings.multiple, 0, settings.multiple]
+    for shape, counts in (((128, 256), [256]), ((3, 128, 256), uneven)):
         rows, weight, grad, total = sample(device, torch.bfloat16, (256, 256), shape, (256, 128), shape)
         start = 16 * total.float()
         vars(weight.requires_grad_())["main_grad"] = total = start.clone()
-        output = _Product(settings, shape, weight.dtype)(rows.requires_grad_(), weight, *counts)
+        output = _Product(settings, shape, weight.dtype)(rows.requires_grad_(), weight, counts)
         output.backward(grad)
         x, w = rows.detach().float().requires_grad_(), weight.detach().float().requires_grad_()
-        wanted = (x.view(*shape[:-2], -1, 256) @ w.mT).view(256, 128)
+        groups = zip(x.split(counts), w.view(-1, 128, 256), strict=True)
+        wanted = torch.cat([group @ matrix.T for group, matrix in groups])
         d_x, d_w = torch.autograd.grad(wanted, (x, w), grad.float())
         assert rows.grad is not None
         results = {"output": output, "input gradient": rows.grad, "weight gradient": total}
@@ -185,43 +197,26 @@ class Fp8Linear:
 
 
 class Fp8Experts:
-    """`_kernels.experts.routed_experts` for one layer. It reads the group sizes on the host, once."""
+    """`routed_experts` for one layer. `backend` supplies only the steps between the products."""
 
     def __init__(self, config: Any, first: Sequence[int], second: Sequence[int]) -> None:
-        self._settings = _checked_settings(config)
-        self._up, self._down = (_Product(self._settings, s, config.params_dtype) for s in (first, second))
+        settings = _checked_settings(config)
+        up, down = (_Product(settings, shape, config.params_dtype) for shape in (first, second))
+        self._products = Products(up, down, settings.multiple)
 
     def __call__(
         self,
         tokens: Tensor,
-        ids: Tensor,
+        expert_ids: Tensor,
         probs: Tensor,
         weights: ExpertWeights,
         activation: Activation,
-        *_: Any,
+        backend: str,
+        assignments: Assignments = None,
     ) -> Tensor:
-        pair, expert, row, counts = _padded_plan(ids, len(weights.w1), self._settings.multiple)
-        # `embedding` is an `index_select` whose gradient needs no atomics. Padding reads the added zeros.
-        scale = F.embedding(pair, F.pad(probs.reshape(-1, 1), (0, 0, 0, 1)))
-        pre = self._up(F.embedding(pair // ids.shape[1], F.pad(tokens, (0, 0, 0, 1))), weights.w1, counts)
-        if weights.b1 is not None:
-            pre = pre + F.embedding(expert, weights.b1.to(pre.dtype))
-        rows = self._down((activation(pre) * scale).to(pre.dtype), weights.w2, counts)
-        if weights.b2 is not None:
-            rows = rows + (F.embedding(expert, weights.b2) * scale).to(rows.dtype)
-        return F.embedding(row, F.pad(rows, (0, 0, 0, 1))).sum(1)
-
-
-def _padded_plan(ids: Tensor, experts: int, multiple: int) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    """Each row's pair and expert, each pair's row, and the rows of each expert: never 0, and a `multiple`.
-
-    The pair of a padding row, and the row of a pair without an expert, are one past the last.
-    """
-    real = torch.where((ids >= 0) & (ids < experts), ids, experts).flatten().long()
-    loads = real.bincount(minlength=experts + 1)[:experts].cpu()
-    counts = (loads + -loads % multiple).clamp(min=multiple)
-    padding = torch.repeat_interleave(counts - loads).to(real.device)
-    expert, order = torch.cat([real, padding]).sort(stable=True)
-    rows = int(counts.sum())
-    row = order.argsort()[: len(real)].clamp(max=rows).view_as(ids)
-    return order[:rows].clamp(max=len(real)), expert[:rows], row, counts.tolist()
+        if expert_ids.numel() == 0:
+            return routed_experts(tokens, expert_ids, probs, weights, activation, backend)
+        layer = checked_layer(tokens, expert_ids, probs, weights, activation)
+        # The library's layers end a graph anyway, and each new row count would be compiled again.
+        run = torch.compiler.disable(padded_experts) if torch.compiler.is_compiling() else padded_experts
+        return run(layer, expert_ids.long().contiguous(), assignments, backend, self._products)

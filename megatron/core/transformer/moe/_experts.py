@@ -10,7 +10,7 @@ from megatron.core import _comm
 from megatron.core._initialization import InitMethod, add_parameter
 from megatron.core._kernels._adapters.fp8 import Fp8Experts
 from megatron.core._kernels._autograd import autocast_input
-from megatron.core._kernels._experts_types import Layer
+from megatron.core._kernels._experts_types import Assignments, Layer
 from megatron.core._kernels._proof.audit import Recording
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core._sharded_module import ShardedModule
@@ -68,7 +68,7 @@ class RoutedExperts(MegatronModule):
         shapes = self.linear_fc1.weight.shape, self.linear_fc2.weight.shape
         self._run: Any = Fp8Experts(config, *shapes) if config.fp8 else routed_experts
 
-    def forward(self, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
+    def forward(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0."""
         first, second = self.linear_fc1, self.linear_fc2
         sharers = _comm.size(self.pg_collection.expt_tp)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron.core import _comm, _phases, _transfers
+from megatron.core._kernels._experts_types import Assignments
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._recompute import selectively
@@ -82,7 +83,7 @@ class MoELayer(MegatronModule):
             output = _transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
         return output if shared is None else output + shared, None
 
-    def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
+    def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         _phases.switch("experts")
         results = self.experts(tokens, routing, assignments)
         _phases.in_backward("experts", results, tokens)

@@ -1,7 +1,8 @@
 """Getting tokens to the ranks that hold their experts, and the results back.
 
 Both dispatchers run on `tp_ep`. A token travels to a rank at most once, with all its choices, and comes
-back as that rank's weighted sum. Each reads one small tensor back from the device per layer.
+back as that rank's weighted sum. Each reads one small tensor back from the device per layer. FP8's products
+take each expert's rows on the host, so those counts then come with the same read.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from megatron.core import _comm, _transfers, parallel_state
 from megatron.core._comm import Group, Pending
+from megatron.core._kernels._experts_types import Assignments
 from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute, new_route
 from megatron.core._transfers import Transfer
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -20,7 +22,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher"]
 
-_Experts = Callable[[Tensor, Routing, int | None], Tensor]
+_Experts = Callable[[Tensor, Routing, Assignments], Tensor]
 _Finish = Callable[[_Experts], Tensor]
 """Waits for the tokens, runs this rank's experts on them, and returns the combined [T, h] result."""
 
@@ -74,7 +76,10 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
         def finish(experts: _Experts) -> Tensor:
             probs = choices.wait()
             received = Routing(expert_ids.pop(), probs)
-            assignments = int((received.experts // self.num_local_experts == 0).sum())
+            if self.config.fp8:
+                assignments: Assignments = _loads(received.experts, self.num_local_experts).tolist()
+            else:
+                assignments = int((received.experts // self.num_local_experts == 0).sum())
             return _transfers.reduce_scatter(experts(rows.wait(), received, assignments), group)
 
         return finish
@@ -105,19 +110,36 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
         group, ranks = self._groups.tp_ep, self._ranks
         kernel = "torch" if routing.probs.dtype == torch.float64 else self.kernel.name_for(tokens)
         route = new_route(routing.experts, ranks, kernel)
-        one_each = [1] * ranks.size
-        incoming = _comm.start_all_to_all(route.counts, one_each, one_each, group).wait()
-        (sent, _), (received, assignments) = torch.stack([route.counts.T, incoming.T]).tolist()
+        sent, received, assignments = self._exchange_counts(route.counts, routing.experts)
         route.place(sum(sent))
         trip = _RoundTrip(route, sent, received, routing.experts, self.local_expert_indices[0])
         outward = Transfer((tokens, routing.probs), group, trip.send_tokens, trip.return_gradients)
 
         def finish(experts: _Experts) -> Tensor:
             rows, probs = outward.wait()
-            results = experts(rows, Routing(trip.expert_ids.pop(), probs), sum(assignments))
+            results = experts(rows, Routing(trip.expert_ids.pop(), probs), assignments)
             return Transfer(results, group, trip.return_results, trip.send_gradient).wait()
 
         return finish
+
+    def _exchange_counts(
+        self, counts: Tensor, expert_ids: Tensor
+    ) -> tuple[list[int], list[int], Assignments]:
+        """The rows to send to each rank, those to receive, and the choices of this rank's experts in them."""
+        ranks = self._ranks
+        if self.config.fp8:
+            by_owner = _loads(expert_ids, ranks.owners * ranks.local_experts).view(ranks.owners, -1)
+            counts = torch.cat([counts, ranks.by_rank(by_owner)], dim=1)
+        one_each = [1] * ranks.size
+        incoming = _comm.start_all_to_all(counts, one_each, one_each, self._groups.tp_ep).wait()
+        (sent, *_), (received, choices, *by_expert) = torch.stack([counts.T, incoming.T]).tolist()
+        return sent, received, [sum(loads) for loads in by_expert] or sum(choices)
+
+
+def _loads(expert_ids: Tensor, experts: int) -> Tensor:
+    """How often each of 0..experts-1 is chosen. `bincount` would wait for the device."""
+    places = expert_ids.flatten().clamp(-1, experts).add_(1)
+    return places.new_zeros(experts + 2).scatter_add_(0, places, places.new_ones(()).expand_as(places))[1:-1]
 
 
 def _expert_ranks(local_experts: int, groups: ProcessGroupCollection) -> ExpertRanks:

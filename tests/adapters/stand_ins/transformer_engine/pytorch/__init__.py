@@ -1,6 +1,7 @@
 """Operands really are rounded to FP8, and delayed scales move on when the real library moves them.
 
-The block recipes take one scale for a whole tensor here.
+The block recipes take one scale for a whole tensor here. As in the real library, scales stay on the device.
+On meta tensors it only allocates what the real one returns and keeps, so all counted work is the caller's.
 """
 
 from collections import Counter, defaultdict
@@ -58,21 +59,41 @@ def _update(backward):
 
 class _Quantizer:
     def __init__(self):
-        self.scale, self.amax, self.history, self.recipe = 1.0, 0.0, [], None
+        self.scale, self.amax, self.history, self.recipe = 1.0, None, [], None
 
     def __call__(self, x, recipe, backward=False):
-        dtype, amax = recipe.fp8_format.value[backward], float(x.abs().max())
+        dtype = recipe.fp8_format.value[backward]
+        amax = x.float().abs().max() if len(x) else x.new_zeros((), dtype=torch.float32)
         if self.recipe is None and isinstance(recipe, DelayedScaling):
             _delayed.append(self)
         self.recipe, self.backward, self.limit = recipe, backward, torch.finfo(dtype).max
-        self.amax = max(self.amax, amax)
-        scale = self.scale if isinstance(recipe, DelayedScaling) else self.limit / (amax or self.limit)
+        self.amax = amax if self.amax is None else self.amax.maximum(amax)
+        scale = self.scale if isinstance(recipe, DelayedScaling) else self._scale_for(amax, 1.0)
         return (x.float() * scale).clamp(-self.limit, self.limit).to(dtype).float() / scale
 
     def update(self):
-        self.history, self.amax = [*self.history, self.amax][-self.recipe.amax_history_len :], 0.0
-        if amax := max(self.history) if self.recipe.amax_compute_algo == "max" else self.history[-1]:
-            self.scale = self.limit / amax / 2**self.recipe.margin
+        self.history = [*self.history, self.amax][-self.recipe.amax_history_len :]
+        amax = torch.stack(self.history).max() if self.recipe.amax_compute_algo == "max" else self.amax
+        self.scale = self._scale_for(amax * 2**self.recipe.margin, self.scale)
+        self.amax = torch.zeros_like(amax)
+
+    def _scale_for(self, amax, otherwise):
+        return torch.where(amax > 0, self.limit / amax, otherwise)
+
+
+class _MetaProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, inp, m_splits, *weights):
+        assert sum(m_splits) == len(inp) and layer.fuse_wgrad_accumulation
+        assert all(weight.main_grad.dtype == torch.float32 for weight in weights)
+        kept = inp, *weights, *weights  # On Hopper, each weight and its transpose.
+        ctx.save_for_backward(*(torch.empty_like(x, dtype=torch.float8_e4m3fn) for x in kept))
+        return inp.new_empty(len(inp), len(weights[0]))
+
+    @staticmethod
+    def backward(ctx, grad):
+        inp, *weights = ctx.saved_tensors
+        return None, grad.new_empty(inp.shape), None, *[None] * (len(weights) // 2)
 
 
 class _Products(torch.autograd.Function):
@@ -121,8 +142,8 @@ class _Layer(torch.nn.Module):
         weights = [getattr(self, name) for name in self.names]
         assert state.depth, "outside autocast, the real layer would not use FP8"
         assert len(m_splits) == len(weights) and all(type(size) is int for size in m_splits)
-        assert all(weight.shape == self.shape and not weight.is_meta for weight in weights)
-        return _Products.apply(self, inp, m_splits, *weights)
+        assert all(weight.shape == self.shape and weight.device == inp.device for weight in weights)
+        return (_MetaProducts if inp.is_meta else _Products).apply(self, inp, m_splits, *weights)
 
 
 class Linear(_Layer):
