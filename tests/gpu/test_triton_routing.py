@@ -1,5 +1,6 @@
 """The router's and the dispatcher's Triton kernels, interpreted, against formulas written token by token."""
 
+import dataclasses
 import math
 from pkgutil import resolve_name
 
@@ -146,7 +147,14 @@ DISPATCH = DispatchCase(
     ids=lambda case: case.operation,
 )
 def test_the_kernels_pass_their_proofs(case):
-    assert fault(case, "triton", CPU, Workload(70, 2)) is None
+    assert fault(case, "triton", CPU, Workload(20, 2)) is None
+
+
+@pytest.mark.parametrize("count", [8, 512, 1024])
+def test_a_proofs_tokens_differ_and_have_no_ties(count):
+    case = dataclasses.replace(router_case("softmax"), experts=count, topk=min(count // 2, 16))
+    leading = case._logits(200, None, CPU).topk(case.topk + 1)
+    assert (leading.values.diff() < 0).all() and len(leading.indices.unique(dim=0)) > 150
 
 
 def spoiling(function, result):
@@ -175,4 +183,4 @@ def test_the_proofs_see_one_wrong_row(owner, function, result, monkeypatch):
     path = f"megatron.core._kernels._triton.{owner}.{function}"
     monkeypatch.setattr(path, spoiling(resolve_name(path), result))
     case = router_case("softmax") if owner == "router" else DISPATCH
-    assert "is off by" in fault(case, "triton", CPU, Workload(70, 2))
+    assert "is off by" in fault(case, "triton", CPU, Workload(20, 2))

@@ -69,12 +69,15 @@ class RouterCase(_RoutingCase):
             yield Trial(name, run, partial(self._run, widened(logits), bias, padding, losses, "torch"))
 
     def _logits(self, tokens: int, bias: Tensor | None, device: torch.device) -> Tensor:
-        """No choice is a close call, which the last bit of an exponential or a rule for ties would decide."""
+        """No choice is a close call, which the last bit of an exponential or a rule for ties would decide.
+
+        The best logits lie far apart, so that even among many experts 16 bits tell them apart.
+        """
         dtype = torch.float32 if self.router_dtype == "fp32" else self.dtype
         quantiles = (torch.arange(self.experts, device=device) + 0.5) / self.experts
         shuffles = normal((tokens, self.experts), device, torch.float32, 1).argsort(1)
         noise = normal((tokens, self.experts), device, torch.float32, 3)
-        logits = (6 * quantiles[shuffles] - 3 + noise / self.experts).to(dtype)
+        logits = (-quantiles[shuffles].log() - 2 + noise / self.experts).to(dtype)
 
         def chosen(nudge: float) -> Tensor:
             nudged = (widened(logits) + nudge * noise)[:, None]
