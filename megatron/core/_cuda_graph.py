@@ -1,5 +1,6 @@
 """Capturing a function's kernels as a CUDA graph."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ def capture(work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
 
     `work` must have run once already, so that its kernels are compiled and its communicators exist.
     """
+    gc.collect()  # Freeing an earlier graph in the middle of a capture would spoil it.
     graph = torch.cuda.CUDAGraph()
     with (
         _phases.suspended(),

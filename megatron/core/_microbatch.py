@@ -27,7 +27,7 @@ Metrics = dict[tuple[str, int], Tensor]
 
 @dataclass(frozen=True)
 class Microbatch:
-    first_sample: int | None = None
+    first_sample: int | Tensor | None = None
     """Global number of the sample in row 0. None: each model counts the samples it has seen."""
     aux_loss_scale: Tensor | float | None = None
     """Weight of the router losses in backward. None: what `MoEAuxLossAutoScaler` was given."""
@@ -111,7 +111,7 @@ class SampleCounter:
     def __init__(self) -> None:
         self._seen = Replayable(0)
 
-    def first_sample(self, batch_size: int, dp_group: _comm.Group) -> int:
+    def first_sample(self, batch_size: int, dp_group: _comm.Group) -> int | Tensor:
         if (given := current().first_sample) is not None:
             return given
         ranks = _comm.size(dp_group)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from megatron.core import _device
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._proof.case import Workload
-from megatron.core._kernels._proof.choice import Decision, decide_for_a_run
+from megatron.core._kernels._proof.choice import Decision, Request, decide_for_a_run
+from megatron.core._kernels._proof.replay import GRAPH, ReplayCase
 from megatron.core._kernels._proof.rows import RopeCase
 from megatron.core.transformer import TransformerConfig, _kernel_cases
+from megatron.training._flags import graphs
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Kernels:
     decisions: Sequence[Decision]
     seconds: float
     """That the choice took."""
+    against_graphs: str | None = None
+    """Why the CUDA graph that the flags ask for cannot be had."""
 
     @property
     def names(self) -> dict[str, str]:
@@ -68,4 +72,20 @@ def choose(args: Namespace, config: TransformerConfig) -> Kernels:
     decisions = decide_for_a_run(requests, _device.accelerator(), workload)
     if args.position_embedding_type not in ("rope", "yarn") and not args.multi_latent_attention:
         decisions = [decision for decision in decisions if not isinstance(decision.request.case, RopeCase)]
-    return Kernels(decisions, time.monotonic() - start)
+    against_graphs = _against_graphs(args, decisions, workload) if graphs.is_asked_for(args) else None
+    return Kernels(decisions, time.monotonic() - start, against_graphs)
+
+
+def _against_graphs(args: Namespace, decisions: Sequence[Decision], workload: Workload) -> str | None:
+    """Each kernel is first replayed in the process for proofs, where a crash costs only the graph."""
+    device = _device.accelerator()
+    if device.type == "cpu":
+        return "this run is on a CPU"
+    if reason := graphs.obstacle(args):
+        return reason
+    requests = [Request(ReplayCase.of(decision.request.case, decision.require())) for decision in decisions]
+    for decision, replay in zip(decisions, decide_for_a_run(requests, device, workload), strict=True):
+        if replay.kernel != GRAPH:
+            kernel = f"the kernel {decision.kernel} for {decision.request.case.operation}"
+            return f"{kernel} cannot be replayed: {replay.refusals[0].reason}"
+    return None

@@ -19,6 +19,7 @@ from megatron.core._timing import timed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
 from megatron.training._diagnostics import audits, bad_steps, garbage
+from megatron.training._graphs.step import StepGraph, is_possible
 from megatron.training._reporting import totals
 from megatron.training._reporting.log import Log
 from megatron.training._reporting.records import Step
@@ -38,6 +39,7 @@ class Trainer:
     """Of the whole run so far."""
     _started: float = field(default_factory=time.monotonic)
     _signalled: bool = False
+    _graph: StepGraph | None = None
 
     def run(self, stack: ExitStack, train: Split | None, valid: Split | None, test: Split | None) -> None:
         args = self.args
@@ -59,6 +61,8 @@ class Trainer:
         """Returns why the run stopped early, if it did."""
         args = self.args
         self.optimizer._clear_grads_while_updating()
+        if is_possible(args, self.forward_step):
+            self._graph = StepGraph(args, self.model, self.optimizer, log.monitor.loads.counts)
         first_iteration = args.iteration + 1
         for iteration in range(first_iteration, args.train_iters + 1):
             try:
@@ -110,10 +114,7 @@ class Trainer:
         optimizer.zero_grad()
         is_audited = audits.is_due(args)
         audited_layer = audits.begin(args, self.model) if is_audited else None
-        metrics: list[Metrics] = []
-        reports = self._forward_backward(
-            data, batches.get_num_microbatches(), first_sample=args.consumed_train_samples, metrics=metrics
-        )
+        reports, metrics = self._gradients(data, must_be_eager=is_audited)
         if is_audited:
             with phase("logging"):
                 audits.finish(args, audited_layer)
@@ -139,6 +140,16 @@ class Trainer:
             finding=finding,
         )
 
+    def _gradients(self, data: Split, must_be_eager: bool) -> tuple[list[Any], list[Metrics]]:
+        """Returns what the loss function and the routers reported."""
+        microbatches, first_sample = batches.get_num_microbatches(), self.args.consumed_train_samples
+        if self._graph and self._graph.takes_this_step and not must_be_eager:
+            results = self._graph.forward_backward(data.iterators, microbatches)
+            return results.reports, results.metrics
+        metrics: list[Metrics] = []
+        reports = self._forward_backward(data, microbatches, first_sample=first_sample, metrics=metrics)
+        return reports, metrics
+
     @torch.no_grad()
     def evaluate(self, data: Split) -> dict[str, float]:
         """The losses over `--eval-iters` global batches, on every rank."""
@@ -158,6 +169,8 @@ class Trainer:
             chunk.train(training)
 
     def _forward_backward(self, data: Split, microbatches: int, **keywords: Any) -> list[Any]:
+        if self._graph:
+            self._graph.release()
         return get_forward_backward_func()(
             forward_step_func=self.forward_step,
             data_iterator=data.iterators,

@@ -49,6 +49,7 @@ _FREE_ON_RESTART = tuple(
     make_vocab_size_divisible_by data_cache_path use_tp_pp_dp_mapping manual_gc
     profile metrics_file hang_timeout_seconds moe_kernel router_kernel attention_kernel norm_kernel
     rope_kernel activation_kernel dropout_kernel loss_kernel adam_kernel kernel_audit_interval
+    cuda_graph_ enable_cuda_graph
     """.split()  # noqa: SIM905
 )
 """Beginnings of names. Beside layout and logging, these may change while a command stays the same run."""

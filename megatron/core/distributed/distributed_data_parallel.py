@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from megatron.core import _comm, parallel_state
 from megatron.core._errors import UserError
@@ -62,11 +63,9 @@ class DistributedDataParallel(Wrapper):
         self._grads_are_final = self._grads_are_zero = self._has_megatron_optimizer = False
         self._undo: list[tuple[Tensor, Tensor]] = []
         """Buffers that `finalize_model_grads` changed, with the values that a skipped step restores."""
-        self._accumulators = []  # Autograd holds them only weakly.
-        for bucket in self._buckets:
-            for member in bucket.members:
-                self._accumulators.append(get_gradient_edge(member.tensor).node)
-                self._accumulators[-1].register_hook(partial(self._on_gradient, member, bucket))
+        self._accumulators: list[Node] = []  # Autograd holds them only weakly.
+        self._hooks: list[RemovableHandle] = []
+        self._renew_gradient_hooks()
         if ddp_config.overlap_param_gather:
             self._wait_for_weights_on_use()
 
@@ -83,6 +82,17 @@ class DistributedDataParallel(Wrapper):
             yield
         finally:
             self._syncing = earlier
+
+    def _renew_gradient_hooks(self) -> None:
+        """Autograd accumulates on the stream that is current here. A capture needs that to be its own."""
+        for hook in self._hooks:
+            hook.remove()
+        self._accumulators, self._hooks = [], []
+        for bucket in self._buckets:
+            for member in bucket.members:
+                accumulator = get_gradient_edge(member.tensor).node
+                self._accumulators.append(accumulator)
+                self._hooks.append(accumulator.register_hook(partial(self._on_gradient, member, bucket)))
 
     def zero_grad_buffer(self) -> None:
         for bucket in self._buckets:

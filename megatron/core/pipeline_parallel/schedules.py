@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from torch import Tensor
+
 from megatron.core import _comm, parallel_state
 from megatron.core._errors import UserError
 from megatron.core._journal import Journal
@@ -39,7 +41,7 @@ def _forward_backward(
     collect_non_loss_data: bool = False,
     first_val_step: bool | None = None,
     pg_collection: ProcessGroupCollection | None = None,
-    first_sample: int | None = None,
+    first_sample: int | Tensor | None = None,
     metrics: list[Metrics] | None = None,
     **others: Any,
 ) -> list[Any]:

@@ -24,7 +24,7 @@ class TokenNoise:
             len(x), self._cp, self._tp, _microbatch.current().boundaries, x.device
         )
 
-    def first_sample(self, batch_size: int) -> int:
+    def first_sample(self, batch_size: int) -> int | Tensor:
         return self._samples.first_sample(batch_size, self._dp)
 
     def coordinates(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

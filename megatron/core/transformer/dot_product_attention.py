@@ -82,10 +82,12 @@ class DotProductAttention(MegatronModule):
             query_positions = boundaries.positions
             if visibility.spans is not None:
                 key_positions = boundaries.key_places
+        first_sample = self._noise.first_sample(query.shape[1])
+        assert not isinstance(first_sample, Tensor), "A CUDA graph would repeat its masks."
         return ScoreDropout(
             self.config.attention_dropout,
             self._noise.key,
-            first_sample=self._noise.first_sample(query.shape[1]),
+            first_sample=first_sample,
             first_head=_comm.rank(self.pg_collection.tp) * query.shape[2],
             context_rank=_comm.rank(self.pg_collection.cp),
             query_positions=query_positions,

@@ -36,7 +36,7 @@ class Monitor:
     def __init__(self, args: Namespace, model: Sequence[Any], stack: ExitStack) -> None:
         self._args, config = args, get_model_config(model[0])
         stack.enter_context(garbage.scheduled(args))
-        self._loads = stack.enter_context(closing(routers.LoadCounter(config, model)))
+        self.loads = stack.enter_context(closing(routers.LoadCounter(config, model)))
         self._collapse = routers.CollapseWatch(config.moe_router_topk)
         self._recorder = stack.enter_context(Recorder().active())
         self._profiler = stack.enter_context(closing(Profiler(args, self._recorder)))
@@ -52,7 +52,7 @@ class Monitor:
         if batch_size != self._batch_size:
             self._batch_size = batch_size
             self._batch_changes.add(self._args.iteration)
-        self._unread.append((self._args.iteration, self._recorder.end_lap(), self._loads.take()))
+        self._unread.append((self._args.iteration, self._recorder.end_lap(), self.loads.take()))
         self._profiler.between_steps()
 
     def read(self) -> list[Diagnosis]:

@@ -27,8 +27,8 @@ class LoadCounter:
 
     def __init__(self, config: Any, model: Sequence[Any]) -> None:
         rows, experts = config.num_layers + (config.mtp_num_layers or 0), config.num_moe_experts or 0
-        self._counts = torch.zeros(rows, 1 + experts, dtype=torch.int64, device=_device.accelerator())
-        self._one = self._counts.new_ones(())
+        self.counts = torch.zeros(rows, 1 + experts, dtype=torch.int64, device=_device.accelerator())
+        self._one = self.counts.new_ones(())
         self._layers = [
             layer
             for chunk in model
@@ -38,12 +38,12 @@ class LoadCounter:
             and 0 < (layer.layer_number or 0) <= rows
         ]
         for layer in self._layers:
-            layer.on_routing = partial(self._count, layer.router, self._counts[(layer.layer_number or 0) - 1])
+            layer.on_routing = partial(self._count, layer.router, self.counts[(layer.layer_number or 0) - 1])
 
     def take(self) -> Tensor:
         """[layers, 1 + experts]: dropped choices, then each expert's tokens, since the last call."""
-        counts = self._counts.clone()
-        self._counts.zero_()
+        counts = self.counts.clone()
+        self.counts.zero_()
         return counts
 
     def close(self) -> None:

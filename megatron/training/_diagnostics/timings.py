@@ -21,6 +21,8 @@ PHASES = {
     "experts": "the experts",
     "combine": "combining expert outputs",
     "backward": "the backward pass",
+    "graph": "the CUDA graph of the forward and backward passes",
+    "capture": "capturing and proving the CUDA graph",
     "pipeline": "the pipeline's exchange",
     "gradient-sync": "gradient sync",
     "optimizer": "the optimizer",

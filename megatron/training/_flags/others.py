@@ -23,7 +23,8 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
         "--transformer-impl": ("local", "transformer_engine"),
         "--attention-backend": ("flash", "fused", "unfused", "local", "auto"),
         "--cross-entropy-fusion-impl": ("native", "te"),
-        "--cuda-graph-impl": ("none", "local", "transformer_engine", "full_iteration"),
+    },
+    "--cuda-graph-impl always captures all of a step's forward and backward passes": {
         "--cuda-graph-scope": list,
         "--cuda-graph-modules": list,
     },

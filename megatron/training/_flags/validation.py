@@ -22,6 +22,7 @@ from megatron.training._diagnostics.config import DiagnosticsConfig
 from megatron.training._flags import others, spellings
 from megatron.training._flags.checkpoint import CheckpointFlags
 from megatron.training._flags.data import DEFAULT_SPLIT, DataFlags
+from megatron.training._flags.graphs import GraphFlags
 from megatron.training._flags.model import ModelFlags
 from megatron.training._flags.run import RunFlags, ScheduleFlags
 from megatron.training._reporting.config import LoggingConfig
@@ -89,6 +90,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     CheckpointFlags,
     LoggingConfig,
     DiagnosticsConfig,
+    GraphFlags,
     spellings.Spellings,
 )
 """A field that several groups declare takes its default and help from the first."""

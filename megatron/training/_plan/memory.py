@@ -6,6 +6,7 @@ from typing import NamedTuple
 from megatron.core._kernels import _cpp
 from megatron.core.optimizer._shards import _CPU_RUN, _GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
+from megatron.training._flags import graphs
 from megatron.training._plan import experts, pieces
 from megatron.training._plan.attention import keys_in_a_row
 from megatron.training._plan.model import Model
@@ -43,8 +44,14 @@ def activations(model: Model, rank: int, lasting: State) -> int:
         for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
     )
     between_stages = run.stream * (run.pp > 1) * min(run.microbatches, 2)
-    most = max(passes + between_stages, _update(run, lasting)) + _workspace(run, rank, model.worst)
+    together = sum if _holds_a_graph(run) else max
+    most = together([passes + between_stages, _update(run, lasting)]) + _workspace(run, rank, model.worst)
     return int(most * (_MARGIN if model.worst and run.ep > 1 else 1))
+
+
+def _holds_a_graph(run: Run) -> bool:
+    """A CUDA graph keeps the memory of the passes during the optimizer's step."""
+    return not run.device.is_cpu and graphs.is_asked_for(run.args) and not graphs.obstacle(run.args)
 
 
 @lru_cache(maxsize=4096)

@@ -61,7 +61,7 @@ class Log:
         self._seconds: np.ndarray | float = 0
         """By rank, phase and kind, since the last log line."""
         self._progress(f"Starting job at iteration {args.iteration}")
-        self._monitor = Monitor(args, model, stack)
+        self.monitor = Monitor(args, model, stack)
         self._clock = time.perf_counter()
 
     def _check_links_and_open_metrics(self, model: Sequence[Any], stack: ExitStack) -> None:
@@ -80,7 +80,7 @@ class Log:
         """Values are read from the device only for a log line, on `flush`, or when many steps wait."""
         args, earlier, self._clock = self._args, self._clock, time.perf_counter()
         step.seconds = self._clock - earlier
-        self._monitor.end_step(step.batch_size)
+        self.monitor.end_step(step.batch_size)
         if step.finding:
             print_rank_last(f"warning: {step.finding}")
         prints = step.iteration % args.log_interval == 0 or step.iteration == self._first_iteration
@@ -136,7 +136,7 @@ class Log:
     def _read(self) -> None:
         steps, self._unread = self._unread, []
         averages = totals.averages([step.totals for step in steps])
-        for step, means, found in zip(steps, averages, self._monitor.read(), strict=True):
+        for step, means, found in zip(steps, averages, self.monitor.read(), strict=True):
             by_name, layers = defaultdict(list), defaultdict(dict, records.by_layer(found))
             for (name, layer), value in means.items():
                 by_name[name].append(float(value))

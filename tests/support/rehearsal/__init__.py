@@ -10,7 +10,7 @@ Inside, `torch.cuda.is_available()` is true, `torch.zeros(1, device="cuda").is_c
 NCCL group. Both take the fields of `Settings` as keywords. In a rank, `waits.counted()` lists host reads,
 `kernels.launches` counts Triton's launches, and `faults.expected(pattern)` surrounds a planted fault.
 
-Not rehearsed: autocast, torch.compile, CUDA graphs, the allocator's figures, and autograd's own choice of
+Not rehearsed: autocast, torch.compile, the allocator's figures, and autograd's own choice of
 streams in backward.
 """
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import checkpoint
 
 from support.rehearsal import faults, memory, streams
 from support.rehearsal.memory import HOST
@@ -61,6 +62,17 @@ class Calls(TorchFunctionMode):
 def install():
     Tensor.record_stream = lambda tensor, stream: memory.block_of(tensor).recorded.add(stream)
     _observe_backward()
+    _observe_recomputation()
+
+
+def _observe_recomputation():
+    """Torch notes each saved tensor's device from inside a call, where the function mode is off."""
+
+    def describe(tensor):
+        with memory.unobserved():
+            return {"shape": tensor.shape, "dtype": tensor.dtype, "device": memory.device_of(tensor)}
+
+    checkpoint._allowed_determinism_checks_to_fns["default"] = describe
 
 
 def _observe_backward():

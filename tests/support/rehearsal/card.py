@@ -137,3 +137,4 @@ def install(capability):
         "empty_cache": lambda: None,
     }
     vars(torch.cuda).update(stand_ins)
+    torch.cuda.nccl.version = lambda: (2, 28, 0)

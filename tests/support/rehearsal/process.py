@@ -13,7 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from megatron.core._kernels._proof import prover
-from support.rehearsal import atomics, budget, calls, card, faults, kernels, operations
+from support.rehearsal import atomics, budget, calls, card, faults, graphs, kernels, operations
 from support.rehearsal.nccl import Nccl
 
 _PROVING_MODULE = "megatron.core._kernels._proof.child"
@@ -39,6 +39,7 @@ def rehearsed(settings, folder):
     card.install(settings.capability)
     atomics.seed(settings.atomics_seed)
     kernels.install()
+    graphs.install()
     budget.install(settings.limits_waits)
     if importlib.util.find_spec("support.flash"):
         importlib.import_module("support.flash").install()

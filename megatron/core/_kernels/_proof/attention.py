@@ -90,7 +90,8 @@ class AttentionCase(Case):
             inputs = self._inputs(length // ranks, keys, workload.batch, device)
             settings = self._settings(boundaries)
             yield _forward_trial(name, inputs, settings)
-            yield _backward_trial(name, inputs, settings)
+            for_a_replay = () if boundaries is documents else list(inputs.values())
+            yield _backward_trial(name, inputs, settings)._replace(inputs=for_a_replay)
         for tokens in _PROMPT_LENGTHS:
             inputs = self._inputs(tokens, tokens, 1, device)
             yield _forward_trial(f"a prompt of {tokens}", inputs, self._settings(None))

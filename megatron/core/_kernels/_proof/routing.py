@@ -1,8 +1,8 @@
 """The cases of the router and of the all-to-all dispatcher."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -65,8 +65,10 @@ class RouterCase(_RoutingCase):
         ):
             logits = self._logits(length * batch, bias, device).view(length, batch, self.experts)
             padding = normal((length * batch,), device, torch.float32, 2) > 0.5 if is_padded else None
-            run = partial(self._run, logits, bias, padding, losses)
-            yield Trial(name, run, partial(self._run, widened(logits), bias, padding, losses, "torch"))
+            # Drawn in the first run and kept, since a CUDA graph cannot draw from a generator of its own.
+            run_on = partial(self._run, cache(normal), bias, padding, losses)
+            expected = partial(run_on, widened(logits), "torch")
+            yield Trial(name, partial(run_on, logits), expected, inputs=[logits])
 
     def _logits(self, tokens: int, bias: Tensor | None, device: torch.device) -> Tensor:
         """No choice is a close call, which the last bit of an exponential or a rule for ties would decide.
@@ -89,13 +91,19 @@ class RouterCase(_RoutingCase):
 
     @torch.enable_grad()
     def _run(
-        self, logits: Tensor, bias: Tensor | None, padding: Tensor | None, losses: list[str], kernel: str
+        self,
+        draw: Callable[..., Tensor],
+        bias: Tensor | None,
+        padding: Tensor | None,
+        losses: list[str],
+        logits: Tensor,
+        kernel: str,
     ) -> Results:
         logits = logits.detach().requires_grad_()
         experts, weights, sums = route(logits, bias, padding, self.rule, losses, kernel)
         places = torch.arange(self.experts, device=logits.device)
         results = {"choices": (experts[:, :, None] == places).float(), "weights": weights.detach()}
-        d_weights = normal(weights.shape, weights.device, weights.dtype, 4)
+        d_weights = draw(weights.shape, weights.device, weights.dtype, 4)
         (results["gradient of the weights"],) = torch.autograd.grad(weights, logits, d_weights, True)
         if sums is None:
             return results
@@ -107,7 +115,7 @@ class RouterCase(_RoutingCase):
         for name in ("probs", "z"):
             slopes = torch.zeros_like(sums)
             part = getattr(Sums.of(slopes), name)
-            part.copy_(normal(part.shape, part.device, part.dtype, 5))
+            part.copy_(draw(part.shape, part.device, part.dtype, 5))
             (results[f"gradient of {name}"],) = torch.autograd.grad(sums, logits, slopes, True)
         return results
 

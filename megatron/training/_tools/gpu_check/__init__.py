@@ -75,6 +75,7 @@ def _train(runner: Runner, setup: Setup) -> None:
     runner.stage("main job", setup, _named(_MAIN_JOB))
     runner.stage("Hugging Face", setup, _named({"whole steps": steps.hugging_face}))
     runner.stage("losses", setup, _named(_LOSSES))
+    runner.stage("CUDA graph", setup, _named({"the main job": steps.in_a_graph}))
 
 
 def _check_kernels(runner: Runner, setup: Setup, pairs: Sequence[_Pair]) -> None:

@@ -88,19 +88,40 @@ def choice(setup: Setup, case: str) -> Iterator[Record]:
         yield labels | {"backend": decision.kernel, "chosen": decision.basis or "it needs no proof"}
 
 
-def main_job(setup: Setup, case: str, backend: str = "auto") -> Iterator[Record]:
-    """On uniformly random tokens, like the peer."""
-    m, prefix = _model(setup), Path(setup.folder, backend)
+def _on_random_tokens(setup: Setup, *flags: str) -> str:
+    """The log of the whole model on uniformly random tokens, like the peer's."""
+    m, prefix = _model(setup), Path(setup.folder, "tokens")
     builder, random = IndexedDatasetBuilder(f"{prefix}.bin", np.int32), np.random.default_rng(0)
     for _ in range(m.batch * (m.steps + 1)):
         builder.add_document(random.integers(m.vocabulary, size=m.length), [m.length])
     builder.finalize(f"{prefix}.idx")
-    log = _run(m, "--data-path", str(prefix), "--split", "1,0,0", "--moe-kernel", backend)
-    losses, seconds = _losses(log), [float(ms) / 1000 for ms in re.findall(r"iteration \(ms\): (\S+)", log)]
-    record = _speed(setup, seconds)
-    _keep(setup, backend, record)
-    is_finite = len(losses) == m.steps and bool(np.isfinite(losses).all())
+    return _run(m, "--data-path", str(prefix), "--split", "1,0,0", *flags)
+
+
+def _seconds(log: str) -> list[float]:
+    return [float(ms) / 1000 for ms in re.findall(r"iteration \(ms\): (\S+)", log)]
+
+
+def main_job(setup: Setup, case: str, backend: str = "auto") -> Iterator[Record]:
+    log = _on_random_tokens(setup, "--moe-kernel", backend)
+    losses, record = _losses(log), _speed(setup, _seconds(log))
+    _keep(setup, backend, record | {"losses": losses})
+    is_finite = len(losses) == _model(setup).steps and bool(np.isfinite(losses).all())
     yield {"ok": is_finite, "proof, seconds": get_args()._kernels.seconds} | record
+
+
+def in_a_graph(setup: Setup, case: str) -> Iterator[Record]:
+    """The main job again, with its passes replayed."""
+    if not (eager := _kept(setup, "auto")):
+        yield {"skipped": "the main job did not finish"}
+        return
+    log = _on_random_tokens(setup, "--cuda-graph-impl", "local", "--cuda-graph-warmup-steps", "0")
+    if refusal := re.search(r"no CUDA graph, as .*", log):
+        yield {"ok": False, "problem": refusal[0]} if setup.device.type == "cuda" else {"skipped": refusal[0]}
+        return
+    record = _speed(setup, _seconds(log))
+    gain = {"over eager steps": record["tokens/s"] / eager["tokens/s"]}
+    yield _compared(_losses(log), eager["losses"]) | record | gain
 
 
 def _keep(setup: Setup, name: str, value: Any) -> None:
