@@ -82,7 +82,8 @@ def test_a_kernel_that_is_wrong_on_one_machine_is_used_on_none():
     by_rank = rehearsal.launch(3, on_two_machines, prepare_proofs=planted)
     assert by_rank[0] == by_rank[1] == by_rank[2]
     first, second = by_rank[0]
-    assert first[:2] == ("triton", "proved now") and second[:2] == ("triton", "proved earlier")
+    assert first[:2] == ("triton_grouped_mm", "proved now")
+    assert second[:2] == ("triton_grouped_mm", "proved earlier")
     assert first[2]["triton_fused"].startswith("on the machine of rank 1, it is wrong")
     assert "as recorded in" in second[2]["triton_fused"]
 
@@ -210,5 +211,5 @@ def test_a_library_layer_gets_its_proof_before_forward(is_moved):
     (((kernel, launches), (line,)),) = rehearsal.launch(
         1, logged, layer_of_a_library_user, is_moved, prepare_proofs=planted
     )
-    assert kernel == "triton" and launches
+    assert kernel == "triton_grouped_mm" and launches
     assert line.startswith("experts: passed over triton_fused, as it is wrong")

@@ -13,7 +13,7 @@ _BACKENDS: dict[str, tuple[str, ...]] = {
     "cpp": ("_cpp:CppExperts",),
     "torch": (_TORCH, "_experts_torch:LoopGemms"),
     "grouped_mm": (_TORCH, "_experts_torch:GroupedMmGemms"),
-    "triton_grouped_mm": (_TRITON, "_experts_torch:GroupedMmGemms"),
+    "triton_grouped_mm": (_TRITON, "_triton.gemms:MixedGemms"),
     "triton": (_TRITON, "_triton.gemms:TritonGemms"),
     "triton_fused": ("_triton.experts:FusedExperts", "_triton.gemms:TritonGemms"),
     "cuda": (_TORCH, "_experts_cuda:CudaGemms"),

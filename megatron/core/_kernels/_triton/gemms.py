@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron.core._kernels import _triton
-from megatron.core._kernels._experts_torch import Plan
+from megatron.core._kernels._experts_torch import GroupedMmGemms, Plan
 from megatron.core._kernels._triton.common import between, multiply_add, read, write
 from megatron.core._kernels._triton.tiles import find_tile, in_bands, products, quarters, row_launch, settings
 
@@ -23,6 +23,16 @@ class TritonGemms:
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
         add_weight_grad(total, grad, rows, ends)
+
+
+class MixedGemms(GroupedMmGemms):
+    """Torch's products, but our weight gradient, which is added to its total without being rounded."""
+
+    def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+        if grad.itemsize > 2:  # Torch's loses nothing then, and ours would use no tensor cores.
+            super().weight_grad(total, grad, rows, ends)
+        else:
+            add_weight_grad(total, grad, rows, ends)
 
 
 def _multiply(rows: Tensor, weights: Tensor, ends: Tensor, transposed: bool) -> Tensor:
