@@ -35,7 +35,18 @@ STAGES = [
 ]
 """That run on a CPU."""
 TOY, TRIALS = Setup(torch.device("cpu"), [], "", toy=True), correctness.trials
-OPERATIONS = {"experts", "Sinkhorn", "activation", "norms", "RoPE", "dropout", "loss"}
+OPERATIONS = {
+    "experts",
+    "router",
+    "dispatch",
+    "attention",
+    "Sinkhorn",
+    "activation",
+    "norms",
+    "RoPE",
+    "dropout",
+    "loss",
+}
 
 
 @pytest.mark.parametrize(

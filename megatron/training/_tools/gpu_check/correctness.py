@@ -21,6 +21,7 @@ from megatron.core.transformer import TransformerConfig, _kernel_cases
 from megatron.training._tools.gpu_check.runner import Record, Setup
 
 EXPERTS = ExpertsCase.operation
+_EXPERT_COUNT = 5
 _RAGGED_WIDTHS, _TOY_WIDTHS, _WIDE_WIDTHS = (528, 400), (16, 16), (4112, 2064)
 """Hidden and ffn sizes that end inside a tile."""
 _WORKLOAD, _TOY_WORKLOAD = Workload(520, 2), Workload(4, 2)
@@ -35,7 +36,7 @@ def _configs(setup: Setup) -> list[TransformerConfig]:
         "num_attention_heads": 4,
         "num_query_groups": 2,
         "kv_channels": 16 if setup.toy else 128,
-        "num_moe_experts": 5,
+        "num_moe_experts": _EXPERT_COUNT,
         "moe_ffn_hidden_size": ffn,
         "moe_shared_expert_intermediate_size": ffn,
         "hidden_dropout": 0.1,
@@ -60,9 +61,10 @@ def _configs(setup: Setup) -> list[TransformerConfig]:
 
 def cases(setup: Setup, operation: str | None = None) -> list[Case]:
     vocabulary = 64 if setup.toy else 9088
-    requests = [
-        request for config in _configs(setup) for request in _kernel_cases.of_model(config, vocabulary)
-    ]
+    requests = []
+    for config in _configs(setup):
+        requests += _kernel_cases.of_model(config, vocabulary)
+        requests.append(_kernel_cases.dispatch(config, owners=_EXPERT_COUNT, sharers=2))  # One rank's side.
     return [request.case for request in requests if operation in (None, request.case.operation)]
 
 
