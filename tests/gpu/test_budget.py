@@ -40,6 +40,19 @@ def test_documents_cost_a_layer_nothing_more(figures, model):
         assert setup["layer with documents"] == setup["layer"]
 
 
+@pytest.mark.parametrize("setup", ["triton", "cuda"])
+@pytest.mark.parametrize(("model", "gigabytes", "rate"), [("mixtral", 4.5, 435), ("qwen3", 3.0, 220)])
+def test_the_default_kernels_keep_within_the_budget(figures, setup, model, gigabytes, rate):
+    counted = figures[model][setup]
+    alone, spread = counted["layer"], counted["layer with EP"]
+    assert alone["operations"] <= 90
+    assert alone["non-GEMM GB"] <= gigabytes
+    assert (alone["all-to-alls"], alone["host reads"]) == (0, 0)
+    assert spread["operations"] <= alone["operations"] + 20
+    assert (spread["all-to-alls"], spread["host reads"]) == (5, 1)
+    assert counted["modelled TFLOP/s"] >= rate
+
+
 def test_operations_and_bytes_are_those_counted_by_hand(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks._operations import Experts, Recorder
