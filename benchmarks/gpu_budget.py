@@ -81,7 +81,7 @@ def list_operations(recipe: Recipe, setup: str, ep: int) -> Listing:
     config.perform_initialization = False
     tokens, hidden, ffn = args.seq_length, config.hidden_size, config.moe_ffn_hidden_size
     matrices = (2 * ffn, hidden), (hidden, ffn)
-    experts = Experts(config.num_moe_experts // ep, tokens * config.moe_router_topk, matrices)
+    experts = Experts(args.num_moe_experts // ep, tokens * config.moe_router_topk, matrices)
     recorder = Recorder(experts, partial(_balanced_splits, config, tokens))
     ids = torch.empty(1, tokens, dtype=torch.long, device=META)
     stream = torch.empty(tokens, 1, hidden, dtype=config.params_dtype, device=META, requires_grad=True)
@@ -149,7 +149,8 @@ def _ranks(ep: int) -> Iterator[None]:
 
 def _balanced_splits(config: TransformerConfig, tokens: int, asked: Tensor) -> Tensor:
     """What the dispatcher would read if every choice of experts were equally likely."""
-    experts, topk, ranks = config.num_moe_experts, config.moe_router_topk, config.expert_model_parallel_size
+    experts, topk = config.num_moe_experts or 0, config.moe_router_topk
+    ranks = config.expert_model_parallel_size
     if asked.shape != (2, 2, ranks):
         raise RuntimeError(f"The host reads a tensor of shape {list(asked.shape)}; say here what it holds.")
     passes_a_rank_by = comb(experts - experts // ranks, topk) / comb(experts, topk)

@@ -104,7 +104,8 @@ def _seeded_by_sample(args: Namespace, forward_step: Callable[..., Any]) -> Call
 
     def step(batches: Any, model: Any) -> Any:
         sample = _microbatch.current().first_sample
-        with _seeded(_rng.derive_key(args.seed, _stage(), next(evaluations) if sample is None else sample)):
+        number = next(evaluations) if sample is None else int(sample)
+        with _seeded(_rng.derive_key(args.seed, _stage(), number)):
             return forward_step(batches, model)
 
     return step

@@ -93,7 +93,7 @@ class StepGraph:
         expected, dtype = self._outcome(results), self._args.params_dtype
         if any(_comm.all_gather_objects(not expected.is_finite(), _comm.world())):
             return results  # An overflow proves nothing, so the next step tries again.
-        stale = of_last_steps_graph and of_last_steps_graph.difference_from(expected, dtype)
+        stale = of_last_steps_graph.difference_from(expected, dtype) if of_last_steps_graph else None
         if problem := _first_among_ranks(stale) or _first_among_ranks(self._capture(inputs)):
             return self._give_up(problem, inputs)
         results = self._replay(inputs)
