@@ -29,7 +29,7 @@ class DocumentMask(Tensor):
         """`starts` [b, s] has the position at which each token's document begins. Give it on the host."""
         rows, length = starts.shape
         shape = rows, 1, sum(map(len, _context_parallel.chunks(length, cp))), length
-        mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)  # type: ignore[arg-type]
+        mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
         mask._starts, mask._cp, mask._dense = starts.cpu().numpy().astype(np.int64), cp, None
         return mask
 
@@ -80,5 +80,5 @@ class DocumentMask(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dense().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.dense())

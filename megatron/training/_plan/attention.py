@@ -90,17 +90,20 @@ def _core(run: Run, heads: int, groups: int, key_size: int, value_size: int) -> 
     of_a_token = groups * (key_size + value_size) * run.width
     own_keys = batch * keys_in_a_row(run) * of_a_token
     queries, output = (run.tokens * heads * size * run.width for size in (key_size, value_size))
-    is_flash = not run.device.is_cpu and run.width == 2
+    is_flash = not run.device.is_cpu and run.width == 2 and c.attention_kernel != "torch"
     lays_rows_end_to_end = is_flash and has_documents(run) and batch > 1
     copies_keys = run.cp > 1 or lays_rows_end_to_end
     kept = 4 * run.tokens * heads + output * lays_rows_end_to_end
     passing = 2 * output + queries + own_keys * (1 + copies_keys)
-    if run.device.is_cpu or is_flash:
+    if run.device.is_cpu:
         kept += own_keys * copies_keys
+    elif is_flash:  # Backward sums the queries' gradient in fp32, and has the keys' for each query head.
+        kept += own_keys * copies_keys
+        passing += 2 * queries + (own_keys * heads // groups if groups < heads else 0)
     elif has_documents(run) or left >= 0 or run.cp > 1:  # In blocks, with four tensors of scores in backward.
         kept += own_keys * copies_keys
         passing += 16 * batch * heads * QUERIES_PER_BLOCK * keys_in_a_row(run)
-    elif groups < heads:  # Torch's fused kernel for fp32 has no grouped heads.
+    elif groups < heads:  # Torch's memory-efficient kernel has no grouped heads.
         kept, copies_keys = kept + own_keys * heads // groups, True
     sent = pieces.gather(run, "cp", run.tokens * run.cp * of_a_token)
     return chain(sent, kernel(kept, passing, flops)), not copies_keys

@@ -246,7 +246,7 @@ class GPTModel(MegatronModule):
         """What a mask of documents says, if every layer can take that instead of the mask."""
         if len(mask) not in (1, batch_size) or mask.shape[2] != length:
             return None
-        layers = list(self.decoder.layers)
+        layers: list[Any] = list(self.decoder.layers)
         if self.mtp_process:
             layers += [depth.mtp_model_layer for depth in self.mtp.layers]
         return mask.boundaries(self.pg_collection.cp) if all(map(_reads_boundaries, layers)) else None
