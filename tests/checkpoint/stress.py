@@ -76,7 +76,7 @@ def _launch(argv, root, moment=None):
     log, counts = root.with_suffix(".log"), None
     log.write_text("")
     try:
-        counts = launch(RANKS, _rank, argv, root, log, moment, strict=False)
+        counts = launch(RANKS, _rank, argv, root, log, moment)
     except AssertionError as error:
         assert moment and re.match(r"exit codes .*-9", str(error)), f"{error}\n{log.read_text()}"
     assert (counts is None) == bool(moment), f"{moment} never came"

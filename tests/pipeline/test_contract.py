@@ -166,7 +166,7 @@ def watch(inputs, outputs, live, _, model):
 
 
 def test_1f1b_holds_at_most_pp_micro_batches_and_frees_what_it_sent():
-    training, evaluation = zip(*launch(6, count_live_tensors, strict=False), strict=True)
+    training, evaluation = zip(*launch(6, count_live_tensors), strict=True)
     assert [inputs for inputs, _ in training] == [6, 5, 4, 3, 2, 1]
     assert max(outputs for _, outputs in training + evaluation) <= 3
     assert max(inputs for inputs, _ in evaluation) == 1

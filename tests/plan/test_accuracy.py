@@ -116,7 +116,7 @@ def _compare(cases):
 )
 def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks, cases):
     """`pytest -s` prints the table behind docs/layouts.md."""
-    by_rank = launch(ranks, _compare, cases, strict=False, timeout=280)
+    by_rank = launch(ranks, _compare, cases, timeout=280)
     results = [(name, *found[name]) for name in cases for found in by_rank if name in found]
     for name, measured, planned, _ in results:
         print(
@@ -147,7 +147,7 @@ def _balanced_then_skewed():
 
 
 def test_the_worst_case_covers_all_tokens_on_one_rank():
-    (balanced, skewed), (_, starved) = launch(2, _balanced_then_skewed, strict=False)
+    (balanced, skewed), (_, starved) = launch(2, _balanced_then_skewed)
     [usual], [worst] = (_plan(SKEWED, 2).stages(worst) for worst in (False, True))
     assert starved < balanced < 0.9 * skewed
     assert usual.peak < skewed <= worst.peak < 1.1 * skewed
@@ -176,7 +176,7 @@ def _held_at_steps(steps):
 
 @pytest.mark.parametrize("steps", [30, pytest.param(200, marks=pytest.mark.slow)])
 def test_skewed_routing_is_logged_and_leaves_no_tensors_behind(steps):
-    by_rank = launch(2, _held_at_steps, steps, strict=False)
+    by_rank = launch(2, _held_at_steps, steps)
     assert {step["rank imbalance"] for run, _ in by_rank for step in run.steps} == {2.0}
     for _, held in by_rank:
         assert held[1:] == [held[1]] * (steps // 10 - 1)

@@ -67,6 +67,6 @@ def test_its_bytes_on_the_wire_equal_the_plans(rank, batch):
         argv, "--fp8-format", "--load", "--save", "--tensorboard-dir", "--wandb-project", "--wandb-exp-name"
     )
     argv += f"--tokenizer-type NullTokenizer --vocab-size 129280 --global-batch-size {batch}".split()
-    [(measured, planned)] = launch(1, _step, argv, rank, strict=False, timeout=3600)
+    [(measured, planned)] = launch(1, _step, argv, rank, timeout=3600)
     assert {len(members) for members in planned} >= {2, 8, 64}
     assert measured == pytest.approx(planned, abs=0.5)

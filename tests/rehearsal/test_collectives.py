@@ -29,7 +29,9 @@ def use_every_collective():
             _comm.start_all_to_all(x, [1, 3], [[1, 1], [3, 3]][rank], world).wait(),
             _comm.start_point_to_point({1 - rank: x}, {1 - rank: ones(4)}, world).wait()[1 - rank],
         ]
-    assert not found
+        whole = ones(4)
+        _comm.start_reduce_scatter(whole, world, in_place=True).wait()
+    assert not found and whole.view(2, 2)[1 - rank].isnan().all()
     with waits.counted() as found:
         assert _comm.all_gather_objects(rank, world) == [0, 1]
     assert found
@@ -59,6 +61,8 @@ def give_unfit_tensors():
         whole = ones(2)
         _comm.start_all_gather(whole[peer : peer + 1], world, out=whole)
     on_host = _comm.new_groups([[0, 1]], timedelta(seconds=60), backend="gloo")
+    with faults.expected("a device tensor in gloo's all-reduce"):
+        _comm.all_reduce(ones(2), on_host)
     assert _comm.all_reduce(torch.ones(1, device=_comm.device(on_host)), on_host).tolist() == [2]
 
 
@@ -86,6 +90,10 @@ def use_before_the_wait():
 
 def test_a_collectives_tensors_are_busy_until_its_wait():
     rehearsal.launch(2, use_before_the_wait)
+
+
+def other_collective(rank):
+    [_comm.all_gather, _comm.all_reduce][rank](ones(2), _comm.world())
 
 
 def other_size(rank):
@@ -125,11 +133,24 @@ def with_rank(function):
 
 @pytest.mark.parametrize(
     "fault",
-    [other_size, other_dtype, other_reduction, other_rows, other_message, other_order_of_groups, one_more],
+    [
+        *(other_collective, other_size, other_dtype, other_reduction, other_rows, other_message),
+        *(other_order_of_groups, one_more),
+    ],
 )
 def test_ranks_must_agree(fault):
     with pytest.raises(AssertionError, match="Ranks disagree"):
         rehearsal.launch(2, with_rank, fault)
+
+
+def send_before_any_collective(rank):
+    if rank < 2:
+        with faults.expected("must involve all its ranks"):
+            _comm.start_point_to_point({1 - rank: ones(1)}, {1 - rank: ones(1)}, _comm.world())
+
+
+def test_a_group_cannot_begin_with_a_send():
+    rehearsal.launch(3, with_rank, send_before_any_collective)
 
 
 def come_too_late(rank):

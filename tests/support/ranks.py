@@ -13,26 +13,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from support.strict import StrictMode
-
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest", "megatron.training._pretrain"]
 )
 
 
-def launch(world_size, function, *args, timeout=120, strict=True, **kwargs):
-    """Run a module-level `function` on every rank and return the results by rank. A hang is a failure.
-
-    `strict` applies the checks of `support.strict`, which copy every tensor that is communicated.
-    """
+def launch(world_size, function, *args, timeout=120, **kwargs):
+    """Run a module-level `function` on every rank and return the results by rank. A hang is a failure."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Plain pickle: multiprocessing's own would put tensors in memory that the ranks share.
         call = pickle.dumps((function, args, kwargs))
         ranks = [
-            _CONTEXT.Process(target=_rank, args=(r, world_size, folder, call, strict))
-            for r in range(world_size)
+            _CONTEXT.Process(target=_rank, args=(r, world_size, folder, call)) for r in range(world_size)
         ]
         for process in ranks:
             process.start()
@@ -51,7 +45,7 @@ def launch(world_size, function, *args, timeout=120, strict=True, **kwargs):
         return [pickle.loads((folder / f"rank{rank}.result").read_bytes()) for rank in range(world_size)]
 
 
-def _rank(rank, world_size, folder, call, strict):
+def _rank(rank, world_size, folder, call):
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -59,11 +53,8 @@ def _rank(rank, world_size, folder, call, strict):
     try:
         store = f"file://{folder}/store"
         dist.init_process_group("gloo", store, timedelta(seconds=60), world_size, rank)
-        checks = StrictMode(folder) if strict else None
         function, args, kwargs = pickle.loads(call)
         (folder / f"rank{rank}.result").write_bytes(pickle.dumps(function(*args, **kwargs)))
-        if checks:
-            checks.finish()
         dist.barrier()
     except BaseException:
         (folder / f"rank{rank}.error").write_text(traceback.format_exc())

@@ -10,6 +10,7 @@ from megatron.core._errors import ConfigError
 from megatron.training._flags import validation
 from megatron.training._tools import _miniature, _replay, _world
 from megatron.training._tools.verify_layout import VerifyFlags
+from support import rehearsal
 from support.ranks import launch
 from support.shared import ROOT
 from support.trainer import words
@@ -106,6 +107,26 @@ def test_a_random_layout_trains_the_same_model(seed):
     assert float64.tensors > 50
     assert float64.worst <= 1e-9, (float64.first_failure, " ".join(argv))
     assert float32.worst <= 1e-4, (float32.first_failure, " ".join(argv))
+
+
+def record_then_compare_in_float64(flags, records=None):
+    _replay.TRIALS = _replay.TRIALS[:1]
+    return record_then_compare(flags, records)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *(pytest.param(seed, marks=pytest.mark.more) for seed in range(7)),
+        *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 100)),
+    ],
+)
+def test_so_does_it_on_rehearsed_cards(seed):
+    """float64 has only torch's kernels, which read the experts' row counts."""
+    flags, ranks = _miniature.shrink(_world.read(draw(seed), "test", VerifyFlags))
+    (records,) = launch(1, record_then_compare_in_float64, flags)
+    (found,) = rehearsal.launch(ranks, record_then_compare_in_float64, flags, records, limits_waits=False)[0]
+    assert found.tensors > 50 and found.worst <= 1e-9, (found.first_failure, " ".join(draw(seed)))
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -116,7 +116,8 @@ class _Seen:
 
 def _seen(name: str, tensor: Tensor, sharding: Sharding | None = None, span: range | None = None) -> _Seen:
     part = slice(None) if span is None else slice(span.start, span.stop)
-    return _Seen(name, tensor.detach().flatten().clone(), sharding or Sharding((tensor.numel(),)), part)
+    values = tensor.detach().flatten().to("cpu", copy=True)
+    return _Seen(name, values, sharding or Sharding((tensor.numel(),)), part)
 
 
 def _observe(flags: Flags, trial: Trial) -> Iterator[_Seen]:

@@ -23,8 +23,8 @@ from dataclasses import dataclass
 
 import torch
 
+from support import flash, trainer
 from support import ranks as forked
-from support import trainer
 from support.rehearsal import budget, faults, kernels, waits
 from support.rehearsal.process import Settings, rehearsed
 from support.shared import ROOT
@@ -40,6 +40,8 @@ class Run(trainer.Run):
     """Of Triton's kernels by name, on all ranks."""
     waits: list
     """By rank and step, the host's waits for the device."""
+    attention: set
+    """The CUDA operators of `support.flash` that were called, on any rank."""
 
 
 def launch(world_size, function, *args, timeout=_TIMEOUT, **settings):
@@ -56,7 +58,8 @@ def pretrain_each(commands, ranks=1, prepare=None, check=True, timeout=_TIMEOUT,
         status = max(part.status for part in parts)
         assert not (check and status), output
         launches = sum((part.launches for part in parts), Counter())
-        runs.append(Run(output, status, launches, [part.waits for part in parts]))
+        attention = set().union(*(part.attention for part in parts))
+        runs.append(Run(output, status, launches, [part.waits for part in parts], attention))
     return runs
 
 
@@ -77,7 +80,7 @@ def torchrun(ranks, *flags, timeout=_TIMEOUT, **settings):
 def _launch(world_size, function, args, timeout, settings):
     with tempfile.TemporaryDirectory() as folder:
         job = Settings(**settings), folder, function, args
-        return forked.launch(world_size, _rank, *job, timeout=timeout, strict=False)
+        return forked.launch(world_size, _rank, *job, timeout=timeout)
 
 
 def _rank(settings, folder, function, args):
@@ -96,7 +99,8 @@ def _jobs(commands, prepare):
     runs = []
     for argv in commands:
         run = trainer.run_here(argv)
-        runs.append(Run(run.output, run.status, kernels.launches.copy(), budget.steps.copy()))
-        kernels.launches.clear()
-        budget.steps.clear()
+        attention = {call.operator for call in flash.calls}
+        runs.append(Run(run.output, run.status, kernels.launches.copy(), budget.steps.copy(), attention))
+        for record in kernels.launches, budget.steps, flash.calls:
+            record.clear()
     return runs

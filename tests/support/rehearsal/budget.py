@@ -1,6 +1,7 @@
 """Holds training to the table "Waiting for the GPU" in docs/kernels.md.
 
-A run's first step is exempt, as it moves constants to the device.
+Exempt are a run's first step, which moves constants to the device, and log lines, audits, evaluations
+and saves.
 """
 
 import threading
@@ -31,14 +32,14 @@ class _Watch:
 
     def before_a_step(self):
         args, found = self._args, self._new_waits()
-        intervals = [
+        writes_norm = args.log_params_norm and (args.tensorboard_dir or args.wandb_project)
+        is_paused = self._is_due(
             args.log_interval,
             args.eval_iters and args.eval_interval,
             args.save and args.save_interval,
-        ]
-        if (args.tensorboard_dir or args.wandb_project) and args.log_params_norm:
-            intervals.append(args.tensorboard_log_interval)
-        if not any(interval and args.iteration % interval == 0 for interval in intervals):
+            writes_norm and args.tensorboard_log_interval,
+        )
+        if not is_paused:
             may_stop = args.exit_duration_in_mins is not None or args.exit_signal_handler
             # Each of these uploads a flag, and reads what all ranks make of it.
             self._require("the time between two steps", found, 2 * may_stop + 2 * args.async_save)
@@ -48,7 +49,11 @@ class _Watch:
         args, found = self._args, self._new_waits()
         steps.append(found)
         splits_experts = args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1
-        self._require("a step", found, 1 + (self._layer_passes if splits_experts else 0))
+        if not self._is_due(args.kernel_audit_interval):
+            self._require("a step", found, 1 + (self._layer_passes if splits_experts else 0))
+
+    def _is_due(self, *intervals):
+        return any(interval and self._args.iteration % interval == 0 for interval in intervals)
 
     def _new_waits(self):
         found = waits.log[self._checked :]

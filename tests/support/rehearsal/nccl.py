@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from support.ledger import Ledger, describe, name_of
 from support.rehearsal import faults, memory, streams
+from support.rehearsal.ledger import Ledger, describe, name_of
 
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 _COLLECTIVES = {
@@ -100,8 +100,10 @@ class Nccl:
             reads = writes if name in _IN_PLACE else tensors[len(writes) :]
             self._agree_on_collective(name, group, args)
             if name not in _IN_PLACE and args and torch.is_tensor(args[1]):
-                _require_no_overlap(name, group, *args[:2])
-                args = args[0], args[1].clone(), *args[2:]  # gloo has no in-place forms.
+                result, given = args[:2]
+                args = result, given.clone(), *args[2:]  # gloo has no in-place forms.
+                if _is_in_place(name, group, result, given) and name == "reduce-scatter":
+                    memory.fill_with_garbage(given.data)  # `_comm` leaves the other slices undefined.
             work = self._run(name, group, reads, writes, lambda: [real(group, *args, **kwargs)])
             if name == "barrier":
                 work.wait()
@@ -222,10 +224,12 @@ def _share(tensor, rows, peer, group):
     return f"{count} rows of {list(tensor.shape[1:])}"
 
 
-def _require_no_overlap(name, group, result, given):
+def _is_in_place(name, group, result, given):
     """NCCL works in place only if the smaller tensor is this rank's slice of the larger."""
     (start, end), (other_start, other_end) = memory.span_of(result), memory.span_of(given)
-    if memory.block_of(result) is memory.block_of(given) and start < other_end and other_start < end:
+    overlap = memory.block_of(result) is memory.block_of(given) and start < other_end and other_start < end
+    if overlap:
         part, whole = sorted([result, given], key=torch.numel)
         if name == "all-to-all" or part.data_ptr() != whole.data_ptr() + group.rank() * part.nbytes:
             faults.fail(f"the input and the result of NCCL's {name} overlap")
+    return overlap

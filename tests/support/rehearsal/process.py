@@ -1,8 +1,6 @@
 """Turns this process into one with a GPU, for good."""
 
 import hashlib
-import importlib
-import importlib.util
 import json
 import os
 import sys
@@ -13,6 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from megatron.core._kernels._proof import prover
+from support import flash
 from support.rehearsal import atomics, budget, calls, card, faults, graphs, kernels, operations
 from support.rehearsal.nccl import Nccl
 
@@ -41,8 +40,7 @@ def rehearsed(settings, folder):
     kernels.install()
     graphs.install()
     budget.install(settings.limits_waits)
-    if importlib.util.find_spec("support.flash"):
-        importlib.import_module("support.flash").install()
+    flash.install()
     calls.install()
     _rehearse_proofs(settings, folder)
     _observe_new_threads()
@@ -65,7 +63,7 @@ def _rehearse_proofs(settings, folder):
 
 def _shared_proofs():
     """For all tests. The product keys a verdict by its own source, and this name adds the rehearsal's."""
-    sources = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("flash.py")])
+    sources = sorted([*Path(__file__).parent.glob("*.py"), Path(flash.__file__)])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return Path(__file__).parents[3] / ".pytest_cache" / "rehearsed-proofs" / digest[:16]
 
