@@ -64,6 +64,12 @@ def stuck_until_the_rehearsals_timeout(folder):
     in_step_3(lambda: (time.sleep(30), abort()), 1)
 
 
+def stuck_with_no_watchdog(folder):
+    stuck_until_the_rehearsals_timeout(folder)
+    slow_disk(60)
+    watchdog.Watchdog._watch = lambda _: None
+
+
 def stuck_with_a_slow_disk():
     slow_disk(20)
     in_step_3(block, 1)
@@ -170,7 +176,18 @@ def jobs(tiny_moe, folder):
     for name, (ranks, flags, stage) in JOBS.items():
         flags += f" --async-save --save-interval 2 --save {folder / name}"
         staged[name] = ranks, flags, None, partial(stage, folder) if name == "timeout" else stage
+    unwatched = folder / "unwatched"
+    unwatched.mkdir()
+    flags = f"{JOBS['timeout'][1]} --async-save --save-interval 2 --save {unwatched / 'saved'}"
+    staged["unwatched"] = 2, flags, None, partial(stuck_with_no_watchdog, unwatched)
     return run_at_once(staged, tiny_moe, folder)
+
+
+@pytest.mark.more
+def test_without_the_watchdog_an_abort_leaves_no_report_and_no_checkpoint(jobs, folder):
+    run = jobs["unwatched", 0]
+    assert run.status == -signal.SIGABRT and "timed out" in run.output, run.output
+    assert "hang:" not in run.output and not (folder / "unwatched/saved/iter_0000002").exists()
 
 
 @pytest.mark.more
