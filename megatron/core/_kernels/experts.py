@@ -76,7 +76,7 @@ def _check_shapes(
 
 
 def _layer(tokens: Tensor, probs: Tensor, weights: Sequence[Any], activation: Activation) -> Layer:
-    cast = [w if w is None else w.to(tokens.dtype).contiguous() for w in weights]
+    cast: list[Any] = [w if w is None else w.to(tokens.dtype).contiguous() for w in weights]
     return Layer(tokens, probs, ExpertWeights(*cast), activation)
 
 
