@@ -213,3 +213,14 @@ def test_a_library_layer_gets_its_proof_before_forward(is_moved):
     )
     assert kernel == "triton_grouped_mm" and launches
     assert line.startswith("experts: passed over triton_fused, as it is wrong")
+
+
+def test_a_layer_built_on_meta_and_given_its_weights_chooses_like_any_other():
+    config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=2, num_moe_experts=2)
+    model_parallel_cuda_manual_seed(1)
+    plain, x = MoELayer(config), torch.randn(4, 1, 16)
+    with torch.device("meta"):
+        layer = MoELayer(config)
+    layer.load_state_dict(plain.state_dict(), assign=True)
+    assert layer(x)[0].equal(plain(x)[0])
+    assert layer.experts.kernel.name_for(x) == "cpp"

@@ -13,7 +13,7 @@ import pytest
 
 from support.ranks import launch
 from support.shared import ROOT, shared
-from support.trainer import MOE, NULL_TOKENIZER, TINY, Run, pretrain, run_here, torchrun, words
+from support.trainer import MOCK, MOE, NULL_TOKENIZER, TINY, Run, pretrain, run_here, torchrun, words
 
 OPTIONAL = ["transformers", "tokenizers", "tensorboard", "wandb", "triton", "matplotlib", "plotly"]
 
@@ -69,6 +69,18 @@ for job in {jobs}:
     done = python("-c", script, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "warn" not in done.stderr.lower() and "--moe-router-topk" in done.stdout
+
+
+def test_a_run_on_a_cpu_loads_no_compiler(tmp_path):
+    """Triton alone would add 70 MB to each rank."""
+    script = f"""
+import sys
+from megatron.cli import main
+main({words("pretrain", TINY, MOE, MOCK)})
+assert not {{"triton", "torch._dynamo"}} & sys.modules.keys()
+"""
+    done = python("-c", script, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_user_error_has_no_traceback():

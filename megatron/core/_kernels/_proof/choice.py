@@ -166,7 +166,10 @@ def _log(decision: Decision) -> None:
 
 
 class KernelChoice(Follower):
-    """The kernel of one operation of a module. It is decided when the module is built, moved or cast."""
+    """The kernel of one operation of a module. It is decided when the module is built, moved or cast.
+
+    On the meta device it is decided at first use: most such modules never run, and need load no library.
+    """
 
     def __init__(self, case: Case, asked: str, device: torch.device) -> None:
         self._case, self._asked = case, asked
@@ -177,7 +180,7 @@ class KernelChoice(Follower):
         name = self._names.get(x.dtype) if x.device == self._device else None
         if name is not None:
             return name
-        if self._asked == "auto":
+        if self._asked == "auto" and self._device.type != "meta":
             return "torch"
         return decide_here([self._request(x.dtype)], x.device)[0].require()
 
@@ -198,6 +201,8 @@ class KernelChoice(Follower):
     def _dtypes_to_expect(self) -> Sequence[torch.dtype]:
         """Under autocast, a module's inputs have another dtype than its weights."""
         dtype = self._case.dtype
+        if self._device.type == "meta":
+            return []
         if self._device.type == "cpu":
             return _FLOATS if self._asked == "auto" else [dtype]
         known = _decided.get((self._request(dtype), self._device))
