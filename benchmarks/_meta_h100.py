@@ -13,8 +13,8 @@ from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
 from benchmarks._operations import Recorder
-from megatron.core import _device
-from megatron.core._errors import UserError
+from megatron.core._base import hardware
+from megatron.core._base.errors import UserError
 from megatron.core._kernels import _experts_cuda, _triton
 from megatron.core._kernels._proof import choice, prover
 from megatron.core._kernels._triton import tiles
@@ -30,8 +30,8 @@ def h100(setup: str, recorder: Recorder) -> Iterator[dict[str, str]]:
     """`auto` chooses as if every proof passed. Yields its choices by operation, as they are made."""
     chosen: dict[str, str] = {}
     stand_ins: list[tuple[Any, str, Any]] = [
-        (_device, "capability", lambda device: (9, 0)),
-        (_device, "card", lambda device: "H100"),
+        (hardware, "capability", lambda device: (9, 0)),
+        (hardware, "card", lambda device: "H100"),
         (tiles, "table", lambda device: tiles.HOPPER),
         (prover, "prove", lambda jobs, device, workload: [prover.Outcome(None)] * len(jobs)),
         (choice, "_decided", {}),

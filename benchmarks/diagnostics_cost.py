@@ -19,10 +19,11 @@ import numpy as np
 import torch
 
 from megatron.cli import main as megatron
-from megatron.core import _comm, _phases
+from megatron.core._base import phases
+from megatron.core._parallel import comm
 from megatron.training import _loop
-from megatron.training._diagnostics import bad_steps, garbage, links, routers
-from megatron.training._reporting.log import Log
+from megatron.training._monitor import bad_steps, garbage, links, routers
+from megatron.training._monitor.log import Log
 
 FINE = """
     --num-layers 4 --hidden-size 256 --num-attention-heads 8 --group-query-attention --num-query-groups 4
@@ -34,7 +35,7 @@ FINE = """
     --train-iters 42 --log-interval 40 --manual-gc-interval 40
 """
 PARTS: dict[str, list[tuple[Any, str]]] = {
-    "phase timers": [(_phases.Recorder, "_enter"), (_phases.Recorder, "_leave"), (_phases, "in_backward")],
+    "phase timers": [(phases.Recorder, "_enter"), (phases.Recorder, "_leave"), (phases, "in_backward")],
     "counting expert load": [(routers.LoadCounter, "_count")],
     "garbage collection": [(garbage, "collect")],
     "bad steps": [(bad_steps, "guarded_step")],
@@ -63,7 +64,7 @@ def watchdog_seconds() -> float:
 
 
 def empty_phase() -> None:
-    with _phases.phase("router"):
+    with phases.phase("router"):
         pass
 
 
@@ -81,7 +82,7 @@ def main() -> None:
         parts = [spent[part] + (part == "phase timers") * wrapper * calls["_enter"] for part in PARTS]
         rows.append([*parts, watchdog_seconds(), time.perf_counter()])
         if trainer.args.iteration + 1 == trainer.args.train_iters:
-            results.extend(_comm.all_gather_objects(rows, _comm.world()) * (trainer.args.rank == 0))
+            results.extend(comm.all_gather_objects(rows, comm.world()) * (trainer.args.rank == 0))
         return train_step(trainer, data)
 
     _loop.Trainer.train_step = noting  # type: ignore[method-assign, assignment]

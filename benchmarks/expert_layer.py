@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof.choice import Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels.activation import Activation

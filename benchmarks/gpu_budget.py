@@ -24,16 +24,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks import _step_model
 from benchmarks._meta_h100 import META, SETUPS, h100
 from benchmarks._operations import ALL_TO_ALL, GEMM, GLUE, HOST_READ, Experts, Operation, Recorder
+from megatron._tools import plan as plan_tool
 from megatron.core import parallel_state
-from megatron.core._document_mask import DocumentMask
+from megatron.core._parallel.document_mask import DocumentMask
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.training._monitor.flops import flops_per_token
 from megatron.training._plan.plan import Plan
-from megatron.training._reporting.flops import flops_per_token
-from megatron.training._tools import plan as plan_tool
 from megatron.training.arguments import core_transformer_config_from_args
 
 RECIPES = Path(__file__).resolve().parents[1] / "examples" / "recipes"

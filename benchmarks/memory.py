@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks import _runs
-from megatron.core import _comm
-from megatron.core._sharding import placed_tensors
+from megatron.core._base.sharding import placed_tensors
+from megatron.core._parallel import comm
 from megatron.core.utils import unwrap_model
-from megatron.training import _gpt, _splits, initialize, training
+from megatron.training import _gpt, initialize, training
+from megatron.training._data import splitting
 from megatron.training._flags import validation
 
 LAYOUTS = {
@@ -42,10 +43,10 @@ def storage_bytes(tensors: Iterable[Tensor]) -> int:
 
 def shares_of_ideal(trainer: Any) -> list[float]:
     """Weights, gradients and optimizer state. Ideally they take 2, 4 and 12 bytes for each parameter."""
-    args, world = trainer.args, _comm.world()
+    args, world = trainer.args, comm.world()
     placed = list(placed_tensors(unwrap_model(trainer.model[0])))
     own = {p.key: (p.sharding.is_expert, math.prod(p.sharding.shape)) for p in placed}
-    whole = {key: size for sizes in _comm.all_gather_objects(own, world) for key, size in sizes.items()}
+    whole = {key: size for sizes in comm.all_gather_objects(own, world) for key, size in sizes.items()}
     expert_ranks = args.expert_model_parallel_size * args.expert_tensor_parallel_size
     local = sum(
         n / (expert_ranks if routed else args.tensor_model_parallel_size) for routed, n in whole.values()
@@ -75,7 +76,7 @@ def peak_saved_bytes(trainer: Any) -> int:
                 weakref.finalize(self, alive.subtract, key)
                 peak = max(peak, sum(size for _, size in +alive))
 
-    data = _splits.build(trainer.args, _gpt.datasets, 1)[0]
+    data = splitting.build(trainer.args, _gpt.datasets, 1)[0]
     with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
         trainer.train_step(data)
     return peak
@@ -85,11 +86,11 @@ def main() -> None:
     lines = []
     for name, flags in LAYOUTS.items():
         own = shares_of_ideal(build(f"--bf16 --use-distributed-optimizer {flags}"))
-        worst = (max(column) for column in zip(*_comm.all_gather_objects(own, _comm.world()), strict=True))
+        worst = (max(column) for column in zip(*comm.all_gather_objects(own, comm.world()), strict=True))
         lines.append("{}: weights {:.3f}, gradients {:.3f}, optimizer {:.3f} of ideal".format(name, *worst))
     pipeline = f"--pipeline-model-parallel-size {dist.get_world_size()} --global-batch-size"
     one, many = (peak_saved_bytes(build(f"{pipeline} {microbatches}")) for microbatches in (1, 16))
-    held = ", ".join(f"{count:.2f}" for count in _comm.all_gather_objects(many / one, _comm.world()))
+    held = ", ".join(f"{count:.2f}" for count in comm.all_gather_objects(many / one, comm.world()))
     if dist.get_rank() == 0:
         print(*lines, f"1F1B with 16 micro-batches: the stages hold {held} of them", sep="\n")
     dist.destroy_process_group()

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from megatron.core import _device
-from megatron.core._microbatch import Microbatch
+from megatron.core._base import hardware
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
@@ -83,7 +83,7 @@ def step(layer: MoELayer, x: torch.Tensor, logits: torch.Tensor) -> tuple[float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
-    repeats, device, worst = parser.parse_args().repeats, _device.accelerator(), 0.0
+    repeats, device, worst = parser.parse_args().repeats, hardware.accelerator(), 0.0
     for shape, (tokens, experts, topk, ffn) in SHAPES.items():
         layer = make_layer(experts, topk, ffn)
         x = torch.randn(tokens, 1, HIDDEN, generator=torch.Generator().manual_seed(1)).to(device)

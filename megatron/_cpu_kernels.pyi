@@ -66,7 +66,7 @@ def dropout(machine: _Machine, dropout: tuple, x: _Matrix, y: _Matrix, rows: int
 def symmetric(
     machine: _Machine, of_rows: Tensor, of_columns: Tensor, values: Tensor, rows: int, n: int, /
 ) -> None:
-    """The float64 values of `_rng.symmetric`, from `_rng.addends`."""
+    """The float64 values of `rng.symmetric`, from `rng.addends`."""
 
 def top_k(machine: _Machine, scores: _Matrix, rows: int, n: int, k: int, best: Tensor, /) -> int:
     """0 if `best` is not to be used: there is a tie or a NaN, or k is above 32."""

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from megatron.core._errors import ConfigError, RunError, UserError
+from megatron.core._base.errors import ConfigError, RunError, UserError
 
 __all__ = ["main"]
 
 _JOBS = {
-    "pretrain": ("_pretrain", "train a GPT or Mixture-of-Experts model"),
+    "pretrain": ("training._pretrain", "train a GPT or Mixture-of-Experts model"),
     "preprocess": ("_tools.preprocess", "tokenize JSON lines into a .bin/.idx pair"),
     "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if job not in _JOBS:
         sys.exit(f"error: there is no job named {job!r}.\n{_USAGE}")
     try:
-        importlib.import_module(f"megatron.training.{_JOBS[job][0]}").main(flags)
+        importlib.import_module(f"megatron.{_JOBS[job][0]}").main(flags)
     except ConfigError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Every rank finds the same problems. torchrun ends the rest once the first has printed them.

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from megatron.core._errors import ConfigError
-from megatron.core._layout import Layout, layout_problems
+from megatron.core._base.errors import ConfigError
+from megatron.core._parallel.layout import Layout, layout_problems
 from megatron.core.parallel_state import RankGenerator
 from support.shared import shared
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.core import parallel_state as mpu
-from megatron.core._errors import ConfigError, UserError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core.process_groups_config import ProcessGroupCollection
 from support.ranks import launch
 from support.shared import shared

@@ -8,13 +8,13 @@ from unittest import mock
 
 import pytest
 
-from megatron.core._errors import ConfigError, UserError
-from megatron.training._command_line import build, parse
-from megatron.training._reporting.config import LoggingConfig
-from megatron.training._reporting.flops import flops_per_token
-from megatron.training._reporting.lines import Speed, evaluation_block, log_line
-from megatron.training._reporting.records import Step
-from megatron.training._reporting.writers import ScalarWriters, missing_packages
+from megatron.core._base.errors import ConfigError, UserError
+from megatron.training._flags.command_line import build, parse
+from megatron.training._flags.logs import LoggingConfig
+from megatron.training._monitor.flops import flops_per_token
+from megatron.training._monitor.lines import Speed, evaluation_block, log_line
+from megatron.training._monitor.records import Step
+from megatron.training._monitor.writers import ScalarWriters, missing_packages
 
 STEP = Step(
     iteration=10,

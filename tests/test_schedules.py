@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from megatron.core import num_microbatches_calculator as calculator
-from megatron.core._batch_schedule import BatchSchedule
-from megatron.core._errors import ConfigError, UserError
+from megatron.core._base.errors import ConfigError, UserError
+from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from support.shared import shared
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from megatron.core import timers as module
-from megatron.core._errors import UserError
-from megatron.core._timing import timed
+from megatron.core._base.errors import UserError
+from megatron.core._step.timing import timed
 from megatron.core.timers import Timers
 from support.ranks import launch
 

@@ -1,4 +1,4 @@
-// The hash of megatron/core/_rng.py, bit for bit. Included through isa.h only.
+// The hash of megatron/core/_base/rng.py, bit for bit. Included through isa.h only.
 
 typedef std::uint64_t Hashes __attribute__((vector_size(4 * kLanes)));  // Half as many lanes as Floats.
 typedef std::int64_t Longs __attribute__((vector_size(4 * kLanes)));

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _device, _rng
+from megatron.core._base import hardware, rng
+from megatron.core._base.sharding import Sharding
 from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._kernels.normal import normal
-from megatron.core._sharding import Sharding
 
 InitMethod = Callable[[Tensor], Any]
 _BLOCK_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
@@ -45,12 +45,12 @@ def add_parameter(
 
     A number as `init` is a constant. `label` names the weight for its random key.
     """
-    device = _device.for_new_weights(config.use_cpu_initialization)
+    device = hardware.for_new_weights(config.use_cpu_initialization)
     constant = 0.0 if callable(init) else init
     weight = torch.empty(sharding.local_shape, dtype=config.params_dtype, device=device)
     on_huge_pages(weight).fill_(constant)
     if callable(init):
-        key = _rng.new_key(label or name)
+        key = rng.new_key(label or name)
         if config.perform_initialization and not weight.is_meta:
             _fill(weight, sharding, init, key)
     parameter = nn.Parameter(weight)
@@ -82,7 +82,7 @@ def _fill(weight: Tensor, sharding: Sharding, init: InitMethod, key: int) -> Non
         elif sharding.is_expert:
             for expert, matrix in enumerate(part, piece.offset[0]):
                 matrix.copy_(
-                    _whole(sharding.shape[1:], init, _rng.derive_key(key, expert))[piece.in_whole[1:]]
+                    _whole(sharding.shape[1:], init, rng.derive_key(key, expert))[piece.in_whole[1:]]
                 )
         else:
             part.copy_(_whole(sharding.shape, init, key)[piece.in_whole])
@@ -102,7 +102,7 @@ def _blocks(part: Tensor, offset: tuple[int, ...]) -> Iterator[tuple[Tensor, tup
 def _whole(shape: tuple[int, ...], init: InitMethod, key: int) -> Tensor:
     """A user's init method can only be run on the whole matrix."""
     whole = torch.zeros(shape, dtype=torch.float32, device="cpu")
-    with _rng.borrowed_generator(whole.device) as generator:
+    with rng.borrowed_generator(whole.device) as generator:
         generator.manual_seed(key)
         init(whole)
     return whole

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from megatron.core._options import Config, option
-from megatron.core._pipeline_stages import layout_stages
+from megatron.core._base.options import Config, option
+from megatron.core._parallel.pipeline_stages import layout_stages
 
 __all__ = ["ModelParallelConfig"]
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron.core._batch_schedule import BatchSchedule
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
+from megatron.core._step.batch_schedule import BatchSchedule
 
 __all__ = [
     "destroy_num_microbatches_calculator",

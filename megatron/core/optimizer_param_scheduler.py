@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from math import cos, pi, sqrt
 from typing import Any
 
-from megatron.core._errors import ConfigError
+from megatron.core._base.errors import ConfigError
 
 __all__ = ["OptimizerParamScheduler"]
 

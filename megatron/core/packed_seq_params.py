@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 
 __all__ = ["PackedSeqParams"]
 

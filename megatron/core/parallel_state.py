@@ -11,10 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron.core import _comm
-from megatron.core._comm import Group
-from megatron.core._errors import ConfigError, UserError
-from megatron.core._layout import DEFAULT_ORDER, Layout, full_order, layout_problems, partition
+from megatron.core._base.errors import ConfigError, UserError
+from megatron.core._parallel import comm
+from megatron.core._parallel.comm import Group
+from megatron.core._parallel.layout import DEFAULT_ORDER, Layout, full_order, layout_problems, partition
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 __all__ = [
@@ -81,7 +81,7 @@ def initialize_model_parallel(
     """
     if is_initialized():
         raise UserError("Model parallelism is already initialized; call destroy_model_parallel() first.")
-    world, pp = _comm.size(_comm.world()), pipeline_model_parallel_size
+    world, pp = comm.size(comm.world()), pipeline_model_parallel_size
     tp, cp, ep = tensor_model_parallel_size, context_parallel_size, expert_model_parallel_size
     chunks = virtual_pipeline_model_parallel_size
     problems = list(layout_problems(world, tp, cp, pp, ep, expert_tensor_parallel_size, order))
@@ -130,11 +130,11 @@ def _group_getter(field: str) -> Callable[..., Group]:
 
 
 def _size_getter(field: str) -> Callable[[], int]:
-    return lambda: _comm.size(getattr(_default_groups(), field))
+    return lambda: comm.size(getattr(_default_groups(), field))
 
 
 def _rank_getter(field: str) -> Callable[[], int]:
-    return lambda: _comm.rank(getattr(_default_groups(), field))
+    return lambda: comm.rank(getattr(_default_groups(), field))
 
 
 get_tensor_model_parallel_group = _group_getter("tp")
@@ -181,7 +181,7 @@ def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
 
 def _global_rank(group: Group, index: int) -> int:
     """The world rank of the group's member `index`, counted cyclically."""
-    return _comm.members(group)[index % _comm.size(group)]
+    return comm.members(group)[index % comm.size(group)]
 
 
 def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:

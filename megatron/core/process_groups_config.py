@@ -7,11 +7,11 @@ from datetime import timedelta
 from functools import cache
 from typing import ClassVar
 
-from megatron.core import _comm
-from megatron.core._comm import Group
-from megatron.core._errors import UserError
-from megatron.core._layout import Layout
-from megatron.core._sharding import Sharding
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharding import Sharding
+from megatron.core._parallel import comm
+from megatron.core._parallel.comm import Group
+from megatron.core._parallel.layout import Layout
 
 __all__ = ["ProcessGroupCollection"]
 
@@ -79,8 +79,8 @@ class ProcessGroupCollection:
         """0 on exactly one of the ranks that hold the same part of a tensor."""
         tensor_axis = "expt_tp" if sharding.is_expert else "tp"
         is_split = any(split.axis == tensor_axis for split in sharding.splits)
-        tensor_rank = 0 if is_split else _comm.rank(getattr(self, tensor_axis))
-        data_rank = _comm.rank(self._data_parallel(sharding)) if count_data_parallel else 0
+        tensor_rank = 0 if is_split else comm.rank(getattr(self, tensor_axis))
+        data_rank = comm.rank(self._data_parallel(sharding)) if count_data_parallel else 0
         return tensor_rank + data_rank + (sharding.copy_of is not None)
 
     def _data_parallel(self, sharding: Sharding) -> Group:
@@ -101,7 +101,7 @@ class ProcessGroupCollection:
         partitions = {name: layout.ranks(*axes) for name, axes in _AXES.items()}
         partitions["embd"] = [sorted({stages[0], stages[-1]}) for stages in partitions["pp"]]
         partitions["pos_embd"] = [stages[:1] for stages in partitions["pp"]]
-        create = cache(lambda partition, lane: _comm.new_groups(partition, timeout))
+        create = cache(lambda partition, lane: comm.new_groups(partition, timeout))
         groups = {}
         for name, ranks in partitions.items():
             lane = _LANES.get(name) if len(ranks[0]) > 1 else None

@@ -6,9 +6,9 @@ from time import perf_counter
 
 import torch
 
-from megatron.core import _comm
-from megatron.core._errors import UserError
-from megatron.core._phases import event
+from megatron.core._base.errors import UserError
+from megatron.core._base.phases import event
+from megatron.core._parallel import comm
 
 __all__ = ["Timer", "Timers"]
 
@@ -39,14 +39,14 @@ class Timer:
         if self._started is not None:
             raise RuntimeError(f"The timer {self.name} is already running.")
         if barrier:
-            _comm.barrier(_comm.world())
+            comm.barrier(comm.world())
         self._started = event() if torch.cuda.is_initialized() else perf_counter()
 
     def stop(self, barrier: bool = False) -> None:
         if self._started is None:
             raise RuntimeError(f"The timer {self.name} is not running.")
         if barrier:
-            _comm.barrier(_comm.world())
+            comm.barrier(comm.world())
         if isinstance(self._started, float):
             self._seconds += perf_counter() - self._started
         else:
@@ -116,9 +116,9 @@ class Timers:
     ) -> str | None:
         """A table of milliseconds divided by `normalizer`, or None if no rank measured anything."""
         if barrier:
-            _comm.barrier(_comm.world())
+            comm.barrier(comm.world())
         if names is None:
-            names = sorted(set().union(*_comm.all_gather_objects(list(self._timers), _comm.world())))
+            names = sorted(set().union(*comm.all_gather_objects(list(self._timers), comm.world())))
         seconds = self._seconds_by_rank(names, normalizer, reset)
         return _table(seconds, self._log_option) if seconds else None
 
@@ -131,8 +131,8 @@ class Timers:
         barrier: bool = False,
     ) -> None:
         """Print the table on `rank`, by default the last."""
-        table, world = self.get_all_timers_string(names, normalizer, reset, barrier), _comm.world()
-        if table and _comm.rank(world) == (_comm.size(world) - 1 if rank is None else rank):
+        table, world = self.get_all_timers_string(names, normalizer, reset, barrier), comm.world()
+        if table and comm.rank(world) == (comm.size(world) - 1 if rank is None else rank):
             print(table, flush=True)
 
     def _seconds_by_rank(
@@ -143,10 +143,10 @@ class Timers:
             raise UserError(f"normalizer {normalizer} is out of range; it must be above 0.")
         if not names:
             return {}
-        world = _comm.world()
+        world = comm.world()
         mine = [self._timers.get(name, self._idle).elapsed(reset) / normalizer for name in names]
-        everyone = _comm.all_gather(
-            torch.tensor([mine], dtype=torch.float64, device=_comm.device(world)), world
+        everyone = comm.all_gather(
+            torch.tensor([mine], dtype=torch.float64, device=comm.device(world)), world
         )
         return {name: times for name, times in zip(names, everyone.T.tolist(), strict=True) if any(times)}
 

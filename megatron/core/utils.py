@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _context_parallel, parallel_state
-from megatron.core._comm import Group
-from megatron.core._document_mask import DocumentMask
+from megatron.core import parallel_state
 from megatron.core._initialization import InitMethod, Normal
+from megatron.core._parallel import context_parallel
+from megatron.core._parallel.comm import Group
+from megatron.core._parallel.document_mask import DocumentMask
 
 __all__ = [
     "get_attr_wrapped_model",
@@ -68,5 +69,5 @@ def get_batch_on_this_cp_rank(batch: dict[str, Tensor | None], cp_group: Group =
         if isinstance(value, DocumentMask):
             batch[name] = value.own_rows(group)
         elif isinstance(value, Tensor) and value.ndim > 1:
-            batch[name] = _context_parallel.own_tokens(value, 2 if name == "attention_mask" else 1, group)
+            batch[name] = context_parallel.own_tokens(value, 2 if name == "attention_mask" else 1, group)
     return batch

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _context_parallel, _device, parallel_state
-from megatron.core._document_mask import DocumentMask
-from megatron.core._errors import ConfigError
-from megatron.core._options import Config
-from megatron.core._timing import timed
+from megatron.core import parallel_state
+from megatron.core._base import hardware
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import Config
+from megatron.core._parallel import context_parallel
+from megatron.core._parallel.document_mask import DocumentMask
+from megatron.core._step.timing import timed
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.datasets.utils import Split, get_blend_from_list
@@ -64,9 +66,9 @@ def model_provider(
 def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     cp = parallel_state.get_context_parallel_group()
     with timed(get_timers(), "batch-generator", 2):
-        given, device = next(batches), _device.accelerator()
+        given, device = next(batches), hardware.accelerator()
         batch = {
-            name: _context_parallel.own_tokens(tensor.to(device, non_blocking=True), 1, cp)
+            name: context_parallel.own_tokens(tensor.to(device, non_blocking=True), 1, cp)
             for name, tensor in given.items()
             if name not in ("dataset_id", "document_starts")
         }

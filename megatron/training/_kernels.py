@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from megatron.core import _device
+from megatron.core._base import hardware
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.choice import Decision, Request, decide_for_a_run
@@ -69,7 +69,7 @@ def choose(args: Namespace, config: TransformerConfig) -> Kernels:
     """A collective. Every rank gets the same kernels."""
     start, workload = time.monotonic(), Workload(args.seq_length, args.micro_batch_size)
     requests = _kernel_cases.of_model(config, args.padded_vocab_size)
-    decisions = decide_for_a_run(requests, _device.accelerator(), workload)
+    decisions = decide_for_a_run(requests, hardware.accelerator(), workload)
     if args.position_embedding_type not in ("rope", "yarn") and not args.multi_latent_attention:
         decisions = [decision for decision in decisions if not isinstance(decision.request.case, RopeCase)]
     against_graphs = _against_graphs(args, decisions, workload) if graphs.is_asked_for(args) else None
@@ -78,7 +78,7 @@ def choose(args: Namespace, config: TransformerConfig) -> Kernels:
 
 def _against_graphs(args: Namespace, decisions: Sequence[Decision], workload: Workload) -> str | None:
     """Each kernel is first replayed in the process for proofs, where a crash costs only the graph."""
-    device = _device.accelerator()
+    device = hardware.accelerator()
     if device.type == "cpu":
         return "this run is on a CPU"
     if reason := graphs.obstacle(args):

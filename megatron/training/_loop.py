@@ -11,19 +11,18 @@ from typing import Any
 
 import torch
 
-from megatron.core import _comm
 from megatron.core import num_microbatches_calculator as batches
-from megatron.core._microbatch import Metrics
-from megatron.core._phases import phase
-from megatron.core._timing import timed
+from megatron.core._base.phases import phase
+from megatron.core._parallel import comm
+from megatron.core._step.microbatches import Metrics
+from megatron.core._step.timing import timed
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
-from megatron.training._diagnostics import audits, bad_steps, garbage
+from megatron.training._data.splitting import Split
 from megatron.training._graphs.step import StepGraph, is_possible
-from megatron.training._reporting import totals
-from megatron.training._reporting.log import Log
-from megatron.training._reporting.records import Step
-from megatron.training._splits import Split
+from megatron.training._monitor import audits, bad_steps, garbage, totals
+from megatron.training._monitor.log import Log
+from megatron.training._monitor.records import Step
 from megatron.training.global_vars import get_timers
 from megatron.training.utils import print_rank_0
 
@@ -189,8 +188,8 @@ class Trainer:
         if minutes is None and not args.exit_signal_handler:
             return None
         own = [self._signalled, minutes is not None and time.monotonic() - self._started > 60 * minutes]
-        flags = torch.tensor(own, dtype=torch.int32, device=_comm.device(_comm.world()))
-        signalled, late = _comm.all_reduce(flags, _comm.world(), "max").tolist()
+        flags = torch.tensor(own, dtype=torch.int32, device=comm.device(comm.world()))
+        signalled, late = comm.all_reduce(flags, comm.world(), "max").tolist()
         return "received SIGTERM" if signalled else f"--exit-duration-in-mins {minutes}" if late else None
 
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from megatron.core._errors import RunError
+from megatron.core._base.errors import RunError
 
 _PAUSE_SECONDS = 0.02
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from megatron.core._errors import ConfigError
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import Config, resolve
 from megatron.core._kernels.activation import squared_relu
-from megatron.core._options import Config, resolve
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-from megatron.training import _checkpoint_source, _command_line
-from megatron.training._flags import validation
+from megatron.training._checkpoint import sources
+from megatron.training._flags import command_line, validation
 
 __all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
 
@@ -54,7 +54,7 @@ def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] |
     """Also against the rules of `more`. Flags that are validated already face only those."""
     if not args._is_validated:
         _set_unless_given(args, defaults or {})
-        validation.validate(_checkpoint_source.adopt_if_asked(args), *more)
+        validation.validate(sources.adopt_if_asked(args), *more)
     elif problems := resolve(args, more):
         raise ConfigError(problems)
     return args
@@ -63,7 +63,7 @@ def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] |
 def core_transformer_config_from_args(args: Namespace, config_class: type | None = None) -> TransformerConfig:
     is_latent = args.multi_latent_attention
     rotary = {"rotary_base": args.rotary_base, "rotary_percent": args.rotary_percent} if is_latent else {}
-    return _command_line.build(
+    return command_line.build(
         MLATransformerConfig if is_latent else config_class or TransformerConfig,
         args,
         activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,

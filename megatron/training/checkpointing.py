@@ -8,22 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron.core import _comm, dist_checkpointing
-from megatron.core._errors import RunError, UserError
-from megatron.core._timing import timed
+from megatron.core import dist_checkpointing
+from megatron.core._base.errors import RunError, UserError
+from megatron.core._parallel import comm
+from megatron.core._step.timing import timed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing._format import sharded_leaves
-from megatron.training import (
-    _checkpoint_source,
-    _checkpoint_store,
-    _saved_flags,
-    _schedules,
-    _upcycling,
-    global_vars,
-)
-from megatron.training._background_save import Writer
-from megatron.training._checkpoint_store import warn
-from megatron.training._flags import validation
+from megatron.training import global_vars
+from megatron.training._checkpoint import saved_flags, sources, store, upcycling
+from megatron.training._checkpoint.background import Writer
+from megatron.training._checkpoint.store import warn
+from megatron.training._flags import schedules, validation
 from megatron.training.utils import print_rank_0
 
 __all__ = ["get_checkpoint_name", "get_checkpoint_tracker_filename", "load_checkpoint", "save_checkpoint"]
@@ -35,11 +30,11 @@ _MASTER = _OPTIMIZER + "fp32_param."
 
 def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False, **_: Any) -> str:
     """The checkpoint's folder: all ranks share it."""
-    return os.path.join(checkpoints_path, "release" if release else _checkpoint_store._name(iteration))
+    return os.path.join(checkpoints_path, "release" if release else store._name(iteration))
 
 
 def get_checkpoint_tracker_filename(checkpoints_path: str) -> str:
-    return os.path.join(checkpoints_path, _checkpoint_store._TRACKER)
+    return os.path.join(checkpoints_path, store._TRACKER)
 
 
 def save_checkpoint(
@@ -70,7 +65,7 @@ def save_checkpoint(
         state["opt_param_scheduler"] = opt_param_scheduler.state_dict()
 
     def write(state: dict[str, Any]) -> None:
-        folder = _checkpoint_store.save(
+        folder = store.save(
             Path(args.save), iteration, state, tokenizer and tokenizer.save, args.keep_last_checkpoints
         )
         print_rank_0(f"successfully saved checkpoint from iteration {iteration:7d} to {folder}")
@@ -112,7 +107,7 @@ def _raise_if_a_save_failed() -> None:
 def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_scheduler: Any) -> tuple[int, float]:
     """Load what the flags ask for, on all ranks. Returns the iteration and the FLOPs so far."""
     args = global_vars.get_args()
-    if (source := _checkpoint_source.choose(args)) is None:
+    if (source := sources.choose(args)) is None:
         return 0, 0
     folder, weights = source.folder, _weights(ddp_model)
     state = dist_checkpointing.load_common_state_dict(folder)
@@ -134,29 +129,29 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
 
 
 def _upcycle(args: Namespace, state: dict[str, Any], folder: Path, weights: list[ShardedTensor]) -> None:
-    dense = _saved_flags.of(state, folder)
-    if problems := list(_upcycling.problems(args, dense)):
+    dense = saved_flags.of(state, folder)
+    if problems := list(upcycling.problems(args, dense)):
         raise UserError(
             "\n  ".join([f"--moe-use-upcycling cannot start at the loss of {folder}:", *problems])
         )
     slices = dense["ffn_hidden_size"] // args.moe_ffn_hidden_size
-    request = _upcycling.request(weights, slices)
+    request = upcycling.request(weights, slices)
     _require_same_model(args, state, folder, request, new_run=True)
     dist_checkpointing.load({"model": request}, folder)
-    _upcycling.finish(args, weights, slices)
+    upcycling.finish(args, weights, slices)
 
 
 def _resume(
     args: Namespace,
     state: dict[str, Any],
-    source: _checkpoint_source.Source,
+    source: sources.Source,
     weights: list[ShardedTensor],
     optimizer: Any,
     scheduler: Any,
 ) -> None:
     folder = source.folder
     _require_same_model(args, state, folder, weights, new_run=False)
-    saved, request = _saved_flags.of(state, folder), dict[str, Any](model=weights)
+    saved, request = saved_flags.of(state, folder), dict[str, Any](model=weights)
     continues = optimizer is not None and (source.is_restart or not args.no_load_optim)
     if continues and "optimizer" in state:
         if saved["optimizer"] != args.optimizer:
@@ -180,13 +175,13 @@ def _resume(
     args.consumed_valid_samples = state["consumed_valid_samples"]
     args.recent_grad_norms = state.get("recent_grad_norms", [])
     if args.train_samples is not None and not args.skip_train:  # The batch size may have changed.
-        left = _schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
+        left = schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
         if (last := state["iteration"] + left) != args.train_iters:
             warn(f"With the batch sizes so far, --train-samples is reached at iteration {last:,}.")
             args.train_iters = last
     if hasattr(args, "_kernels") and (change := args._kernels.changes_since(state.get("kernels", {}))):
         print_rank_0(f"note: {change}")
-    changes = _saved_flags.data_changes(args, saved)
+    changes = saved_flags.data_changes(args, saved)
     if changes and optimizer is not None and args.consumed_train_samples:
         warn(
             f"{'; '.join(changes)}. That can change the order of the data, so the run, which goes on from "
@@ -216,11 +211,11 @@ def _weights(model: Sequence[Any]) -> list[ShardedTensor]:
 def _require_same_model(
     args: Namespace, state: Mapping[str, Any], folder: Path, weights: list[ShardedTensor], new_run: bool
 ) -> None:
-    saved, shape, behaviour = _saved_flags.of(state, folder), _saved_flags.SHAPE, _saved_flags.BEHAVIOUR
+    saved, shape, behaviour = saved_flags.of(state, folder), saved_flags.SHAPE, saved_flags.BEHAVIOUR
     if new_run and args.moe_use_upcycling:
-        shape, behaviour = _saved_flags.without_experts(shape), _saved_flags.without_experts(behaviour)
-    problems = list(_saved_flags.differences(args, saved, shape).values())
-    changes = list(_saved_flags.differences(args, saved, behaviour).values())
+        shape, behaviour = saved_flags.without_experts(shape), saved_flags.without_experts(behaviour)
+    problems = list(saved_flags.differences(args, saved, shape).values())
+    changes = list(saved_flags.differences(args, saved, behaviour).values())
     ours = getattr(global_vars._state.get("tokenizer"), "vocab_size", None)
     tensors = dist_checkpointing.load_tensors_metadata(folder)
     rows = tensors[_EMBEDDING].shape[0] if _EMBEDDING in tensors else ours
@@ -229,7 +224,7 @@ def _require_same_model(
         problems.append(f"The vocabulary has {ours} tokens now and {theirs} in the checkpoint.")
     elif ours and ours < rows and new_run:  # Published models pad their embeddings too.
         changes.append(f"The tokenizer has {ours} tokens, so the last of the {rows} embeddings are left out.")
-    keys = set[str]().union(*_comm.all_gather_objects([tensor.key for tensor in weights], _comm.world()))
+    keys = set[str]().union(*comm.all_gather_objects([tensor.key for tensor in weights], comm.world()))
     stored = {key for key in tensors if _OPTIMIZER not in key}
     if not problems:
         lone = {"The model has no place for": stored - keys, "The checkpoint lacks": keys - stored}

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.timers import Timers
 from megatron.core.tokenizers import MegatronTokenizer
 

@@ -14,15 +14,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.core import _comm, num_microbatches_calculator, parallel_state, tensor_parallel
-from megatron.core._errors import ConfigError, UserError
+from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
+from megatron.core._base.errors import ConfigError, UserError
+from megatron.core._base.options import Config
 from megatron.core._kernels._adapters import apex, fp8
-from megatron.core._options import Config
+from megatron.core._parallel import comm
 from megatron.core.timers import Timers
-from megatron.training import _rendezvous, _schedules, arguments, global_vars
-from megatron.training._diagnostics import nccl
-from megatron.training._flags import validation
-from megatron.training._reporting.writers import missing_packages
+from megatron.training import _rendezvous, arguments, global_vars
+from megatron.training._flags import schedules, validation
+from megatron.training._monitor import nccl
+from megatron.training._monitor.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
 
 __all__ = ["initialize_megatron"]
@@ -112,7 +113,7 @@ def _start(args: Namespace) -> None:
     )
     tensor_parallel.model_parallel_cuda_manual_seed(args.seed)
     num_microbatches_calculator.destroy_num_microbatches_calculator()
-    batches = _schedules.batch_settings(args, args.data_parallel_size)
+    batches = schedules.batch_settings(args, args.data_parallel_size)
     num_microbatches_calculator.init_num_microbatches_calculator(**batches)
 
 
@@ -153,7 +154,7 @@ def _keep_freed_memory() -> None:
 
 def _require_agreement(settings: Mapping[str, Any], way_out: str) -> None:
     """A collective. Ranks that disagree would otherwise hang, or train on silently."""
-    first, *rest = _comm.all_gather_objects(dict(settings), _comm.world())
+    first, *rest = comm.all_gather_objects(dict(settings), comm.world())
     for rank, theirs in enumerate(rest, 1):
         differing = [name for name in first | theirs if first.get(name) != theirs.get(name)]
         lines = [

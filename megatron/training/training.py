@@ -12,9 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.core import _comm, _device, _microbatch, _rng, parallel_state
-from megatron.core._errors import UserError
-from megatron.core._timing import timed
+from megatron.core import parallel_state
+from megatron.core._base import hardware, rng
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm
+from megatron.core._step import microbatches
+from megatron.core._step.timing import timed
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -24,19 +27,12 @@ from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
-from megatron.training import (
-    _command_line,
-    _gpt,
-    _kernels,
-    _schedules,
-    _splits,
-    arguments,
-    checkpointing,
-    initialize,
-)
+from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
+from megatron.training._data import splitting
+from megatron.training._flags import command_line, schedules
 from megatron.training._loop import Trainer
+from megatron.training._monitor import summary
 from megatron.training._plan import out_of_memory
-from megatron.training._reporting import summary
 from megatron.training.global_vars import get_args, get_timers
 from megatron.training.utils import print_rank_0
 
@@ -93,8 +89,8 @@ def _pretrain(
 def _seeded(seed: int) -> Iterator[None]:
     """Users' own code draws from torch's generators, which differ between processes unless seeded."""
     with ExitStack() as stack:
-        for device in {torch.device("cpu"), _device.accelerator()}:
-            stack.enter_context(_rng.borrowed_generator(device)).manual_seed(seed)
+        for device in {torch.device("cpu"), hardware.accelerator()}:
+            stack.enter_context(rng.borrowed_generator(device)).manual_seed(seed)
         yield
 
 
@@ -103,9 +99,9 @@ def _seeded_by_sample(args: Namespace, forward_step: Callable[..., Any]) -> Call
     evaluations = itertools.count(-1, -1)
 
     def step(batches: Any, model: Any) -> Any:
-        sample = _microbatch.current().first_sample
+        sample = microbatches.current().first_sample
         number = next(evaluations) if sample is None else int(sample)
-        with _seeded(_rng.derive_key(args.seed, _stage(), number)):
+        with _seeded(rng.derive_key(args.seed, _stage(), number)):
             return forward_step(batches, model)
 
     return step
@@ -145,9 +141,9 @@ def get_model(
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         # Layers that do not know their place in the pipeline would start equal on every stage.
         stage = _stage()
-        with _seeded(args.seed + 100 * stage), _rng.scope(f"stage {stage}") if stage else nullcontext():
+        with _seeded(args.seed + 100 * stage), rng.scope(f"stage {stage}") if stage else nullcontext():
             chunk = model_provider_func(**{k: v for k, v in offered.items() if takes_all or k in parameters})
-        chunk = chunk.to(_device.accelerator())
+        chunk = chunk.to(hardware.accelerator())
         vars(chunk).setdefault("config", config)
         if not hasattr(chunk, "sharded_state_dict"):  # A plain torch module.
             chunk.pg_collection = offered["pg_collection"]
@@ -156,7 +152,7 @@ def get_model(
     if not wrap_with_ddp:
         return model
     check = args.check_for_nan_in_loss_and_grad
-    ddp_config = _command_line.build(DistributedDataParallelConfig, args, check_for_nan_in_grad=check)
+    ddp_config = command_line.build(DistributedDataParallelConfig, args, check_for_nan_in_grad=check)
     return [DistributedDataParallel(get_model_config(chunk), ddp_config, chunk) for chunk in model]
 
 
@@ -167,8 +163,8 @@ def _build_trainer(
     if not args.skip_train:
         shared = ("fp16", "bf16", "params_dtype", "use_distributed_optimizer", "log_num_zeros_in_grad")
         settings = {name: getattr(args, name) for name in shared} | {"timers": get_timers()}
-        optimizer = get_megatron_optimizer(_command_line.build(OptimizerConfig, args, **settings), model)
-        scheduler = _schedules.learning_rate_schedule(args, optimizer, args.global_batch_size)
+        optimizer = get_megatron_optimizer(command_line.build(OptimizerConfig, args, **settings), model)
+        scheduler = schedules.learning_rate_schedule(args, optimizer, args.global_batch_size)
     for config in map(get_model_config, model):
         config.timers, config.finalize_model_grads_func = get_timers(), finalize_model_grads
         config.grad_scale_func = optimizer and optimizer.scale_loss
@@ -193,7 +189,7 @@ def _run(
 def _require_distinct_keys(model: list[Any]) -> None:
     """A collective. Otherwise the first save would fail, and lose all training up to it."""
     own = [{t.key for t in checkpointing._weights([chunk]) if t.replica_id == 0} for chunk in model]
-    stages = itertools.chain(*_comm.all_gather_objects(own, parallel_state._default_groups().pp))
+    stages = itertools.chain(*comm.all_gather_objects(own, parallel_state._default_groups().pp))
     if shared := [key for key, count in Counter(itertools.chain(*stages)).items() if count > 1]:
         raise UserError(
             f"Several pipeline stages have a weight named {min(shared)}, so --save cannot tell them apart. "
@@ -216,7 +212,7 @@ def _build_and_train(
         trainer.model, trainer.optimizer, trainer.scheduler
     )
     with timed(get_timers(), "train/valid/test-data-iterators-setup", 0):
-        splits = _splits.build(args, datasets, len(trainer.model))
+        splits = splitting.build(args, datasets, len(trainer.model))
     print_rank_0(summary.describe_data(args, splits))
     get_timers().log(
         ["model-and-optimizer-setup", "load-checkpoint", "train/valid/test-data-iterators-setup"], 0

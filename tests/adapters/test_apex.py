@@ -7,7 +7,7 @@ import pytest
 import torch
 from adapter_support import install, uninstall
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import Norm
 from support.ranks import launch

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from adapter_support import install, uninstall
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof.comparison import disagreement
 from megatron.core._kernels.activation import Activation
 from megatron.core._kernels.experts import routed_experts

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from adapter_support import install, uninstall
 
 from megatron.core import parallel_state
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from adapter_support import install
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from megatron._tools import plan as plan_tool
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training._plan import experts as planned_experts
-from megatron.training._tools import plan as plan_tool
 from support import rehearsal
 from support.ranks import launch
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from megatron.core import dist_checkpointing
-from megatron.core._errors import RunError, UserError
-from megatron.core._sharding import Sharding, Split
+from megatron.core._base.errors import RunError, UserError
+from megatron.core._base.sharding import Sharding, Split
 from megatron.core.dist_checkpointing import load, load_common_state_dict, load_tensors_metadata, save
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from support.ranks import launch

@@ -6,9 +6,9 @@ import sys
 import pytest
 from saved_runs import curve, folder, iterations, write_corpus
 
-from megatron.core._options import options
+from megatron.core._base.options import options
 from megatron.core.transformer import MLATransformerConfig
-from megatron.training import _checkpoint_store, _saved_flags
+from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.model import ModelFlags
 from megatron.training.arguments import parse_args, validate_args
 from support.trainer import MOE, pretrain_each, run_here, words
@@ -107,8 +107,8 @@ def test_taking_the_flags_reads_no_tensors_and_still_falls_back(tiny, tmp_path, 
     common.write_text(common.read_text().replace('"num_moe_experts": 4', '"num_moe_experts": 8'))
     shard.write_bytes(bytes(shard.stat().st_size))
     flags += "--use-checkpoint-args --load", tmp_path
-    hashed, sha256 = set(), _checkpoint_store._sha256
-    monkeypatch.setattr(_checkpoint_store, "_sha256", lambda path: hashed.add(path.suffix) or sha256(path))
+    hashed, sha256 = set(), store._sha256
+    monkeypatch.setattr(store, "_sha256", lambda path: hashed.add(path.suffix) or sha256(path))
     monkeypatch.setattr(sys, "argv", ["train.py", *words(*flags)])
     assert validate_args(parse_args()).num_moe_experts == 4
     assert ".distcp" not in hashed and capsys.readouterr().err == ""
@@ -134,7 +134,7 @@ def test_every_model_flag_has_a_class():
         use_rotary_position_embeddings add_position_embedding norm_kernel
         fp8_margin fp8_recipe fp8_amax_history_len fp8_amax_compute_algo
     """
-    classes = [*_saved_flags.SHAPE, *_saved_flags.BEHAVIOUR, *_saved_flags._COMPANIONS]
+    classes = [*saved_flags.SHAPE, *saved_flags.BEHAVIOUR, *saved_flags._COMPANIONS]
     flags = {field.name for field, _ in options(ModelFlags, MLATransformerConfig)}
     assert flags - {*classes, *only_training.split()} == set()
     assert set(classes) <= flags and len(set(classes)) == len(classes)

@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 from saved_runs import EP2, HARDEST, assert_identical, iterations, stored
 
-from megatron.core import _comm, parallel_state
-from megatron.training import _checkpoint_store as store
+from megatron.core import parallel_state
+from megatron.core._parallel import comm
 from megatron.training import get_args
+from megatron.training._checkpoint import store
 from megatron.training._loop import Trainer
 from support.trainer import pretrain, pretrain_each
 
@@ -48,7 +49,7 @@ def test_the_exit_flags_save_and_stop(tiny, tmp_path):
 
 def hold_the_writer_until_step_4():
     """Also checks that it keeps off the groups of training."""
-    go, save, gather = threading.Event(), store.save, _comm.all_gather_objects
+    go, save, gather = threading.Event(), store.save, comm.all_gather_objects
 
     def held(*arguments):
         assert not get_args().async_save or go.wait(30), "training waited for the save"
@@ -57,11 +58,11 @@ def hold_the_writer_until_step_4():
     def checked(value, group):
         if threading.current_thread() is not threading.main_thread():
             assert all(
-                group is not g for g in [_comm.world(), *vars(parallel_state._default_groups()).values()]
+                group is not g for g in [comm.world(), *vars(parallel_state._default_groups()).values()]
             )
         return gather(value, group)
 
-    store.save, _comm.all_gather_objects = held, checked
+    store.save, comm.all_gather_objects = held, checked
     before_each_step(lambda step: step == 4 and get_args().async_save and go.set())
 
 

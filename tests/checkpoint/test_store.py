@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron.core._errors import RunError, UserError
+from megatron.core._base.errors import RunError, UserError
 from megatron.core.dist_checkpointing import ShardedTensor, load
-from megatron.training import _checkpoint_store as store
+from megatron.training._checkpoint import store
 from support.ranks import launch
 from support.shared import shared
 

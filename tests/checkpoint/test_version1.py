@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron.core._errors import UserError
-from megatron.training import _saved_flags
-from megatron.training._convert import native
+from megatron._convert import native
+from megatron.core._base.errors import UserError
+from megatron.training._checkpoint import saved_flags
 from megatron.training.tokenizer import build_tokenizer
 from support.trainer import pretrain_each
 
@@ -32,7 +32,7 @@ def test_version_1_trains_on_as_it_did(tmp_path):
 
 
 def test_version_1_has_its_tokenizer():
-    tokenizer = build_tokenizer(_saved_flags.for_one_process(FROZEN / "grouped" / "iter_0000003"))
+    tokenizer = build_tokenizer(saved_flags.for_one_process(FROZEN / "grouped" / "iter_0000003"))
     assert tokenizer.tokenize("the hat") == [28, 26, 7, 0, 19] and tokenizer.eod == 29
 
 
@@ -45,6 +45,6 @@ def test_its_tokenizer_sets_no_other_flag_and_names_no_outside_file(entry, tmp_p
     common = json.loads((folder / "common.json").read_text())
     common["state"]["tokenizer"] |= entry
     (folder / "common.json").write_text(json.dumps(common))
-    for load in _saved_flags.for_one_process, native.load:
+    for load in saved_flags.for_one_process, native.load:
         with pytest.raises(UserError, match=f"{min(entry)} = .* may not"):
             load(folder)

@@ -6,8 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core._sharding import placed_tensors
-from megatron.training import _checkpoint_store, _gpt, _saved_flags, arguments
+from megatron.core._base.sharding import placed_tensors
+from megatron.training import _gpt, arguments
+from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags import validation
 from support.trainer import run_here, words
 
@@ -138,9 +139,9 @@ def assert_bitwise(got, expected):
 
 def loaded(root, *layout):
     """This rank's part of the checkpoint's model, through Megatron's API."""
-    folder = _checkpoint_store.find(root)
+    folder = store.find(root)
     args = validation.read(words("--skip-train --micro-batch-size 1", *layout))
-    _saved_flags.adopt(args, folder)
+    saved_flags.adopt(args, folder)
     validation.validate(args)
     if layout:
         parallel_state.destroy_model_parallel()

@@ -21,12 +21,12 @@ from conversions import (
     weights_of,
 )
 
+from megatron._convert import hugging_face, names, output
 from megatron.core import dist_checkpointing
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tokenizers._libraries import GPT2BPETokenizer, SentencePieceTokenizer
 from megatron.core.transformer import TransformerConfig
-from megatron.training._convert import hugging_face, names, output
 from support.shared import ROOT, relative_error
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
@@ -271,7 +271,7 @@ def convert(*flags):
     runpy.run_path(script, run_name="__main__")
 convert("--loader", "hf", "--saver", "core", "--load-dir", hf, "--save-dir", core)
 convert("--loader", "core", "--saver", "hf", "--load-dir", core, "--save-dir", back)
-from megatron.training._convert import hugging_face
+from megatron._convert import hugging_face
 hugging_face._write_json = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 convert("--saver", "hf", "--load-dir", core, "--save-dir", stopped)
 """

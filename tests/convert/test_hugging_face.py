@@ -22,8 +22,8 @@ from conversions import (
 )
 from safetensors.torch import save_file
 
+from megatron._convert import families, hugging_face, model, verify
 from megatron.core import dist_checkpointing
-from megatron.training._convert import families, hugging_face, model, verify
 from support.ranks import launch
 from support.shared import relative_error
 

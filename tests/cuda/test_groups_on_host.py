@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels import _experts_cuda
 from megatron.core._kernels._experts_torch import TorchExperts
 from megatron.core._kernels._proof import experts as trials

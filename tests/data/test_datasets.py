@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatron.core._errors import ConfigError, UserError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core.datasets._samplers import sample_numbers
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset

@@ -12,9 +12,9 @@ import pytest
 import sentencepiece
 import torch
 
+from megatron._tools import train_tokenizer
 from megatron.cli import main
-from megatron.core._errors import ConfigError, UserError
-from megatron.training._tools import train_tokenizer
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.training.tokenizer import build_tokenizer
 
 CODE = Path(argparse.__file__).read_text()[:30_000]

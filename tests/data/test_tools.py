@@ -11,11 +11,11 @@ import sys
 import numpy as np
 import pytest
 
+from megatron._tools import _corpus
+from megatron._tools._workers import parallel_map
 from megatron.cli import main
-from megatron.core._errors import RunError
+from megatron.core._base.errors import RunError
 from megatron.core.datasets.indexed_dataset import IndexedDataset
-from megatron.training._tools import _corpus
-from megatron.training._tools._workers import parallel_map
 from support.shared import ROOT
 
 LINES = [json.dumps({"text": " ".join(map(str, range(n, 2 * n)))}).encode() for n in range(1, 41)]
@@ -154,7 +154,7 @@ def test_a_dead_worker_is_an_error():
 
 
 def test_the_tools_do_not_load_torch():
-    imports = "from megatron.training._tools import merge, preprocess, train_tokenizer"
+    imports = "from megatron._tools import merge, preprocess, train_tokenizer"
     code = f"{imports}; import sys; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=60)
 

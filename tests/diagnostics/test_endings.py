@@ -22,11 +22,12 @@ from staging import before, once, rank, step
 from test_hangs import run_at_once
 from torch._C._distributed_c10d import ErrorType
 
-from megatron.core import _comm, _phases
+from megatron.core._base import phases
+from megatron.core._parallel import comm
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.training import _checkpoint_store
-from megatron.training._diagnostics import nccl, watchdog
-from megatron.training._diagnostics.sigterm import Sigterm
+from megatron.training._checkpoint import store
+from megatron.training._monitor import nccl, watchdog
+from megatron.training._monitor.sigterm import Sigterm
 from support.ranks import launch
 from support.rehearsal.process import Settings, rehearsed
 
@@ -52,7 +53,7 @@ def in_step_3(action, on_rank):
 
 
 def slow_disk(seconds):
-    before(_checkpoint_store, "save", lambda *_: time.sleep(seconds))
+    before(store, "save", lambda *_: time.sleep(seconds))
 
 
 def stuck_until_the_rehearsals_timeout(folder):
@@ -93,7 +94,7 @@ def fail_as_nccl():
     error = ErrorType.COMM_ERROR
     dump = int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", DEFAULT_DUMP_MILLISECONDS))
     threading.Timer(4 * dump / 1000, abort).start()
-    with _phases.phase(None, _phases.Call("all-reduce", _comm.world())):
+    with phases.phase(None, phases.Call("all-reduce", comm.world())):
         block()
 
 
@@ -146,10 +147,10 @@ def driver_is_locked():
     event = SimpleNamespace(
         query=locking(ctypes.PyDLL(None).sleep), synchronize=locking(time.sleep), elapsed_time=lambda _: 1.0
     )
-    _phases.event = lambda: event
+    phases.event = lambda: event
     with_gpu = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: -1)
     with_gpu.is_available, with_gpu.set_device = with_gpu.is_initialized, torch.cuda.set_device
-    watchdog.torch = _phases.torch = SimpleNamespace(cuda=with_gpu, compiler=torch.compiler)
+    watchdog.torch = phases.torch = SimpleNamespace(cuda=with_gpu, compiler=torch.compiler)
     in_step_3(block, 0)
 
 
@@ -193,7 +194,7 @@ def test_without_the_watchdog_an_abort_leaves_no_report_and_no_checkpoint(jobs, 
 @pytest.mark.more
 @pytest.mark.parametrize("job", JOBS)
 def test_the_save_in_flight_is_finished(jobs, folder, job):
-    found = _checkpoint_store.find(folder / job)
+    found = store.find(folder / job)
     assert found and found.name == "iter_0000002", jobs[job, 0].output
 
 

@@ -15,7 +15,7 @@ from staging import before, once, step
 
 from megatron.cli import main
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.training._diagnostics.watchdog import State, Watchdog, verdict
+from megatron.training._monitor.watchdog import State, Watchdog, verdict
 from support.ranks import _CONTEXT
 from support.shared import ROOT
 from support.trainer import Run, torchrun, words

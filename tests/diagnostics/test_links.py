@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from staging import before, lines, records
 
-from megatron.core import _phases
-from megatron.training._diagnostics import links
+from megatron.core._base import phases
+from megatron.training._monitor import links
 from support import rehearsal
 from support.trainer import pretrain
 
@@ -19,7 +19,7 @@ BYTES_PER_SECOND = 400_000
 def throttle():
     """Until the first step, after which nothing more is learnt by waiting."""
     before(
-        dist, "all_reduce", lambda x, *_, **__: _phases._recorder or time.sleep(x.nbytes / BYTES_PER_SECOND)
+        dist, "all_reduce", lambda x, *_, **__: phases._recorder or time.sleep(x.nbytes / BYTES_PER_SECOND)
     )
 
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 from staging import lines, records
 
-from megatron.training._diagnostics.monitor import Diagnosis
-from megatron.training._diagnostics.timings import KINDS, PHASES
-from megatron.training._reporting.metrics_file import MetricsFile
-from megatron.training._reporting.records import tables
+from megatron.training._monitor.metrics_file import MetricsFile
+from megatron.training._monitor.monitor import Diagnosis
+from megatron.training._monitor.records import tables
+from megatron.training._monitor.timings import KINDS, PHASES
 from support.ranks import launch
 from support.trainer import pretrain, pretrain_each, run_here, words
 

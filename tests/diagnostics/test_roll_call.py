@@ -2,8 +2,8 @@
 
 import torch.distributed as dist
 
-from megatron.training._diagnostics.roll_call import RollCall, State
-from megatron.training._diagnostics.watchdog import verdict
+from megatron.training._monitor.roll_call import RollCall, State
+from megatron.training._monitor.watchdog import verdict
 
 
 class CountingStore:

@@ -11,8 +11,8 @@ from staging import before, lines, records
 from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _loop, get_args
-from megatron.training._diagnostics import slow_steps
-from megatron.training._diagnostics.routers import CollapseWatch, collapse, health
+from megatron.training._monitor import slow_steps
+from megatron.training._monitor.routers import CollapseWatch, collapse, health
 from support.trainer import pretrain, pretrain_each
 
 FIELDS = ["max over mean load", "idle experts", "dropped share", "load entropy", "rank imbalance"]

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from staging import before, lines, once, records
 
-from megatron.core import _phases
+from megatron.core._base import phases
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _loop, checkpointing, get_args
-from megatron.training._diagnostics.slow_steps import HISTORY, alarm
-from megatron.training._diagnostics.timings import MOVING, PHASES, WAITING, WORKING
+from megatron.training._monitor.slow_steps import HISTORY, alarm
+from megatron.training._monitor.timings import MOVING, PHASES, WAITING, WORKING
 from support.trainer import pretrain
 
 DELAY = 1.0
@@ -150,7 +150,7 @@ def test_a_late_pipeline_stage_is_named_at_the_next_log_line(tiny_moe):
 
 def print_collections():
     def note(stage, details):
-        if stage == "start" and _phases._recorder:
+        if stage == "start" and phases._recorder:
             print(f"collected {details['generation']} after {get_args().iteration}")
 
     gc.callbacks.append(note)
@@ -195,10 +195,10 @@ def test_on_a_gpu_only_a_report_waits_and_the_place_is_the_devices():
     with (
         mock.patch.multiple(torch.cuda, is_initialized=lambda: True, Event=FakeEvent),
         mock.patch.object(gc, "callbacks", []),
-        _phases.Recorder().active() as recorder,
+        phases.Recorder().active() as recorder,
     ):
         for name in ("router", "experts") * 1000:
-            with _phases.phase(name):
+            with phases.phase(name):
                 pass
         FakeEvent.now = 4
         lap = recorder.end_lap()

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels._experts_types import ExpertWeights, Layer
 from megatron.core._kernels._proof.experts import ExpertInputs
 from megatron.core._kernels._triton.softmax import softmax_
@@ -47,7 +47,7 @@ def experts(hidden, ffn, count, topk, activation=SWIGLU, dtype=torch.bfloat16, b
 
 def others(dtype=torch.bfloat16, interleaved=False, turned=128, count=128, key=-(2**62)):
     x = meta(4096, 2, 2048, dtype=dtype).requires_grad_()
-    Dropout(0.1, key, _rng.grid((0, 0, 0), x.shape, x.device))(x, "triton")
+    Dropout(0.1, key, rng.grid((0, 0, 0), x.shape, x.device))(x, "triton")
     rotate(
         x.view(4096, 2, 16, 128), meta(4096, 1, 1, turned, dtype=torch.float32), interleaved, 1.0, "triton"
     )

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from megatron.core._errors import UserError
-from megatron.core._microbatch import Microbatch
+from megatron.core._base.errors import UserError
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import checkpoint, model_parallel_cuda_manual_seed

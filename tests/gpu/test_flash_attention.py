@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron.core import _boundaries, _device
+from megatron.core._base import hardware
 from megatron.core._kernels import attention as kernels
 from megatron.core._kernels._attention_flash import CudnnAttention, TorchFlash
 from megatron.core._kernels._attention_types import ScoreDropout, Settings, Visibility
@@ -17,6 +17,7 @@ from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.case import Workload, normal, with_gradients
 from megatron.core._kernels._proof.comparison import fault
 from megatron.core._kernels.attention import GPU_KERNELS, attention, attention_and_log_sum_exp
+from megatron.core._parallel import packing
 from support import flash
 from support.attention_cases import dense_attention, document_starts, other_documents, outside_window
 
@@ -50,7 +51,7 @@ def both_ways(heads, settings, kernel):
 
 
 def documents(starts):
-    return Visibility(spans=_boundaries.of_documents(starts.numpy(), 1, 0, CPU).spans)
+    return Visibility(spans=packing.of_documents(starts.numpy(), 1, 0, CPU).spans)
 
 
 def tokens_of(rank, ranks, cuts):
@@ -73,11 +74,11 @@ def test_any_rank_of_any_rows(kernel, seed):
         starts = document_starts(
             length, *[chance.choices(range(length), k=pick([1, 4, 200])) for _ in range(rows)]
         )
-        boundaries = _boundaries.of_documents(starts.numpy(), ranks, rank, CPU)
+        boundaries = packing.of_documents(starts.numpy(), ranks, rank, CPU)
     else:
         cuts = [0, 12, 108, length] if seed % 3 else cuts
         starts = document_starts(length, cuts)
-        boundaries = _boundaries.of_sequences(cuts, ranks, rank, CPU)
+        boundaries = packing.of_sequences(cuts, ranks, rank, CPU)
     own = tokens_of(rank, ranks, cuts)
     gathered = torch.cat([tokens_of(other, ranks, cuts) for other in range(ranks)])
     hidden = (other_documents(starts) | outside_window(length, length, window))[:, :, own]
@@ -198,7 +199,7 @@ def case_of(**fields):
     ],
 )
 def test_candidates_suit_the_card_and_the_model(monkeypatch, capability, fields, expected):
-    monkeypatch.setattr(_device, "capability", lambda device: capability)
+    monkeypatch.setattr(hardware, "capability", lambda device: capability)
     case = case_of(**fields)
     assert [name for name in case.candidates(META) if not case.obstacle(name, META)] == [*expected, "torch"]
 

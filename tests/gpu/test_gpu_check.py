@@ -13,11 +13,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from megatron._tools import gpu_check
+from megatron._tools.gpu_check import correctness, speed
+from megatron._tools.gpu_check.runner import Runner, Setup
 from megatron.core._kernels._proof import experts
 from megatron.core._kernels.backends import load_backend
-from megatron.training._tools import gpu_check
-from megatron.training._tools.gpu_check import correctness, speed
-from megatron.training._tools.gpu_check.runner import Runner, Setup
 from support import ranks  # noqa: F401  Its fork server has torch loaded.
 from support.shared import ROOT
 

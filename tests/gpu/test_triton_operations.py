@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 pytest.importorskip("triton")
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels._triton import sinkhorn, softmax
 from megatron.core._kernels.activation import FUNCTIONS, Activation, activate
 from megatron.core._kernels.cross_entropy import linear_cross_entropy
@@ -36,7 +36,7 @@ def with_gradient(function, x):
 @pytest.mark.parametrize(
     ("key", "probability", "dtype"),
     [
-        (_rng.derive_key("a"), 0.1, torch.float32),
+        (rng.derive_key("a"), 0.1, torch.float32),
         (-(2**63), 0.5, torch.bfloat16),
         (2**63 - 1, 0.9, torch.float16),
         (-1, 0.3, torch.float32),
@@ -50,7 +50,7 @@ def test_dropout_has_the_masks_of_the_keyed_hash(key, probability, dtype):
         (normal(2, 3, 515).abs() + 1).to(dtype).transpose(0, 1),
     )
     results = with_gradient(lambda x: dropout(x, "triton"), x)
-    assert torch.equal(results[0] == 0, _rng.bernoulli(probability, key, *coordinates))
+    assert torch.equal(results[0] == 0, rng.bernoulli(probability, key, *coordinates))
     assert_close(results, with_gradient(dropout, x))
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from megatron.core import _boundaries
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._attention_types import ScoreDropout, Settings, Visibility
 from megatron.core._kernels.attention import attention, attention_and_log_sum_exp
+from megatron.core._parallel import packing
 from support.attention_cases import (
     dense_attention,
     document_starts,
@@ -41,9 +41,7 @@ class Case:
         return self.leaves[0].shape[3] ** -0.5
 
     def settings(self):
-        spans = (
-            None if self.starts is None else _boundaries.of_documents(self.starts.numpy(), 1, 0, CPU).spans
-        )
+        spans = None if self.starts is None else packing.of_documents(self.starts.numpy(), 1, 0, CPU).spans
         left, right = self.window
         return Settings(
             self.scale,
@@ -227,7 +225,7 @@ def test_dropout_saves_no_scores(kernel):
 def test_mismatched_shapes_never_reach_native_code(monkeypatch):
     monkeypatch.setattr(_cpp, "run", None)
     query, key, value = make_case().leaves
-    three_rows = _boundaries.of_documents(document_starts(70, [], [], []).numpy(), 1, 0, CPU).spans
+    three_rows = packing.of_documents(document_starts(70, [], [], []).numpy(), 1, 0, CPU).spans
     wrong = [
         (key[..., 1:], value, Visibility()),
         (key, value[1:], Visibility()),

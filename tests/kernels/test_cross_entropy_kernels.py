@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron.core import _comm
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.cross_entropy import cross_entropy, linear_cross_entropy
+from megatron.core._parallel import comm
 from support.loss_cases import TOLERANCE, assert_matches, expected_linear, expected_smoothed, make_inputs
 from support.ranks import launch
 
@@ -96,21 +96,21 @@ def test_extreme_logits(row_kernel):
 
 def split_vocabulary():
     """Three ranks of 16 rows for 20 ids: the second is partly padding, the third wholly."""
-    group = _comm.world()
-    first = 16 * _comm.rank(group)
+    group = comm.world()
+    first = 16 * comm.rank(group)
     mine = slice(first, first + 16)
     for dtype in (torch.float64, torch.float32):
         hidden, weight, labels, grad = make_inputs(20, 48, dtype)
         expected = expected_linear(hidden, weight, labels, grad, 20)
         loss = linear_cross_entropy(hidden, weight[mine], labels, min(max(20 - first, 0), 16), first, group)
-        sums = [_comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
+        sums = [comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
         assert_matches([loss, *sums], expected, dtype)
 
         logits = hidden @ weight.T
         masked = logits.masked_fill(torch.arange(48) >= 20, -torch.inf)
         assert_matches([cross_entropy(masked[:, mine], labels, first, group)], expected[:1], dtype)
         loss = cross_entropy(logits[:, mine], labels, first, group, label_smoothing=0.2)
-        d_logits = _comm.all_reduce(torch.autograd.grad(loss, logits, grad)[0], group)
+        d_logits = comm.all_reduce(torch.autograd.grad(loss, logits, grad)[0], group)
         assert_matches([loss, d_logits], expected_smoothed(logits, labels, grad, 0.2), dtype)
 
 
@@ -132,14 +132,14 @@ def test_never_reads_a_value_back():
 def in_chunks():
     """Two ranks, as a GPU would do it: chunks of 10, 10 and 3 tokens, of which the first is kept."""
     sys.modules[linear_cross_entropy.__module__]._chunk_tokens = lambda hidden, weight: 10
-    group = _comm.world()
-    first = 32 * _comm.rank(group)
+    group = comm.world()
+    first = 32 * comm.rank(group)
     for dtype in (torch.float64, torch.bfloat16):
         hidden, weight, labels, grad = make_inputs(50, 64, dtype)
         rows = min(50 - first, 32)
         loss = linear_cross_entropy(hidden, weight[first : first + 32], labels, rows, first, group)
         assert loss.grad_fn.saved_tensors[-1].shape == (10, -(-rows // 8) * 8)
-        sums = [_comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
+        sums = [comm.all_reduce(g, group) for g in torch.autograd.grad(loss, [hidden, weight], grad)]
         assert_matches([loss, *sums], expected_linear(hidden, weight, labels, grad, 50), dtype)
 
 

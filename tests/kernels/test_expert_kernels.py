@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels import _cpp
 from megatron.core._kernels.activation import Activation
 from megatron.core._kernels.experts import ExpertWeights, routed_experts

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._attention_types import Settings
 from megatron.core._kernels.activation import Activation, activate
@@ -93,7 +93,7 @@ def test_rotation(isa, dtype, interleaved):
 @each_dtype
 def test_dropout_gives_the_bits_of_the_reference(isa, dtype):
     for shape, p in [((1,), 0.5), ((5, 3), 0.1), ((7, 2, 45), 0.9), ((300, 2, 64), 0.1)]:
-        dropout = Dropout(p, -(2**62) - 5, _rng.grid([2**40, 3, 7][: len(shape)], shape, "cpu"))
+        dropout = Dropout(p, -(2**62) - 5, rng.grid([2**40, 3, 7][: len(shape)], shape, "cpu"))
         inputs = [randn(*shape, dtype=dtype)]
         check(dropout, *inputs)
         assert_close(both_ways(dropout, inputs), both_ways(dropout.reference, inputs), rtol=0, atol=0)
@@ -103,7 +103,7 @@ def test_initial_weights_are_the_bits_of_the_reference(isa):
     for shape in [(1,), (13,), (3, 5, 37), (600, 64), (0, 4)]:
         origin, device = [2**33, 9, 1][: len(shape)], torch.device("cpu")
         assert torch.equal(
-            normal(11, origin, shape, device), _rng.normal(11, *_rng.grid(origin, shape, device))
+            normal(11, origin, shape, device), rng.normal(11, *rng.grid(origin, shape, device))
         )
 
 
@@ -197,7 +197,7 @@ def test_tensors_without_memory_never_reach_native_code(kind, monkeypatch):
     with FakeTensorMode() if kind == "fake" else torch.device("meta" if kind == "meta" else "cpu"):
         x = torch.ones(4, 2 * (kind != "empty"), 2, 8, requires_grad=True)
         y = rotate(rms_norm(x, torch.ones(8), 1e-5), torch.ones(4, 1, 1, 8), False)
-        y = Dropout(0.1, 1, _rng.grid((0,) * 4, y.shape, y.device))(y)
+        y = Dropout(0.1, 1, rng.grid((0,) * 4, y.shape, y.device))(y)
         assert torch.autograd.grad(attention(y, y, y, Settings(1.0), "cpp").sum(), x)[0].shape == x.shape
         assert top_k(x.flatten(0, 2), 3).shape == (x.numel() // 8, 3)
         assert normal(1, (0,) * 4, x.shape, x.device).shape == x.shape

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron.core import parallel_state as mpu
-from megatron.core._sharding import placed_tensors
+from megatron.core._base.sharding import placed_tensors
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,

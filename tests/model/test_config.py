@@ -3,15 +3,15 @@
 import pytest
 from model_runs import MLA, MOE, TINY, make_config, make_model
 
-from megatron.core._errors import ConfigError, UserError
-from megatron.core._options import resolve
+from megatron.core._base.errors import ConfigError, UserError
+from megatron.core._base.options import resolve
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
-from megatron.training._command_line import read
+from megatron.training._flags.command_line import read
 
 SINKHORN = MOE | {"moe_router_load_balancing_type": "sinkhorn"}
 PP2 = {"pipeline_model_parallel_size": 2}

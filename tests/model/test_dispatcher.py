@@ -7,7 +7,8 @@ import torch
 from model_runs import MOE, TINY, enter, make_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron.core import _comm, parallel_state
+from megatron.core import parallel_state
+from megatron.core._parallel import comm
 from megatron.core.transformer.moe._routing import NOWHERE, Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from support.ranks import launch
@@ -60,7 +61,7 @@ def make_layer(layout, **fields):
 
 
 def check_round_trips(**fields):
-    rank = _comm.rank(_comm.world())
+    rank = comm.rank(comm.world())
     for layout in LAYOUTS:
         layer, sharers = make_layer(layout, **fields), parallel_state.get_expert_tensor_parallel_world_size()
         count = [9, 0, 1, 20][rank] if "alltoall" in layout else 9
@@ -87,7 +88,7 @@ class Operations(TorchDispatchMode):
 
 def check_sums_are_in_fp32_and_rank_order():
     """Rank by rank, 2^24 + 1 - 2^24 + 1 is 1 in fp32, and 256 + 1 + 1 + 2 is 260 only if wider than bf16."""
-    layer, rank = make_layer("dp4-ep4-alltoall"), _comm.rank(_comm.world())
+    layer, rank = make_layer("dp4-ep4-alltoall"), comm.rank(comm.world())
     own = torch.tensor([[2.0**24, 256], [1, 1], [-(2.0**24), 1], [1, 2]], dtype=torch.bfloat16)[rank]
     tokens = torch.ones(2, 2, dtype=torch.bfloat16, requires_grad=True)
     routing = Routing(torch.tensor([[0, 2, 4, 6], [7, 1, 3, 5]]), torch.ones(2, 4))
@@ -107,13 +108,13 @@ def collectives_of_a_layer(layout):
             events.append(name)
             assert name != "all_to_all" or tensor[:1].nbytes % 16 == 0
             pending = start(tensor, *arguments)
-            return _comm.Pending(lambda: events.append("wait") or pending.wait())
+            return comm.Pending(lambda: events.append("wait") or pending.wait())
 
-        return lambda *arguments: (logged_start if _comm.size(arguments[-1]) > 1 else start)(*arguments)
+        return lambda *arguments: (logged_start if comm.size(arguments[-1]) > 1 else start)(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("all_to_all", "all_gather", "reduce_scatter", "all_reduce"):
-            patch.setattr(_comm, f"start_{name}", logged(name, getattr(_comm, f"start_{name}")))
+            patch.setattr(comm, f"start_{name}", logged(name, getattr(comm, f"start_{name}")))
         layer.shared_experts.register_forward_hook(lambda *_: events.append("shared"))
         layer(torch.randn(5, 2, 32, requires_grad=True))[0].sum().backward()
     return " ".join(events)

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron.core import parallel_state
-from megatron.core._document_mask import DocumentMask
-from megatron.core._errors import UserError
-from megatron.core._microbatch import Microbatch
+from megatron.core._base.errors import UserError
+from megatron.core._parallel.document_mask import DocumentMask
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.utils import get_batch_on_this_cp_rank

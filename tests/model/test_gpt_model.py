@@ -18,7 +18,7 @@ from model_runs import (
 )
 
 from megatron.core import tensor_parallel
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams

@@ -6,7 +6,7 @@ import pytest
 import torch
 from model_runs import MOE, TINY, make_config, make_model
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels.dropout import Dropout
 
 MASK = 2**64 - 1
@@ -23,24 +23,24 @@ def splitmix64(seed, index):
 def test_bits_are_the_published_splitmix64_stream():
     published = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
     assert [splitmix64(0, index) for index in range(3)] == published
-    assert [value & MASK for value in _rng.bits(0, torch.arange(3)).tolist()] == published
+    assert [value & MASK for value in rng.bits(0, torch.arange(3)).tolist()] == published
 
 
 @pytest.mark.parametrize("key", [1234, -1, 2**63 - 1, -(2**63)])
 def test_each_coordinate_seeds_the_next(key):
-    coordinates = _rng.grid((2**40, 7), (3, 50), torch.device("cpu"))
+    coordinates = rng.grid((2**40, 7), (3, 50), torch.device("cpu"))
     unsigned = [
         splitmix64(splitmix64(key, 2**40 + row), 7 + column) for row in range(3) for column in range(50)
     ]
-    assert [value & MASK for value in _rng.bits(key, *coordinates).flatten().tolist()] == unsigned
+    assert [value & MASK for value in rng.bits(key, *coordinates).flatten().tolist()] == unsigned
     quantiles = [(((value ^ 2**63) >> 11) + 0.5) / 2**53 for value in unsigned]
     normal = [statistics.NormalDist().inv_cdf(quantile) for quantile in quantiles]
-    assert _rng.normal(key, *coordinates).flatten().tolist() == pytest.approx(normal, abs=1e-12)
-    assert _rng.bernoulli(0.3, key, *coordinates).flatten().tolist() == [q < 0.3 for q in quantiles]
+    assert rng.normal(key, *coordinates).flatten().tolist() == pytest.approx(normal, abs=1e-12)
+    assert rng.bernoulli(0.3, key, *coordinates).flatten().tolist() == [q < 0.3 for q in quantiles]
 
 
 def test_keys_and_initial_weights_are_frozen():
-    assert _rng.derive_key(1234, "layer 1", "router", 1) == 620497097512773845
+    assert rng.derive_key(1234, "layer 1", "router", 1) == 620497097512773845
     state = make_model(make_config(**TINY | MOE), seed=1234).state_dict()
     frozen = {
         "embedding.word_embeddings.weight": -0.0556718,
@@ -53,8 +53,8 @@ def test_keys_and_initial_weights_are_frozen():
 
 
 def test_values_have_their_distribution():
-    coordinates = _rng.grid((0, 0), (400, 500), torch.device("cpu"))
-    values = _rng.normal(_rng.derive_key("test"), *coordinates)
+    coordinates = rng.grid((0, 0), (400, 500), torch.device("cpu"))
+    values = rng.normal(rng.derive_key("test"), *coordinates)
     assert abs(values.mean()) < 0.01 and abs(values.std() - 1) < 0.01
     for neighbours in (values[1:] * values[:-1], values[:, 1:] * values[:, :-1]):
         assert abs(neighbours.mean()) < 0.01

@@ -6,7 +6,7 @@ import pytest
 import torch
 from model_runs import MOE, TINY, assert_same, make_config, with_prefix
 
-from megatron.core._microbatch import Microbatch
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, sinkhorn
 from megatron.core.transformer.moe.router import TopKRouter, _metric_names

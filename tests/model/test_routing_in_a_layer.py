@@ -8,8 +8,8 @@ from model_runs import MOE, SWIGLU, TINY, enter, make_config
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from megatron.core import tensor_parallel
-from megatron.core._errors import UserError
-from megatron.core._microbatch import Microbatch
+from megatron.core._base.errors import UserError
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler

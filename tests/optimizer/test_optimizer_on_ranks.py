@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron.core import _comm, dist_checkpointing, parallel_state
-from megatron.core._errors import RunError
-from megatron.core._sharding import placed_tensors
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core._base.errors import RunError
+from megatron.core._base.sharding import placed_tensors
+from megatron.core._parallel import comm
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -60,7 +61,7 @@ def make_model(run, **more):
         "expert_model_parallel_size": run.ep,
         "expert_tensor_parallel_size": run.etp,
     }
-    if _comm.world() is not None:
+    if comm.world() is not None:
         parallel_state.initialize_model_parallel(**sizes)
     model_parallel_cuda_manual_seed(7)
     settings = {
@@ -208,7 +209,7 @@ def assert_replicas_equal(model):
         for p in placed_tensors(model.module)
     ]
     for key, place, tensor in (
-        item for items in _comm.all_gather_objects(own, _comm.world()) for item in items
+        item for items in comm.all_gather_objects(own, comm.world()) for item in items
     ):
         assert torch.equal(copies.setdefault((key, place), tensor), tensor), key
 
@@ -326,7 +327,7 @@ def inject_nan():
         before = snapshot(model, optimizer)
         optimizer.zero_grad()
         backward(model, texts_of(2))
-        if _comm.rank(_comm.world()) == 1:
+        if comm.rank(comm.world()) == 1:
             model.module.decoder.layers[1].mlp.experts.linear_fc2.weight.main_grad[0, 0, 0] = math.nan
         finalize_model_grads([model])
         bias = "decoder.layers.0.mlp.router.expert_bias"
@@ -347,15 +348,15 @@ def test_one_ranks_nan_stops_the_step_everywhere():
 
 
 def overlap():
-    events, start_all_gather, start_reduce_scatter = [], _comm.start_all_gather, _comm.start_reduce_scatter
+    events, start_all_gather, start_reduce_scatter = [], comm.start_all_gather, comm.start_reduce_scatter
 
     def late_gather(tensor, group, out=None):
         """A weight that is read before its wait is NaN."""
-        if out is None or _comm.size(group) == 1:
+        if out is None or comm.size(group) == 1:
             return start_all_gather(tensor, group, out)
         result = start_all_gather(tensor.clone(), group).wait()
         out.data.fill_(math.nan)
-        return _comm.Pending(lambda: (events.append("wait"), out.data.copy_(result)))
+        return comm.Pending(lambda: (events.append("wait"), out.data.copy_(result)))
 
     def reduce(*args, **kwargs):
         events.append("reduce")
@@ -369,7 +370,7 @@ def overlap():
             layer.self_attention.register_forward_pre_hook(lambda *_, n=number: events.append(f"forward {n}"))
         first_weight = model.module.decoder.layers[0].input_layernorm.weight
         first_weight.register_hook(lambda _: events.append("backward 0"))
-        with mock.patch.multiple(_comm, start_all_gather=late_gather, start_reduce_scatter=reduce):
+        with mock.patch.multiple(comm, start_all_gather=late_gather, start_reduce_scatter=reduce):
             for step in range(5):
                 events.clear()
                 assert train(model, optimizer, step)[0]
@@ -425,7 +426,7 @@ def plain_adam():
         for _ in range(5):
             optimizer.zero_grad()
             reports = backward(model, texts_of(0))
-            losses.append(_comm.all_reduce(torch.tensor(reports).mean(), _comm.world()).item() / 2)
+            losses.append(comm.all_reduce(torch.tensor(reports).mean(), comm.world()).item() / 2)
             finalize_model_grads([model])
             optimizer.step()
         results.append(losses)
@@ -446,7 +447,7 @@ def test_torchs_adam_trains_a_wrapped_model():
 
 
 def megatrons_training(case, tensors, initial, weights):
-    sharded = _comm.world() is not None
+    sharded = comm.world() is not None
     if sharded:
         parallel_state.initialize_model_parallel()
     config = TransformerConfig(
@@ -473,7 +474,7 @@ def megatrons_training(case, tensors, initial, weights):
             backward(model, text.long().unflatten(0, (-1, int(flag["--micro-batch-size"]))))
         )
         finalize_model_grads([model])
-        assert _comm.all_gather(losses, _comm.world()).mean() == pytest.approx(expected["lm_loss"], rel=1e-5)
+        assert comm.all_gather(losses, comm.world()).mean() == pytest.approx(expected["lm_loss"], rel=1e-5)
         assert optimizer.step()[1] == pytest.approx(expected["grad_norm"], rel=1e-4)
         scheduler.step(size)
     for name, final in build(tensors, "final.").state_dict().items():

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from megatron.core import ModelParallelConfig, Timers, dist_checkpointing
-from megatron.core._errors import ConfigError, UserError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,

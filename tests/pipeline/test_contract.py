@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from megatron.core import _microbatch, parallel_state
-from megatron.core._errors import UserError
+from megatron.core import parallel_state
+from megatron.core._base.errors import UserError
+from megatron.core._step import microbatches
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.timers import Timers
 from megatron.core.transformer import TransformerConfig
@@ -118,7 +119,7 @@ def interleave():
     models, metrics, seen = pipeline(2, timers=Timers(2, "max")), [], []
 
     def step(numbers, model):
-        microbatch, chunk = _microbatch.current(), models.index(model)
+        microbatch, chunk = microbatches.current(), models.index(model)
         assert parallel_state.get_virtual_pipeline_model_parallel_rank() == chunk
         assert not microbatch.remembered
         microbatch.remembered[model] = microbatch.metrics["chunk", chunk] = next(numbers)

@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from megatron.core import _comm, parallel_state
-from megatron.core._microbatch import Microbatch
-from megatron.core._sharding import placed_tensors
+from megatron.core import parallel_state
+from megatron.core._base.sharding import placed_tensors
+from megatron.core._parallel import comm
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -149,7 +150,7 @@ def check_case(case):
     overlap = DistributedDataParallelConfig(overlap_grad_reduce=case.overlap, bucket_size=2000)
     chunks = [DistributedDataParallel(config, overlap, model) for model in models]
     groups = chunks[0].pg_collection
-    own = range(_comm.rank(groups.dp), case.microbatches, _comm.size(groups.dp))
+    own = range(comm.rank(groups.dp), case.microbatches, comm.size(groups.dp))
 
     def run(**keywords):
         return get_forward_backward_func()(
@@ -166,11 +167,11 @@ def check_case(case):
     reported = []
     trained, evaluated = run(metrics=reported), run(forward_only=True)
     for reports in trained, evaluated:
-        found = [_comm.all_reduce(report["sum"].clone(), groups.cp).item() for report in reports]
+        found = [comm.all_reduce(report["sum"].clone(), groups.cp).item() for report in reports]
         assert found == pytest.approx([sums[i] for i in own] if models[-1].post_process else [], rel=1e-9)
         assert all(report.get("returned") == report.get("copies") for report in reports)
     for index, shares in zip(
-        own, zip(*_comm.all_gather_objects(reported, groups.pp), strict=True), strict=True
+        own, zip(*comm.all_gather_objects(reported, groups.pp), strict=True), strict=True
     ):
         assert_close({key: value for share in shares for key, value in share.items()}, metrics[index])
     for placed in (placed for model in models for placed in placed_tensors(model)):

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from megatron.core import parallel_state
 from megatron.core._kernels import _cpp
 from megatron.training import _gpt, initialize, training
+from megatron.training._data.splitting import Split
 from megatron.training._flags import validation
-from megatron.training._splits import Split
 
 SCALAR_BYTES = 16
 """All-reduces up to this size are single numbers, which the plan leaves out."""

@@ -7,11 +7,11 @@ import pytest
 import torch
 from measuring import Meter, by_members, measure, start
 
+from megatron._tools import plan as tool
 from megatron.core import parallel_state
 from megatron.core._kernels import router
-from megatron.training._diagnostics import slow_steps
 from megatron.training._loop import Trainer
-from megatron.training._tools import plan as tool
+from megatron.training._monitor import slow_steps
 from support.ranks import launch
 from support.trainer import run_here, words
 

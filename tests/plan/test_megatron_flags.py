@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from megatron.core._errors import ConfigError
-from megatron.core._options import options
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import options
 from megatron.training._flags import others, validation
 from support.shared import shared
 from support.trainer import MOCK, TINY, words

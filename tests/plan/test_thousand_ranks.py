@@ -11,9 +11,11 @@ from real_launches import launch_named, without
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron.core import _comm, _device, parallel_state
+from megatron._tools import plan as tool
+from megatron.core import parallel_state
+from megatron.core._base import hardware
+from megatron.core._parallel import comm
 from megatron.core.pipeline_parallel._links import _introduced
-from megatron.training._tools import plan as tool
 from support.ranks import launch
 
 META = torch.device("meta")
@@ -38,7 +40,7 @@ def _step(argv, rank):
     args = start(argv)
     plan = tool.read([*argv, "--world-size", "1024"])
     _introduced.add(parallel_state.get_pipeline_model_parallel_group())
-    _device.accelerator, _comm.device = lambda: META, lambda group: META
+    hardware.accelerator, comm.device = lambda: META, lambda group: META
     torch.nn.Module.to = lambda module, *_: module  # Nothing has to move, and fake parameters cannot.
     FakeTensor.tolist, FakeTensor.data_ptr = _read_back, lambda tensor: id(tensor)
     with FakeTensorMode(allow_non_fake_inputs=True):

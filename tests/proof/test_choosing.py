@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from planted_kernels import OTHER_MACHINE
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof import choice, prover
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.choice import Request, decide_for_a_run

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from megatron.core import _boundaries, _comm, _context_parallel, parallel_state
+from megatron.core import parallel_state
 from megatron.core._kernels._attention_flash import CudnnAttention
 from megatron.core._kernels._proof.case import Workload, normal
 from megatron.core._kernels._proof.choice import decide_for_a_run
-from megatron.core._microbatch import Microbatch
+from megatron.core._parallel import comm, context_parallel, packing
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig, _kernel_cases
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -51,13 +52,11 @@ def attend_on_all_ranks():
     decide_for_a_run([_kernel_cases.attention(config, 1, ranks)], device, Workload(LENGTH, ROWS))
     module = DotProductAttention(config, 1)
     for name, cuts in CUTS.items():
-        *heads, grad = (_context_parallel.own_tokens(x, 0, cp).to(device) for x in inputs())
+        *heads, grad = (context_parallel.own_tokens(x, 0, cp).to(device) for x in inputs())
         starts = document_starts(LENGTH, *cuts).numpy()
         flash.calls.clear()
         with rehearsal.waits.counted() as waits:
-            boundaries = (
-                _boundaries.of_documents(starts, ranks, _comm.rank(cp), device) if any(cuts) else None
-            )
+            boundaries = packing.of_documents(starts, ranks, comm.rank(cp), device) if any(cuts) else None
             with Microbatch(boundaries=boundaries).active():
                 output = module(*(x.requires_grad_() for x in heads), None).view_as(grad)
             gradients = torch.autograd.grad(output, heads, grad)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron.core import _comm
+from megatron.core._parallel import comm
 from support import rehearsal
 from support.rehearsal import faults, waits
 
@@ -18,24 +18,24 @@ def ones(*shape, **options):
 
 
 def use_every_collective():
-    world, rank = _comm.world(), dist.get_rank()
-    assert _comm.device(world) == torch.device("cuda", rank)
+    world, rank = comm.world(), dist.get_rank()
+    assert comm.device(world) == torch.device("cuda", rank)
     x = torch.arange(4.0, device="cuda") + 10 * rank
     with waits.counted() as found:
         results = [
-            _comm.all_reduce(x.clone(), world),
-            _comm.all_gather(x[:1], world),
-            _comm.start_reduce_scatter(x.clone(), world, in_place=True).wait(),
-            _comm.start_all_to_all(x, [1, 3], [[1, 1], [3, 3]][rank], world).wait(),
-            _comm.start_point_to_point({1 - rank: x}, {1 - rank: ones(4)}, world).wait()[1 - rank],
+            comm.all_reduce(x.clone(), world),
+            comm.all_gather(x[:1], world),
+            comm.start_reduce_scatter(x.clone(), world, in_place=True).wait(),
+            comm.start_all_to_all(x, [1, 3], [[1, 1], [3, 3]][rank], world).wait(),
+            comm.start_point_to_point({1 - rank: x}, {1 - rank: ones(4)}, world).wait()[1 - rank],
         ]
         whole = ones(4)
-        _comm.start_reduce_scatter(whole, world, in_place=True).wait()
+        comm.start_reduce_scatter(whole, world, in_place=True).wait()
     assert not found and whole.view(2, 2)[1 - rank].isnan().all()
     with waits.counted() as found:
-        assert _comm.all_gather_objects(rank, world) == [0, 1]
+        assert comm.all_gather_objects(rank, world) == [0, 1]
     assert found
-    _comm.barrier(world)
+    comm.barrier(world)
     return [result.tolist() for result in results]
 
 
@@ -46,24 +46,24 @@ def test_collectives_give_their_results_and_the_host_does_not_wait():
 
 
 def give_unfit_tensors():
-    world, peer = _comm.world(), 1 - dist.get_rank()
+    world, peer = comm.world(), 1 - dist.get_rank()
     with faults.expected("a host tensor in NCCL's all-reduce"):
-        _comm.all_reduce(torch.ones(2), world)
+        comm.all_reduce(torch.ones(2), world)
     with faults.expected("a host tensor in NCCL's send or receive"):
-        _comm.start_point_to_point({peer: torch.ones(2)}, {}, world)
+        comm.start_point_to_point({peer: torch.ones(2)}, {}, world)
     with faults.expected("another rank's card"):
-        _comm.all_reduce(torch.ones(2, device=f"cuda:{peer}"), world)
+        comm.all_reduce(torch.ones(2, device=f"cuda:{peer}"), world)
     with faults.expected("does not take torch.int16"):
-        _comm.all_gather(ones(2, dtype=torch.int16), world)
+        comm.all_gather(ones(2, dtype=torch.int16), world)
     with faults.expected("only contiguous"):
         dist.all_reduce(ones(4)[::2])
     with faults.expected("overlap"):
         whole = ones(2)
-        _comm.start_all_gather(whole[peer : peer + 1], world, out=whole)
-    on_host = _comm.new_groups([[0, 1]], timedelta(seconds=60), backend="gloo")
+        comm.start_all_gather(whole[peer : peer + 1], world, out=whole)
+    on_host = comm.new_groups([[0, 1]], timedelta(seconds=60), backend="gloo")
     with faults.expected("a device tensor in gloo's all-reduce"):
-        _comm.all_reduce(ones(2), on_host)
-    assert _comm.all_reduce(torch.ones(1, device=_comm.device(on_host)), on_host).tolist() == [2]
+        comm.all_reduce(ones(2), on_host)
+    assert comm.all_reduce(torch.ones(1, device=comm.device(on_host)), on_host).tolist() == [2]
 
 
 def test_nccl_refuses_what_gloo_takes():
@@ -71,13 +71,13 @@ def test_nccl_refuses_what_gloo_takes():
 
 
 def use_before_the_wait():
-    world, part, other = _comm.world(), ones(2), ones(8)
-    reducing = _comm.start_all_reduce(other[:4], world)
+    world, part, other = comm.world(), ones(2), ones(8)
+    reducing = comm.start_all_reduce(other[:4], world)
     other[4:].add_(1)
     with faults.expected("reads memory that all-reduce on NCCL's stream .* writes"):
         other.sum()
     assert reducing.wait().tolist() == [2] * 4
-    gathering = _comm.start_all_gather(part, world)
+    gathering = comm.start_all_gather(part, world)
     part.sum()
     with faults.expected("writes memory that all-gather on NCCL's stream .* reads"):
         part.zero_()
@@ -93,23 +93,23 @@ def test_a_collectives_tensors_are_busy_until_its_wait():
 
 
 def other_collective(rank):
-    [_comm.all_gather, _comm.all_reduce][rank](ones(2), _comm.world())
+    [comm.all_gather, comm.all_reduce][rank](ones(2), comm.world())
 
 
 def other_size(rank):
-    _comm.all_reduce(ones(2 + rank), _comm.world())
+    comm.all_reduce(ones(2 + rank), comm.world())
 
 
 def other_dtype(rank):
-    _comm.all_reduce(ones(2, dtype=[torch.float32, torch.int32][rank]), _comm.world())
+    comm.all_reduce(ones(2, dtype=[torch.float32, torch.int32][rank]), comm.world())
 
 
 def other_reduction(rank):
-    _comm.all_reduce(ones(2), _comm.world(), ["sum", "max"][rank])
+    comm.all_reduce(ones(2), comm.world(), ["sum", "max"][rank])
 
 
 def other_rows(rank):
-    _comm.start_all_to_all(ones(2), [1, 1], [1, 1 + rank] if rank == 0 else [2, 1], _comm.world())
+    comm.start_all_to_all(ones(2), [1, 1], [1, 1 + rank] if rank == 0 else [2, 1], comm.world())
 
 
 def other_message(rank):
@@ -119,12 +119,12 @@ def other_message(rank):
 def other_order_of_groups(rank):
     groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
     for group in groups[::-1] if rank else groups:
-        _comm.start_all_reduce(ones(2), group)
+        comm.start_all_reduce(ones(2), group)
 
 
 def one_more(rank):
     for _ in range(1 + rank):
-        _comm.all_reduce(ones(2), _comm.world())
+        comm.all_reduce(ones(2), comm.world())
 
 
 def with_rank(function):
@@ -146,7 +146,7 @@ def test_ranks_must_agree(fault):
 def send_before_any_collective(rank):
     if rank < 2:
         with faults.expected("must involve all its ranks"):
-            _comm.start_point_to_point({1 - rank: ones(1)}, {1 - rank: ones(1)}, _comm.world())
+            comm.start_point_to_point({1 - rank: ones(1)}, {1 - rank: ones(1)}, comm.world())
 
 
 def test_a_group_cannot_begin_with_a_send():
@@ -158,7 +158,7 @@ def come_too_late(rank):
     group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=0.5))
     if rank:
         time.sleep(120)
-    _comm.all_reduce(ones(2), group)
+    comm.all_reduce(ones(2), group)
 
 
 def test_a_timeout_aborts_the_process():

@@ -12,11 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron._tools.gpu_check import correctness, steps
+from megatron._tools.gpu_check.runner import Setup
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import _gpt, pretrain
-from megatron.training._tools.gpu_check import correctness, steps
-from megatron.training._tools.gpu_check.runner import Setup
 from support import rehearsal, trainer
 from support.rehearsal import faults, graphs
 

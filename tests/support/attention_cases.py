@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron.core import _rng
+from megatron.core._base import rng
 
 
 def dense_attention(query, key, value, hidden, scale, dropped=None, probability=0.0):
@@ -41,4 +41,4 @@ def keyed_mask(dropout, rows, heads):
     samples = torch.arange(rows)[:, None, None, None] + dropout.first_sample
     head_numbers = torch.arange(heads)[:, None, None] + dropout.first_head
     coordinates = samples, head_numbers, dropout.query_positions[:, None], dropout.key_positions
-    return _rng.bernoulli(dropout.probability, dropout.key, *coordinates)
+    return rng.bernoulli(dropout.probability, dropout.key, *coordinates)

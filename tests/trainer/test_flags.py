@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megatron.core._errors import ConfigError
-from megatron.training import _gpt, _schedules, initialize
-from megatron.training._flags import validation
+from megatron.core._base.errors import ConfigError
+from megatron.training import _gpt, initialize
+from megatron.training._flags import schedules, validation
 from megatron.training.arguments import core_transformer_config_from_args
 from support.trainer import MOCK, NULL_TOKENIZER, words
 
@@ -72,7 +72,7 @@ def test_a_length_in_samples_gives_whole_steps_through_the_ramp():
 
 def test_a_stepped_schedule_outlasts_the_global_batch_size_that_is_derived_from_it():
     args = checked("--step-batch-size-schedule 0:4,512:8")
-    assert (args.global_batch_size, _schedules.batch_schedule(args).samples_for(3)) == (8, 4 + 4 + 8)
+    assert (args.global_batch_size, schedules.batch_schedule(args).samples_for(3)) == (8, 4 + 4 + 8)
 
 
 def test_all_problems_come_together_and_each_once():

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from megatron.core._errors import ConfigError
+from megatron._tools import _miniature, _replay, _world
+from megatron._tools.verify_layout import VerifyFlags
+from megatron.core._base.errors import ConfigError
 from megatron.training._flags import validation
-from megatron.training._tools import _miniature, _replay, _world
-from megatron.training._tools.verify_layout import VerifyFlags
 from support import rehearsal
 from support.ranks import launch
 from support.shared import ROOT
@@ -160,13 +160,13 @@ def test_an_impossible_layout_is_refused_with_ones_that_work():
 PLANTED = """
 import sys
 from megatron.cli import main
-from megatron.core import _comm
+from megatron.core._parallel import comm
 from megatron.core.distributed import _buckets
 
 finish = _buckets.Bucket.finish_reduction
 
 def finish_and_double_the_experts(bucket, scale):
-    is_split = _comm.size(_comm.world()) > 1
+    is_split = comm.size(comm.world()) > 1
     finish(bucket, scale * (2 if is_split and bucket.members[0].sharding.is_expert else 1))
 
 _buckets.Bucket.finish_reduction = finish_and_double_the_experts
@@ -189,7 +189,7 @@ def test_the_tool_passes_a_sound_layout_and_names_a_doubled_expert_gradient(plan
 
 
 def with_fault(fault, flags, records):
-    from megatron.core import _rng
+    from megatron.core._base import rng
     from megatron.core.distributed import _buckets
 
     if fault == "no sum over TP":
@@ -197,9 +197,7 @@ def with_fault(fault, flags, records):
     elif fault == "stale weights":
         _buckets.Bucket.start_gather = lambda bucket: None
     else:
-        _rng.set_seed = lambda seed: setattr(
-            _rng._root, "seed", seed + _replay._comm.rank(_replay._comm.world())
-        )
+        rng.set_seed = lambda seed: setattr(rng._root, "seed", seed + _replay.comm.rank(_replay.comm.world()))
     return _replay.compare(flags, records)
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megatron.core import mpu
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,

@@ -17,7 +17,7 @@ def train_from_reference(flags, weights, text):
     """Megatron's 0.19 call of `pretrain`, with the built-in model and step, on the reference's batches."""
     from megatron.core.enums import ModelType
     from megatron.training import _gpt, _loop, pretrain
-    from megatron.training._reporting import totals
+    from megatron.training._monitor import totals
 
     rows, models, steps = text.flatten(0, 1).long(), [], []
     constant = {"loss_mask": torch.ones(rows.shape[1] - 1), "position_ids": torch.arange(rows.shape[1] - 1)}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._attention_types import Attended, Heads, Settings, no_random_state
 
@@ -76,8 +76,8 @@ def _run(kernel: str, heads: Heads, settings: Settings, attended: Attended, *mor
         mask = hidden.mT.contiguous(), _row_stride(hidden)
     drops: tuple = None, None, 0, 1.0
     if (dropout := settings.dropout) is not None:
-        addends = _rng.addends((rows, count, queries, keys), dropout.key, *dropout.coordinates(rows, count))
-        drops = *addends, _rng.threshold(dropout.probability), 1 - dropout.probability
+        addends = rng.addends((rows, count, queries, keys), dropout.key, *dropout.coordinates(rows, count))
+        drops = *addends, rng.threshold(dropout.probability), 1 - dropout.probability
 
     described = *sizes, settings.scale, *tensors, peaks, shares, *ranges, *mask, drops
     _cpp.run(kernel, described, *more, workspace=_cpp.workspace_for("attention", keys, key_size, value_size))

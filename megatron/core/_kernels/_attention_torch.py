@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels._attention_types import (
     UNLIMITED,
     Attended,
@@ -113,7 +113,7 @@ def _blocks(heads: Heads, settings: Settings) -> Iterator[_Block]:
         if dropout is not None:
             samples, head_numbers, positions, key_positions = dropout.coordinates(rows, count)
             coordinates = samples, head_numbers, positions[own], key_positions[reach]
-            dropped = _rng.bernoulli(dropout.probability, dropout.key, *coordinates)
+            dropped = rng.bernoulli(dropout.probability, dropout.key, *coordinates)
         yield _Block(own, reach, hidden, dropped)
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from megatron.core import _rng
-from megatron.core._boundaries import Spans
+from megatron.core._base import rng
+from megatron.core._parallel.packing import Spans
 
 UNLIMITED = -1
 
@@ -73,17 +73,17 @@ class ScoreDropout:
     def coordinates(self, rows: int, heads: int) -> list[Tensor]:
         """Of the scores, [b, heads, queries, keys]."""
         origin = self.first_sample, self.first_head, 0, 0
-        samples, head_numbers, _, _ = _rng.grid(origin, (rows, heads, 0, 0), self.key_positions.device)
+        samples, head_numbers, _, _ = rng.grid(origin, (rows, heads, 0, 0), self.key_positions.device)
         return [samples, head_numbers, self.query_positions[:, None], self.key_positions]
 
     @property
     def seed(self) -> int:
         """For a kernel that draws from torch's generator. Its masks repeat, but differ between layouts."""
-        return _rng.derive_key(self.key, self.first_sample, self.first_head, self.context_rank)
+        return rng.derive_key(self.key, self.first_sample, self.first_head, self.context_rank)
 
 
 def seeded_for(dropout: ScoreDropout | None, device: torch.device) -> AbstractContextManager:
-    return nullcontext() if dropout is None else _rng.seeded(device, dropout.seed)
+    return nullcontext() if dropout is None else rng.seeded(device, dropout.seed)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError, require
+from megatron.core._base.errors import UserError, require
 from megatron.core._kernels._experts_types import ExpertGradients, Layer
 from megatron.core._kernels._operator import constant
 from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activation

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _device
-from megatron.core._errors import UserError, require
+from megatron.core._base import hardware
+from megatron.core._base.errors import UserError, require
 
 _ALIGNMENT = 16  # Bytes; TMA asks it of addresses and row strides.
 
@@ -58,7 +58,7 @@ class CudaGemms:
 def _not_hopper(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"it runs on Hopper GPUs, not on {device.type}"
-    major, minor = _device.capability(device)
+    major, minor = hardware.capability(device)
     if (major, minor) != (9, 0):
         return f"it runs on Hopper GPUs, not on sm_{major}{minor}"
     return None

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core import _comm
-from megatron.core._comm import Group
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._autograd import (
     autocast_input,
@@ -18,6 +16,8 @@ from megatron.core._kernels._autograd import (
 )
 from megatron.core._kernels._optional import triton_kernels
 from megatron.core._kernels.product import add_product, product_into
+from megatron.core._parallel import comm
+from megatron.core._parallel.comm import Group
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
 _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 1 << 28, 1 << 30
@@ -121,12 +121,12 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary)
     else:
         target = total = logits.new_zeros(len(logits), dtype=wide)
         peak = torch.full_like(total, torch.finfo(wide).min)
-    if _comm.size(group) > 1:
-        peaks, totals, targets = _comm.all_gather(torch.stack([peak, total, target])[None], group).unbind(1)
+    if comm.size(group) > 1:
+        peaks, totals, targets = comm.all_gather(torch.stack([peak, total, target])[None], group).unbind(1)
         peak, target = peaks.amax(0), targets.sum(0)
         shares = totals * (peaks - peak).exp()
         total = shares.sum(0)
-        logits.mul_((shares[_comm.rank(group)] / total)[:, None])
+        logits.mul_((shares[comm.rank(group)] / total)[:, None])
     loss = (peak - target) + total.log()
     if columns:  # Subtracting 1 from a rounded probability would lose the gradient of confident tokens.
         at_label = torch.expm1(-loss).to(logits.dtype)
@@ -180,9 +180,9 @@ class _CrossEntropy(torch.autograd.Function):
         buffer = logits.clone(memory_format=torch.contiguous_format)
         loss, target = _loss_and_gradient_(buffer, labels, _Vocabulary(logits.shape[1], group))
         if label_smoothing:
-            vocabulary = logits.shape[1] * _comm.size(group)
+            vocabulary = logits.shape[1] * comm.size(group)
             each = label_smoothing / (vocabulary - 1)  # Moved from the label to every id, itself included.
-            total = _comm.all_reduce(logits.sum(1, dtype=loss.dtype), group)
+            total = comm.all_reduce(logits.sum(1, dtype=loss.dtype), group)
             loss += each * (vocabulary * target - total)
             here = (labels >= 0) & (labels < logits.shape[1])
             returned = (here.to(loss.dtype) * (each * vocabulary)).to(buffer.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._operator import operator
 from megatron.core._kernels._optional import triton_kernels
@@ -28,18 +28,18 @@ class Dropout:
             of_rows = torch.stack([c.expand(*x.shape[:-1], 1) for c in self.coordinates[:-1]])
             of_columns = self.coordinates[-1].expand(x.shape[-1])
         elif kernel == "cpp" and _cpp.takes(x):
-            of_rows, of_columns = _rng.addends(x.shape, self.key, *self.coordinates)
+            of_rows, of_columns = rng.addends(x.shape, self.key, *self.coordinates)
         else:
             return self.reference(x)
         return _Drop.apply(x, of_rows, of_columns, kernel, self.probability, self.key)
 
     def reference(self, x: Tensor) -> Tensor:
-        dropped = _rng.bernoulli(self.probability, self.key, *self.coordinates)
+        dropped = rng.bernoulli(self.probability, self.key, *self.coordinates)
         return x.masked_fill(dropped, 0) / (1 - self.probability)
 
     def for_cpp(self, shape: Sequence[int]) -> tuple:
-        addends = _rng.addends(shape, self.key, *self.coordinates)
-        return *addends, _rng.threshold(self.probability), 1 - self.probability
+        addends = rng.addends(shape, self.key, *self.coordinates)
+        return *addends, rng.threshold(self.probability), 1 - self.probability
 
 
 class _Drop(torch.autograd.Function):
@@ -68,6 +68,6 @@ def _dropout(
     if kernel == "triton":
         return triton_kernels("dropout").drop(x, of_rows, of_columns, probability, key)
     result, width = x.new_empty(x.shape), x.shape[-1]
-    mask = of_rows, of_columns, _rng.threshold(probability), 1 - probability
+    mask = of_rows, of_columns, rng.threshold(probability), 1 - probability
     _cpp.run("dropout", mask, _cpp.rows(x.contiguous()), _cpp.rows(result), x.numel() // width, width)
     return result

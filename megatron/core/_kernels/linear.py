@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core import _comm
 from megatron.core._kernels._adapters.fp8 import Fp8Linear
 from megatron.core._kernels._autograd import (
     autocast_input,
@@ -17,10 +16,11 @@ from megatron.core._kernels._autograd import (
 )
 from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.product import add_product, affine, product
+from megatron.core._parallel import comm
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group = None, gather_input: bool = False
+    x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group = None, gather_input: bool = False
 ) -> Tensor:
     """x @ weight' + bias, where each rank of `group` has other rows of `weight`.
 
@@ -43,11 +43,11 @@ def choose_linear(config: Any, shape: Sequence[int]) -> Callable[..., Tensor]:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group, gather_input: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group, gather_input: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.bias, ctx.group, ctx.gather_input = weight, bias, group, gather_input
-        output = _affine_as(x.dtype, _comm.all_gather(x, group if gather_input else None), weight, bias)
+        output = _affine_as(x.dtype, comm.all_gather(x, group if gather_input else None), weight, bias)
         return output.detach()  # Not a view in autograd's eyes, so callers may modify it in place.
 
     @staticmethod
@@ -55,11 +55,11 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        whole_x = _comm.start_all_gather(x, ctx.group if ctx.gather_input and needs_weight else None)
+        whole_x = comm.start_all_gather(x, ctx.group if ctx.gather_input and needs_weight else None)
         rows = grad.reshape(-1, grad.shape[-1])
         d_x = d_weight = None
         if needs_x:
-            reduce = _comm.start_reduce_scatter if ctx.gather_input else _comm.start_all_reduce
+            reduce = comm.start_reduce_scatter if ctx.gather_input else comm.start_all_reduce
             d_x = reduce(product(rows, weight.to(rows.dtype)).view(*grad.shape[:-1], x.shape[-1]), ctx.group)
         if needs_weight:
             d_weight = gradient_buffer(ctx.weight)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core import _device
+from megatron.core._base import hardware
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._operator import no_result, operator
 
@@ -56,7 +56,7 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _accumulates_wide(device: torch.device) -> bool:
     """Whether torch multiplies 16-bit matrices into an fp32 one there. Meta tensors stand for a GPU's."""
-    return device.type == "meta" or (device.type == "cuda" and _device.capability(device) >= (8, 0))
+    return device.type == "meta" or (device.type == "cuda" and hardware.capability(device) >= (8, 0))
 
 
 def _suits_cpp(left: Tensor, right: Tensor) -> bool:

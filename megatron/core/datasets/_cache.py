@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.datasets._files import replacing
 
 _FORMAT = 1

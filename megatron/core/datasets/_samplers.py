@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 
 
 def sample_numbers(first: int, count: int, dataset_length: int, *, cyclic: bool, seed: int) -> np.ndarray:

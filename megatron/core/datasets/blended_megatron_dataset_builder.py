@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron.core.datasets.utils import Split, normalize

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from math import inf
 from typing import Any
 
-from megatron.core._errors import ConfigError, UserError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core.datasets.utils import normalize
 
 __all__ = ["BlendedMegatronDatasetConfig", "parse_and_normalize_split"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.datasets._cache import cached, fingerprint
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset

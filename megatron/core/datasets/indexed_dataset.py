@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.datasets._files import close_durably, draft_of, replacing
 
 __all__ = ["DType", "IndexedDataset", "IndexedDatasetBuilder", "get_bin_path", "get_idx_path"]

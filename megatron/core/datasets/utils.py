@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from megatron.core._errors import require
+from megatron.core._base.errors import require
 
 __all__ = ["Split", "compile_helpers", "get_blend_from_list", "normalize"]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
 VERSION = 1

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
-from megatron.core import _comm
-from megatron.core._errors import Problems, RunError, UserError
+from megatron.core._base.errors import Problems, RunError, UserError
+from megatron.core._parallel import comm
 
 T = TypeVar("T")
-GROUP: ContextVar[_comm.Group] = ContextVar("checkpoint group")
+GROUP: ContextVar[comm.Group] = ContextVar("checkpoint group")
 """A thread that saves beside training sets this to another group of all ranks. Default: the world."""
 
 
@@ -16,15 +16,15 @@ def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
     """Every rank's result of `step`, which makes no collective. `failure` opens the message of an error."""
     result, cause = None, None
     problems: list[str] = []
-    world = GROUP.get(_comm.world())
+    world = GROUP.get(comm.world())
     try:
         result = step()
     except UserError as error:
         problems = error.problems if isinstance(error, Problems) else [str(error)]
     except Exception as error:
-        where = f"rank {_comm.rank(world)}: " if _comm.size(world) > 1 else ""
+        where = f"rank {comm.rank(world)}: " if comm.size(world) > 1 else ""
         cause, problems = error, [where + reason(error)]
-    outcomes = _comm.all_gather_objects((result, problems, cause is not None), world)
+    outcomes = comm.all_gather_objects((result, problems, cause is not None), world)
     if problems := list(dict.fromkeys(problem for _, found, _ in outcomes for problem in found)):
         kind = RunError if any(unforeseen for _, _, unforeseen in outcomes) else UserError
         raise kind(f"{failure}: {Problems(problems)}") from cause
@@ -38,7 +38,7 @@ def on_first_rank(failure: str, step: Callable[[], T]) -> T:
 
 
 def is_first_rank() -> bool:
-    return _comm.rank(_comm.world()) == 0
+    return comm.rank(comm.world()) == 0
 
 
 def reason(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """The tensor side of a checkpoint: two planners for `torch.distributed.checkpoint`, and a safe index reader.
 
 The planners are driven from here and not by torch's `save` and `load`, whose collectives would bypass
-`_comm`, whose errors are BaseExceptions and whose reader unpickles anything.
+`comm`, whose errors are BaseExceptions and whose reader unpickles anything.
 """
 
 import io
@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megatron.core import _comm
-from megatron.core._errors import Problems, UserError
+from megatron.core._base.errors import Problems, UserError
+from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing._boxes import Box, boxes
 from megatron.core.dist_checkpointing._ranks import on_every_rank, on_first_rank, reason
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -55,7 +55,7 @@ def write(
     plans = on_every_rank(failure, planner.create_local_plan)
     indexes: list[dcp.Metadata] = []
     on_first_rank(failure, lambda: indexes.append(planner.create_global_plan(plans)[1]))
-    results = on_every_rank(failure, lambda: write_file(folder, _comm.rank(_comm.world()), planner.views))
+    results = on_every_rank(failure, lambda: write_file(folder, comm.rank(comm.world()), planner.views))
 
     def finish() -> None:
         for rank, stored in enumerate(results):

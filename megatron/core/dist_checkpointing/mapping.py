@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from megatron.core._errors import UserError
-from megatron.core._sharding import Sharding, Split
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharding import Sharding, Split
 
 __all__ = ["ShardedObject", "ShardedTensor"]
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core._errors import Problems, UserError
-from megatron.core._sharding import Sharding
+from megatron.core._base.errors import Problems, UserError
+from megatron.core._base.sharding import Sharding
 from megatron.core.dist_checkpointing import _format
 from megatron.core.dist_checkpointing._ranks import is_first_rank, on_every_rank, on_first_rank, reason
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor

@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import torch
 
-from megatron.core import _comm
+from megatron.core._base.sharding import Placed
 from megatron.core._kernels._cpp import on_huge_pages
-from megatron.core._sharding import Placed
+from megatron.core._parallel import comm
 
 _ALIGNMENT = 64
 """Elements. Vector loads and GPU tensor cores want every tensor and shard to start on such a boundary."""
@@ -21,13 +21,13 @@ class Bucket:
     """Gives each parameter a `main_grad`. If `sharded`, each rank of `group` owns an equal run."""
 
     def __init__(
-        self, members: Sequence[Placed], grad_dtype: torch.dtype, group: _comm.Group, sharded: bool
+        self, members: Sequence[Placed], grad_dtype: torch.dtype, group: comm.Group, sharded: bool
     ) -> None:
         self.members, self.group, self.sharded = list(members), group, sharded
         *self._starts, end = accumulate((_round_up(m.tensor.numel(), _ALIGNMENT) for m in members), initial=0)
-        owners = _comm.size(group) if sharded else 1
+        owners = comm.size(group) if sharded else 1
         share = _round_up(end, owners * _ALIGNMENT) // owners
-        first = _comm.rank(group) * share if sharded else 0
+        first = comm.rank(group) * share if sharded else 0
         self._owned = slice(first, first + share)
         self.grads = on_huge_pages(members[0].tensor.new_empty(owners * share, dtype=grad_dtype)).zero_()
         self.params = members[0].tensor.new_zeros(owners * share) if sharded else None
@@ -40,8 +40,8 @@ class Bucket:
                 parameter.data = self.params[place].view(parameter.shape).copy_(parameter.detach())
         self.arrived: set[str] = set()
         """The members whose gradient is complete, by name."""
-        self._reduction: _comm.Pending | None = None
-        self._gather: _comm.Pending | None = None
+        self._reduction: comm.Pending | None = None
+        self._gather: comm.Pending | None = None
 
     def owned_ranges(self) -> list[range]:
         """For each member, the elements of its flattened tensor that this rank updates."""
@@ -60,9 +60,9 @@ class Bucket:
 
     def start_reduction(self) -> None:
         if self._reduction is None and self.sharded:
-            self._reduction = _comm.start_reduce_scatter(self.grads, self.group, in_place=True)
+            self._reduction = comm.start_reduce_scatter(self.grads, self.group, in_place=True)
         elif self._reduction is None:
-            self._reduction = _comm.start_all_reduce(self.grads, self.group)
+            self._reduction = comm.start_all_reduce(self.grads, self.group)
 
     def finish_reduction(self, scale: float) -> None:
         """Afterwards the owned run of `grads` is `scale` times the sum over the group."""
@@ -76,7 +76,7 @@ class Bucket:
     def start_gather(self) -> None:
         self.finish_gather()
         if self.params is not None:
-            self._gather = _comm.start_all_gather(self.params[self._owned], self.group, out=self.params)
+            self._gather = comm.start_all_gather(self.params[self._owned], self.group, out=self.params)
 
     def finish_gather(self) -> None:
         if self._gather is not None:

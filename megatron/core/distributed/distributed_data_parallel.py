@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from megatron.core import _comm, parallel_state
-from megatron.core._errors import UserError
-from megatron.core._sharded_module import Wrapper, inner
-from megatron.core._sharding import Placed, placed_tensors
+from megatron.core import parallel_state
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import Wrapper, inner
+from megatron.core._base.sharding import Placed, placed_tensors
+from megatron.core._parallel import comm
 from megatron.core.distributed._buckets import Bucket, group_into_buckets
 from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
@@ -42,7 +43,7 @@ class DistributedDataParallel(Wrapper):
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
         super().__init__()
-        if pg_collection is None and _comm.size(_comm.world()) > 1 and not parallel_state.is_initialized():
+        if pg_collection is None and comm.size(comm.world()) > 1 and not parallel_state.is_initialized():
             raise UserError("DistributedDataParallel needs its groups; call initialize_model_parallel first.")
         self.config, self.ddp_config, self.module = config, ddp_config, module
         self.pg_collection = groups = pg_collection or parallel_state._default_groups()
@@ -50,7 +51,7 @@ class DistributedDataParallel(Wrapper):
         for placed in parameters:
             _refuse_split_by_hand(placed, groups)
         smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
-        size = ddp_config.bucket_size or max(smallest, 1_000_000 * _comm.size(groups.dp_cp))
+        size = ddp_config.bucket_size or max(smallest, 1_000_000 * comm.size(groups.dp_cp))
         self._buckets = []
         for members in group_into_buckets(parameters, size):
             dtype = members[0].tensor.dtype
@@ -113,7 +114,7 @@ class DistributedDataParallel(Wrapper):
         self.start_grad_sync()
         for bucket in self._buckets:
             bucket.finish_reduction(
-                1 if self.config.calculate_per_token_loss else 1 / _comm.size(self.pg_collection.dp_cp)
+                1 if self.config.calculate_per_token_loss else 1 / comm.size(self.pg_collection.dp_cp)
             )
         self._grads_are_final = True
         self._show_grads()
@@ -138,7 +139,7 @@ class DistributedDataParallel(Wrapper):
         """Give every data-parallel rank the weights of the first."""
         self.finish_param_sync()
         for placed in placed_tensors(inner(self.module)):
-            _comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
+            comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
 
     def _end_step(self, taken: bool) -> None:
         """Called by the optimizer once it has decided."""
@@ -183,12 +184,12 @@ class DistributedDataParallel(Wrapper):
 def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> None:
     """Such a parameter would be taken for a copy, and be reduced, clipped and saved wrongly."""
     marks, sharding = vars(placed.tensor), placed.sharding
-    if marks.get("tensor_model_parallel") and not sharding.splits and _comm.size(groups.tp) > 1:
+    if marks.get("tensor_model_parallel") and not sharding.splits and comm.size(groups.tp) > 1:
         raise UserError(
             f"{placed.name} is marked tensor_model_parallel by hand, which is not supported; "
             "use ColumnParallelLinear, RowParallelLinear or VocabParallelEmbedding."
         )
-    if marks.get("allreduce") is False and not sharding.is_expert and _comm.size(groups.tp_ep) > 1:
+    if marks.get("allreduce") is False and not sharding.is_expert and comm.size(groups.tp_ep) > 1:
         raise UserError(
             f"{placed.name} is marked allreduce=False by hand, which is not supported; use MoELayer."
         )

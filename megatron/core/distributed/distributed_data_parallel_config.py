@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron.core._options import Config, option
+from megatron.core._base.options import Config, option
 
 __all__ = ["DistributedDataParallelConfig"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
-from megatron.core._sharding import Placed
-from megatron.core._timing import timed
+from megatron.core._base.sharding import Placed
+from megatron.core._parallel import comm
+from megatron.core._step.timing import timed
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 __all__ = ["finalize_model_grads"]
@@ -50,8 +50,8 @@ def finalize_model_grads(
     if num_tokens is not None:
         total = num_tokens.clone()
         for group, op in ((groups.pp, "max"), (groups.dp_cp, "sum")):
-            if _comm.size(group) > 1:  # A caller may have counted on the host.
-                total = _comm.all_reduce(total.to(_comm.device(group)), group, op)
+            if comm.size(group) > 1:  # A caller may have counted on the host.
+                total = comm.all_reduce(total.to(comm.device(group)), group, op)
         for chunk in model:
             chunk.scale_gradients(1 / total.clamp(min=1).double())
 
@@ -62,11 +62,11 @@ def _is_partial(member: Placed, axis: str, config: Any) -> bool:
     return axis in member.sharding.partial_over or (is_marked and config.sequence_parallel)
 
 
-def _sum(grads: list[Tensor], group: _comm.Group) -> None:
+def _sum(grads: list[Tensor], group: comm.Group) -> None:
     """All-reduce `grads` in one collective."""
     if len(grads) == 1:
-        _comm.all_reduce(grads[0], group)
-    elif grads and _comm.size(group) > 1:
-        flat = _comm.all_reduce(torch.cat([grad.flatten() for grad in grads]), group)
+        comm.all_reduce(grads[0], group)
+    elif grads and comm.size(group) > 1:
+        flat = comm.all_reduce(torch.cat([grad.flatten() for grad in grads]), group)
         for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(total.view(grad.shape))

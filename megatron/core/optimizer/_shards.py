@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.core._base.sharding import Placed
 from megatron.core._kernels._cpp import on_huge_pages
-from megatron.core._sharding import Placed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.optimizer._moments import Moment, ScaledMoment
 from megatron.core.optimizer.optimizer_config import OptimizerConfig

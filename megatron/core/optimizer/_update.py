@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._adapters import apex
-from megatron.core._timing import timed
+from megatron.core._step.timing import timed
 from megatron.core.optimizer._shards import Shard
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 

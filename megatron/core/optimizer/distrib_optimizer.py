@@ -1,6 +1,6 @@
 """The optimizer whose state is split over data-parallel ranks (ZeRO-1)."""
 
-from megatron.core._timing import timed
+from megatron.core._step.timing import timed
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 
 __all__ = ["DistributedOptimizer"]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
-from megatron.core._errors import RunError, UserError
-from megatron.core._sharding import Placed
-from megatron.core._timing import timed
+from megatron.core._base.errors import RunError, UserError
+from megatron.core._base.sharding import Placed
+from megatron.core._parallel import comm
+from megatron.core._step.timing import timed
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer._loss_scale import LossScale
 from megatron.core.optimizer._norms import squared_norms
@@ -44,7 +44,7 @@ class MegatronOptimizer:
         self._axes = groups.tp, groups.dp_cp, groups.pp
         self._wait_for_weights()
         self._shards = list(owned_shards(config, self.model_chunks))
-        self._device = self._shards[0].weight.device if self._shards else _comm.device(_comm.world())
+        self._device = self._shards[0].weight.device if self._shards else comm.device(comm.world())
         self._counted = torch.tensor([not shard.replica for shard in self._shards], device=self._device)
         self._loss_scale = LossScale(config)
         self._steps = 0
@@ -165,7 +165,7 @@ class MegatronOptimizer:
 
     def _total(self, terms: Tensor) -> Tensor:
         for group in self._axes:
-            _comm.all_reduce(terms, group)
+            comm.all_reduce(terms, group)
         return terms
 
     def _apply(self, divisor: float) -> None:
@@ -179,16 +179,16 @@ class MegatronOptimizer:
     def _clear_grads_while_updating(self) -> None:
         """For a caller that leaves the gradients alone from `step` to `zero_grad_buffer`."""
         buckets = (bucket for chunk in self.model_chunks for bucket in chunk._buckets)
-        is_whole = not any(bucket.sharded and _comm.size(bucket.group) > 1 for bucket in buckets)
+        is_whole = not any(bucket.sharded and comm.size(bucket.group) > 1 for bucket in buckets)
         self._clears_grads = is_whole and can_clear(self.config, self._shards)
 
     def _non_finite_places(self) -> str:
         """Parameters and their ranks. All ranks call it."""
         finite = squared_norms([shard.grad for shard in self._shards], self._device).isfinite().tolist()
-        rank = _comm.rank(_comm.world())
+        rank = comm.rank(comm.world())
         found = [(shard.placed.key, rank) for shard, ok in zip(self._shards, finite, strict=True) if not ok]
         for group in self._axes:
-            found = [pair for pairs in _comm.all_gather_objects(found, group) for pair in pairs]
+            found = [pair for pairs in comm.all_gather_objects(found, group) for pair in pairs]
         ranks: dict[str, list[str]] = {}
         for key, rank in found:
             ranks.setdefault(key, []).append(f"rank {rank}")

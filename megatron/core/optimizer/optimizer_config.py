@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron.core._options import Config, option
+from megatron.core._base.options import Config, option
 from megatron.core.timers import Timers
 
 __all__ = ["OptimizerConfig"]

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megatron.core import parallel_state
-from megatron.core._errors import UserError
-from megatron.core._microbatch import Microbatch
-from megatron.core._timing import timed
+from megatron.core._base.errors import UserError
+from megatron.core._step.microbatches import Microbatch
+from megatron.core._step.timing import timed
 from megatron.core.pipeline_parallel._links import Links
 from megatron.core.pipeline_parallel._objective import Objective
 from megatron.core.pipeline_parallel._program import Exchange, Wait, program

@@ -7,9 +7,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
-from megatron.core._errors import UserError
-from megatron.core._timing import timed
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm
+from megatron.core._step.timing import timed
 from megatron.core.pipeline_parallel._program import Exchange
 from megatron.core.pipeline_parallel._tables import Pass, Schedule
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -21,9 +21,9 @@ def activation_shape(
     config: Any, groups: ProcessGroupCollection, length: int, rows: int
 ) -> tuple[int, ...] | None:
     """Of what one stage hands to the next, and of its gradient. None if it varies, or nothing is sent."""
-    if config.variable_seq_lengths or _comm.size(groups.pp) == 1:
+    if config.variable_seq_lengths or comm.size(groups.pp) == 1:
         return None
-    shares = _comm.size(groups.cp) * (_comm.size(groups.tp) if config.sequence_parallel else 1)
+    shares = comm.size(groups.cp) * (comm.size(groups.tp) if config.sequence_parallel else 1)
     return length // shares, rows, config.hidden_size
 
 
@@ -38,20 +38,20 @@ class Links:
     """Tensors are filed under the pass that they feed. With `shape=None`, the sender announces each shape."""
 
     def __init__(
-        self, config: Any, group: _comm.Group, schedule: Schedule, shape: tuple[int, ...] | None
+        self, config: Any, group: comm.Group, schedule: Schedule, shape: tuple[int, ...] | None
     ) -> None:
         self._group, self._schedule, self._shape, self._timers = group, schedule, shape, config.timers
-        self._dtype, self._device = activation_dtype(config), _comm.device(group)
+        self._dtype, self._device = activation_dtype(config), comm.device(group)
         self._outbox: dict[Pass, Tensor] = {}
         self._inbox: dict[Pass, Tensor] = {}
         self._gradient_shapes: dict[Pass, tuple[int, ...]] = {}
-        self._open: deque[tuple[Exchange, list[_comm.Pending]]] = deque()
-        if _comm.size(group) > 1 and group not in _introduced:
+        self._open: deque[tuple[Exchange, list[comm.Pending]]] = deque()
+        if comm.size(group) > 1 and group not in _introduced:
             self._introduce()
 
     def _introduce(self) -> None:
         """NCCL needs all of a group's ranks in its first collective, and an exchange has only some."""
-        settings = _comm.all_gather_objects(f"{self._schedule}, {self._shape}, {self._dtype}", self._group)
+        settings = comm.all_gather_objects(f"{self._schedule}, {self._shape}, {self._dtype}", self._group)
         if len(set(settings)) > 1:
             raise UserError(
                 "The pipeline ranks disagree on the schedule or on the shape and dtype of the activations; "
@@ -97,13 +97,11 @@ class Links:
             for peer, work in exchange.receives.items():
                 shape = self._gradient_shapes.pop(work) if work.is_backward else self._shape or shapes[peer]
                 receives[peer] = torch.empty(shape, dtype=self._dtype, device=self._device)
-            self._open.append(
-                (exchange, [*batches, _comm.start_point_to_point(sends, receives, self._group)])
-            )
+            self._open.append((exchange, [*batches, comm.start_point_to_point(sends, receives, self._group)]))
 
     def _announce(
         self, exchange: Exchange, sends: dict[int, Tensor]
-    ) -> tuple[dict[int, tuple[int, ...]], list[_comm.Pending]]:
+    ) -> tuple[dict[int, tuple[int, ...]], list[comm.Pending]]:
         """Swap the shapes of activations. That of a gradient is known from the forward pass."""
         told = {
             peer: torch.tensor(sends[peer].shape, device=self._device)
@@ -116,8 +114,8 @@ class Links:
             if not work.is_backward
         }
         if not asked:
-            return {}, [_comm.start_point_to_point(told, {}, self._group)] if told else []
-        heard = _comm.start_point_to_point(told, asked, self._group).wait()
+            return {}, [comm.start_point_to_point(told, {}, self._group)] if told else []
+        heard = comm.start_point_to_point(told, asked, self._group).wait()
         return {peer: tuple(shape.tolist()) for peer, shape in heard.items()}, []
 
     def finish_oldest(self) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 
@@ -22,7 +22,7 @@ class Objective:
     ) -> None:
         self._cp, self._per_token = groups.cp, config.calculate_per_token_loss
         self._scale = config.grad_scale_func or (lambda loss: loss)
-        self._weight = 1.0 if self._per_token else _comm.size(groups.cp) / microbatches
+        self._weight = 1.0 if self._per_token else comm.size(groups.cp) / microbatches
         self.device = device
         self.tokens = torch.zeros((), dtype=torch.int64, device=device) if self._per_token else None
         """In per-token mode, the tokens that this rank has counted."""
@@ -46,5 +46,5 @@ class Objective:
         elif tokens is not None:
             count = torch.as_tensor(tokens).detach().reshape(())
             count = count.to(self.device, torch.float64, copy=True)
-            loss = loss / _comm.all_reduce(count, self._cp).clamp(min=1)
+            loss = loss / comm.all_reduce(count, self._cp).clamp(min=1)
         return self._scale(loss * self._weight)

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _comm, parallel_state
-from megatron.core._errors import UserError
-from megatron.core._journal import Journal
-from megatron.core._microbatch import Metrics, Microbatch
-from megatron.core._timing import timed
+from megatron.core import parallel_state
+from megatron.core._base.errors import UserError
+from megatron.core._base.journal import Journal
+from megatron.core._parallel import comm
+from megatron.core._step.microbatches import Metrics, Microbatch
+from megatron.core._step.timing import timed
 from megatron.core.pipeline_parallel._executor import Chunk, Executor
 from megatron.core.pipeline_parallel._links import Links, activation_shape
 from megatron.core.pipeline_parallel._objective import Objective
@@ -54,16 +55,16 @@ def _forward_backward(
     models = list(model) if isinstance(model, list | tuple) else [model]
     config = get_model_config(models[0])
     groups = pg_collection or _groups_of(models[0])
-    schedule = Schedule(_comm.size(groups.pp), len(models), num_microbatches, bool(forward_only))
+    schedule = Schedule(comm.size(groups.pp), len(models), num_microbatches, bool(forward_only))
     _check_arguments(config, schedule, collect_non_loss_data, others)
     chunks = _chunks(config, models, data_iterator)
-    device = next((p.device for m in models for p in m.parameters()), _comm.device(groups.pp))
+    device = next((p.device for m in models for p in m.parameters()), comm.device(groups.pp))
     objective = Objective(config, groups, num_microbatches, device)
     aux_loss_scale = None if forward_only else objective.aux_loss_scale()
     reported: list[Journal] = [Journal() for _ in range(num_microbatches)]
 
     def microbatch(index: int) -> Microbatch:
-        place = index * _comm.size(groups.dp) + _comm.rank(groups.dp)
+        place = index * comm.size(groups.dp) + comm.rank(groups.dp)
         start = None if first_sample is None else first_sample + place * micro_batch_size
         return Microbatch(start, aux_loss_scale, metrics=reported[index])
 
@@ -73,7 +74,7 @@ def _forward_backward(
         config, schedule, chunks, forward_step_func, microbatch, links, objective, collect_non_loss_data
     )
     with timed(config.timers, "forward-backward", 1):
-        reports = executor.run(_comm.rank(groups.pp))
+        reports = executor.run(comm.rank(groups.pp))
         if config.finalize_model_grads_func is not None and not forward_only:
             config.finalize_model_grads_func(models, objective.tokens)
     if metrics is not None:

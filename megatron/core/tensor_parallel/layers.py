@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _transfers, parallel_state
-from megatron.core._comm import Group
-from megatron.core._errors import UserError
+from megatron.core import parallel_state
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import ShardedModule
+from megatron.core._base.sharding import Sharding, Split
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.embedding import embedding
 from megatron.core._kernels.linear import choose_linear
-from megatron.core._sharded_module import ShardedModule
-from megatron.core._sharding import Sharding, Split
+from megatron.core._parallel import comm, transfers
+from megatron.core._parallel.comm import Group
 from megatron.core.model_parallel_config import ModelParallelConfig
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding"]
@@ -22,7 +23,7 @@ __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding"
 
 def _resolve_group(group: Group, config: ModelParallelConfig) -> Group:
     group = parallel_state._default_groups().tp if group is None else group
-    if _comm.size(group) == 1 and config.sequence_parallel:
+    if comm.size(group) == 1 and config.sequence_parallel:
         raise UserError(
             "sequence_parallel needs a tensor-parallel group; call initialize_model_parallel first."
         )
@@ -47,12 +48,12 @@ def _check_ids(ids: Tensor, limit: int, kind: str, table: str) -> None:
 
 
 def _split(shape: tuple[int, ...], dim: int, group: Group, segments: int = 1) -> Sharding:
-    if shape[dim] % (_comm.size(group) * segments):
+    if shape[dim] % (comm.size(group) * segments):
         raise UserError(
-            f"A width of {shape[dim] // segments} cannot be split over {_comm.size(group)} tensor-parallel "
+            f"A width of {shape[dim] // segments} cannot be split over {comm.size(group)} tensor-parallel "
             "ranks; use a multiple of that."
         )
-    return Sharding(shape, (Split("tp", dim, _comm.rank(group), _comm.size(group), segments),))
+    return Sharding(shape, (Split("tp", dim, comm.rank(group), comm.size(group), segments),))
 
 
 def _vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group: Group) -> Sharding:
@@ -115,7 +116,7 @@ class ColumnParallelLinear(ShardedModule):
         added, skipped = (None, self.bias) if self.skip_bias_add else (self.bias, None)
         output = self._linear(input_, weight, added, self.tp_group, self.sequence_parallel)
         if self.gather_output if runtime_gather_output is None else runtime_gather_output:
-            output = _transfers.join(output, self.tp_group, dim=-1)
+            output = transfers.join(output, self.tp_group, dim=-1)
         return output, skipped
 
 
@@ -155,8 +156,8 @@ class RowParallelLinear(ShardedModule):
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the bias if adding it was left to the caller."""
         if not self.input_is_parallel:
-            input_ = _transfers.split(input_, self.tp_group, dim=-1)
-        reduce = _transfers.reduce_scatter if self.sequence_parallel else _transfers.total
+            input_ = transfers.split(input_, self.tp_group, dim=-1)
+        reduce = transfers.reduce_scatter if self.sequence_parallel else transfers.total
         output = reduce(self._linear(input_, self.weight, None), self.tp_group)
         return (output, self.bias) if self.skip_bias_add or self.bias is None else (output + self.bias, None)
 
@@ -185,18 +186,18 @@ class VocabParallelEmbedding(ShardedModule):
         sharding = _vocabulary_sharding(num_embeddings, unpadded_num_embeddings, embedding_dim, self.tp_group)
         self.weight = add_parameter(self, "weight", sharding, init_method, config, "word_embeddings")
         self._real_rows = sharding.shape[0]
-        self.vocab_start_index = _comm.rank(self.tp_group) * len(self.weight)
+        self.vocab_start_index = comm.rank(self.tp_group) * len(self.weight)
         self.vocab_end_index = self.vocab_start_index + len(self.weight)
 
     def forward(self, input_: Tensor) -> Tensor:
         """[b, s] to [b, s, h]; with `reduce_scatter_embeddings`, to [s / TP, b, h]."""
         _check_ids(input_, self._real_rows, "token id", "vocabulary")
-        if _comm.size(self.tp_group) == 1:
+        if comm.size(self.tp_group) == 1:
             vectors = embedding(input_, self.weight)
         else:
             elsewhere = (input_ < self.vocab_start_index) | (input_ >= self.vocab_end_index)
             rows = torch.where(elsewhere, 0, input_ - self.vocab_start_index)
             vectors = embedding(rows, self.weight).masked_fill(elsewhere[..., None], 0)
         if self.reduce_scatter_embeddings:
-            return _transfers.reduce_scatter(vectors.transpose(0, 1).contiguous(), self.tp_group)
-        return _transfers.total(vectors, self.tp_group)
+            return transfers.reduce_scatter(vectors.transpose(0, 1).contiguous(), self.tp_group)
+        return transfers.total(vectors, self.tp_group)

@@ -6,8 +6,9 @@
 
 from torch import Tensor
 
-from megatron.core import _transfers, parallel_state
-from megatron.core._comm import Group
+from megatron.core import parallel_state
+from megatron.core._parallel import transfers
+from megatron.core._parallel.comm import Group
 
 __all__ = [
     "copy_to_tensor_model_parallel_region",
@@ -22,40 +23,40 @@ __all__ = [
 
 def copy_to_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """Unchanged; the gradient is summed."""
-    return _transfers.share(input_, _or_default(group))
+    return transfers.share(input_, _or_default(group))
 
 
 def reduce_from_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """Summed; the gradient is unchanged."""
-    return _transfers.total(input_, _or_default(group))
+    return transfers.total(input_, _or_default(group))
 
 
 def scatter_to_sequence_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """This rank's slice of dim 0; the gradient is gathered."""
-    return _transfers.split(input_, _or_default(group))
+    return transfers.split(input_, _or_default(group))
 
 
 def gather_from_sequence_parallel_region(
     input_: Tensor, tensor_parallel_output_grad: bool = True, group: Group = None
 ) -> Tensor:
     """Joined on dim 0. The gradient is a partial sum, or with the flag off the same on all ranks."""
-    gather = _transfers.all_gather if tensor_parallel_output_grad else _transfers.join
+    gather = transfers.all_gather if tensor_parallel_output_grad else transfers.join
     return gather(input_, _or_default(group))
 
 
 def reduce_scatter_to_sequence_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """This rank's slice of dim 0 of the sum; the gradient is gathered."""
-    return _transfers.reduce_scatter(input_, _or_default(group))
+    return transfers.reduce_scatter(input_, _or_default(group))
 
 
 def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """This rank's slice of the last dimension; the gradient is gathered."""
-    return _transfers.split(input_, _or_default(group), dim=-1)
+    return transfers.split(input_, _or_default(group), dim=-1)
 
 
 def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """Joined on the last dimension; the gradient is sliced."""
-    return _transfers.join(input_, _or_default(group), dim=-1)
+    return transfers.join(input_, _or_default(group), dim=-1)
 
 
 def _or_default(group: Group) -> Group:

@@ -12,8 +12,10 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from megatron.core import _device, _microbatch, _rng, parallel_state
-from megatron.core._errors import UserError
+from megatron.core import parallel_state
+from megatron.core._base import hardware, rng
+from megatron.core._base.errors import UserError
+from megatron.core._step import microbatches
 
 __all__ = ["CudaRNGStatesTracker", "checkpoint", "get_cuda_rng_tracker", "model_parallel_cuda_manual_seed"]
 
@@ -39,7 +41,7 @@ class CudaRNGStatesTracker:
     def add(self, name: str, seed: int) -> None:
         if name in self._states:
             raise UserError(f"The random stream {name!r} exists already; choose another name.")
-        self._states[name] = torch.Generator(_device.accelerator()).manual_seed(seed).get_state()
+        self._states[name] = torch.Generator(hardware.accelerator()).manual_seed(seed).get_state()
 
     @contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
@@ -48,7 +50,7 @@ class CudaRNGStatesTracker:
             raise UserError(
                 f"There is no random stream {name!r}; call model_parallel_cuda_manual_seed first."
             )
-        with _rng.borrowed_generator(_device.accelerator()) as generator:
+        with rng.borrowed_generator(hardware.accelerator()) as generator:
             generator.set_state(self._states[name])
             yield
             self._states[name] = generator.get_state()
@@ -66,7 +68,7 @@ def model_parallel_cuda_manual_seed(seed: int) -> None:
 
     Give every rank the same seed: layers, shards and experts differ by their global coordinates.
     """
-    _rng.set_seed(seed)
+    rng.set_seed(seed)
     _tracker.reset()
     _tracker.add("data-parallel-rng", seed)
     _tracker.add("model-parallel-rng", seed + 2718 + parallel_state.get_tensor_model_parallel_rank())
@@ -86,13 +88,13 @@ def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool,
         return function(*args)
     if torch.compiler.is_compiling():  # The compiler repeats the traced operations, not the Python.
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
-    microbatch, streams = _microbatch.current(), _tracker.get_states()
+    microbatch, streams = microbatches.current(), _tracker.get_states()
 
     def run(*inputs: Any) -> Any:
         with microbatch.active():
-            if not _microbatch.is_recomputing():
+            if not microbatches.is_recomputing():
                 return function(*inputs)
-            with _streams_at(streams), _microbatch.recomputing():
+            with _streams_at(streams), microbatches.recomputing():
                 return function(*inputs)
 
     return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)

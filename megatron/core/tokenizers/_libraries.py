@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import sentencepiece
 
-from megatron.core._errors import UserError, require
+from megatron.core._base.errors import UserError, require
 
 _HF_EXTRA = "pip install 'megatron-moe[hf]'"
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
-from megatron.core._divisors import divisor_list
-from megatron.core._options import Rule
-from megatron.core._pipeline_stages import layers_per_stage
+from megatron.core._base.divisors import divisor_list
+from megatron.core._base.options import Rule
+from megatron.core._parallel.pipeline_stages import layers_per_stage
 
 AUX_LOSS_NAMES = {
     "aux_loss": "load_balancing_loss",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch.nn.functional as F
 
-from megatron.core import _device
+from megatron.core._base import hardware
 from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels._attention_types import UNLIMITED
 from megatron.core._kernels._proof.attention import AttentionCase
@@ -25,14 +25,14 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 def choose(config: TransformerConfig, request: Request) -> KernelChoice:
     """For a module that is being built."""
-    return KernelChoice(request.case, request.asked, _device.for_new_weights(config.use_cpu_initialization))
+    return KernelChoice(request.case, request.asked, hardware.for_new_weights(config.use_cpu_initialization))
 
 
 def prove_together(config: TransformerConfig, padded_vocabulary: int) -> None:
     """Before a model is built on a GPU, so that one child process serves all its modules."""
-    device = _device.for_new_weights(config.use_cpu_initialization)
+    device = hardware.for_new_weights(config.use_cpu_initialization)
     if device.type == "cuda":
-        decide_here(of_model(config, padded_vocabulary), _device.with_index(device))
+        decide_here(of_model(config, padded_vocabulary), hardware.with_index(device))
 
 
 def of_model(config: TransformerConfig, padded_vocabulary: int) -> list[Request]:

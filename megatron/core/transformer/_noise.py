@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from megatron.core import _context_parallel, _microbatch, _rng
+from megatron.core._base import rng
+from megatron.core._base.sharded_module import ShardedModule
 from megatron.core._kernels.dropout import Dropout
-from megatron.core._sharded_module import ShardedModule
+from megatron.core._parallel import context_parallel
+from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -15,13 +17,13 @@ class TokenNoise:
     """A key, and the global coordinates of the elements of a [s, b, channels] activation."""
 
     def __init__(self, label: str, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
-        self.key = _rng.new_key(label)
+        self.key = rng.new_key(label)
         self._dp, self._cp, self._tp = groups.dp, groups.cp, groups.tp if sequence_parallel else None
-        self._samples = _microbatch.SampleCounter()
+        self._samples = microbatches.SampleCounter()
 
     def positions(self, x: Tensor) -> Tensor:
-        return _context_parallel.positions(
-            len(x), self._cp, self._tp, _microbatch.current().boundaries, x.device
+        return context_parallel.positions(
+            len(x), self._cp, self._tp, microbatches.current().boundaries, x.device
         )
 
     def first_sample(self, batch_size: int) -> int | Tensor:

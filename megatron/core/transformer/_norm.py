@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _comm, _transfers
+from megatron.core._base.sharded_module import ShardedModule, runs_only
+from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.norm import NormWeights, add_and_normalize, normalize
-from megatron.core._sharded_module import ShardedModule, runs_only
-from megatron.core._sharding import Sharding
+from megatron.core._parallel import comm, transfers
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -50,14 +50,14 @@ def add_then_normalize(
 class FullWidthNorm(Norm):
     """One norm over all `heads`, of which each rank of `group` has an equal run, or shares one."""
 
-    def __init__(self, config: TransformerConfig, heads: int, group: _comm.Group) -> None:
+    def __init__(self, config: TransformerConfig, heads: int, group: comm.Group) -> None:
         super().__init__(config, heads * config.kv_channels, config.layernorm_epsilon, per_head=True)
         self._group = group
-        self._first_channel = _comm.rank(group) * heads // _comm.size(group) * config.kv_channels
+        self._first_channel = comm.rank(group) * heads // comm.size(group) * config.kv_channels
 
     def forward(self, x: Tensor) -> Tensor:
         """[s, b, this rank's heads, d] to the same."""
-        if _comm.size(self._group) == 1:
+        if comm.size(self._group) == 1:
             return super().forward(x.flatten(2)).view(x.shape)
         own = slice(self._first_channel, self._first_channel + x.shape[2] * x.shape[3])
         wide = x.flatten(2).to(torch.promote_types(x.dtype, torch.float32))
@@ -69,5 +69,5 @@ class FullWidthNorm(Norm):
         return (normed if self.bias is None else normed + self.bias[own]).to(self.weight.dtype).view(x.shape)
 
     def _mean(self, x: Tensor) -> Tensor:
-        total = _transfers.total(x.mean(-1, keepdim=True), self._group)
-        return _transfers.share(total, self._group) / _comm.size(self._group)
+        total = transfers.total(x.mean(-1, keepdim=True), self._group)
+        return transfers.share(total, self._group) / comm.size(self._group)

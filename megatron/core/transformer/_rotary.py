@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _comm, _transfers
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels.rope import rotate
+from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._norm import FullWidthNorm
@@ -64,7 +64,7 @@ class SelfAttention(MegatronModule):
             for spec, count in ((submodules.q_layernorm, heads), (submodules.k_layernorm, groups))
         )
         self.rope_kernel = _kernel_cases.choose(
-            config, _kernel_cases.rope(config, _comm.size(self.pg_collection.tp))
+            config, _kernel_cases.rope(config, comm.size(self.pg_collection.tp))
         )
         self.core_attention = build_module(
             submodules.core_attention,
@@ -98,16 +98,16 @@ class SelfAttention(MegatronModule):
         """This rank's heads, each [s, b, heads, d]."""
         config, tp = self.config, self.pg_collection.tp
         per_group = config.num_attention_heads // config.num_query_groups
-        sharers = _comm.size(tp) // config.num_query_groups
+        sharers = comm.size(tp) // config.num_query_groups
         mixed, _ = self.linear_qkv(hidden_states)
         if sharers > 1:  # More ranks than groups: several share a group, and divide its queries.
-            groups = _transfers.all_gather(mixed, tp, dim=-1).chunk(config.num_query_groups, dim=-1)
-            mixed = groups[_comm.rank(tp) // sharers]
+            groups = transfers.all_gather(mixed, tp, dim=-1).chunk(config.num_query_groups, dim=-1)
+            mixed = groups[comm.rank(tp) // sharers]
         query, key, value = mixed.unflatten(-1, (-1, per_group + 2, config.kv_channels)).split(
             [per_group, 1, 1], 3
         )
         if sharers > 1:
-            query = query.chunk(sharers, dim=3)[_comm.rank(tp) % sharers]
+            query = query.chunk(sharers, dim=3)[comm.rank(tp) % sharers]
         return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
 
 

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _context_parallel, _microbatch, _transfers
-from megatron.core._boundaries import Boundaries
-from megatron.core._document_mask import DocumentMask
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._attention_types import UNLIMITED, ScoreDropout, Settings, Visibility
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.attention import GPU_KERNELS, attention
+from megatron.core._parallel import comm, context_parallel, transfers
+from megatron.core._parallel.document_mask import DocumentMask
+from megatron.core._parallel.packing import Boundaries
+from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._noise import TokenNoise
@@ -36,7 +37,7 @@ class DotProductAttention(MegatronModule):
         self.layer_number = layer_number
         self.softmax_scale = softmax_scale or config.softmax_scale or config.kv_channels**-0.5
         self._noise = TokenNoise("attention_dropout", self.pg_collection, sequence_parallel=False)
-        tp, cp = _comm.size(self.pg_collection.tp), _comm.size(self.pg_collection.cp)
+        tp, cp = comm.size(self.pg_collection.tp), comm.size(self.pg_collection.cp)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.attention(config, tp, cp))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -45,17 +46,17 @@ class DotProductAttention(MegatronModule):
         `attention_mask` is [b or 1, 1, s/CP, s] and True where hidden. None is causal.
         """
         cp = self.pg_collection.cp
-        boundaries = _microbatch.current().boundaries
+        boundaries = microbatches.current().boundaries
         if boundaries is not None:
             _check_boundaries(boundaries, query, key, attention_mask)
-        elif _comm.size(cp) > 1:
-            boundaries = _context_parallel.whole_rows(len(query), cp, query.device)
+        elif comm.size(cp) > 1:
+            boundaries = context_parallel.whole_rows(len(query), cp, query.device)
         if attention_mask is not None:
             _refuse_kernels_without_masks(self.config.attention_kernel)
-            attention_mask = _checked_mask(attention_mask, query, len(query) * _comm.size(cp))
-        if boundaries is not None and _comm.size(cp) > 1:
+            attention_mask = _checked_mask(attention_mask, query, len(query) * comm.size(cp))
+        if boundaries is not None and comm.size(cp) > 1:
             wanted = boundaries.keys if attention_mask is None else boundaries.gathered
-            key, value = (_transfers.all_gather(x, cp).index_select(0, wanted) for x in (key, value))
+            key, value = (transfers.all_gather(x, cp).index_select(0, wanted) for x in (key, value))
         visibility = self._visibility(boundaries, attention_mask)
         dropout = None
         if self.training and self.config.attention_dropout > 0:
@@ -88,8 +89,8 @@ class DotProductAttention(MegatronModule):
             self.config.attention_dropout,
             self._noise.key,
             first_sample=first_sample,
-            first_head=_comm.rank(self.pg_collection.tp) * query.shape[2],
-            context_rank=_comm.rank(self.pg_collection.cp),
+            first_head=comm.rank(self.pg_collection.tp) * query.shape[2],
+            context_rank=comm.rank(self.pg_collection.cp),
             query_positions=query_positions,
             key_positions=key_positions,
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _comm
 from megatron.core._kernels.activation import activate
+from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases
@@ -39,7 +39,7 @@ class MLP(MegatronModule):
         width, halves = ffn_hidden_size or config.ffn_hidden_size, 1 + config.gated_linear_unit
         common = {"config": config, "bias": config.add_bias_linear, "tp_group": self.pg_collection.tp}
         self.activation = _kernel_cases.activation_of(config)
-        own_width = width // _comm.size(self.pg_collection.tp)
+        own_width = width // comm.size(self.pg_collection.tp)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.activation(config, own_width))
         self.linear_fc1 = build_module(
             submodules.linear_fc1,

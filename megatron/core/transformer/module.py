@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _comm, parallel_state
-from megatron.core._errors import UserError
-from megatron.core._sharded_module import ShardedModule, Wrapper
-from megatron.core._sharding import placed_tensors
+from megatron.core import parallel_state
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import ShardedModule, Wrapper
+from megatron.core._base.sharding import placed_tensors
+from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -50,7 +51,7 @@ class MegatronModule(ShardedModule):
         since it decides which layers to build.
         """
         for group, field in fields.items():
-            actual, wanted = _comm.size(getattr(self.pg_collection, group)), getattr(self.config, field)
+            actual, wanted = comm.size(getattr(self.pg_collection, group)), getattr(self.config, field)
             if wanted == 1 < actual and group != "pp":
                 sized: dict[str, Any] = {field: actual}
                 dataclasses.replace(self.config, **sized)  # Raises if the model cannot be split so.

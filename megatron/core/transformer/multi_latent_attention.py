@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _context_parallel, _microbatch, _transfers
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import ShardedModule
+from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.linear import linear
 from megatron.core._kernels.rope import rotate
-from megatron.core._sharded_module import ShardedModule
-from megatron.core._sharding import Sharding
+from megatron.core._parallel import comm, context_parallel, transfers
+from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases, _rotary
@@ -81,7 +82,7 @@ class MLASelfAttention(MegatronModule):
         sharpening = _rotary.yarn_gain(config.rotary_scaling_factor, config.mscale_all_dim) ** 2
         key_size = config.qk_head_dim + config.qk_pos_emb_head_dim
         self.rope_kernel = _kernel_cases.choose(
-            config, _kernel_cases.rope(config, _comm.size(self.pg_collection.tp))
+            config, _kernel_cases.rope(config, comm.size(self.pg_collection.tp))
         )
         self.core_attention = build_module(
             submodules.core_attention,
@@ -142,7 +143,7 @@ class MLASelfAttention(MegatronModule):
         expand_queries = self.linear_q_proj if config.q_lora_rank is None else self.linear_q_up_proj
         query, q_rotary = _heads(expand_queries(q_latent)[0], [plain, config.qk_pos_emb_head_dim])
         key, value = _heads(self.linear_kv_up_proj(kv_latent)[0], [plain, config.v_head_dim])
-        to_all_heads = _transfers.all_gather if config.sequence_parallel else _transfers.share
+        to_all_heads = transfers.all_gather if config.sequence_parallel else transfers.share
         k_rotary = to_all_heads(shared_key, self.pg_collection.tp)[:, :, None]
         angles, kernel = self._angles(query), self.rope_kernel.name_for(query)
         q_rotary, k_rotary = (rotate(x, angles, True, self._gain, kernel) for x in (q_rotary, k_rotary))
@@ -151,8 +152,8 @@ class MLASelfAttention(MegatronModule):
         return self.core_attention(query, key, value, mask)
 
     def _angles(self, x: Tensor) -> Tensor:
-        positions = _context_parallel.positions(
-            len(x), self.pg_collection.cp, None, _microbatch.current().boundaries, x.device, restart=True
+        positions = context_parallel.positions(
+            len(x), self.pg_collection.cp, None, microbatches.current().boundaries, x.device, restart=True
         )
         return _rotary.angles(positions, self._frequencies, interleaved=True)
 

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _comm, _context_parallel, _microbatch, _rng, _transfers
+from megatron.core._base import rng
+from megatron.core._parallel import comm, context_parallel, transfers
+from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, checkpoint
 from megatron.core.transformer._norm import Norm
@@ -46,7 +48,7 @@ class _Depth(MegatronModule):
         super().__init__(config, groups)
         hidden = config.hidden_size
         self.enorm, self.hnorm = (Norm(config, hidden, config.layernorm_epsilon) for _ in range(2))
-        with _rng.scope(f"mtp {depth}"):
+        with rng.scope(f"mtp {depth}"):
             self.eh_proj = ColumnParallelLinear(
                 2 * hidden,
                 hidden,
@@ -56,7 +58,7 @@ class _Depth(MegatronModule):
                 gather_output=True,
                 tp_group=groups.tp,
             )
-        earlier = get_transformer_layer_offset(config, vp_stage, _comm.rank(groups.pp))
+        earlier = get_transformer_layer_offset(config, vp_stage, comm.rank(groups.pp))
         number = config.num_layers + depth - earlier
         self.mtp_model_layer = _build_part(
             layer, config=config, layer_number=number, pg_collection=groups, vp_stage=vp_stage
@@ -66,7 +68,7 @@ class _Depth(MegatronModule):
     def forward(self, hidden: Tensor, embedded: Tensor, **inputs: Any) -> Tensor:
         """The previous depth's output and the embeddings of the tokens one further on, both [s, b, h]."""
         mixed, _ = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
-        mixed = _transfers.split(mixed, self.pg_collection.tp if self.config.sequence_parallel else None)
+        mixed = transfers.split(mixed, self.pg_collection.tp if self.config.sequence_parallel else None)
         return self.final_layernorm(self.mtp_model_layer(mixed.to(embedded.dtype), **inputs)[0])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
@@ -103,9 +105,9 @@ class MultiTokenPredictionBlock(MegatronModule):
 
         `batch` is ids, positions, labels and loss mask, each [b, s]. `inputs` go to the layers.
         """
-        config, cp, microbatch = self.config, self.pg_collection.cp, _microbatch.current()
+        config, cp, microbatch = self.config, self.pg_collection.cp, microbatches.current()
         columns = torch.stack([column.expand_as(batch[0]).T.double() for column in batch], dim=-1)
-        shifts = _context_parallel.shifts(columns, len(self.layers), cp, microbatch.boundaries)
+        shifts = context_parallel.shifts(columns, len(self.layers), cp, microbatch.boundaries)
         state, sums = hidden, []
         for layer, shifted in zip(self.layers, shifts, strict=True):
             ids, positions, labels, mask = shifted.permute(2, 1, 0)
@@ -113,7 +115,7 @@ class MultiTokenPredictionBlock(MegatronModule):
             state = checkpoint(run, False, state) if config.recompute_granularity == "full" else run(state)
             each = token_losses(state, labels.long())
             sums.append(torch.stack([(each * mask).sum(), mask.sum(), batch[3].sum()]).to(each.dtype))
-        totals, counts, tokens = _transfers.total(torch.stack(sums), cp).T
+        totals, counts, tokens = transfers.total(torch.stack(sums), cp).T
         losses = totals / counts.detach().clamp(min=1)
         self.losses = dict(zip(_metric_names(config), losses.detach(), strict=True))
         microbatch.metrics.update({(name, 0): loss for name, loss in self.losses.items()})

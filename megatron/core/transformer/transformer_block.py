@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatron.core import _comm, _microbatch
-from megatron.core._errors import UserError
-from megatron.core._pipeline_stages import layers_per_stage
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm
+from megatron.core._parallel.pipeline_stages import layers_per_stage
+from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import checkpoint
 from megatron.core.transformer._norm import Norm
@@ -51,7 +52,7 @@ class TransformerBlock(MegatronModule):
         )
         self.pre_process, self.post_process = pre_process, post_process
         self.input_tensor: Tensor | None = None
-        stage = config, vp_stage, _comm.rank(self.pg_collection.pp)
+        stage = config, vp_stage, comm.rank(self.pg_collection.pp)
         if isinstance(spec, ModuleSpec):
             spec = TransformerBlockSubmodules([spec] * get_num_layers_to_build(*stage))
         place = {"config": config, "pg_collection": self.pg_collection, "vp_stage": vp_stage}
@@ -80,7 +81,7 @@ class TransformerBlock(MegatronModule):
             raise UserError(
                 "This stage has no input; call set_input_tensor with the previous stage's output."
             )
-        inputs |= {"attention_mask": attention_mask, "microbatch": _microbatch.current()}
+        inputs |= {"attention_mask": attention_mask, "microbatch": microbatches.current()}
         for layers, is_recomputed in layer_runs(self.config, len(self.layers)):
             run = partial(self._run, layers, inputs)
             hidden = checkpoint(run, False, hidden) if is_recomputed else run(hidden)

@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.core._base.options import option
 from megatron.core._initialization import InitMethod
 from megatron.core._kernels.backends import BACKENDS
-from megatron.core._options import option
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, has_capacity, latent_attention
 from megatron.core.transformer._layer_pattern import parse_layer_freq

@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _comm, _microbatch, _rng, parallel_state
-from megatron.core._errors import UserError
-from megatron.core._microbatch import Microbatch
-from megatron.core._pipeline_stages import layers_per_stage
+from megatron.core import parallel_state
+from megatron.core._base import rng
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm
+from megatron.core._parallel.pipeline_stages import layers_per_stage
+from megatron.core._step import microbatches
+from megatron.core._step.microbatches import Microbatch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._noise import HiddenDropout
 from megatron.core.transformer._norm import add_then_normalize
@@ -70,12 +73,12 @@ class TransformerLayer(MegatronModule):
         super().__init__(config, pg_collection)
         groups = self.pg_collection
         self.layer_number = layer_number + get_transformer_layer_offset(
-            config, vp_stage, _comm.rank(groups.pp)
+            config, vp_stage, comm.rank(groups.pp)
         )
         self.hidden_dropout = config.hidden_dropout if hidden_dropout is None else hidden_dropout
         norm = {"config": config, "hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
         place = {"config": config, "layer_number": self.layer_number, "pg_collection": groups}
-        with _rng.scope(f"layer {self.layer_number}"):
+        with rng.scope(f"layer {self.layer_number}"):
             self.input_layernorm = build_module(submodules.input_layernorm, **norm)
             self.self_attention = _build_part(submodules.self_attention, **place)
             self.self_attention_dropout = HiddenDropout(self.hidden_dropout, groups, config)
@@ -93,7 +96,7 @@ class TransformerLayer(MegatronModule):
         microbatch: Microbatch | None = None,
     ) -> tuple[Tensor, None]:
         """[s, b, h] to the same. The None stands where Megatron returns a cross-attention context."""
-        with (microbatch or _microbatch.current()).active():
+        with (microbatch or microbatches.current()).active():
             hidden_states, normed = add_then_normalize(self.input_layernorm, hidden_states)
             attended = self.self_attention(
                 normed, attention_mask=attention_mask, rotary_pos_emb=rotary_pos_emb

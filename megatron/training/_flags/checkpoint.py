@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._options import Config, option
+from megatron.core._base.options import Config, option
 
 
 def _check_schedule_source(c: Any) -> Iterator[str]:

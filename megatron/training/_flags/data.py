@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._errors import UserError
-from megatron.core._options import Config, option
+from megatron.core._base.errors import UserError
+from megatron.core._base.options import Config, option
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
 DEFAULT_SPLIT = "969,30,1"

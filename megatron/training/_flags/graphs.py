@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._options import Config, option
+from megatron.core._base.options import Config, option
 
 _SHORTEST_INTERVAL = 3
 """Between eager passes, each of which costs a new capture."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import lcm
 from typing import Any
 
-from megatron.core._options import Config, option
+from megatron.core._base.options import Config, option
 
 
 def _ffn_width(c: Any) -> int:

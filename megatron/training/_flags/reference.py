@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from megatron.training._command_line import describe, sections
 from megatron.training._flags import others
+from megatron.training._flags.command_line import describe, sections
 from megatron.training._flags.validation import FLAG_GROUPS
 
 _HEAD = """# Flags of pretrain_gpt.py

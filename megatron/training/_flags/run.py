@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._options import Config, option
+from megatron.core._base.options import Config, option
 
 _BY_UNIT = ("lr_decay", "lr_warmup", "lr_wsd_decay")
 

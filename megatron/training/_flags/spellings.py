@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._divisors import divisor_list
-from megatron.core._options import Config, option
+from megatron.core._base.divisors import divisor_list
+from megatron.core._base.options import Config, option
 
 
 def _check_virtual_stages(c: Any) -> Iterator[str]:

@@ -9,24 +9,23 @@ from typing import Any
 
 import torch
 
-from megatron.core._batch_schedule import BatchSchedule
-from megatron.core._errors import ConfigError
-from megatron.core._layout import DEFAULT_ORDER, layout_problems
-from megatron.core._options import Config, options, resolve
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import Config, options, resolve
+from megatron.core._parallel.layout import DEFAULT_ORDER, layout_problems
+from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-from megatron.training import _command_line, _schedules
-from megatron.training._diagnostics.config import DiagnosticsConfig
-from megatron.training._flags import others, spellings
+from megatron.training._flags import command_line, others, schedules, spellings
 from megatron.training._flags.checkpoint import CheckpointFlags
 from megatron.training._flags.data import DEFAULT_SPLIT, DataFlags
+from megatron.training._flags.diagnostics import DiagnosticsConfig
 from megatron.training._flags.graphs import GraphFlags
+from megatron.training._flags.logs import LoggingConfig
 from megatron.training._flags.model import ModelFlags
 from megatron.training._flags.run import RunFlags, ScheduleFlags
-from megatron.training._reporting.config import LoggingConfig
-from megatron.training.tokenizer._config import TokenizerConfig
+from megatron.training._flags.tokenizer import TokenizerConfig
 
 
 def rank_order(c: Any) -> str:
@@ -49,7 +48,7 @@ def _check_schedules(c: Any) -> Iterator[str]:
     batch_size = c.global_batch_size or 1
     try:
         given = {"global_batch_size": c.global_batch_size}  # It is refused beside a stepped schedule.
-        batches = BatchSchedule(**_schedules.batch_settings(c, replicas) | given)
+        batches = BatchSchedule(**schedules.batch_settings(c, replicas) | given)
     except ConfigError as error:
         yield from error.problems
     else:
@@ -59,7 +58,7 @@ def _check_schedules(c: Any) -> Iterator[str]:
     ends = c.start_weight_decay, c.end_weight_decay
     if c.lr is not None and (c.weight_decay_incr_style == "constant" or None not in ends):
         try:
-            _schedules.learning_rate_schedule(c, SimpleNamespace(param_groups=[]), batch_size)
+            schedules.learning_rate_schedule(c, SimpleNamespace(param_groups=[]), batch_size)
         except ConfigError as error:
             yield from error.problems
 
@@ -126,7 +125,7 @@ def read(
     """
     groups, description = ((tool, *FLAG_GROUPS), tool.__doc__ or "") if tool else (FLAG_GROUPS, _DESCRIPTION)
     other_flags = [*others.KINDS, *others.REFUSED]
-    line = _command_line.read(argv, groups, prog, description, other_flags, ignore_unknown)
+    line = command_line.read(argv, groups, prog, description, other_flags, ignore_unknown)
     line.problems += others.problems(line.others)
     args = _Args(**others.as_attributes(line.others) | vars(line.values), _line=line, _is_validated=False)
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
@@ -146,7 +145,7 @@ def validate(
     groups = [group for group in (*first, *FLAG_GROUPS, _WholeRun, *more) if group not in skip]
     if problems := args._line.problems + resolve(args, groups, args._line.unreadable):
         raise ConfigError(list(dict.fromkeys(problems)))
-    batches = BatchSchedule(**_schedules.batch_settings(args, args.world_size // _model_ranks(args)))
+    batches = BatchSchedule(**schedules.batch_settings(args, args.world_size // _model_ranks(args)))
     args.data_parallel_size, args.global_batch_size = batches.data_parallel_size, batches.final
     if args.train_samples is not None:
         args.train_iters = batches.iterations_for(args.train_samples)

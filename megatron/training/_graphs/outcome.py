@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron.core._kernels._proof.comparison import disagreement
 from megatron.training._graphs.passes import Results
-from megatron.training._reporting import totals
+from megatron.training._monitor import totals
 
 _SAMPLED_ELEMENTS = 4096
 """About how many of each gradient are compared, beside its norm. A copy of all would not fit."""

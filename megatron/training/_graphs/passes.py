@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core import _cuda_graph, _device
-from megatron.core._microbatch import Metrics
-from megatron.core._phases import phase
+from megatron.core._base import hardware
+from megatron.core._base.phases import phase
+from megatron.core._step import cuda_graph
+from megatron.core._step.microbatches import Metrics
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt
@@ -63,7 +64,7 @@ class Captured:
     """The graph reads its inputs from tensors of its own. It holds the activations' memory throughout."""
 
     def __init__(self, args: Namespace, model: Sequence[Any], like: Inputs) -> None:
-        device = _device.accelerator()
+        device = hardware.accelerator()
         self.microbatches = len(like.batches[0])
         self._batches = [[_zeros_like(batch, device) for batch in batches] for batches in like.batches]
         self._first_sample = torch.zeros((), dtype=torch.int64, device=device)
@@ -73,7 +74,7 @@ class Captured:
             accumulate_on_this_stream(model)
             return run(args, model, Inputs(self._batches, self._first_sample, self._loss_scale))
 
-        self._graph, self._results = _cuda_graph.capture(work)
+        self._graph, self._results = cuda_graph.capture(work)
 
     def replay(self, inputs: Inputs) -> Results:
         """The next replay overwrites the results."""

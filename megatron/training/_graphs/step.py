@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _device
-from megatron.core._phases import phase
-from megatron.core._timing import timed
+from megatron.core._base import hardware
+from megatron.core._base.phases import phase
+from megatron.core._parallel import comm
+from megatron.core._step.timing import timed
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _gpt
@@ -71,7 +72,7 @@ class StepGraph:
         """Accumulate and reduce a step's gradients. The next step overwrites the results."""
         with timed(get_timers(), "forward-backward", 1):
             batches = [[next(iterator) for _ in range(microbatches)] for iterator in iterators]
-            one = torch.ones((), dtype=torch.float64, device=_device.accelerator())
+            one = torch.ones((), dtype=torch.float64, device=hardware.accelerator())
             inputs = Inputs(batches, self._args.consumed_train_samples, self._optimizer.scale_loss(one))
             with phase("parameter-sync"):
                 for chunk in self._model:
@@ -91,7 +92,7 @@ class StepGraph:
         of_last_steps_graph = self._outcome_of_a_replay(inputs)
         results = self._eager(inputs)
         expected, dtype = self._outcome(results), self._args.params_dtype
-        if any(_comm.all_gather_objects(not expected.is_finite(), _comm.world())):
+        if any(comm.all_gather_objects(not expected.is_finite(), comm.world())):
             return results  # An overflow proves nothing, so the next step tries again.
         stale = of_last_steps_graph.difference_from(expected, dtype) if of_last_steps_graph else None
         if problem := _first_among_ranks(stale) or _first_among_ranks(self._capture(inputs)):
@@ -152,7 +153,7 @@ class StepGraph:
 
 
 def _first_among_ranks(own: str | None) -> str | None:
-    for rank, problem in enumerate(_comm.all_gather_objects(own, _comm.world())):
+    for rank, problem in enumerate(comm.all_gather_objects(own, comm.world())):
         if problem:
             return f"on rank {rank} {problem}" if rank else problem
     return None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from megatron.core._errors import RunError
+from megatron.core._base.errors import RunError
 from megatron.training._plan import devices, report
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run

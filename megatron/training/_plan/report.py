@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from megatron.training._flags import others
+from megatron.training._monitor.summary import _batch, _layout, _model, _row
 from megatron.training._plan import search, traffic, weights
 from megatron.training._plan.devices import GIB, USABLE
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
-from megatron.training._reporting.summary import _batch, _layout, _model, _row
 
 _LAYOUT_FIELDS = (
     "tensor_model_parallel_size",

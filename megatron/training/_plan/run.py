@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megatron.core._base.sharding import Sharding
 from megatron.core._kernels import _cpp
-from megatron.core._layout import Layout
-from megatron.core._pipeline_stages import layers_per_stage
-from megatron.core._sharding import Sharding
+from megatron.core._parallel.layout import Layout
+from megatron.core._parallel.pipeline_stages import layers_per_stage
 from megatron.core.transformer import TransformerConfig
 from megatron.training._flags.validation import rank_order
 from megatron.training._plan.devices import Device

@@ -6,14 +6,13 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from megatron.core._batch_schedule import BatchSchedule
-from megatron.core._divisors import divisors
-from megatron.core._errors import ConfigError
-from megatron.core._layout import _misfits
-from megatron.core._options import options
+from megatron.core._base.divisors import divisors
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import options
+from megatron.core._parallel.layout import _misfits
+from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.transformer._config_rules import RULES
-from megatron.training import _schedules
-from megatron.training._flags import validation
+from megatron.training._flags import schedules, validation
 from megatron.training._flags.model import ModelFlags
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
@@ -52,7 +51,7 @@ def attempt(run: Run, change: Change) -> Run | None:
     if any(any(rule(c)) for rule in (*RULES, *ModelFlags._rules)):
         return None
     try:
-        BatchSchedule(**_schedules.batch_settings(c, dp))
+        BatchSchedule(**schedules.batch_settings(c, dp))
         return run.changed(**change)
     except ConfigError:
         return None

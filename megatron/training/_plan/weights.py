@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron.core._sharding import Sharding, placed_tensors
+from megatron.core._base.sharding import Sharding, placed_tensors
 from megatron.core.distributed._buckets import _ALIGNMENT, _round_up
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training import _gpt, arguments

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from megatron.core._options import options
+from megatron.core._base.options import options
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.core.tokenizers._libraries import GPT2BPETokenizer, HuggingFaceTokenizer, SentencePieceTokenizer
 from megatron.core.tokenizers._libraries import NullTokenizer as _NullTokenizer
-from megatron.training.tokenizer._config import TokenizerConfig
+from megatron.training._flags.tokenizer import TokenizerConfig
 
 __all__ = ["_NullTokenizer", "build_tokenizer"]
 

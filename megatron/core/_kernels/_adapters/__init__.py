@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError, require
+from megatron.core._base.errors import UserError, require
 from megatron.core._kernels._proof.case import Results
 from megatron.core._kernels._proof.comparison import disagreement
 

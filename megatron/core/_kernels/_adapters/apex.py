@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _device
-from megatron.core._errors import UserError
+from megatron.core._base import hardware
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._adapters import load, require_close, sample
 
 # The package named apex on PyPI is something else.
@@ -33,7 +33,7 @@ def problems(c: Any) -> Iterator[str]:
     for kernel, library in ((c.norm_kernel, load_norms), (c.adam_kernel, _optimizers)):
         try:
             if kernel == "apex":
-                library(_device.accelerator())
+                library(hardware.accelerator())
         except UserError as error:
             yield f"{error}. Or remove the flag."
 

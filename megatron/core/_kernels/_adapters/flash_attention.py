@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from megatron.core._errors import require
+from megatron.core._base.errors import require
 from megatron.core._kernels._attention_flash import FlashCall, FlashKernel
 from megatron.core._kernels._attention_types import Attended, Heads, no_random_state
 

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core import _comm, _device, _transfers
-from megatron.core._errors import ConfigError, UserError
+from megatron.core._base import hardware
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._kernels._adapters import require_close, sample
 from megatron.core._kernels._adapters.transformer_engine import load_engine
 from megatron.core._kernels._experts_padded import Products, padded_experts
@@ -24,6 +24,7 @@ from megatron.core._kernels._experts_types import Assignments, ExpertWeights
 from megatron.core._kernels._proof.comparison import aside
 from megatron.core._kernels.activation import Activation
 from megatron.core._kernels.experts import checked_layer, routed_experts
+from megatron.core._parallel import comm, transfers
 
 # Each recipe's class, and the function that says whether this GPU can run it.
 _RECIPES = {
@@ -57,7 +58,7 @@ def size_multiple(recipe: str) -> int:
 
 
 def _engine(config: Any, part: str = "pytorch") -> ModuleType:
-    return load_engine(part, f"--fp8-format {config.fp8}", _device.accelerator())
+    return load_engine(part, f"--fp8-format {config.fp8}", hardware.accelerator())
 
 
 def problems(c: Any) -> Iterator[str]:
@@ -151,8 +152,8 @@ def _checked_settings(config: Any) -> _Settings:
     if found := list(problems(config)):
         raise ConfigError(found)
     settings = _Settings.of(config)
-    with aside(_device.accelerator()), torch.enable_grad():
-        _check(settings, _device.accelerator())
+    with aside(hardware.accelerator()), torch.enable_grad():
+        _check(settings, hardware.accelerator())
     return settings
 
 
@@ -184,9 +185,9 @@ class Fp8Linear:
         self._product = _Product(self._settings, shape, config.params_dtype)
 
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, group: _comm.Group = None, gather: bool = False
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group = None, gather: bool = False
     ) -> Tensor:
-        x = (_transfers.all_gather if gather else _transfers.share)(x, group)
+        x = (transfers.all_gather if gather else transfers.share)(x, group)
         rows = x.reshape(-1, x.shape[-1])
         if padding := -len(rows) % self._settings.multiple:
             output = self._product(F.pad(rows, (0, 0, 0, padding)), weight)[: len(rows)]

@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._adapters import load, row_counts
 from megatron.core._kernels._experts_cuda import aligned, unaligned_widths
 

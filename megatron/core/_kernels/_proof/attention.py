@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron.core import _boundaries, _device
-from megatron.core._boundaries import Boundaries
+from megatron.core._base import hardware
 from megatron.core._kernels._adapters.flash_attention import FlashAttention2, FlashAttention3
 from megatron.core._kernels._attention_flash import LARGEST_HEAD
 from megatron.core._kernels._attention_types import UNLIMITED, ScoreDropout, Settings, Visibility
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
 from megatron.core._kernels.attention import GPU_KERNELS, attention, attention_and_log_sum_exp
+from megatron.core._parallel import packing
+from megatron.core._parallel.packing import Boundaries
 
 _DOCUMENT_LENGTHS = 1, 127, 128, 129, 2, 517
 """Around a tile of the kernels. One more document takes the rest of the row."""
@@ -48,7 +49,7 @@ class AttentionCase(Case):
             return f"it takes bf16 and fp16, not {self.dtype}"
         if (widest := max(self.key_size, self.value_size)) > LARGEST_HEAD:
             return f"it takes heads of up to {LARGEST_HEAD} values, not {widest}"
-        generation, _ = _device.capability(device)
+        generation, _ = hardware.capability(device)
         if generation < 8:
             return "it needs an Ampere card or a later one"
         if kernel == "cudnn":
@@ -82,9 +83,9 @@ class AttentionCase(Case):
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
         ranks = self.context_ranks
         length = workload.length + (-workload.length % (2 * ranks) if ranks > 1 else 0)
-        whole_rows = _boundaries.of_sequences((0, length), ranks, 0, device) if ranks > 1 else None
+        whole_rows = packing.of_sequences((0, length), ranks, 0, device) if ranks > 1 else None
         starts = _document_starts(workload.batch, length)
-        documents = _boundaries.of_documents(starts, ranks, ranks - 1, device)
+        documents = packing.of_documents(starts, ranks, ranks - 1, device)
         for name, boundaries in ("whole rows", whole_rows), ("documents", documents):
             keys = length if boundaries is None else len(boundaries.keys)
             inputs = self._inputs(length // ranks, keys, workload.batch, device)

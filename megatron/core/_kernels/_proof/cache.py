@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from megatron.core import _device
+from megatron.core._base import hardware
 from megatron.core._kernels._proof.case import Case, Workload
 
 _PACKAGE = Path(__file__).parents[3]
@@ -42,7 +42,7 @@ def folder() -> Path:
 
 def machine(device: torch.device) -> str:
     """Equal for two processes if a proof in one holds for the other."""
-    return f"{_device.card(device)}; {_software()}"
+    return f"{hardware.card(device)}; {_software()}"
 
 
 def place(case: Case, kernel: str, device: torch.device, workload: Workload) -> Path:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._optional import triton_kernels
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from megatron.core import _device
+from megatron.core._base import hardware
 from megatron.core._kernels._proof.cache import Verdict
 from megatron.core._kernels._proof.case import Case, Workload
 from megatron.core._kernels._proof.comparison import fault
@@ -25,7 +25,7 @@ def main() -> None:
     lifetime = math.ceil(2 * request["seconds"])  # The parent kills it sooner, unless the parent has gone.
     signal.alarm(lifetime)
     device, workload = torch.device(request["device"]), Workload(*request["workload"])
-    _device.use(device)
+    hardware.use(device)
     answers.send_bytes(b"ready")
     for case, kernel in request["jobs"]:
         signal.alarm(lifetime)

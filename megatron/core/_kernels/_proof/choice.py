@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _device
-from megatron.core._errors import UserError
+from megatron.core._base import hardware
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import Follower
 from megatron.core._kernels._proof import cache, prover
 from megatron.core._kernels._proof.case import Case, Workload
 from megatron.core._kernels._proof.prover import Job, Outcome
-from megatron.core._sharded_module import Follower
+from megatron.core._parallel import comm
 
 _SEEN_RIGHT_ON_CPUS = "cpp", "grouped_mm"
 _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
@@ -76,23 +77,23 @@ def decide_here(requests: Sequence[Request], device: torch.device) -> list[Decis
     return [_decided[request, device] for request in requests]
 
 
-def _patient_group(requests: int, device: torch.device) -> _comm.Group:
+def _patient_group(requests: int, device: torch.device) -> comm.Group:
     """The ranks wait for the proofs in a group of their own, whose timeout allows for them."""
-    if device.type == "cpu" or _comm.size(_comm.world()) == 1:
-        return _comm.world()
+    if device.type == "cpu" or comm.size(comm.world()) == 1:
+        return comm.world()
     longest_round = timedelta(seconds=3 * prover.seconds_allowed() * (requests + 1))
-    return _comm.new_groups([_comm.members(_comm.world())], longest_round, backend="gloo")
+    return comm.new_groups([comm.members(comm.world())], longest_round, backend="gloo")
 
 
 def _decide(
-    requests: Sequence[Request], device: torch.device, workload: Workload, group: _comm.Group
+    requests: Sequence[Request], device: torch.device, workload: Workload, group: comm.Group
 ) -> list[Decision]:
     """Each round tries the best remaining candidate of every open decision. Time never enters the choice."""
     decisions = [Decision(request) for request in requests]
     own_order = [case.candidates(device) if asked == "auto" else [asked] for case, asked in requests]
-    introductions = _comm.all_gather_objects((_site(device), own_order), group)
+    introductions = comm.all_gather_objects((_site(device), own_order), group)
     sites, order = [site for site, _ in introductions], introductions[0][1]
-    proves = sites.index(sites[_comm.rank(group)]) == _comm.rank(group)
+    proves = sites.index(sites[comm.rank(group)]) == comm.rank(group)
     for place in range(_MOST_CANDIDATES):
         pending = [
             (decision, Job(decision.request.case, candidates[place]))
@@ -115,11 +116,11 @@ def _try_candidates(
     pending: Sequence[tuple[Decision, Job]],
     device: torch.device,
     workload: Workload,
-    group: _comm.Group,
+    group: comm.Group,
     proves: bool,
 ) -> None:
     """Give each decision its candidate, or the reason why some rank refused it."""
-    obstacles = _comm.all_gather_objects([job.case.obstacle(job.kernel, device) for _, job in pending], group)
+    obstacles = comm.all_gather_objects([job.case.obstacle(job.kernel, device) for _, job in pending], group)
     unproved = []
     for index, (decision, job) in enumerate(pending):
         if reason := _first_problem([of_rank[index] for of_rank in obstacles]):
@@ -132,7 +133,7 @@ def _try_candidates(
         return
     jobs = [job for _, job in unproved]
     own = prover.prove(jobs, device, workload) if proves else [Outcome(None, was_cached=True)] * len(jobs)
-    by_job = zip(*_comm.all_gather_objects(own, group), strict=True)
+    by_job = zip(*comm.all_gather_objects(own, group), strict=True)
     for (decision, job), outcomes in zip(unproved, by_job, strict=True):
         if reason := _first_problem([outcome.problem for outcome in outcomes]):
             decision.refusals.append(Refusal(job.kernel, reason, failed_its_proof=True))
@@ -193,7 +194,7 @@ class KernelChoice(Follower):
 
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
         """A named kernel that cannot be used fails only in forward, since the module may yet move on."""
-        self._case, self._device = dataclasses.replace(self._case, dtype=dtype), _device.with_index(device)
+        self._case, self._device = dataclasses.replace(self._case, dtype=dtype), hardware.with_index(device)
         dtypes = self._dtypes_to_expect()
         decisions = decide_here([self._request(each) for each in dtypes], self._device)
         self._names = {each: decision.kernel for each, decision in zip(dtypes, decisions, strict=True)}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core import _device
+from megatron.core._base import hardware
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
 from megatron.core._kernels.activation import FUNCTIONS, Activation
@@ -47,7 +47,7 @@ class ExpertsCase(Case):
             return "triton_grouped_mm", "grouped_mm", "torch"
         fused = ("triton_fused",) if self.ffn <= _WIDEST_TO_FUSE else ()
         # Elsewhere `grouped_mm` is a loop that reads the group sizes on the host.
-        is_one_kernel = self.dtype == torch.bfloat16 and _device.capability(device)[0] in (9, 10)
+        is_one_kernel = self.dtype == torch.bfloat16 and hardware.capability(device)[0] in (9, 10)
         unfused = ("triton_grouped_mm", "triton") if is_one_kernel else ("triton", "triton_grouped_mm")
         return *fused, "triton_cuda", *unfused, "cuda", "grouped_mm", "torch"
 

@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 
 import torch
 
-from megatron.core._errors import UserError
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof import cache
 from megatron.core._kernels._proof.cache import Verdict
 from megatron.core._kernels._proof.case import Case, Workload

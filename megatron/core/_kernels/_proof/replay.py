@@ -8,8 +8,8 @@ from typing import ClassVar
 
 import torch
 
-from megatron.core import _cuda_graph
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, widened
+from megatron.core._step import cuda_graph
 
 GRAPH = "graph"
 
@@ -41,7 +41,7 @@ class ReplayCase(Case):
     def _replayed(self, trial: Trial, _: str) -> Results:
         """Unlike other trials it changes the inputs, which the reference then gets too."""
         trial.run(self.kernel)
-        graph, results = _cuda_graph.capture(partial(trial.run, self.kernel))
+        graph, results = cuda_graph.capture(partial(trial.run, self.kernel))
         for tensor in trial.inputs:
             tensor.copy_(tensor.flip(0))
         graph.replay()

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels._adapters import apex
 from megatron.core._kernels._optional import triton_kernels
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
@@ -101,7 +101,7 @@ class DropoutCase(Case):
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
         x, grad = (normal((*workload, self.width), device, self.dtype, seed) for seed in (0, 1))
-        dropout = Dropout(0.3, _rng.derive_key("trial"), _rng.grid((2**40, 7, 0), x.shape, device))
+        dropout = Dropout(0.3, rng.derive_key("trial"), rng.grid((2**40, 7, 0), x.shape, device))
         yield _trial("a micro-batch", dropout, {"input": x}, {"output": grad})
 
 

@@ -6,8 +6,8 @@ Widths are compile-time constants; the numbers of tokens and rows are not. Offse
 
 import torch
 
-from megatron.core import _device
-from megatron.core._errors import require
+from megatron.core._base import hardware
+from megatron.core._base.errors import require
 
 INTERPRETED: bool = require("triton", needed_for="it", install="pip install triton").knobs.runtime.interpret
 
@@ -20,8 +20,8 @@ def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
         return None
     if device.type != "cuda":
         return f"it runs on a GPU, not on {device.type} (or very slowly anywhere, with TRITON_INTERPRET=1)"
-    if device.index not in (None, _device.accelerator().index):
+    if device.index not in (None, hardware.accelerator().index):
         return f"it runs on the current GPU, so call torch.cuda.set_device({device.index}) first"
-    if _device.capability(device) < (8, 0):
+    if hardware.capability(device) < (8, 0):
         return "it needs an Ampere GPU or a later one"
     return None

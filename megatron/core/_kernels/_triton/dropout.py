@@ -1,10 +1,10 @@
-"""Keyed dropout in one pass, with the hash of `_rng`. Backward hashes again, so no mask is stored."""
+"""Keyed dropout in one pass, with the hash of `rng`. Backward hashes again, so no mask is stored."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron.core import _rng
+from megatron.core._base import rng
 from megatron.core._kernels._triton.common import read, write
 
 
@@ -12,7 +12,7 @@ def drop(x: Tensor, of_rows: Tensor, of_columns: Tensor, probability: float, key
     """`of_rows` [n, rows] has each row's coordinates, and `of_columns` the last coordinate."""
     result, rows, width = x.new_empty(x.shape), of_rows[0].numel(), x.shape[-1]
     grid = triton.cdiv(rows, 4), triton.cdiv(width, 512)
-    numbers = rows, key, _rng.threshold(probability), 1 - probability
+    numbers = rows, key, rng.threshold(probability), 1 - probability
     _dropout[grid](x.contiguous(), of_rows, of_columns, result, *numbers, len(of_rows), width, 4, 512)
     return result
 

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _transfers
+from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import InitMethod, add_parameter
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.cross_entropy import linear_cross_entropy
 from megatron.core._kernels.linear import linear
-from megatron.core._sharding import Sharding
+from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import _check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig, _kernel_cases
@@ -28,7 +28,7 @@ class OutputLayer(MegatronModule):
     ) -> None:
         super().__init__(config, groups)
         rows = sharding.local_shape[0]
-        self._first_row, self._vocabulary = _comm.rank(groups.tp) * rows, sharding.shape[0]
+        self._first_row, self._vocabulary = comm.rank(groups.tp) * rows, sharding.shape[0]
         self._real_rows = min(max(sharding.shape[0] - self._first_row, 0), rows)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.loss(config, rows))
         self.weight = (
@@ -43,7 +43,7 @@ class OutputLayer(MegatronModule):
         if labels is not None:
             # A negative label is the usual mark of a token whose loss the caller will mask.
             _check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
-            hidden = autocast_input((_transfers.all_gather if is_split else _transfers.share)(hidden, tp))
+            hidden = autocast_input((transfers.all_gather if is_split else transfers.share)(hidden, tp))
             losses = linear_cross_entropy(
                 hidden.flatten(0, 1),
                 weight,
@@ -59,4 +59,4 @@ class OutputLayer(MegatronModule):
             logits = logits.masked_fill(
                 torch.arange(len(weight), device=logits.device) >= self._real_rows, -math.inf
             )
-        return _transfers.join(logits, tp if gather else None, dim=-1)
+        return transfers.join(logits, tp if gather else None, dim=-1)

@@ -1,7 +1,7 @@
 """Specs of GPT layers. There is one implementation, so the keywords that choose Megatron's have no effect."""
 
-from megatron.core._errors import UserError
-from megatron.core._pipeline_stages import layers_per_stage
+from megatron.core._base.errors import UserError
+from megatron.core._parallel.pipeline_stages import layers_per_stage
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import (
     ModuleSpec,

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _boundaries, _comm, _context_parallel, _microbatch, _rng, _transfers
-from megatron.core._boundaries import Boundaries
-from megatron.core._document_mask import DocumentMask
-from megatron.core._errors import UserError
+from megatron.core._base import rng
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._adapters import fp8
-from megatron.core._microbatch import Microbatch, SampleCounter
+from megatron.core._parallel import comm, context_parallel, packing, transfers
+from megatron.core._parallel.document_mask import DocumentMask
+from megatron.core._parallel.packing import Boundaries
+from megatron.core._step import microbatches
+from megatron.core._step.microbatches import Microbatch, SampleCounter
 from megatron.core.models.common._output_layer import OutputLayer
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
@@ -95,7 +97,7 @@ class GPTModel(MegatronModule):
         if config._padded_vocabulary and config._padded_vocabulary[0] == vocab_size:
             unpadded_vocab_size = unpadded_vocab_size or config._padded_vocabulary[1]
         if pre_process or self.mtp_process:
-            with _rng.scope("embedding"):
+            with rng.scope("embedding"):
                 sizes = vocab_size, max_sequence_length, position_embedding_type
                 self.embedding = LanguageModelEmbedding(
                     config, *sizes, pg_collection=groups, unpadded_vocab_size=unpadded_vocab_size
@@ -123,7 +125,7 @@ class GPTModel(MegatronModule):
         spec: MultiTokenPredictionBlockSubmodules | None,
         layers: ModuleSpec | TransformerBlockSubmodules,
     ) -> None:
-        stage = {"vp_stage": self.vp_stage, "pp_rank": _comm.rank(self.pg_collection.pp)}
+        stage = {"vp_stage": self.vp_stage, "pp_rank": comm.rank(self.pg_collection.pp)}
         spec = spec or get_gpt_mtp_block_spec(self.config, layers, False, **stage)
         if spec is None:
             raise UserError("With mtp_num_layers, only the last pipeline stage may have post_process=True.")
@@ -133,7 +135,7 @@ class GPTModel(MegatronModule):
         config, groups = self.config, self.pg_collection
         table = _vocabulary_sharding(self.vocab_size, unpadded_vocab_size, config.hidden_size, groups.tp)
         tied_init = None if hasattr(self, "embedding") else 0.0
-        with _rng.scope("output"):
+        with rng.scope("output"):
             init = tied_init if self.share_embeddings_and_output_weights else config.init_method
             self.output_layer = OutputLayer(config, groups, table, init)
 
@@ -154,8 +156,8 @@ class GPTModel(MegatronModule):
             )
             owner.weight.shared = original is not None
             if self.config.perform_initialization and not weight.is_meta:
-                travelling = weight.to(_comm.device(self.pg_collection.embd))
-                _comm.broadcast(travelling, self.pg_collection.embd)
+                travelling = weight.to(comm.device(self.pg_collection.embd))
+                comm.broadcast(travelling, self.pg_collection.embd)
                 weight.copy_(travelling)
 
     def shared_embedding_or_output_weight(self) -> Tensor:
@@ -227,20 +229,20 @@ class GPTModel(MegatronModule):
         """The tokens of a row that this context-parallel rank holds, and the rows."""
         if hidden is None:
             return input_ids.shape[1], input_ids.shape[0]
-        return len(hidden) * _comm.size(self._sequence_group), hidden.shape[1]
+        return len(hidden) * comm.size(self._sequence_group), hidden.shape[1]
 
     @property
-    def _sequence_group(self) -> _comm.Group:
+    def _sequence_group(self) -> comm.Group:
         return self.pg_collection.tp if self.config.sequence_parallel else None
 
     def _packed_sequences(
         self, packed: PackedSeqParams | None, length: int, like: Tensor
     ) -> Boundaries | None:
         cp = self.pg_collection.cp
-        cuts = packed._cuts(length * _comm.size(cp)) if packed else ()
+        cuts = packed._cuts(length * comm.size(cp)) if packed else ()
         if len(cuts) <= 2:  # No more than one sequence.
             return None
-        return _boundaries.of_sequences(cuts, _comm.size(cp), _comm.rank(cp), like.device)
+        return packing.of_sequences(cuts, comm.size(cp), comm.rank(cp), like.device)
 
     def _documents(self, mask: DocumentMask, length: int, batch_size: int) -> Boundaries | None:
         """What a mask of documents says, if every layer can take that instead of the mask."""
@@ -253,17 +255,17 @@ class GPTModel(MegatronModule):
 
     def _microbatch(self, batch_size: int, boundaries: Boundaries | None) -> Microbatch:
         first_sample = self._samples.first_sample(batch_size, self.pg_collection.dp) if self.training else 0
-        return dataclasses.replace(_microbatch.current(), first_sample=first_sample, boundaries=boundaries)
+        return dataclasses.replace(microbatches.current(), first_sample=first_sample, boundaries=boundaries)
 
     def _layer_inputs(
         self, length: int, microbatch: Microbatch, padding_mask: Tensor | None
     ) -> dict[str, Any]:
         inputs: dict[str, Any] = {}
         if padding_mask is not None:
-            inputs["padding_mask"] = _transfers.split(padding_mask, self._sequence_group, dim=1)
+            inputs["padding_mask"] = transfers.split(padding_mask, self._sequence_group, dim=1)
         if hasattr(self, "rotary_pos_emb"):
             device = next(self.parameters(), self.rotary_pos_emb.inv_freq).device
-            positions = _context_parallel.positions(
+            positions = context_parallel.positions(
                 length, self.pg_collection.cp, None, microbatch.boundaries, device, restart=True
             )
             inputs["rotary_pos_emb"] = self.rotary_pos_emb._rotation(positions)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _comm, _phases
-from megatron.core._errors import UserError
+from megatron.core._base import phases
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm
 from megatron.core.transformer.moe._routing import DensePair, Routing
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -13,7 +14,7 @@ _UNPATCHED_FORWARD, _UNPATCHED_ROUTING = TopKRouter.forward, TopKRouter.routing
 
 
 def route_with(
-    router: nn.Module, hidden: Tensor, padding: Tensor | None, config: TransformerConfig, group: _comm.Group
+    router: nn.Module, hidden: Tensor, padding: Tensor | None, config: TransformerConfig, group: comm.Group
 ) -> Routing:
     """Megatron's dense pair is made only if somebody's code may look at it or change it.
 
@@ -28,7 +29,7 @@ def route_with(
     if config.moe_pad_expert_input_to_capacity:
         is_chosen = is_chosen & (probs != 0)
     slots = topk if original is not None else max(topk, _most_choices(is_chosen))
-    if _comm.size(group) > 1:
+    if comm.size(group) > 1:
         slots = _agreed_slots(router, slots, topk, group, hidden.device)
     if original is not None and slots == topk:
         return original
@@ -49,12 +50,12 @@ def _most_choices(is_chosen: Tensor) -> int:
     return int(is_chosen.sum(1).max()) if is_chosen.shape[0] else 0
 
 
-def _agreed_slots(router: nn.Module, needed: int, topk: int, group: _comm.Group, device: torch.device) -> int:
+def _agreed_slots(router: nn.Module, needed: int, topk: int, group: comm.Group, device: torch.device) -> int:
     """All ranks have the same class. Hooks may be set on one alone, so they can make no collective."""
     methods = (getattr(type(router), name, None) for name in ("forward", "routing"))
     if tuple(methods) != (TopKRouter.forward, TopKRouter.routing):
-        with _phases.phase("dispatch"):
-            return int(_comm.all_reduce(torch.full((1,), needed, device=device), group, "max"))
+        with phases.phase("dispatch"):
+            return int(comm.all_reduce(torch.full((1,), needed, device=device), group, "max"))
     if needed > topk:
         raise UserError(
             f"A hook on the router sent a token to {needed} experts, but with experts on several ranks it "

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
+from megatron.core._parallel import comm
 from megatron.core.transformer.moe._routing import NOWHERE, Routing
 
 
@@ -14,7 +14,7 @@ def drop_beyond_capacity(
     num_experts: int,
     factor: float,
     policy: str,
-    group: _comm.Group,
+    group: comm.Group,
 ) -> Routing:
     """Each expert keeps ceil(T k / E x factor) of the tokens of all ranks in `group`.
 
@@ -22,7 +22,7 @@ def drop_beyond_capacity(
     Padding does not count towards T and gets only the places that are left.
     """
     experts, probs, numbers, is_padding = (
-        _comm.all_gather(x, group)
+        comm.all_gather(x, group)
         for x in (routing.experts, routing.probs.detach(), token_numbers, padding.long())
     )
     topk = experts.shape[1]
@@ -33,7 +33,7 @@ def drop_beyond_capacity(
     place_in_queue = torch.arange(len(queues), device=queues.device) - torch.searchsorted(queues, queues)
     capacity = ((1 - is_padding).sum().double() * topk / num_experts * factor).ceil()
     kept = torch.empty_like(queues, dtype=torch.bool).scatter_(0, order[by_expert], place_in_queue < capacity)
-    kept = kept.view(-1, *routing.experts.shape)[_comm.rank(group)]
+    kept = kept.view(-1, *routing.experts.shape)[comm.rank(group)]
     return Routing(torch.where(kept, routing.experts, NOWHERE), routing.probs * kept)
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import _comm
+from megatron.core._base.sharded_module import ShardedModule
+from megatron.core._base.sharding import Sharding, Split
 from megatron.core._initialization import InitMethod, add_parameter
 from megatron.core._kernels._adapters.fp8 import Fp8Experts
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels._experts_types import Assignments, Layer
 from megatron.core._kernels._proof.audit import Recording
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
-from megatron.core._sharded_module import ShardedModule
-from megatron.core._sharding import Sharding, Split
+from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.module import MegatronModule
@@ -51,9 +51,9 @@ class RoutedExperts(MegatronModule):
         ep, etp = pg_collection.ep, pg_collection.expt_tp
         experts, hidden, width = config.num_moe_experts, config.hidden_size, config.moe_ffn_hidden_size
         halves = 1 + config.gated_linear_unit
-        by_expert = Split("ep", 0, _comm.rank(ep), _comm.size(ep))
-        rows = Split("expt_tp", 1, _comm.rank(etp), _comm.size(etp), halves)
-        columns = Split("expt_tp", 2, _comm.rank(etp), _comm.size(etp))
+        by_expert = Split("ep", 0, comm.rank(ep), comm.size(ep))
+        rows = Split("expt_tp", 1, comm.rank(etp), comm.size(etp), halves)
+        columns = Split("expt_tp", 2, comm.rank(etp), comm.size(etp))
         self.activation = _kernel_cases.activation_of(config)
         self.linear_fc1 = _Projection(
             (experts, halves * width, hidden), by_expert, rows, config.init_method, config
@@ -71,7 +71,7 @@ class RoutedExperts(MegatronModule):
     def forward(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0."""
         first, second = self.linear_fc1, self.linear_fc2
-        sharers = _comm.size(self.pg_collection.expt_tp)
+        sharers = comm.size(self.pg_collection.expt_tp)
         output_bias = second.bias if second.bias is None or sharers == 1 else second.bias / sharers
         weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
         tokens = autocast_input(tokens)

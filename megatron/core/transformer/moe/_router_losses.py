@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from megatron.core import _comm, _transfers
 from megatron.core._kernels.router import Sums, balance_slope, losses_and_slopes
-from megatron.core._microbatch import Replayable
+from megatron.core._parallel import comm, transfers
+from megatron.core._step.microbatches import Replayable
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, as_list
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
@@ -37,7 +37,7 @@ class RouterLosses:
         values, and the gradient of its own tokens.
         """
         config, coefficients = self._config, loss_coefficients(self._config)
-        sums = _transfers.total(sums, self._groups.tp_cp)
+        sums = transfers.total(sums, self._groups.tp_cp)
         losses, slopes = losses_and_slopes(sums, config.moe_router_topk, coefficients, kernel)
         if _GLOBAL_BALANCE in coefficients:
             given = Sums.of(sums.detach())
@@ -52,9 +52,9 @@ class RouterLosses:
     def _global_slope(self, counts: Tensor) -> Tensor:
         """Against the load of all data-parallel ranks in the step so far. The mean over them is the loss."""
         dp, topk = self._groups.dp, self._config.moe_router_topk
-        counts = _comm.all_reduce(counts, dp)
+        counts = comm.all_reduce(counts, dp)
         so_far = self._step_counts.advance(lambda earlier: earlier + counts)
         assert isinstance(so_far, Tensor)
         usual_counts = so_far * counts.sum() / so_far.sum().clamp(min=1)
         tokens = (counts.sum() / topk).clamp(min=1)
-        return balance_slope(usual_counts, tokens, topk) * _comm.size(dp)
+        return balance_slope(usual_counts, tokens, topk) * comm.size(dp)

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron.core import _comm, _phases, _transfers
+from megatron.core._base import phases
 from megatron.core._kernels._experts_types import Assignments
+from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._recompute import selectively
@@ -56,8 +57,8 @@ class MoELayer(MegatronModule):
             self.shared_experts = _build_part(
                 submodules.shared_experts, gate=config.moe_shared_expert_gate, **place
             )
-        self.num_local_experts = count = (config.num_moe_experts or 0) // _comm.size(groups.ep)
-        self.local_expert_indices = [_comm.rank(groups.ep) * count + index for index in range(count)]
+        self.num_local_experts = count = (config.num_moe_experts or 0) // comm.size(groups.ep)
+        self.local_expert_indices = [comm.rank(groups.ep) * count + index for index in range(count)]
         gathers = gathers_tokens(config)
         dispatcher = MoEAllGatherTokenDispatcher if gathers else MoEAlltoAllTokenDispatcher
         self.token_dispatcher = dispatcher(count, self.local_expert_indices, config, groups)
@@ -68,24 +69,24 @@ class MoELayer(MegatronModule):
         """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
         # Without sequence parallelism the TP ranks hold the same tokens, so each routes its own slice.
         copies = None if self.config.sequence_parallel else self.pg_collection.tp
-        hidden = _transfers.split(hidden_states, copies)
-        padding = None if padding_mask is None else _transfers.split(padding_mask.t(), copies)
-        with _phases.phase("router"):
+        hidden = transfers.split(hidden_states, copies)
+        padding = None if padding_mask is None else transfers.split(padding_mask.t(), copies)
+        with phases.phase("router"):
             routing = route_with(self.router, hidden, padding, self.config, self.pg_collection.tp_ep)
             if self.on_routing is not None:
                 self.on_routing(routing, padding)
-        with _phases.phase("dispatch"):
+        with phases.phase("dispatch"):
             finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
         shared = None
         if self.shared_experts is not None:
             shared = selectively(self.config, "shared_experts", self.shared_experts, hidden_states)
-        with _phases.phase("dispatch"):
-            output = _transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
+        with phases.phase("dispatch"):
+            output = transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
         return output if shared is None else output + shared, None
 
     def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
-        _phases.switch("experts")
+        phases.switch("experts")
         results = self.experts(tokens, routing, assignments)
-        _phases.in_backward("experts", results, tokens)
-        _phases.switch("combine")
+        phases.in_backward("experts", results, tokens)
+        phases.switch("combine")
         return results

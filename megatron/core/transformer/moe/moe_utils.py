@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from megatron.core import _microbatch
 from megatron.core._kernels._operator import operator
 from megatron.core._kernels.sinkhorn import balance
 from megatron.core._kernels.top_k import in_best_groups
+from megatron.core._step import microbatches
 
 __all__ = [
     "MoEAuxLossAutoScaler",
@@ -91,7 +91,7 @@ class MoEAuxLossAutoScaler(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, aux_loss: Tensor, slopes: Tensor | None = None) -> Tensor:
         ctx.slopes = torch.ones_like(aux_loss) if slopes is None else slopes
-        ctx.scale = _microbatch.current().aux_loss_scale
+        ctx.scale = microbatches.current().aux_loss_scale
         return output.detach()
 
     @staticmethod

@@ -6,17 +6,19 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from megatron.core import _comm, _microbatch, _rng
-from megatron.core._errors import UserError
+from megatron.core._base import rng
+from megatron.core._base.errors import UserError
+from megatron.core._base.journal import Sealed
+from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter
-from megatron.core._journal import Sealed
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.linear import wide_linear
 from megatron.core._kernels.router import SEQUENCE_BALANCE, load_sums, route
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._kernels.top_k import top_k
-from megatron.core._sharding import Sharding
+from megatron.core._parallel import comm
+from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._config_rules import as_list
@@ -94,11 +96,11 @@ class TopKRouter(MegatronModule):
         if input.ndim == 2:
             input = input[:, None]
         if self.training and (eps := self.config.moe_input_jitter_eps):
-            noise = _rng.symmetric(self._jitter.key, *self._jitter.coordinates(input))
+            noise = rng.symmetric(self._jitter.key, *self._jitter.coordinates(input))
             input = input * (1 + eps * noise).to(input.dtype)
         logits = self.gating(input)
         if self.config.moe_router_force_load_balancing:
-            noise = _rng.normal(self._random_logits.key, *self._random_logits.coordinates(logits))
+            noise = rng.normal(self._random_logits.key, *self._random_logits.coordinates(logits))
             logits = logits - logits.detach() + noise.to(logits.dtype)
         if compact:
             return self._route(logits, padding_mask)
@@ -127,7 +129,7 @@ class TopKRouter(MegatronModule):
         """
         self._losses.end_step()
         if self.expert_bias is not None and self.local_tokens_per_expert is not None:
-            counts = _comm.all_reduce(self.local_tokens_per_expert, self.pg_collection.tp_dp_cp)
+            counts = comm.all_reduce(self.local_tokens_per_expert, self.pg_collection.tp_dp_cp)
             direction = (counts.sum() - counts * self.num_experts).sign()
             self.expert_bias += direction.float() * self.config.moe_router_bias_update_rate
             counts.zero_()
@@ -175,12 +177,12 @@ class TopKRouter(MegatronModule):
         scores = logits.detach()
         if self.training:
             group = self.pg_collection.tp_cp
-            everyone = _comm.all_gather(torch.cat([scores, _mask(padding, scores)[:, None]], dim=1), group)
+            everyone = comm.all_gather(torch.cat([scores, _mask(padding, scores)[:, None]], dim=1), group)
             limits = self.config.moe_sinkhorn_tol, self.config.moe_sinkhorn_max_iters
             result = balance(
                 everyone[:, :-1], *limits, everyone[:, -1] > 0, self.sinkhorn_kernel.name_for(self.weight)
             )
-            scores = result.scores.narrow(0, _comm.rank(group) * len(scores), len(scores))
+            scores = result.scores.narrow(0, comm.rank(group) * len(scores), len(scores))
             self._report({"sinkhorn_rounds": result.rounds, "sinkhorn_residual": result.residual})
         experts = top_k(scores, self.topk)
         if self.topk == 1:
@@ -196,7 +198,7 @@ class TopKRouter(MegatronModule):
         return drop_beyond_capacity(routing, numbers, is_padding, self.num_experts, factor, policy, group)
 
     def _report(self, values: dict[str, Tensor]) -> None:
-        metrics = _microbatch.current().metrics
+        metrics = microbatches.current().metrics
         for name, value in values.items():
             metrics[name, self._reports_as] = value
 
@@ -219,7 +221,7 @@ def _mask(padding: Tensor | None, tokens: Tensor) -> Tensor:
 @operator(no_result, mutates=("totals",))
 def _count_choices(totals: Tensor, experts: Tensor, padding: Tensor | None, some_dropped: bool) -> None:
     """Add each expert's real tokens to `totals`. As an operator, it sees a recomputation of compiled code."""
-    if _microbatch.is_recomputing():
+    if microbatches.is_recomputing():
         return
     counted = totals.new_ones(()) if padding is None else (~padding[:, None]).long()
     if some_dropped:

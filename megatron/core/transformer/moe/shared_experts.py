@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.linear import linear
-from megatron.core._sharding import Sharding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _comm, _transfers, parallel_state
-from megatron.core._comm import Group, Pending
+from megatron.core import parallel_state
 from megatron.core._kernels._experts_types import Assignments
 from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute, new_route
-from megatron.core._transfers import Transfer
+from megatron.core._parallel import comm, transfers
+from megatron.core._parallel.comm import Group, Pending
+from megatron.core._parallel.transfers import Transfer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer.moe._routing import Routing
@@ -42,7 +43,7 @@ class _Dispatcher(nn.Module):
 
     def forward(self, tokens: Tensor, routing: Routing) -> _Finish:
         """Start sending `tokens` [T, h]. Other work can overlap until the result is called."""
-        if _comm.size(self._groups.tp_ep) == 1:
+        if comm.size(self._groups.tp_ep) == 1:
             return lambda experts: experts(tokens, routing, None)
         return self._send(tokens, routing)
 
@@ -63,15 +64,15 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
         expert_ids = [routing.experts]  # They have no gradient, so autograd need not see or keep them.
 
         def send_choices(probs: Tensor, group: Group) -> Pending:
-            sending = _comm.start_all_gather(layout.of(probs, expert_ids.pop()), group)
+            sending = comm.start_all_gather(layout.of(probs, expert_ids.pop()), group)
             return Pending(lambda: receive_choices(*layout.fields(sending.wait())))
 
         def receive_choices(probs: Tensor, ids: Tensor) -> Tensor:
             expert_ids.append(ids.long().sub_(self.local_expert_indices[0]))
             return probs.clone(memory_format=torch.contiguous_format)
 
-        choices = Transfer(routing.probs, group, send_choices, _comm.start_reduce_scatter)
-        rows = Transfer(tokens, group, _comm.start_all_gather, _comm.start_reduce_scatter)
+        choices = Transfer(routing.probs, group, send_choices, comm.start_reduce_scatter)
+        rows = Transfer(tokens, group, comm.start_all_gather, comm.start_reduce_scatter)
 
         def finish(experts: _Experts) -> Tensor:
             probs = choices.wait()
@@ -80,7 +81,7 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
                 assignments: Assignments = _loads(received.experts, self.num_local_experts).tolist()
             else:
                 assignments = int((received.experts // self.num_local_experts == 0).sum())
-            return _transfers.reduce_scatter(experts(rows.wait(), received, assignments), group)
+            return transfers.reduce_scatter(experts(rows.wait(), received, assignments), group)
 
         return finish
 
@@ -100,7 +101,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
         super().__init__(num_local_experts, local_expert_indices, config, pg_collection)
-        if _comm.size(self._groups.tp_ep) > 1:
+        if comm.size(self._groups.tp_ep) > 1:
             self._ranks = ranks = _expert_ranks(num_local_experts, self._groups)
             self.kernel = _kernel_cases.choose(
                 config, _kernel_cases.dispatch(config, ranks.owners, ranks.sharers)
@@ -131,7 +132,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
             by_owner = _loads(expert_ids, ranks.owners * ranks.local_experts).view(ranks.owners, -1)
             counts = torch.cat([counts, ranks.by_rank(by_owner)], dim=1)
         one_each = [1] * ranks.size
-        incoming = _comm.start_all_to_all(counts, one_each, one_each, self._groups.tp_ep).wait()
+        incoming = comm.start_all_to_all(counts, one_each, one_each, self._groups.tp_ep).wait()
         (sent, *_), (received, choices, *by_expert) = torch.stack([counts.T, incoming.T]).tolist()
         return sent, received, [sum(loads) for loads in by_expert] or sum(choices)
 
@@ -143,9 +144,9 @@ def _loads(expert_ids: Tensor, experts: int) -> Tensor:
 
 
 def _expert_ranks(local_experts: int, groups: ProcessGroupCollection) -> ExpertRanks:
-    sharers, everyone = _comm.members(groups.expt_tp), _comm.members(groups.tp_ep)
+    sharers, everyone = comm.members(groups.expt_tp), comm.members(groups.tp_ep)
     adjoin = everyone.index(sharers[-1]) - everyone.index(sharers[0]) == len(sharers) - 1
-    return ExpertRanks(local_experts, _comm.size(groups.ep), len(sharers), adjoin)
+    return ExpertRanks(local_experts, comm.size(groups.ep), len(sharers), adjoin)
 
 
 class _RoundTrip:
@@ -192,7 +193,7 @@ class _RoundTrip:
         return Pending(arrive)
 
     def _there(self, rows: Tensor, group: Group) -> Pending:
-        return _comm.start_all_to_all(rows, self._sent, self._received, group)
+        return comm.start_all_to_all(rows, self._sent, self._received, group)
 
     def _back(self, rows: Tensor, group: Group) -> Pending:
-        return _comm.start_all_to_all(rows, self._received, self._sent, group)
+        return comm.start_all_to_all(rows, self._received, self._sent, group)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from megatron.core import _transfers
+from megatron.core._base.sharded_module import ShardedModule
+from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.embedding import embedding
-from megatron.core._sharded_module import ShardedModule
-from megatron.core._sharding import Sharding
+from megatron.core._parallel import transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.tensor_parallel.layers import _check_ids
@@ -60,7 +60,7 @@ class LanguageModelEmbedding(MegatronModule):
         hidden = self.word_embeddings(input_ids if is_split else input_ids.T)
         if self.position_embeddings:
             _check_ids(position_ids, len(self.position_embeddings.weight), "position", "learned positions")
-            own_positions = _transfers.split(position_ids.T, self.pg_collection.tp if is_split else None)
+            own_positions = transfers.split(position_ids.T, self.pg_collection.tp if is_split else None)
             hidden = hidden + self.position_embeddings(own_positions)
         if self.config.fp32_residual_connection:
             hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))

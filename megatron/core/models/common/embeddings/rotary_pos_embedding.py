@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from megatron.core import _boundaries, _comm, _context_parallel, _device, parallel_state
-from megatron.core._comm import Group
+from megatron.core import parallel_state
+from megatron.core._base import hardware
 from megatron.core._kernels.rope import rotate
+from megatron.core._parallel import comm, context_parallel, packing
+from megatron.core._parallel.comm import Group
 from megatron.core.transformer import TransformerConfig, _rotary
 
 __all__ = ["RotaryEmbedding", "apply_rotary_pos_emb"]
@@ -33,12 +35,12 @@ class RotaryEmbedding(nn.Module):
         frequencies = _rotary.frequencies(kv_channels, rotary_percent, rotary_base)
         self.inv_freq = _rotary.llama3(frequencies, rope_scaling_factor) if rope_scaling else frequencies
         self._gain = 1.0
-        self._device = _device.for_new_weights(use_cpu_initialization)
+        self._device = hardware.for_new_weights(use_cpu_initialization)
 
     def forward(self, max_seq_len: int, offset: int = 0, packed_seq: bool = False) -> Tensor:
         """[s, 1, 1, rotated channels] for this context-parallel rank's positions; all if `packed_seq`."""
         positions = torch.arange(offset, offset + max_seq_len, device=self._device)
-        own = _context_parallel.own_tokens(positions, 0, None if packed_seq else self.cp_group)
+        own = context_parallel.own_tokens(positions, 0, None if packed_seq else self.cp_group)
         return self._rotation(own).angles
 
     def _rotation(self, positions: Tensor) -> _rotary.Rotation:
@@ -58,6 +60,6 @@ def apply_rotary_pos_emb(
     if cu_seqlens is None:
         return rotate(t, freqs, config.rotary_interleaved)
     group = parallel_state._default_groups().cp if cp_group is None else cp_group
-    sequences = _boundaries.of_sequences(cu_seqlens.tolist(), _comm.size(group), _comm.rank(group), t.device)
+    sequences = packing.of_sequences(cu_seqlens.tolist(), comm.size(group), comm.rank(group), t.device)
     positions = sequences.places.narrow(0, 0, len(t))
     return rotate(t[:, None], freqs[positions], config.rotary_interleaved)[:, 0]

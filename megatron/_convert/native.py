@@ -1,0 +1,96 @@
+"""This library's own checkpoints, read and written a part at a time."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+
+from megatron._convert import tokenizer, torch_files
+from megatron._convert.model import (
+    EMBEDDING,
+    MODEL_FLAGS,
+    Model,
+    Part,
+    in_shards,
+    require_same_tensors,
+    settings,
+)
+from megatron.core import dist_checkpointing
+from megatron.core._base.errors import RunError, UserError
+from megatron.core.dist_checkpointing._format import PLAIN_TENSOR_PREFIX
+from megatron.core.dist_checkpointing._ranks import reason
+from megatron.core.dist_checkpointing._tensors import IndexWriter, write_file
+from megatron.training._checkpoint import saved_flags, store
+from megatron.training._flags import validation
+
+
+def load(folder: Path) -> Model:
+    state = dist_checkpointing.load_common_state_dict(folder)
+    saved, store = saved_flags.of(state, folder), torch_files.Store(folder)
+    paths = saved_flags.tokenizer_paths(state, folder)
+    model = Model(
+        settings({name: saved[name] for name in MODEL_FLAGS}),
+        store.shapes.get(EMBEDDING, [1])[0],
+        lambda part: store.read(part.key, () if part.expert is None else (part.expert,)),
+        tokenizer.from_paths(saved["tokenizer_type"], paths, state["vocab_size"]),
+        state.get("hugging_face", {}),
+    )
+    others = ("optimizer.", PLAIN_TENSOR_PREFIX)
+    found = {key: shape for key, shape in store.shapes.items() if not key.startswith(others)}
+    require_same_tensors(folder, {part.key: _whole_shape(part, model) for part in model.shapes}, found)
+    return model
+
+
+def save(model: Model, root: Path, shard_bytes: int) -> Path:
+    """As iteration 0 with no optimizer, from which any run starts afresh."""
+    vocabulary: dict[str, Any] = {"tokenizer_type": model.tokenizer.kind, "vocab_size": None}
+    if model.tokenizer.kind == "NullTokenizer":
+        vocabulary["vocab_size"] = model.tokenizer.size or model.vocab_size
+    state = {
+        "iteration": 0,
+        "consumed_train_samples": 0,
+        "consumed_valid_samples": 0,
+        "num_floating_point_operations_so_far": 0,
+        "args": validation.values(model.args) | vocabulary,
+        "vocab_size": model.tokenizer.size,
+        "tokenizer": tokenizer.saved_paths(model.tokenizer.kind),
+        "hugging_face": model.hugging_face,
+    }
+    causes = []
+
+    def add_weights(folder: Path) -> None:
+        try:
+            model.tokenizer.save(folder)
+            _write(model, folder, shard_bytes)
+        except UserError as error:
+            causes.append(error)
+            raise
+
+    try:
+        return store.save(root, 0, state, add_weights)
+    except (UserError, RunError) as error:  # The store's own wording is for a run with earlier checkpoints.
+        raise causes[0] if causes else OSError(reason(error.__cause__ or error)) from None
+
+
+def _whole_shape(part: Part, model: Model) -> tuple[int, ...]:
+    return model.shapes[part] if part.expert is None else (model.args.num_moe_experts, *model.shapes[part])
+
+
+def _write(model: Model, folder: Path, shard_bytes: int) -> None:
+    """Each shard is written as if by a rank of its own."""
+    results = []
+    entries: dict[str, dcp.TensorStorageMetadata] = {}
+    for number, shard in enumerate(in_shards(((p, model.read(p)) for p in model.shapes), shard_bytes)):
+        tensors = {}
+        for part in shard:
+            shape, properties = torch.Size(_whole_shape(part, model)), TensorProperties(shard[part].dtype)
+            index = MetadataIndex(part.key, [part.expert or 0] + [0] * (len(shape) - 1))
+            tensors[index] = shard[part] if part.expert is None else shard[part][None]
+            chunk = dcp.ChunkStorageMetadata(torch.Size(index.offset or ()), tensors[index].shape)
+            entry = entries.setdefault(part.key, dcp.TensorStorageMetadata(properties, shape, []))
+            entry.chunks.append(chunk)
+        results.append(write_file(folder, number, tensors))
+        tensors.clear()  # Before the next shard is read.
+    IndexWriter(folder).finish(dcp.Metadata(dict(entries)), results)

@@ -1,0 +1,109 @@
+"""A run's flags shrunk to laptop size, with every kind of parallelism and every feature kept."""
+
+from argparse import Namespace
+from math import lcm
+from typing import Any
+
+from megatron.core._base.errors import UserError
+from megatron.training._flags import validation
+
+COMFORTABLE_RANKS, MOST_RANKS = 16, 128
+VOCABULARY = 67
+"""A prime, so that every layout pads it."""
+_SHRINKABLE = [f"{a}_parallel_size" for a in ("expert_model", "context", "tensor_model", "expert_tensor")]
+_LONGEST_PRIME_CHAIN = 64
+
+
+def shrink(args: Namespace) -> tuple[dict[str, Any], int]:
+    """The values of all flags, and the number of ranks."""
+    c = Namespace(**validation.values(args))
+    ranks = _shrink_layout(c, args.world_size)
+    _shrink_depth(c)
+    _shrink_attention(c)
+    _shrink_mlps(c)
+    tp, cp, pp = c.tensor_model_parallel_size, c.context_parallel_size, c.pipeline_model_parallel_size
+    accumulated = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
+    c.micro_batch_size = min(c.micro_batch_size, 2)
+    c.global_batch_size = c.micro_batch_size * ranks // (tp * cp * pp) * min(accumulated, pp + 1)
+    c.seq_length = c.max_position_embeddings = _at_least(16, 2 * cp * tp)
+    c.make_vocab_size_divisible_by, c.padded_vocab_size = min(c.make_vocab_size_divisible_by, 8), None
+    c.bucket_size = 2000  # Several buckets, as in the real run.
+    return vars(c), ranks
+
+
+def _at_least(least: int, multiple: int) -> int:
+    return -(-least // multiple) * multiple
+
+
+def _shrink_layout(c: Namespace, ranks: int) -> int:
+    """Divide replicas, then the longest axis, by a prime, and never down to 1. The pipeline stays whole."""
+    if ranks <= COMFORTABLE_RANKS:
+        return ranks
+    dp, expert_dp = (min(ranks // grid, 2) for grid in _grids(c))
+    for _ in range(_LONGEST_PRIME_CHAIN):
+        attention, experts = _grids(c)
+        ranks = _at_least(max(attention * dp, experts * expert_dp), lcm(attention, experts))
+        sizes = {name: getattr(c, name) for name in _SHRINKABLE}
+        factors = {name: next((p for p in range(2, n) if n % p == 0), 0) for name, n in sizes.items()}
+        if ranks <= COMFORTABLE_RANKS or not any(factors.values()):
+            break
+        longest = max((name for name in sizes if factors[name]), key=sizes.__getitem__)
+        setattr(c, longest, sizes[longest] // factors[longest])
+    if ranks > MOST_RANKS:
+        raise UserError(
+            f"The layout needs {ranks} processes even when shrunk, and the limit is {MOST_RANKS}; "
+            "verify it with a smaller --pipeline-model-parallel-size."
+        )
+    return ranks
+
+
+def _grids(c: Namespace) -> tuple[int, int]:
+    """The ranks of one replica of attention, and of one of the experts."""
+    attention = c.tensor_model_parallel_size * c.context_parallel_size
+    experts = c.expert_tensor_parallel_size * c.expert_model_parallel_size
+    return attention * c.pipeline_model_parallel_size, experts * c.pipeline_model_parallel_size
+
+
+def _shrink_depth(c: Namespace) -> None:
+    placement = (
+        c.pipeline_model_parallel_layout,
+        c.num_layers_in_first_pipeline_stage,
+        c.num_layers_in_last_pipeline_stage,
+    )
+    if placement != (None, None, None):
+        return
+    stages = c.pipeline_model_parallel_size * (c.virtual_pipeline_model_parallel_size or 1)
+    counted = c.account_for_embedding_in_pipeline_split + c.account_for_loss_in_pipeline_split
+    layers = min(c.num_layers, _at_least(3 + counted, stages) - counted)
+    if isinstance(pattern := c.moe_layer_freq, list):
+        c.moe_layer_freq = [pattern[i * len(pattern) // layers] for i in range(layers)]
+        if len(set(c.moe_layer_freq)) < len(set(pattern)):
+            c.moe_layer_freq[-1] = 1 - c.moe_layer_freq[-1]
+    c.num_layers, c.num_layers_per_virtual_pipeline_stage = layers, None
+
+
+def _shrink_attention(c: Namespace) -> None:
+    tp, is_grouped = c.tensor_model_parallel_size, c.num_query_groups < c.num_attention_heads
+    groups = min(c.num_query_groups, _at_least(2, tp))
+    groups = groups if tp % groups == 0 or groups % tp == 0 else tp
+    c.num_query_groups, c.num_attention_heads = groups, lcm(groups * (1 + is_grouped), tp)
+    c.hidden_size, c.kv_channels = _at_least(32, tp), _at_least(8, 2 * tp if groups < tp else 2)
+    c.rotary_percent = max(int(c.rotary_percent * c.kv_channels / 2), 1) * 2 / c.kv_channels + 1e-9
+    c.rotary_percent = min(c.rotary_percent, 1.0)
+    c.q_lora_rank, c.kv_lora_rank = c.q_lora_rank and _at_least(12, tp), _at_least(8, tp)
+    c.qk_head_dim, c.qk_pos_emb_head_dim, c.v_head_dim = 8, 4, 6
+    c.window_size = c.window_size and tuple(min(reach, 5) for reach in c.window_size)
+
+
+def _shrink_mlps(c: Namespace) -> None:
+    tp = c.tensor_model_parallel_size
+    c.ffn_hidden_size = _at_least(24, tp)
+    if not c.num_moe_experts:
+        return
+    c.moe_ffn_hidden_size = _at_least(16, c.expert_tensor_parallel_size)
+    c.moe_shared_expert_intermediate_size = c.moe_shared_expert_intermediate_size and _at_least(8, tp)
+    if c.num_moe_experts > 16:
+        if c.moe_router_group_topk:
+            c.moe_router_num_groups, c.moe_router_group_topk = 4, min(c.moe_router_group_topk, 2)
+        c.num_moe_experts = _at_least(16, lcm(c.expert_model_parallel_size, 4))
+        c.moe_router_topk = min(c.moe_router_topk, 4)

@@ -1,0 +1,241 @@
+"""`megatron convert`: weights to and from Hugging Face, and from NVIDIA's Megatron-LM."""
+
+import ctypes
+import math
+import platform
+import signal
+import sys
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from megatron._convert import hugging_face, native, nvidia, output, tokenizer, verify
+from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part, note
+from megatron.core._base.errors import RunError, UserError
+from megatron.core._base.options import Config, option
+from megatron.core.dist_checkpointing._format import read_json
+from megatron.training._checkpoint import store
+from megatron.training._flags.command_line import parse
+
+_CORE = ("core", "mcore", "megatron", "legacy")
+_HF = ("hf", "huggingface")
+_NO_EFFECT = "Megatron's; it has no effect, as the result loads in any layout and with any kernels."
+_IMPLEMENTATIONS = ("local", "transformer_engine")
+_M_MMAP_THRESHOLD = -3
+
+
+def _plugin(word: str) -> str:
+    """Megatron takes a plugin's name with or without its prefix."""
+    return word.removeprefix("loader_").removeprefix("saver_")
+
+
+def _check_precision(c: Any) -> Iterator[str]:
+    if c.bf16 and c.fp16:
+        yield "--bf16 and --fp16 exclude each other; keep one."
+
+
+def _check_tokenizer(c: Any) -> Iterator[str]:
+    if c.merge_file and (c.tokenizer_model or not c.vocab_file):
+        yield "--merge-file goes with --vocab-file, and without --tokenizer-model."
+
+
+@dataclass
+class ConvertConfig(Config):
+    """Conversion."""
+
+    load_dir: str | None = option(
+        None, "A checkpoint's or a model's folder, or a name on the Hugging Face hub.", required=True
+    )
+    save_dir: str | None = option(None, "A new or empty folder for the result.", required=True)
+    loader: str | None = option(
+        None,
+        "core reads this library's checkpoints and NVIDIA's, hf Hugging Face's. Default: by the files.",
+        choices=(*_CORE, *_HF, "mixtral_hf", "llama_mistral", "llama2_hf"),
+        parse=_plugin,
+    )
+    saver: str = option("core", "The format to write.", choices=(*_CORE, *_HF), parse=_plugin)
+    ckpt_step: int | None = option(None, "Convert this iteration instead of the latest.", min=0)
+    verify: bool = option(
+        False, "Compare the logits of both sides. It takes the fp32 model's size in memory."
+    )
+    max_shard_size: float = option(256, "Megabytes in each file of weights, and so in memory.", above=0)
+    bf16: bool = option(False, "Round the weights to bf16. Without it they keep their type.")
+    fp16: bool = option(False, "Round the weights to fp16.")
+    tokenizer_model: str | None = option(
+        None, "The tokenizer to store: a SentencePiece file, or a Hugging Face name or folder."
+    )
+    vocab_file: str | None = option(None, "GPT-2's vocab.json. Alone, it only gives the vocabulary's size.")
+    merge_file: str | None = option(None, "GPT-2's merges.txt, to store that tokenizer.")
+    true_vocab_size: int | None = option(None, "Rows of the embedding to keep; the rest are padding.", min=1)
+
+    _rules = (_check_precision, _check_tokenizer)
+
+
+@dataclass
+class MegatronSpellings(Config):
+    """Megatron's other flags."""
+
+    model_type: str = option("GPT", "The kind of model.", choices=("GPT",))
+    position_embedding_type: str | None = option(
+        None, "For NVIDIA's checkpoints that do not record it.", choices=("learned_absolute", "rope")
+    )
+    checkpoint_type: str = option(
+        "hf", "Convert Meta's own format to Hugging Face's first.", unsupported=True
+    )
+    model_size: str | None = option(None, "No effect: config.json has the sizes.")
+    target_tensor_parallel_size: int | None = option(None, _NO_EFFECT, min=1)
+    target_pipeline_parallel_size: int | None = option(None, _NO_EFFECT, min=1)
+    target_expert_parallel_size: int | None = option(None, _NO_EFFECT, min=1)
+    loader_transformer_impl: str | None = option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
+    saver_transformer_impl: str | None = option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
+    make_vocab_size_divisible_by: int | None = option(None, "No effect: padding is not stored.", min=1)
+    megatron_path: str | None = option(None, "No effect.")
+    max_queue_size: int | None = option(None, "No effect.")
+    no_checking: bool = option(False, "No effect: names and shapes are always checked.")
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse(argv, [ConvertConfig, MegatronSpellings], "megatron convert", __doc__.partition(": ")[2])
+    start, target = time.perf_counter(), Path(flags.save_dir).absolute()
+    if target.resolve() == Path(flags.load_dir).resolve():
+        raise UserError(f"--save-dir {flags.save_dir} is the --load-dir; give another folder.")
+    output.require_free(target)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise tensors of up to 32 MB go on the heap, where the holes they leave add up to gigabytes.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
+    folder, is_hugging_face, model = _load(flags)
+    if flags.verify and (is_hugging_face or flags.saver in _HF):
+        verify.transformers()
+    dtype = torch.bfloat16 if flags.bf16 else torch.float16 if flags.fp16 else None
+    model = _rounded(model, dtype) if dtype else model
+    with _ending_cleanly(), output.drafting(target) as draft:
+        result, written = _save(model, draft, flags)
+        if flags.verify:
+            tokens = verify.sample(model)
+            if is_hugging_face:
+                before = verify.of_hugging_face(folder, tokens, dtype)
+            else:
+                before = verify.of_model(model, tokens)
+            logits_of = verify.of_hugging_face if flags.saver in _HF else verify.of_checkpoint
+            print(verify.compare(before, logits_of(written, tokens)))
+    if not is_hugging_face and flags.saver not in _HF:
+        note("The result is in this library's format. --saver hf writes a folder for transformers.")
+    if not model.tokenizer.files:
+        note("The result has no tokenizer files: its text is token ids. --tokenizer-model adds a tokenizer.")
+    print(f"Converted {model.parameters:,} parameters from {folder} in {time.perf_counter() - start:.1f} s.")
+    print(result)
+
+
+def _load(flags: Namespace) -> tuple[Path, bool, Model]:
+    """The folder read, whether it is Hugging Face's, and its model."""
+    root, given = Path(flags.load_dir), _tokenizer(flags)
+    has_config = (root / hugging_face.CONFIG).is_file()
+    is_hugging_face = flags.loader not in _CORE if flags.loader else has_config or not root.exists()
+    size = flags.true_vocab_size
+    if flags.vocab_file and not (size or given):
+        size = len(read_json(Path(flags.vocab_file)))
+    if is_hugging_face:
+        if flags.ckpt_step is not None:
+            raise UserError(f"--ckpt-step {flags.ckpt_step} is for --loader core; drop it.")
+        folder = hugging_face.folder_of(flags.load_dir)
+        model = hugging_face.load(folder)
+    elif found := nvidia.find(root, flags.ckpt_step):
+        folder, model = found, nvidia.load(found, given, flags.position_embedding_type)
+        size = size or model.tokenizer.size
+    elif found := store.find(root, flags.ckpt_step):
+        folder, model = found, native.load(found)
+    else:
+        way_out = "use --loader hf for a Hugging Face model" if has_config else "check the path"
+        raise UserError(f"--load-dir {root} holds no checkpoint; {way_out}.")
+    if flags.position_embedding_type not in (None, recorded := model.args.position_embedding_type):
+        raise UserError(
+            f"--position-embedding-type {flags.position_embedding_type}: {folder} has {recorded}."
+        )
+    if given:  # The configs name the old tokenizer's special ids.
+        model = replace(model, tokenizer=given, hugging_face={})
+    return folder, is_hugging_face, _with_rows(model, size or model.vocab_size)
+
+
+def _tokenizer(flags: Namespace) -> tokenizer.Tokenizer | None:
+    if flags.merge_file:
+        paths = {"vocab_file": flags.vocab_file, "merge_file": flags.merge_file}
+        return tokenizer.checked("GPT2BPETokenizer", paths)
+    if (name := flags.tokenizer_model) is None:
+        return None
+    if name.endswith(".model") or (Path(name).is_file() and not name.endswith(".json")):
+        return tokenizer.checked("SentencePieceTokenizer", {"tokenizer_model": name})
+    folder = Path(name).parent if Path(name).is_file() else hugging_face.folder_of(name, weights=False)
+    return tokenizer.checked("HuggingFaceTokenizer", {"tokenizer_model": str(folder)})
+
+
+def _with_rows(model: Model, rows: int) -> Model:
+    vocabulary = model.tokenizer
+    if not vocabulary.files and rows != model.vocab_size:
+        vocabulary = replace(vocabulary, size=rows)
+    if (tokens := max(rows, vocabulary.size or 0)) > min(rows, model.vocab_size):
+        raise UserError(
+            f"The vocabulary has {tokens} tokens, but the embedding {min(rows, model.vocab_size)} rows; "
+            "check --true-vocab-size and the tokenizer."
+        )
+    if rows < model.vocab_size:
+        note(f"Keeping {rows} of the embedding's {model.vocab_size} rows; --true-vocab-size sets that.")
+
+    def read(part: Part) -> Tensor:
+        return model.read(part)[: rows if part.key in (EMBEDDING, OUTPUT) else None]
+
+    return replace(model, vocab_size=rows, read=read, tokenizer=vocabulary)
+
+
+def _rounded(model: Model, dtype: torch.dtype) -> Model:
+    def read(part: Part) -> Tensor:
+        tensor = model.read(part)
+        if part.key.endswith(".expert_bias"):  # Its steps are below 16 bits' resolution.
+            return tensor
+        if max(abs(float(end)) for end in tensor.aminmax()) > torch.finfo(dtype).max:
+            raise UserError(f"{part} has values beyond the range of {dtype}; drop --fp16, or use --bf16.")
+        return tensor.to(dtype)
+
+    return replace(model, read=read)
+
+
+def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
+    """What to tell the user, and the folder that was written."""
+    shard_bytes = int(flags.max_shard_size * 1e6)
+    with tqdm(
+        total=model.parameters, unit=" parameters", unit_scale=True, leave=False, disable=None
+    ) as progress:
+
+        def read(part: Part) -> Tensor:
+            progress.update(math.prod(model.shapes[part]))
+            return model.read(part)
+
+        try:
+            if flags.saver in _HF:
+                name = hugging_face.save(replace(model, read=read), draft, shard_bytes)
+                return f'It is a {name}: AutoModelForCausalLM.from_pretrained("{flags.save_dir}")', draft
+            folder = native.save(replace(model, read=read), draft, shard_bytes)
+            return f"Train it with --pretrained-checkpoint {flags.save_dir} --use-checkpoint-args", folder
+        except OSError as error:
+            raise RunError(f"Cannot write {flags.save_dir} ({error}). Nothing of it is left.") from None
+
+
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """A scheduler's SIGTERM unwinds the stack, as Ctrl-C does, so that the draft is deleted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

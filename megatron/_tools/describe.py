@@ -1,0 +1,87 @@
+"""`megatron describe`: what a checkpoint holds, and whether it is whole."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron.core import dist_checkpointing
+from megatron.core._base.errors import UserError
+from megatron.core._base.options import Config, option
+from megatron.core.dist_checkpointing._format import MARKER_FILE, read_json
+from megatron.training._checkpoint import saved_flags, store
+from megatron.training._flags.command_line import parse
+
+
+@dataclass
+class DescribeConfig(Config):
+    """Checkpoint."""
+
+    load: str | None = option(
+        None,
+        "A run's --save folder, or one iter_* folder. It may also come first, without the flag.",
+        flags=("--load", "--load-dir"),
+        required=True,
+    )
+    ckpt_step: int | None = option(None, "Describe this iteration instead of the latest.", min=0)
+    all: bool = option(False, "Check the sums of the folder's other checkpoints too.")
+    tensors: bool = option(False, "List each tensor's key, dtype and shape.")
+
+
+def main(argv: Sequence[str]) -> None:
+    at = next((at for at, word in enumerate(argv) if word not in ("--all", "--tensors")), None)
+    if at is not None and not argv[at].startswith("-"):
+        argv = [*argv[:at], "--load", *argv[at:]]
+    purpose = "Print what a checkpoint holds and check its sums. The exit status is 1 if it is damaged."
+    flags = parse(argv, [DescribeConfig], "megatron describe", purpose)
+    root = Path(flags.load)
+    candidates, faults = store.candidates(root, flags.ckpt_step)
+    if not candidates:
+        raise UserError("; ".join(faults) or f"{root} holds no checkpoint; give a run's --save folder.")
+    folder, held = candidates[0], store.saved(root)
+    checked = dict.fromkeys([folder, *(held.values() if flags.all else [])])
+    damage = {path: store.damage(path, f"Cannot check {path}") for path in checked}
+    rows = [("checkpoint", str(folder))]
+    if len(held) > 1:
+        rows.append(("beside it", ", ".join(path.name for path in held.values() if path != folder)))
+    if not damage[folder]:
+        rows += _contents(folder, flags.tensors)
+    rows += [
+        ("checksums", f"{path.name}: {'DAMAGED' if bad else 'all match'}") for path, bad in damage.items()
+    ]
+    print("\n".join(f"{name + ':':<12}{text}" for name, text in rows), flush=True)
+    if faults := faults + [f"{path} is damaged ({'; '.join(bad)})" for path, bad in damage.items() if bad]:
+        raise UserError(f"{'; '.join(faults)}. A resumed run uses the newest whole checkpoint.")
+
+
+def _contents(folder: Path, list_tensors: bool) -> Iterator[tuple[str, str]]:
+    state = dist_checkpointing.load_common_state_dict(folder)
+    tensors = dist_checkpointing.load_tensors_metadata(folder)
+    flags, marker = saved_flags.of(state, folder), read_json(folder / MARKER_FILE)
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    yield "format", f"{marker['format']} version {marker['format_version']}, {size / 1e6:,.1f} MB"
+    samples = f"{state['consumed_train_samples']:,} samples of {flags['seq_length']} tokens"
+    yield "position", f"iteration {state['iteration']}, after {samples}"
+    yield "model", " ".join(saved_flags.model_words(flags))
+    files = "".join(f", {path}" for path in state["tokenizer"].values())
+    yield "tokenizer", f"{flags['tokenizer_type']}, {state['vocab_size']} tokens{files}"
+    moments = {key: tensor for key, tensor in tensors.items() if key.startswith("optimizer.state.")}
+    yield "weights", _totals({key: tensor for key, tensor in tensors.items() if key not in moments})
+    kinds = ", ".join(sorted({key.split(".")[2] for key in moments})) or "no state"
+    yield "optimizer", f"{flags['optimizer']} ({kinds})" if "optimizer" in state else "not saved"
+    for key, tensor in sorted(tensors.items()) if list_tensors else ():
+        yield "tensor", f"{key} {_name(tensor.dtype)} {list(tensor.shape)}"
+
+
+def _totals(tensors: Mapping[str, Any]) -> str:
+    counts = Counter[str]()
+    for tensor in tensors.values():
+        counts[_name(tensor.dtype)] += math.prod(tensor.shape)
+    values = " and ".join(f"{count:,} {dtype}" for dtype, count in counts.most_common())
+    return f"{len(tensors)} tensors of {values} values"
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,89 @@
+"""`megatron generate`: sample text from a checkpoint, in one process."""
+
+import math
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron.core import dist_checkpointing
+from megatron.core._base import hardware, rng
+from megatron.core._base.errors import UserError
+from megatron.core._base.options import Config, option
+from megatron.core.models.gpt import GPTModel
+from megatron.training import _gpt, arguments
+from megatron.training._checkpoint import saved_flags, store
+from megatron.training._flags.command_line import parse
+from megatron.training._monitor import summary
+from megatron.training.tokenizer import build_tokenizer
+
+
+@dataclass
+class SamplingConfig(Config):
+    """Sampling."""
+
+    load: str | None = option(None, "A run's --save folder, or one iter_* folder in it.", required=True)
+    ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", min=0)
+    prompt: str = option("", "Text to continue. Empty: the start of a document.")
+    max_new_tokens: int = option(
+        64, "Stop after this many tokens.", flags=("--max-new-tokens", "--num-tokens-to-generate"), min=1
+    )
+    ignore_eod: bool = option(False, "Go on past an end-of-document token.")
+    temperature: float = option(1.0, "Divides the logits; 0 always takes the likeliest token.", min=0)
+    top_k: int = option(0, "Sample among this many likeliest tokens; 0 is all.", min=0)
+    top_p: float = option(
+        1.0, "Sample among the likeliest tokens that hold this probability.", above=0, max=1
+    )
+    seed: int = option(1234, "The same seed gives the same text.")
+
+
+def main(argv: Sequence[str]) -> None:
+    flags = parse(argv, [SamplingConfig], "megatron generate", "Sample text from a checkpoint.")
+    if (folder := store.find(Path(flags.load), flags.ckpt_step)) is None:
+        way_out = "give a run's --save folder"
+        if Path(flags.load, "config.json").is_file():
+            way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
+        raise UserError(f"--load {flags.load} holds no checkpoint; {way_out}.")
+    args = saved_flags.for_one_process(folder)
+    tokenizer = build_tokenizer(args)
+    prompt = tokenizer.tokenize(flags.prompt) or [tokenizer.eod]
+    config = arguments.core_transformer_config_from_args(args)
+    config.perform_initialization = False
+    model = _gpt.build_model(args, tokenizer.vocab_size, config).eval()
+    state = dist_checkpointing.load({"model": list(model.sharded_state_dict().values())}, folder)
+    print(f"loaded {folder} (iteration {state['iteration']})")
+    print(summary.describe_model(args, [model], tokenizer.vocab_size), flush=True)
+    start, produced = time.perf_counter(), []
+    for token in _sample(model, prompt, args.seq_length, flags):
+        produced.append(token)
+        if token == tokenizer._eod and not flags.ignore_eod:
+            break
+    seconds = time.perf_counter() - start
+    print(f"\n{tokenizer.detokenize((prompt if flags.prompt else []) + produced)}\n")
+    print(f"{len(produced)} tokens in {seconds:.2f} s: {1000 * seconds / len(produced):.1f} ms per token")
+
+
+@torch.no_grad()
+def _sample(model: GPTModel, prompt: list[int], context: int, flags: Namespace) -> Iterator[int]:
+    """Each token is drawn from a full forward pass over the last `context` ones."""
+    tokens, device = list(prompt), hardware.accelerator()
+    for place in range(flags.max_new_tokens):
+        window = torch.tensor([tokens[-context:]], device=device)
+        logits = model(window, torch.arange(window.shape[1], device=device)[None], None)[0, -1]
+        tokens.append(_draw(logits.double().cpu(), rng.derive_key(flags.seed, place), flags))
+        yield tokens[-1]
+
+
+def _draw(logits: Tensor, key: int, flags: Namespace) -> int:
+    if flags.temperature == 0:
+        return int(logits.argmax())
+    kept = min(flags.top_k or len(logits), len(logits))
+    logits, ids = ((logits - logits.max()) / flags.temperature).topk(kept)
+    probs = logits.softmax(0)
+    logits[probs.cumsum(0) - probs >= flags.top_p] = -math.inf
+    gumbel = -(-((rng.symmetric(key, ids) + 1) / 2).log()).log()
+    return int(ids[(logits + gumbel).argmax()])

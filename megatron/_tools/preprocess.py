@@ -1,0 +1,86 @@
+"""`megatron preprocess`: JSON lines to a .bin/.idx pair for each text field."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from megatron._tools._corpus import Corpus, CorpusConfig, Lines, prepare_output
+from megatron._tools._workers import parallel_map
+from megatron.core._base.options import Config, option
+from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
+from megatron.core.tokenizers import MegatronTokenizer
+from megatron.training._flags.command_line import parse
+from megatron.training._flags.tokenizer import TokenizerConfig
+from megatron.training.tokenizer import build_tokenizer
+
+
+def _cores(_: Any) -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass
+class OutputConfig(Config):
+    """Output."""
+
+    output_prefix: str | None = option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
+    append_eod: bool = option(False, "End each non-empty document with the end-of-document token.")
+    workers: int | None = option(None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores)
+    split_sentences: bool = option(
+        False, "Make the field a list of sentences: each item becomes a sequence.", unsupported=True
+    )
+
+
+@dataclass
+class NoEffectConfig(Config):
+    """Megatron flags that have no effect here."""
+
+    partitions: int | None = option(None, "The input is streamed whole.", min=1)
+    keep_sequential_samples: bool = option(False, "Documents always keep their order.")
+    log_interval: int | None = option(None, "A progress bar is shown instead.")
+    keep_newlines: bool = option(False, "Newlines are always kept.")
+    lang: str | None = option(None, "Sentences are never split.")
+
+
+def main(argv: Sequence[str]) -> None:
+    configs = [CorpusConfig, TokenizerConfig, OutputConfig, NoEffectConfig]
+    args = parse(argv, configs, "megatron preprocess", "Tokenize JSON lines into a .bin/.idx pair.")
+    if unused := [name for name in NoEffectConfig.__annotations__ if getattr(args, name)]:
+        print("No effect here:", ", ".join("--" + name.replace("_", "-") for name in unused))
+    corpus, tokenizer = Corpus(args), build_tokenizer(args)
+    tokenizer.tokenize("")  # A tokenizer that cannot work fails here, and not as a bad line.
+    dtype = DType.optimal_dtype(tokenizer.vocab_size)
+    encode = partial(_encode, tokenizer, tokenizer.eod if args.append_eod else None, dtype)
+    convert = partial(Lines.convert, keys=corpus.keys, function=encode)
+
+    prepare_output(args.output_prefix)
+    prefixes = [f"{args.output_prefix}_{key}_document" for key in corpus.keys]
+    documents, tokens = 0, [0] * len(prefixes)
+    with ExitStack() as stack:
+        builders = [stack.enter_context(IndexedDatasetBuilder(f"{p}.bin", dtype)) for p in prefixes]
+        batches = stack.enter_context(closing(corpus.batches()))
+        converted = stack.enter_context(closing(parallel_map(convert, batches, args.workers)))
+        for fields in corpus.documents(converted):
+            documents += 1
+            for field, (ids, lengths) in enumerate(fields):
+                builders[field].add_document(np.frombuffer(ids, dtype), lengths)
+                tokens[field] += sum(lengths)
+        if not any(tokens):
+            raise corpus.all_empty()
+        for prefix, builder, count in zip(prefixes, builders, tokens, strict=True):
+            builder.finalize(f"{prefix}.idx")
+            print(f"Wrote {documents:,} documents, {count:,} tokens. Train with --data-path {prefix}")
+
+
+def _encode(
+    tokenizer: MegatronTokenizer, eod: int | None, dtype: type[np.number], texts: list[str]
+) -> tuple[bytes, list[int]]:
+    """A document's ids and the lengths of its sequences. Bytes cross a pipe faster than arrays do."""
+    sequences = [ids for ids in map(tokenizer.tokenize, texts) if ids]
+    if sequences and eod is not None:
+        sequences[-1].append(eod)
+    return b"".join(np.array(ids, dtype).tobytes() for ids in sequences), list(map(len, sequences))

@@ -1,0 +1,1 @@
+"""What everything else builds on: options, errors, the device, randomness, sharding records and phases."""

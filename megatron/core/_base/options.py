@@ -1,0 +1,127 @@
+"""Config fields that are also flags: one declaration gives the default, the help text and the checks."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any, ClassVar
+
+from megatron.core._base.errors import ConfigError
+
+Rule = Callable[[Any], Iterator[str]]
+"""Yields one message per problem it finds in a config."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """What a field declares beside its name, type and default."""
+
+    help: str
+    flags: tuple[str, ...] = ()
+    """Spellings, when not the field's name with dashes. A switch sets the opposite of the default."""
+    choices: tuple[Any, ...] = ()
+    min: float | None = None
+    max: float | None = None
+    above: float | None = None
+    below: float | None = None
+    required: bool = False
+    derive: Callable[[Any], Any] | None = None
+    """Gives the value of a field left at None, from the fields declared before it."""
+    parse: Callable[[str], Any] | None = None
+    """Reads one word of the command line, when the field's type cannot. Raises ValueError."""
+    unsupported: bool = False
+    """Only the default is implemented. `help` is then the way out."""
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A dataclass field that is also a command-line flag. `details` are the fields of `Option`."""
+    return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
+
+
+def options(*classes: type) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
+    """Each flag-bearing field of `classes` once, with `flags` filled in."""
+    seen = set()
+    for field in (field for cls in classes for field in dataclasses.fields(cls)):
+        if "option" in field.metadata and field.name not in seen:
+            seen.add(field.name)
+            declared: Option = field.metadata["option"]
+            flags = declared.flags or ("--" + field.name.replace("_", "-"),)
+            yield field, dataclasses.replace(declared, flags=flags)
+
+
+class Config:
+    """Base of config dataclasses: derives unset fields and reports every problem at once."""
+
+    _rules: ClassVar[Sequence[Rule]] = ()
+
+    def __post_init__(self) -> None:
+        if problems := resolve(self, [type(self)]):
+            raise ConfigError(problems)
+
+
+def resolve(values: Any, classes: Sequence[type[Config]], invalid: Iterable[str] = ()) -> list[str]:
+    """Fill in the derived attributes of `values` and return all that is wrong with it.
+
+    A derivation or rule that reads an invalid field is dropped, so one mistake gives one message.
+    """
+    problems: list[str] = []
+    broken = set(invalid)
+    view = _ValidFields(values, broken)
+    for field, declared in options(*classes):
+        try:
+            if getattr(view, field.name) is None and declared.derive:
+                setattr(values, field.name, declared.derive(view))
+            elif problem := _field_problem(getattr(values, field.name), field.default, declared):
+                problems.append(problem)
+                broken.add(field.name)
+        except _InvalidField:
+            broken.add(field.name)
+    for rule in dict.fromkeys(rule for cls in classes for rule in cls._rules):
+        with suppress(_InvalidField):
+            for problem in rule(view):
+                problems.append(problem)
+    return problems
+
+
+class _InvalidField(Exception):
+    pass
+
+
+class _ValidFields:
+    def __init__(self, values: Any, invalid: Collection[str]) -> None:
+        self._values, self._invalid = values, invalid
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._invalid:
+            raise _InvalidField
+        return getattr(self._values, name)
+
+
+def _field_problem(value: Any, default: Any, declared: Option) -> str | None:
+    flag = declared.flags[0]
+    if value is None:
+        return f"{flag} is required. {declared.help}" if declared.required else None
+    if declared.unsupported and value != default:
+        given = flag if isinstance(value, bool) else f"{flag} {value}"
+        return f"{given} is not supported. {declared.help}"
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if declared.choices and item not in declared.choices:
+            return f"{flag} {item} is not supported; choose from {', '.join(map(str, declared.choices))}."
+        if isinstance(item, int | float) and (expected := _violated_bound(item, declared)):
+            return f"{flag} {item} is out of range; it must be {expected}."
+    return None
+
+
+def _violated_bound(number: float, declared: Option) -> str | None:
+    if not isfinite(number):
+        return "finite"
+    if declared.min is not None and number < declared.min:
+        return f"at least {declared.min}"
+    if declared.max is not None and number > declared.max:
+        return f"at most {declared.max}"
+    if declared.above is not None and number <= declared.above:
+        return f"above {declared.above}"
+    if declared.below is not None and number >= declared.below:
+        return f"below {declared.below}"
+    return None

@@ -1,0 +1,119 @@
+"""What a forward pass needs to know about its micro-batch, beyond the tensors.
+
+Megatron's `forward_step_func(data_iterator, model)` and its module signatures have no slot for this, so
+it travels in a variable of the thread, which `torch.compile` can trace. A transformer layer takes it as an
+argument and activates it again, which is what makes a recomputed layer see the same value.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+from megatron.core._base.errors import UserError
+from megatron.core._base.journal import Journal
+from megatron.core._parallel import comm
+from megatron.core._parallel.packing import Boundaries
+
+T = TypeVar("T")
+Metrics = dict[tuple[str, int], Tensor]
+"""Detached scalars by name and layer number. Recomputation writes the same key again."""
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    first_sample: int | Tensor | None = None
+    """Global number of the sample in row 0. None: each model counts the samples it has seen."""
+    aux_loss_scale: Tensor | float | None = None
+    """Weight of the router losses in backward. None: what `MoEAuxLossAutoScaler` was given."""
+    boundaries: Boundaries | None = None
+    """Of packed sequences or of documents. None: each row is one sequence."""
+    metrics: Journal[tuple[str, Any], Tensor] = field(default_factory=Journal)
+    remembered: Journal[object, Any] = field(default_factory=Journal)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        earlier, _thread.microbatch = _thread.microbatch, self
+        try:
+            yield
+        finally:
+            _thread.microbatch = earlier
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.microbatch: Microbatch | None = None
+        self.recomputes = False
+        """Whether `tensor_parallel.checkpoint` is running its function again."""
+
+
+_thread = _ThreadState()
+_tracker = ModuleTracker()
+_written_by_checks = torch.zeros((), device="cpu")
+
+
+def current() -> Microbatch:
+    if _thread.microbatch is None:
+        return Microbatch(metrics=Journal(), remembered=Journal())
+    return _thread.microbatch
+
+
+@contextmanager
+def recomputing() -> Iterator[None]:
+    earlier, _thread.recomputes = _thread.recomputes, True
+    try:
+        yield
+    finally:
+        _thread.recomputes = earlier
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass runs inside a backward pass. Compiled code has to be told, and checks it."""
+    if not torch.compiler.is_compiling():
+        return _tracker.is_bw
+    if not _thread.recomputes:
+        _refuse_recomputation(_written_by_checks)
+    return _thread.recomputes
+
+
+@torch.library.custom_op("megatron::refuse_recomputation", mutates_args=("witness",))
+def _refuse_recomputation(witness: Tensor) -> None:
+    """It claims to write to `witness`, since the compiler drops an operator that does nothing."""
+    if _tracker.is_bw:
+        raise UserError(
+            "A compiled layer cannot tell that torch's own checkpoint is recomputing it, and would count its "
+            "tokens twice. Use megatron.core.tensor_parallel.checkpoint, or the config's recompute settings."
+        )
+
+
+class Replayable(Generic[T]):
+    """State that advances once per forward pass. A recomputation gets the value of the original pass."""
+
+    def __init__(self, value: T) -> None:
+        self.latest = value
+
+    def advance(self, step: Callable[[T], T]) -> T:
+        remembered = current().remembered
+        if is_recomputing():
+            return remembered.get(self, self.latest)
+        remembered[self] = self.latest = step(self.latest)
+        return self.latest
+
+
+class SampleCounter:
+    """Numbers the samples of callers who do not, in the order in which our data loader would deal them."""
+
+    def __init__(self) -> None:
+        self._seen = Replayable(0)
+
+    def first_sample(self, batch_size: int, dp_group: comm.Group) -> int | Tensor:
+        if (given := current().first_sample) is not None:
+            return given
+        ranks = comm.size(dp_group)
+        end = self._seen.advance(lambda seen: seen + batch_size * ranks)
+        return end - batch_size * (ranks - comm.rank(dp_group))

@@ -1,0 +1,80 @@
+"""An MoE that computes what a dense checkpoint did.
+
+Each expert is a copy of the dense MLP, or one of its G slices if it is 1/G as wide. The G slices of a copy
+get the same router row, so a token picks whole copies. A token's routing weights must then have a fixed sum,
+which is divided out of the experts' output. A shared expert starts with an output of zero.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from megatron.core._base.sharding import Sharding
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.transformer._config_rules import as_list
+
+_EXPERTS, _SHARED, _ROUTER = ".mlp.experts.", ".mlp.shared_experts.", ".mlp.router."
+
+
+def problems(args: Namespace, dense: Mapping[str, Any]) -> Iterator[str]:
+    """Why the model of `args` could not start at the loss of the one with the flags `dense`."""
+    if dense["num_moe_experts"]:
+        yield f"It already has {dense['num_moe_experts']} experts; drop --moe-use-upcycling."
+        return
+    experts, topk, groups = args.num_moe_experts, args.moe_router_topk, args.moe_router_num_groups
+    width, wide = args.moe_ffn_hidden_size, dense["ffn_hidden_size"]
+    if wide % width:
+        yield f"--moe-ffn-hidden-size {width} does not divide its MLP width; give {wide} or a divisor."
+    else:
+        counts = {f"--num-experts {experts}": experts, f"--moe-router-topk {topk}": topk}
+        if groups and args.moe_router_group_topk:
+            counts[f"The size of each of --moe-router-num-groups {groups}"] = experts // groups
+        for name in (name for name, count in counts.items() if count % (wide // width)):
+            yield f"{name} must be a multiple of {wide // width}, the experts that make up its MLP of {wide}."
+    varying = "gives each token's experts another total weight"
+    if "sinkhorn" in as_list(args.moe_router_load_balancing_type):
+        yield f"--moe-router-load-balancing-type sinkhorn {varying}; use aux_loss."
+    elif args.moe_router_score_function != "softmax" and topk == 1:
+        yield f"--moe-router-score-function {args.moe_router_score_function} with top-1 {varying}; use top-2."
+    elif args.moe_router_score_function == "softmax" and args.moe_router_pre_softmax and topk < experts:
+        yield f"--moe-router-pre-softmax {varying}; drop it, and use top-2 or more."
+    if args.moe_expert_capacity_factor is not None:
+        yield "--moe-expert-capacity-factor would drop tokens from the MLP; add it when you resume the run."
+    if args.moe_router_force_load_balancing and wide != width:
+        yield "--moe-router-force-load-balancing would mix the slices of the MLP at random; drop it."
+
+
+def request(weights: list[ShardedTensor], slices: int) -> list[ShardedTensor]:
+    """What to load from the dense checkpoint, straight into `weights`."""
+    dense = [t for t in weights if not any(part in t.key for part in (_EXPERTS, _SHARED, _ROUTER))]
+    return dense + [one for stack in weights if _EXPERTS in stack.key for one in _experts(stack, slices)]
+
+
+def _experts(stack: ShardedTensor, slices: int) -> Iterator[ShardedTensor]:
+    """Each of this rank's experts, as a part of the dense tensor."""
+    by_expert, *widths = stack.sharding.splits  # The output bias has no width.
+    shape = list(stack.sharding.shape[1:])
+    for width in widths:
+        shape[width.dim - 1] *= slices
+    for number, data in enumerate(stack.data, by_expert.index * len(stack.data)):
+        splits = tuple(
+            replace(w, dim=w.dim - 1, index=number % slices * w.parts + w.index, parts=slices * w.parts)
+            for w in widths
+        )
+        yield ShardedTensor(stack.key.replace(_EXPERTS, ".mlp."), data, Sharding(tuple(shape), splits))
+
+
+def finish(args: Namespace, weights: list[ShardedTensor], slices: int) -> None:
+    """After the load. Routers, and the first layer of shared experts, keep their random values."""
+    total = args.moe_router_topk_scaling_factor or 1
+    for tensor in weights:
+        key, data = tensor.key, tensor.data
+        if key.endswith(_EXPERTS + "linear_fc2.weight"):
+            data.mul_(slices / total)
+        elif key.endswith(_EXPERTS + "linear_fc2.bias"):
+            data.div_(total)
+        elif _SHARED + "linear_fc2." in key:
+            data.zero_()
+        elif _ROUTER in key:
+            data.copy_(data[::slices].repeat_interleave(slices, 0))

@@ -1,0 +1,152 @@
+"""Command lines read into config dataclasses, with every mistake reported at once."""
+
+import argparse
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import Config, Option, options, resolve
+
+C = TypeVar("C", bound=Config)
+
+
+@dataclasses.dataclass
+class CommandLine:
+    """A command line as read, before the configs' own checks."""
+
+    values: argparse.Namespace
+    """Every flag-bearing field of the configs, by field name."""
+    others: dict[str, list[str]]
+    """The flags of `other_flags` that were given, with their words."""
+    problems: list[str]
+    unreadable: set[str]
+    """Fields whose words could not be read."""
+    given: set[str]
+    """Fields that the command line set."""
+
+
+def parse(
+    argv: Sequence[str], classes: Sequence[type[Config]], prog: str, description: str
+) -> argparse.Namespace:
+    """The checked values of all the flags of `classes`. Raises one ConfigError with every problem."""
+    line = read(argv, classes, prog, description)
+    if problems := line.problems + resolve(line.values, classes, line.unreadable):
+        raise ConfigError(problems)
+    return line.values
+
+
+def build(cls: type[C], values: argparse.Namespace, **more: Any) -> C:
+    """The config `cls` made from parsed flags, and from `more` for its other fields."""
+    return cls(**{field.name: getattr(values, field.name) for field, _ in options(cls)} | more)
+
+
+def read(
+    argv: Sequence[str],
+    classes: Sequence[type[Config]],
+    prog: str,
+    description: str,
+    other_flags: Collection[str] = (),
+    ignore_unknown: bool = False,
+) -> CommandLine:
+    """Convert the words of `argv` to the fields' types. `--help` prints the flags and exits."""
+    if "--help" in argv or "-h" in argv:
+        _help_parser(classes, prog, description).parse_args(["--help"])
+    # argparse stops at its first error. Here it only groups words under flags, which cannot fail.
+    splitter = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for field, declared in options(*classes):
+        splitter.add_argument(*declared.flags, dest=field.name, nargs="*")
+    for flag in other_flags:
+        splitter.add_argument(flag, dest=flag, nargs="*")
+    grouped, unknown = splitter.parse_known_args(argv)
+    given = vars(grouped)
+
+    known = [flag for _, declared in options(*classes) for flag in declared.flags] + list(other_flags)
+    others = {flag: words for flag, words in given.items() if flag in other_flags}
+    problems = [] if ignore_unknown else list(_unknown_flags(unknown, known))
+    line = CommandLine(argparse.Namespace(), others, problems, set(), set(given) - set(others))
+    for field, declared in options(*classes):
+        value = field.default
+        try:
+            if field.name in given:
+                value = _convert(given[field.name], field, declared)
+        except ValueError as error:
+            line.problems.append(f"{' '.join([declared.flags[0], *given[field.name]])}: {error}.")
+            line.unreadable.add(field.name)
+        setattr(line.values, field.name, value)
+    return line
+
+
+def describe(field: dataclasses.Field[Any], declared: Option) -> str:
+    """A flag's help text, with its choices and default."""
+    text = f"Not supported. {declared.help}" if declared.unsupported else declared.help
+    if declared.choices:
+        text += f" One of: {', '.join(map(str, declared.choices))}."
+    if declared.required:
+        return f"{text} Required."
+    return text if field.default is None or field.type is bool else f"{text} Default: {field.default}."
+
+
+def _word_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
+    """The type of one word of the field's flag, and whether the flag takes several words."""
+    members = typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
+    for member in members:
+        if typing.get_origin(member) is list:
+            return typing.get_args(member)[0], True
+    return typing.cast(type, members[0]), False
+
+
+def _convert(words: list[str], field: dataclasses.Field[Any], declared: Option) -> Any:
+    kind, several = _word_type(field)
+    if kind is bool:
+        if words:
+            raise ValueError("this is a switch and takes no value")
+        return not field.default
+    several = several and not declared.parse
+    if not words or (len(words) > 1 and not several):
+        raise ValueError("give one or more values" if several else "give exactly one value")
+    values = [declared.parse(word) if declared.parse else _convert_word(word, kind) for word in words]
+    return values if several else values[0]
+
+
+def _convert_word(word: str, kind: Callable[[str], Any]) -> Any:
+    try:
+        return kind(word)
+    except ValueError:
+        raise ValueError(f"{word!r} is not a {'whole ' if kind is int else ''}number") from None
+
+
+def _unknown_flags(words: list[str], known: list[str]) -> Iterator[str]:
+    for position, word in enumerate(words):
+        if word.startswith("-") or position == 0:
+            flag = word.partition("=")[0]
+            close = difflib.get_close_matches(flag, known, n=1, cutoff=0.75)
+            advice = f"did you mean {close[0]}?" if close else "--help lists the flags."
+            yield f"{flag} is not a known flag; {advice}"
+
+
+def _help_parser(classes: Sequence[type[Config]], prog: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog, usage="%(prog)s [flags]", description=description)
+    for title, members in sections(classes):
+        group = parser.add_argument_group(title)
+        for field, declared in members:
+            kind, several = _word_type(field)
+            shape: dict[str, Any] = {"metavar": kind.__name__.upper(), "nargs": "+" if several else None}
+            text = describe(field, declared).replace("%", "%%")
+            group.add_argument(
+                *declared.flags, help=text, **{"action": "store_true"} if kind is bool else shape
+            )
+    return parser
+
+
+def sections(
+    classes: Sequence[type[Config]],
+) -> Iterator[tuple[str, list[tuple[dataclasses.Field[Any], Option]]]]:
+    """Each config's title, the first line of its docstring, with the flags that it adds."""
+    for count, cls in enumerate(classes):
+        earlier = {field.name for field, _ in options(*classes[:count])}
+        title = (cls.__doc__ or "").splitlines()[0].rstrip(".")
+        yield title, [(field, declared) for field, declared in options(cls) if field.name not in earlier]

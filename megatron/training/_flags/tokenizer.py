@@ -1,0 +1,40 @@
+"""The tokenizer flags."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core._base.options import Config, option
+
+_NEEDS = {
+    "GPT2BPETokenizer": ("vocab_file", "merge_file"),
+    "HuggingFaceTokenizer": ("tokenizer_model",),
+    "SentencePieceTokenizer": ("tokenizer_model",),
+    "GPTSentencePieceTokenizer": ("tokenizer_model",),
+    "Llama2Tokenizer": ("tokenizer_model",),
+    "NullTokenizer": ("vocab_size",),
+}
+
+
+def _check_sources(c: Any) -> Iterator[str]:
+    if missing := [name for name in _NEEDS[c.tokenizer_type] if getattr(c, name) is None]:
+        flags = " and ".join("--" + name.replace("_", "-") for name in missing)
+        fitting = [kind for kind, needs in _NEEDS.items() if all(getattr(c, name) for name in needs)]
+        other = f"; the flags given suit {', '.join(fitting)}" if fitting else ""
+        yield f"--tokenizer-type {c.tokenizer_type} needs {flags}{other}."
+
+
+@dataclass
+class TokenizerConfig(Config):
+    """Tokenizer."""
+
+    tokenizer_type: str = option("GPT2BPETokenizer", "The kind of tokenizer.", choices=tuple(_NEEDS))
+    tokenizer_model: str | None = option(None, "A SentencePiece file, or a Hugging Face name or folder.")
+    vocab_file: str | None = option(None, "vocab.json, for GPT2BPETokenizer.")
+    merge_file: str | None = option(None, "merges.txt, for GPT2BPETokenizer.")
+    vocab_size: int | None = option(
+        None, "Number of ids, for NullTokenizer. The last one ends documents.", min=1, below=2**31
+    )
+    trust_remote_code: bool = option(False, "Let a Hugging Face tokenizer run its own Python code.")
+
+    _rules = (_check_sources,)

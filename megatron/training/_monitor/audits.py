@@ -1,0 +1,49 @@
+"""Now and then, one layer's experts are compared with the reference on a real micro-batch."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core._base.errors import RunError
+from megatron.core._parallel import comm
+from megatron.core.transformer.moe._experts import RoutedExperts
+
+_NEVER_AUDITED = None, "torch", "cpp"
+
+
+class KernelMismatchError(RunError):
+    """Raised on all ranks at the same step, before the optimizer has taken it."""
+
+
+def is_due(args: Namespace) -> bool:
+    """Whether the coming step is audited. The same on all ranks."""
+    interval, kernel = args.kernel_audit_interval, args._kernels.names.get("experts")
+    return (
+        bool(interval)
+        and (args.iteration + 1) % interval == 0
+        and kernel not in _NEVER_AUDITED
+        and not args.fp8
+    )
+
+
+def begin(args: Namespace, model: Sequence[Any]) -> RoutedExperts | None:
+    """Have one of this rank's layers record its next pass. They take turns."""
+    layers = [module for chunk in model for module in chunk.modules() if isinstance(module, RoutedExperts)]
+    if not layers:
+        return None
+    rounds, index = divmod(args.iteration // args.kernel_audit_interval, len(layers))
+    layers[index].record_next_pass(turn=rounds)
+    return layers[index]
+
+
+def finish(args: Namespace, layer: RoutedExperts | None) -> None:
+    """A collective."""
+    problems = comm.all_gather_objects(None if layer is None else layer.audit(), comm.world())
+    for rank, problem in enumerate(problems):
+        if problem:
+            raise KernelMismatchError(
+                f"iteration {args.iteration + 1}: on rank {rank}, the experts' kernel "
+                f"{args._kernels.names['experts']} no longer agrees with the reference: {problem}. "
+                "The step was not applied. Check that GPU with `megatron gpu-check`, or go on with another "
+                "--moe-kernel."
+            )

@@ -1,0 +1,208 @@
+"""When and where a run's steps are reported. Every rank makes the same calls; the last one prints."""
+
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron.core._base.phases import phase
+from megatron.core.timers import _table
+from megatron.core.utils import get_model_config
+from megatron.training._flags import command_line, validation
+from megatron.training._flags.logs import LoggingConfig
+from megatron.training._monitor import lines, links, metrics_file, records, routers, summary, timings, totals
+from megatron.training._monitor.flops import flops_per_token
+from megatron.training._monitor.metrics_file import MetricsFile
+from megatron.training._monitor.monitor import Diagnosis, Monitor
+from megatron.training._monitor.records import Step
+from megatron.training._monitor.writers import ScalarWriters
+from megatron.training.global_vars import get_timers
+from megatron.training.utils import is_last_rank, print_rank_0, print_rank_last
+
+_MAX_UNREAD_STEPS = 100
+_NOT_MEGATRONS = ("sinkhorn_rounds", "sinkhorn_residual")
+"""Metrics that go after all of Megatron's fields."""
+_STEP_TIMERS = """
+    forward-backward forward-compute backward-compute batch-generator forward-recv forward-send backward-recv
+    backward-send forward-send-forward-recv forward-send-backward-recv backward-send-forward-recv
+    backward-send-backward-recv forward-backward-send-forward-backward-recv layernorm-grads-all-reduce
+    embedding-grads-all-reduce all-grads-sync params-all-gather optimizer-copy-to-main-grad
+    optimizer-unscale-and-check-inf optimizer-clip-main-grad optimizer-count-zeros optimizer-inner-step
+    optimizer-copy-main-to-model-params optimizer
+""".split()  # noqa: SIM905
+
+
+class Log:
+    def __init__(self, args: Namespace, model: Sequence[Any], stack: ExitStack) -> None:
+        self._args, self._first_iteration = args, args.iteration + 1
+        config = get_model_config(model[0])
+        self.flops_per_sample = args.seq_length * flops_per_token(
+            config, args.seq_length, args.padded_vocab_size
+        )
+        settings = command_line.build(LoggingConfig, args) if is_last_rank() else LoggingConfig()
+        self._writers = stack.enter_context(closing(ScalarWriters(settings, validation.values(args))))
+        self._metrics: MetricsFile | None = None
+        self._opening: dict[str, Any] = {}
+        """For the line of this job's first step."""
+        if not args.skip_train:
+            self._check_links_and_open_metrics(model, stack)
+        self._unread: list[Step] = []
+        self._interval: list[Step] = []
+        self._seconds: np.ndarray | float = 0
+        """By rank, phase and kind, since the last log line."""
+        self._progress(f"Starting job at iteration {args.iteration}")
+        self.monitor = Monitor(args, model, stack)
+        self._clock = time.perf_counter()
+
+    def _check_links_and_open_metrics(self, model: Sequence[Any], stack: ExitStack) -> None:
+        args = self._args
+        checked = links.check(args, model, self.flops_per_sample * args.global_batch_size)
+        self._peak_flops, findings = checked.peak_flops, [checked.warning] if checked.warning else []
+        print_rank_0("\n".join([*checked.lines, *findings]))
+        about = "\n".join([summary.describe(args, model), *checked.lines])
+        self._opening = {"run": {"summary": about, "flags": validation.values(args)}, "findings": findings}
+        if (args.metrics_file or args.save) and is_last_rank():
+            path = Path(args.metrics_file or Path(args.save, metrics_file.NAME))
+            self._metrics = stack.enter_context(closing(MetricsFile(path, args.iteration)))
+
+    @phase("logging")
+    def add(self, step: Step, optimizer: Any, flush: bool) -> None:
+        """Values are read from the device only for a log line, on `flush`, or when many steps wait."""
+        args, earlier, self._clock = self._args, self._clock, time.perf_counter()
+        step.seconds = self._clock - earlier
+        self.monitor.end_step(step.batch_size)
+        if step.finding:
+            print_rank_last(f"warning: {step.finding}")
+        prints = step.iteration % args.log_interval == 0 or step.iteration == self._first_iteration
+        writes = (
+            args.tensorboard_dir or args.wandb_project
+        ) and step.iteration % args.tensorboard_log_interval == 0
+        if args.log_params_norm and (prints or writes):
+            step.params_norm = optimizer._params_norm()
+        self._unread.append(step)
+        if prints or flush or len(self._unread) >= _MAX_UNREAD_STEPS:
+            self._read()
+        if prints:
+            self._print()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent inside belongs to no step."""
+        start = time.perf_counter()
+        yield
+        self._clock += time.perf_counter() - start
+
+    def evaluation(self, losses: Mapping[str, float], suffix: str = "", write: bool = True) -> None:
+        args = self._args
+        print_rank_last(lines.evaluation_block(f"iteration {args.iteration}{suffix}", losses))
+        get_timers().log(["evaluate"] if args.timing_log_level else [])
+        for name, loss in losses.items() if write else ():
+            scalars = {f"{name} validation": loss, f"{name} validation ppl": lines.perplexity(loss)}
+            self._writers.write(scalars, args.iteration, args.consumed_train_samples)
+        if self._metrics:
+            self._metrics.write(args.iteration, {"validation" if write else "test": dict(losses)})
+
+    def failed(self, finding: str) -> None:
+        """The run ends here, on all ranks alike."""
+        if self._unread:
+            self._read()
+        if self._metrics:
+            self._metrics.write(self._args.iteration, {"findings": [finding]})
+
+    def saved(self, flops: float) -> None:
+        args = self._args
+        get_timers().log(["save-checkpoint"] if args.timing_log_level else [])
+        tokens = args.consumed_train_samples * args.seq_length
+        event = "Saving async checkpoint" if args.async_save else "Saved checkpoint"
+        self._progress(f"{event}\tIteration: {args.iteration}\tFLOPs: {flops:.2e}\tTokens: {tokens}")
+
+    def _progress(self, event: str) -> None:
+        args = self._args
+        if args.log_progress and args.save and is_last_rank():
+            Path(args.save).mkdir(parents=True, exist_ok=True)
+            with Path(args.save, "progress.txt").open("a") as file:
+                file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}\t# ranks: {args.world_size}\t{event}\n")
+
+    def _read(self) -> None:
+        steps, self._unread = self._unread, []
+        averages = totals.averages([step.totals for step in steps])
+        for step, means, found in zip(steps, averages, self.monitor.read(), strict=True):
+            by_name, layers = defaultdict(list), defaultdict(dict, records.by_layer(found))
+            for (name, layer), value in means.items():
+                by_name[name].append(float(value))
+                if layer:
+                    layers[name][layer - 1] = float(value)
+            step.values, step.totals = {name: fmean(values) for name, values in by_name.items()}, {}
+            step.health = routers.worst(found.health)
+            step.health |= {name: step.values.pop(name) for name in _NOT_MEGATRONS if name in step.values}
+            self._seconds = self._seconds + found.seconds
+            for finding in found.findings:
+                print_rank_last(finding)
+            self._record(step, found, layers)
+        self._interval += steps
+
+    def _record(self, step: Step, found: Diagnosis, layers: Mapping[str, Mapping[int, float]]) -> None:
+        args = self._args
+        if step.iteration % args.tensorboard_log_interval == 0:
+            each = {f"moe/{name}_layer_{n}": x for name, values in layers.items() for n, x in values.items()}
+            scalars = records.scalars(step) | {"world-size": args.world_size} | each
+            self._writers.write(scalars, step.iteration, step.consumed_samples)
+        if self._metrics:
+            opening, self._opening, speed = self._opening, {}, self._speed([step])
+            record = records.of_step(step) | {"tokens per second": speed.tokens_per_second}
+            record |= {"MFU (%)": speed.mfu, "layers": layers} | opening
+            record["findings"] = [
+                *opening.get("findings", ()),
+                *filter(None, [step.finding]),
+                *found.findings,
+            ]
+            count = step.iteration - self._first_iteration
+            tables = records.tables(found, args.expert_model_parallel_size, count)
+            self._metrics.write(step.iteration, record | tables)
+
+    def _speed(self, steps: Sequence[Step]) -> lines.Speed:
+        args, seconds = self._args, fmean(step.seconds for step in steps)
+        samples_per_second = fmean(step.batch_size for step in steps) / seconds
+        flops = samples_per_second * self.flops_per_sample / args.world_size
+        return lines.Speed(
+            seconds, flops / 1e12, samples_per_second * args.seq_length, 100 * flops / self._peak_flops
+        )
+
+    def _print(self) -> None:
+        args, steps = self._args, self._interval
+        last, speed = steps[-1], self._speed(steps)
+        print_rank_last(lines.log_line(datetime.now(), steps, args.train_iters, speed, args.log_throughput))
+        scalars = {"iteration-time": speed.seconds_per_step, "throughput": speed.tflops_per_device}
+        ends = last.iteration % args.log_interval == 0  # The extra line after the first step ends nothing.
+        scalars |= _device_memory() | self._timer_table(len(steps), reset=ends)
+        self._writers.write(scalars, last.iteration, last.consumed_samples)
+        self._interval = [] if ends else steps
+
+    def _timer_table(self, steps: int, reset: bool) -> dict[str, float]:
+        """Print it, and return each timer's seconds per step on its slowest rank."""
+        by_phase, self._seconds = np.asarray(self._seconds) / steps, 0 if reset else self._seconds
+        if not self._args.timing_log_level:
+            return {}
+        seconds = get_timers()._seconds_by_rank(_STEP_TIMERS, steps, reset) | timings.as_timers(by_phase)
+        print_rank_last(_table(seconds, self._args.timing_log_option))
+        return {f"{name}-time": max(times) for name, times in seconds.items()}
+
+
+def _device_memory() -> dict[str, float]:
+    if not torch.cuda.is_initialized():
+        return {}
+    stats = torch.cuda.memory_stats()
+    return {
+        "mem-reserved-bytes": stats["reserved_bytes.all.current"],
+        "mem-allocated-bytes": stats["allocated_bytes.all.current"],
+        "mem-max-allocated-bytes": stats["allocated_bytes.all.peak"],
+        "mem-allocated-count": stats["allocation.all.current"],
+    }

@@ -1,0 +1,108 @@
+"""`--metrics-file`: one line of JSON for each step."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megatron.core._base.errors import UserError
+
+NAME = "metrics.jsonl"
+_WHOLE_LINE = re.compile(rb'\{"iteration": (\d+),.*\}\n')
+
+
+class MetricsFile:
+    """Lines after `iteration`, left by a run that went on past its checkpoint, are dropped.
+
+    A file of which nothing would remain belongs to another run, and is kept as `.old`. Training matters more
+    than its metrics, so a failed write is only a warning.
+    """
+
+    def __init__(self, path: Path, iteration: int) -> None:
+        self._path, self._last = path.resolve(), (-1, 0)
+        self._file: BinaryIO | None = None
+        with self._tolerant():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            kept = 0
+            with self._path.open("rb") as file:
+                for line in file:
+                    if not (match := _WHOLE_LINE.fullmatch(line)) or int(match[1]) > iteration:
+                        break
+                    self._last, kept = (int(match[1]), kept), kept + len(line)
+            if not kept and self._path.stat().st_size:
+                self._path.replace(f"{self._path}.old")
+                self._path.touch()
+            self._file = self._path.open("r+b")
+            self._file.truncate(kept)
+
+    def write(self, iteration: int, fields: Mapping[str, Any]) -> None:
+        """Start the line of `iteration`, or add to it if it is the last. Findings accumulate."""
+        if (file := self._file) is None:
+            return
+        with self._tolerant():
+            record: dict[str, Any] = {"iteration": iteration, "findings": []}
+            if self._last[0] == iteration:
+                file.seek(self._last[1])
+                record = json.loads(file.readline())
+                file.truncate(file.seek(self._last[1]))
+            else:
+                self._last = iteration, file.seek(0, 2)
+            record |= {**fields, "findings": [*record.get("findings", ()), *fields.get("findings", ())]}
+            try:
+                text = json.dumps(record, default=str, allow_nan=False)
+            except ValueError:
+                text = json.dumps(_strict(record), default=str)
+            file.write(f"{text}\n".encode())
+            file.flush()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with self._tolerant():
+                file.close()
+
+    @contextmanager
+    def _tolerant(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            print(f"warning: cannot write {self._path} ({error}); going on without it.", file=sys.stderr)
+            self._file = None
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity. Our lists hold neither."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def locate(run: Path) -> Path:
+    """`run` is a metrics file, or a `--save` folder."""
+    path = run / NAME if run.is_dir() else run
+    if not path.is_file():
+        raise UserError(f"There is no {path}; give a run's --save folder or its --metrics-file.")
+    return path
+
+
+def read(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each step with its line number. The last line may be unfinished."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            if isinstance(record, dict) and isinstance(record.get("iteration"), int):
+                yield number, record
+            elif line.strip() and line.endswith(b"\n"):
+                raise not_metrics(path, number)
+
+
+def not_metrics(path: Path, number: int) -> UserError:
+    return UserError(f"Line {number} of {path} is not a step's metrics; give a run's --metrics-file.")

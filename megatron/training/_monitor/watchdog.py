@@ -1,0 +1,300 @@
+"""Names the rank that is stuck or gone, and lets a background save finish before the job ends.
+
+The main thread may be blocked on the device, where no exception reaches it, so three others do this. One
+observes and judges, and calls nothing that can hang. One talks to the job's store, whose host may be the rank
+at fault. One asks the GPU how far it has come.
+"""
+
+import os
+import sys
+import threading
+import time
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Collection, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from megatron.core import parallel_state
+from megatron.core._base import phases
+from megatron.core._base.errors import RunError
+from megatron.core._base.phases import Place, Recorder
+from megatron.core._parallel import comm
+from megatron.training import global_vars
+from megatron.training._monitor import nccl
+from megatron.training._monitor.roll_call import READINGS, Answer, RollCall, State
+from megatron.training._monitor.sigterm import Sigterm
+from megatron.training._monitor.timings import PHASES, phase_of
+from megatron.training._monitor.wording import rank_names
+
+_TICK = 0.5
+_ROLL_CALL_SECONDS = READINGS * _TICK
+_LINGER_SECONDS = 2 * _ROLL_CALL_SECONDS + _TICK
+_HEARING_SECONDS = 3 * _TICK
+"""For the others to fetch an answer, before rank 0 takes the store with it."""
+_LONGEST_ROLL_CALL_TICKS = 240
+_MOST_PLACES = 32
+
+
+def verdict(states: Sequence[State], silent: Collection[int]) -> str:
+    """Who is at fault, then where each rank is. `silent` ranks have stopped posting."""
+    busy = [rank for rank, state in enumerate(states) if not state.waits]
+    if silent:
+        headline = f"{rank_names(sorted(silent))} does not answer: it is stopped or gone."
+    elif busy:
+        rank = next((rank for rank in busy if states[rank].ended), busy[0])
+        alike = [other for other in busy if states[other].where == states[rank].where]
+        headline = f"{rank_names(alike)} {'' if states[rank].ended else 'is stuck '}{states[rank].where}."
+    else:
+        headline = "Every rank waits for another: a link is down, or they disagree on what to exchange."
+    ranks_at = defaultdict(list)
+    for rank, state in enumerate(states):
+        ranks_at[f"last seen {state.where}" if rank in silent else state.where].append(rank)
+    places = sorted(ranks_at.items(), key=lambda item: len(item[1]))
+    lines = [f"{rank_names(ranks)}: {where}" for where, ranks in places[:_MOST_PLACES]]
+    if len(places) > _MOST_PLACES:
+        lines.append(f"and {len(places) - _MOST_PLACES} more places")
+    return "\n  ".join([headline, *lines])
+
+
+def _seconds_until_report(args: Namespace) -> float:
+    """Unasked, the watchdog only speaks up, early enough to have done so when the collectives time out."""
+    timeout = 60 * args.distributed_timeout_minutes
+    return args.hang_timeout_seconds or max(min(0.9 * timeout, timeout - 2 * _ROLL_CALL_SECONDS), timeout / 2)
+
+
+class Watchdog:
+    """Every rank enters it. Progress is any rank's moving on to another phase or collective."""
+
+    def __init__(self, args: Namespace, recorder: Recorder) -> None:
+        self._args, self._recorder, self._world = args, recorder, comm.world()
+        self._seconds = _seconds_until_report(args)
+        self._state, self._moves, self._observed_at = State(), 0, time.monotonic()
+        self._device_place: tuple[int, Place] | None = None
+        """Where the GPU was found, and the recorder's moves at the time."""
+        self._question: Future[Answer | None] | None = None
+        self._posts = 0
+        self._stop_watching, self._stop_posting = threading.Event(), threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._poster = threading.Thread(target=self._keep_posting, name="watchdog-store", daemon=True)
+        self._trainer_thread = threading.get_ident()
+        self._nccl_errors = nccl.Errors([self._world, *vars(parallel_state._default_groups()).values()])
+        self._background_save = global_vars._state.get("writer")
+
+    def __enter__(self) -> Self:
+        if self._world is not None and (ranks := comm.size(self._world)) > 1:
+            store = self._world.get_group_store().clone()  # type: ignore[attr-defined]
+            self._everyone = RollCall(store, comm.rank(self._world), ranks, verdict)
+            comm.barrier(self._world)
+            self._poster.start()
+        if self._poster.ident or self._args.hang_timeout_seconds or self._background_save:
+            self._sigterm = Sigterm()
+            self._watcher.start()
+            if torch.cuda.is_initialized():
+                on_gpu = torch.cuda.current_device(), phases.event()
+                threading.Thread(target=self._locate, args=on_gpu, name="watchdog-gpu", daemon=True).start()
+        return self
+
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        self._stop_watching.set()
+        if not self._watcher.ident:
+            return
+        try:
+            self._watcher.join(2 * _ROLL_CALL_SECONDS)
+            found = self._leave(error)
+            self._finish_save()
+            if error is None and self._sigterm.is_fatal():
+                self._sigterm.end_process()
+        finally:
+            self._sigterm.close()
+        if found:
+            raise RunError(f"{found}\n{error}") from error
+
+    def _leave(self, error: BaseException | None) -> str | None:
+        """Tell the others of an error. Returns who is at fault if it is a collective's."""
+        if not self._poster.ident:
+            return None
+        lost_contact, found = isinstance(error, comm.CollectiveError), None
+        if error is not None:
+            text = str(error).partition(". " if lost_contact else "\n")[0][:200]
+            self._end(f"has ended ({type(error).__name__}: {text})", waits=lost_contact)
+        if lost_contact:
+            found = self._explain(self._roll_call())
+            time.sleep(_HEARING_SECONDS)
+        self._stop_posting.set()
+        self._poster.join(2 * _TICK)
+        return found
+
+    def _watch(self) -> None:
+        reported_at, has_seen_sigterm = None, False
+        while not self._stop_watching.wait(_TICK):
+            self._observe()
+            if failure := self._nccl_errors.first():
+                self._on_nccl_error(failure)
+            elif not has_seen_sigterm and self._sigterm.has_come():
+                has_seen_sigterm = True
+                self._on_sigterm()
+            elif self._state.idle >= self._seconds and self._moves != reported_at and self._on_standstill():
+                reported_at = self._moves
+
+    def _on_standstill(self) -> bool:
+        """Returns whether it is a hang, which takes every rank's standing still."""
+        answer = self._roll_call()
+        if self._state.idle < self._seconds or (answer and answer.least_idle < self._seconds):
+            return False
+        speaks = answer is None or (
+            not answer.is_reported and answer.first_running in (None, self._args.rank)
+        )
+        if speaks:
+            _say(f"hang: no progress for {self._seconds:g} s. {self._explain(answer)}")
+        if self._args.hang_timeout_seconds:
+            self._state = replace(self._state, has_reported=speaks)
+            self._linger(_LINGER_SECONDS)
+            self._wind_up("has ended the job because of the hang", answer)
+            os._exit(1)
+        return True
+
+    def _on_nccl_error(self, failure: str) -> None:
+        answer = self._raise_alarm()
+        if answer is None or self._is_speaker(answer):
+            self._report(f"error on rank {self._args.rank}: {failure}. {self._explain(answer)}")
+        self._linger(nccl.DUMP_SECONDS)
+        self._wind_up(f"has ended, as {failure}", answer)
+        os._exit(1)
+
+    def _on_sigterm(self) -> None:
+        """It may mean that a rank has died, or just that the job's time is up."""
+        answer = self._raise_alarm()
+        if self._stop_watching.is_set():  # The main thread is leaving, with an account of its own.
+            return
+        if answer and answer.some_are_silent and self._is_speaker(answer):
+            self._report(f"SIGTERM on rank {self._args.rank}. {answer.verdict}")
+        if not self._sigterm.is_fatal():
+            self._state = replace(self._state, is_alarmed=False)
+            return
+        self._linger(_HEARING_SECONDS)
+        if not self._stop_watching.is_set():
+            self._wind_up("has ended (SIGTERM)", answer)
+            self._sigterm.end_process()
+
+    def _raise_alarm(self) -> Answer | None:
+        self._state = replace(self._state, is_alarmed=True)
+        return self._roll_call()
+
+    def _is_speaker(self, answer: Answer) -> bool:
+        return not answer.is_reported and answer.first_alarmed in (None, self._args.rank)
+
+    def _report(self, text: str) -> None:
+        _say(text)
+        self._state = replace(self._state, has_reported=True)
+
+    def _linger(self, seconds: float) -> None:
+        """torchrun ends all ranks with the first, and rank 0 may take the store with it."""
+        for _ in range(round(seconds / _TICK) if self._poster.ident else 0):
+            if self._stop_watching.wait(_TICK):
+                break
+            self._observe()
+
+    def _wind_up(self, how: str, answer: Answer | None) -> None:
+        self._end(how)
+        self._stop_posting.set()
+        if self._poster.ident:
+            self._poster.join(2 * _TICK)
+        if answer is None or not answer.some_are_silent:  # A save needs every rank.
+            self._finish_save()
+
+    def _finish_save(self) -> None:
+        if self._background_save:
+            self._background_save.join()
+
+    def _observe(self) -> None:
+        """A long gap counts as a short one, so that a job that was suspended as a whole has not hung."""
+        earlier, moves, now = self._state, self._recorder.moves, time.monotonic()
+        if earlier.ended:
+            return
+        idle = earlier.idle + min(now - self._observed_at, 2 * _TICK) if moves == self._moves else 0
+        self._moves, self._observed_at = moves, now
+        found = self._device_place
+        place = found[1] if found and found[0] == moves else self._recorder.host_place()
+        where = f"in {PHASES.get(phase_of(place), 'evaluation')}"
+        where += (
+            f" {'after' if {'evaluation', 'save'} & {*place.path} else 'of'} step {self._step(place.path)}"
+        )
+        if place.call:
+            where = f"waiting {where} ({place.call.name} among {comm.size(place.call.group)} ranks)"
+        elif idle and (frame := sys._current_frames().get(self._trainer_thread)):
+            where += f", at {frame.f_code.co_filename}:{frame.f_lineno} ({frame.f_code.co_name})"
+        waits = place.call is not None
+        self._state = replace(earlier, beat=earlier.beat + 1, idle=idle, where=where, waits=waits)
+
+    def _locate(self, device: int, long_past: torch.cuda.Event) -> None:
+        """Follow the GPU while the host stands still, as the host may be far ahead of it.
+
+        A query holds the interpreter's lock, and blocks while a call of the main thread's holds the driver's.
+        That would stop every thread. So a wait comes first, which blocks alike but lets the others run.
+        """
+        with suppress(RuntimeError):  # After a CUDA error, the host's place has to do.
+            torch.cuda.set_device(device)
+            while not self._stop_watching.wait(_TICK):
+                if self._state.idle >= _TICK:
+                    long_past.synchronize()
+                    self._device_place = self._recorder.moves, self._recorder.place()
+
+    def _step(self, path: tuple[str, ...]) -> int:
+        return self._args.iteration + (not {"evaluation", "save", "logging", "garbage"} & {*path})
+
+    def _end(self, how: str, waits: bool = False) -> None:
+        self._state = replace(self._state, where=how, waits=waits, ended=True)
+
+    def _roll_call(self) -> Answer | None:
+        """None if the store does not answer."""
+        if not self._poster.ident:
+            return Answer.of([self._state], set(), verdict)
+        question = self._question = Future()
+        posts, quiet_ticks = self._posts, 0
+        for _ in range(_LONGEST_ROLL_CALL_TICKS):
+            with suppress(TimeoutError):
+                return question.result(_TICK)
+            self._observe()
+            quiet_ticks = quiet_ticks + 1 if self._posts == posts else 0
+            posts = self._posts
+            if quiet_ticks >= READINGS:
+                break
+        return None
+
+    def _explain(self, answer: Answer | None) -> str:
+        if answer:
+            return answer.verdict
+        if not self._state.waits:
+            return f"rank {self._args.rank} is stuck {self._state.where}. The job's store does not answer."
+        return (
+            "rank 0 does not answer, or the launcher on its machine: the job's store there is stopped, gone "
+            f"or cut off.\n  rank {self._args.rank}: {self._state.where}"
+        )
+
+    def _keep_posting(self) -> None:
+        asking: Generator[None, None, Answer | None] | None = None
+        with suppress(dist.DistError):  # A roll call notices the silence.
+            while not self._stop_posting.wait(_TICK):
+                self._everyone.post(self._state)
+                self._posts += 1
+                if self._question is None or self._question.done():
+                    continue
+                asking = asking or self._everyone.ask()
+                try:
+                    next(asking)
+                except StopIteration as done:
+                    self._question.set_result(done.value)
+                    asking = None
+            if self._state.ended:
+                self._everyone.post(self._state)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # The launcher may have taken the other end with it.
+        print(text, file=sys.stderr, flush=True)

@@ -1,1 +1,0 @@
-"""What a run prints, and what it sends to TensorBoard and W&B."""
