@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from tqdm import tqdm
 
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 
 _MAX_LINE_CHARACTERS = 1 << 28
 _BATCH_CHARACTERS = 1 << 18
@@ -29,13 +29,15 @@ for text in sys.stdin.read().split("\n\n"): print(json.dumps({"text": text}))' <
 class CorpusConfig(Config):
     """Corpus."""
 
-    input: list[str] | None = option(
+    input: list[str] | None = tool_option(
         None, "Files or patterns, read in order: one JSON object a line, in UTF-8. May be .gz.", required=True
     )
-    json_keys: list[str] | None = option(
+    json_keys: list[str] | None = tool_option(
         None, "The fields that hold the text. Default: text.", derive=lambda _: ["text"]
     )
-    skip_bad_lines: bool = option(False, "Count the lines that cannot be used, instead of stopping at one.")
+    skip_bad_lines: bool = tool_option(
+        False, "Count the lines that cannot be used, instead of stopping at one."
+    )
 
 
 @dataclass

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from megatron._convert import hugging_face, native, nvidia, output, tokenizer, verify
 from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part, note
 from megatron.core._base.errors import RunError, UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.training._checkpoint import store
 from megatron.training._flags.command_line import parse
@@ -52,30 +52,34 @@ def _check_tokenizer(c: Any) -> Iterator[str]:
 class ConvertConfig(Config):
     """Conversion."""
 
-    load_dir: str | None = option(
+    load_dir: str | None = tool_option(
         None, "A checkpoint's or a model's folder, or a name on the Hugging Face hub.", required=True
     )
-    save_dir: str | None = option(None, "A new or empty folder for the result.", required=True)
-    loader: str | None = option(
+    save_dir: str | None = tool_option(None, "A new or empty folder for the result.", required=True)
+    loader: str | None = tool_option(
         None,
         "core reads this library's checkpoints and NVIDIA's, hf Hugging Face's. Default: by the files.",
         choices=(*_CORE, *_HF, "mixtral_hf", "llama_mistral", "llama2_hf"),
         parse=_plugin,
     )
-    saver: str = option("core", "The format to write.", choices=(*_CORE, *_HF), parse=_plugin)
-    ckpt_step: int | None = option(None, "Convert this iteration instead of the latest.", min=0)
-    verify: bool = option(
+    saver: str = tool_option("core", "The format to write.", choices=(*_CORE, *_HF), parse=_plugin)
+    ckpt_step: int | None = tool_option(None, "Convert this iteration instead of the latest.", min=0)
+    verify: bool = tool_option(
         False, "Compare the logits of both sides. It takes the fp32 model's size in memory."
     )
-    max_shard_size: float = option(256, "Megabytes in each file of weights, and so in memory.", above=0)
-    bf16: bool = option(False, "Round the weights to bf16. Without it they keep their type.")
-    fp16: bool = option(False, "Round the weights to fp16.")
-    tokenizer_model: str | None = option(
+    max_shard_size: float = tool_option(256, "Megabytes in each file of weights, and so in memory.", above=0)
+    bf16: bool = tool_option(False, "Round the weights to bf16. Without it they keep their type.")
+    fp16: bool = tool_option(False, "Round the weights to fp16.")
+    tokenizer_model: str | None = tool_option(
         None, "The tokenizer to store: a SentencePiece file, or a Hugging Face name or folder."
     )
-    vocab_file: str | None = option(None, "GPT-2's vocab.json. Alone, it only gives the vocabulary's size.")
-    merge_file: str | None = option(None, "GPT-2's merges.txt, to store that tokenizer.")
-    true_vocab_size: int | None = option(None, "Rows of the embedding to keep; the rest are padding.", min=1)
+    vocab_file: str | None = tool_option(
+        None, "GPT-2's vocab.json. Alone, it only gives the vocabulary's size."
+    )
+    merge_file: str | None = tool_option(None, "GPT-2's merges.txt, to store that tokenizer.")
+    true_vocab_size: int | None = tool_option(
+        None, "Rows of the embedding to keep; the rest are padding.", min=1
+    )
 
     _rules = (_check_precision, _check_tokenizer)
 
@@ -84,23 +88,23 @@ class ConvertConfig(Config):
 class MegatronSpellings(Config):
     """Megatron's other flags."""
 
-    model_type: str = option("GPT", "The kind of model.", choices=("GPT",))
-    position_embedding_type: str | None = option(
+    model_type: str = tool_option("GPT", "The kind of model.", choices=("GPT",))
+    position_embedding_type: str | None = tool_option(
         None, "For NVIDIA's checkpoints that do not record it.", choices=("learned_absolute", "rope")
     )
-    checkpoint_type: str = option(
+    checkpoint_type: str = tool_option(
         "hf", "Convert Meta's own format to Hugging Face's first.", unsupported=True
     )
-    model_size: str | None = option(None, "No effect: config.json has the sizes.")
-    target_tensor_parallel_size: int | None = option(None, _NO_EFFECT, min=1)
-    target_pipeline_parallel_size: int | None = option(None, _NO_EFFECT, min=1)
-    target_expert_parallel_size: int | None = option(None, _NO_EFFECT, min=1)
-    loader_transformer_impl: str | None = option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
-    saver_transformer_impl: str | None = option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
-    make_vocab_size_divisible_by: int | None = option(None, "No effect: padding is not stored.", min=1)
-    megatron_path: str | None = option(None, "No effect.")
-    max_queue_size: int | None = option(None, "No effect.")
-    no_checking: bool = option(False, "No effect: names and shapes are always checked.")
+    model_size: str | None = tool_option(None, "No effect: config.json has the sizes.")
+    target_tensor_parallel_size: int | None = tool_option(None, _NO_EFFECT, min=1)
+    target_pipeline_parallel_size: int | None = tool_option(None, _NO_EFFECT, min=1)
+    target_expert_parallel_size: int | None = tool_option(None, _NO_EFFECT, min=1)
+    loader_transformer_impl: str | None = tool_option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
+    saver_transformer_impl: str | None = tool_option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
+    make_vocab_size_divisible_by: int | None = tool_option(None, "No effect: padding is not stored.", min=1)
+    megatron_path: str | None = tool_option(None, "No effect.")
+    max_queue_size: int | None = tool_option(None, "No effect.")
+    no_checking: bool = tool_option(False, "No effect: names and shapes are always checked.")
 
 
 def main(argv: Sequence[str]) -> None:

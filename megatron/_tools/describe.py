@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core.dist_checkpointing._format import MARKER_FILE, read_json
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.command_line import parse
@@ -19,15 +19,15 @@ from megatron.training._flags.command_line import parse
 class DescribeConfig(Config):
     """Checkpoint."""
 
-    load: str | None = option(
+    load: str | None = tool_option(
         None,
         "A run's --save folder, or one iter_* folder. It may also come first, without the flag.",
         flags=("--load", "--load-dir"),
         required=True,
     )
-    ckpt_step: int | None = option(None, "Describe this iteration instead of the latest.", min=0)
-    all: bool = option(False, "Check the sums of the folder's other checkpoints too.")
-    tensors: bool = option(False, "List each tensor's key, dtype and shape.")
+    ckpt_step: int | None = tool_option(None, "Describe this iteration instead of the latest.", min=0)
+    all: bool = tool_option(False, "Check the sums of the folder's other checkpoints too.")
+    tensors: bool = tool_option(False, "List each tensor's key, dtype and shape.")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron.core import dist_checkpointing
 from megatron.core._base import hardware, rng
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core.models.gpt import GPTModel
 from megatron.training import _gpt, arguments
 from megatron.training._checkpoint import saved_flags, store
@@ -26,19 +26,19 @@ from megatron.training.tokenizer import build_tokenizer
 class SamplingConfig(Config):
     """Sampling."""
 
-    load: str | None = option(None, "A run's --save folder, or one iter_* folder in it.", required=True)
-    ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", min=0)
-    prompt: str = option("", "Text to continue. Empty: the start of a document.")
-    max_new_tokens: int = option(
+    load: str | None = tool_option(None, "A run's --save folder, or one iter_* folder in it.", required=True)
+    ckpt_step: int | None = tool_option(None, "Load this iteration instead of the latest.", min=0)
+    prompt: str = tool_option("", "Text to continue. Empty: the start of a document.")
+    max_new_tokens: int = tool_option(
         64, "Stop after this many tokens.", flags=("--max-new-tokens", "--num-tokens-to-generate"), min=1
     )
-    ignore_eod: bool = option(False, "Go on past an end-of-document token.")
-    temperature: float = option(1.0, "Divides the logits; 0 always takes the likeliest token.", min=0)
-    top_k: int = option(0, "Sample among this many likeliest tokens; 0 is all.", min=0)
-    top_p: float = option(
+    ignore_eod: bool = tool_option(False, "Go on past an end-of-document token.")
+    temperature: float = tool_option(1.0, "Divides the logits; 0 always takes the likeliest token.", min=0)
+    top_k: int = tool_option(0, "Sample among this many likeliest tokens; 0 is all.", min=0)
+    top_p: float = tool_option(
         1.0, "Sample among the likeliest tokens that hold this probability.", above=0, max=1
     )
-    seed: int = option(1234, "The same seed gives the same text.")
+    seed: int = tool_option(1234, "The same seed gives the same text.")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from megatron._tools._corpus import prepare_output
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron.training._flags.command_line import parse
 
@@ -17,9 +17,9 @@ from megatron.training._flags.command_line import parse
 class MergeConfig(Config):
     """Files."""
 
-    input: str | None = option(None, "The folder that holds the pairs.", required=True)
-    output_prefix: str | None = option(None, "Writes PREFIX.bin and PREFIX.idx.", required=True)
-    multimodal: bool = option(False, "Token files hold text only.", unsupported=True)
+    input: str | None = tool_option(None, "The folder that holds the pairs.", required=True)
+    output_prefix: str | None = tool_option(None, "Writes PREFIX.bin and PREFIX.idx.", required=True)
+    multimodal: bool = tool_option(False, "Token files hold text only.", unsupported=True)
 
 
 def main(argv: Sequence[str]) -> None:

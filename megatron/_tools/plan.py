@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from megatron._tools import _world
 from megatron.core._base.errors import ConfigError, UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.training._plan import devices, report, search
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
@@ -20,16 +20,18 @@ _LAYOUTS_SHOWN = 10
 class PlanFlags(Config):
     """Work out the batch, parameters, memory and traffic of a run with these pretraining flags."""
 
-    world_size: int = option(None, "Ranks of the run.", required=True, min=1, max=2**20)
-    device: str = option(
+    world_size: int = tool_option(None, "Ranks of the run.", required=True, min=1, max=2**20)
+    device: str = tool_option(
         "h100",
         "What each rank runs on. With cpu, all ranks share this machine.",
         choices=(*devices.GPUS, "cpu"),
         parse=str.lower,
     )
-    device_memory_gib: float | None = option(None, "Memory of each rank, if not the device's usual.", above=0)
-    search: bool = option(False, "Also rank the layouts that fit, and print their flags.")
-    json: bool = option(False, "Print one JSON object.")
+    device_memory_gib: float | None = tool_option(
+        None, "Memory of each rank, if not the device's usual.", above=0
+    )
+    search: bool = tool_option(False, "Also rank the layouts that fit, and print their flags.")
+    json: bool = tool_option(False, "Print one JSON object.")
 
 
 def main(argv: Sequence[str]) -> None:

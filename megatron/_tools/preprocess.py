@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron._tools._corpus import Corpus, CorpusConfig, Lines, prepare_output
 from megatron._tools._workers import parallel_map
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.training._flags.command_line import parse
@@ -27,10 +27,12 @@ def _cores(_: Any) -> int:
 class OutputConfig(Config):
     """Output."""
 
-    output_prefix: str | None = option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
-    append_eod: bool = option(False, "End each non-empty document with the end-of-document token.")
-    workers: int | None = option(None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores)
-    split_sentences: bool = option(
+    output_prefix: str | None = tool_option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
+    append_eod: bool = tool_option(False, "End each non-empty document with the end-of-document token.")
+    workers: int | None = tool_option(
+        None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores
+    )
+    split_sentences: bool = tool_option(
         False, "Make the field a list of sentences: each item becomes a sequence.", unsupported=True
     )
 
@@ -39,11 +41,11 @@ class OutputConfig(Config):
 class NoEffectConfig(Config):
     """Megatron flags that have no effect here."""
 
-    partitions: int | None = option(None, "The input is streamed whole.", min=1)
-    keep_sequential_samples: bool = option(False, "Documents always keep their order.")
-    log_interval: int | None = option(None, "A progress bar is shown instead.")
-    keep_newlines: bool = option(False, "Newlines are always kept.")
-    lang: str | None = option(None, "Sentences are never split.")
+    partitions: int | None = tool_option(None, "The input is streamed whole.", min=1)
+    keep_sequential_samples: bool = tool_option(False, "Documents always keep their order.")
+    log_interval: int | None = tool_option(None, "A progress bar is shown instead.")
+    keep_newlines: bool = tool_option(False, "Newlines are always kept.")
+    lang: str | None = tool_option(None, "Sentences are never split.")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import sentencepiece
 
 from megatron._tools._corpus import Corpus, CorpusConfig, prepare_output
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core.datasets._files import replacing
 from megatron.training._flags.command_line import parse
 
@@ -25,8 +25,8 @@ _PASSAGE_OVERHEAD = 64  # counted against the sample, so that very short documen
 class ModelConfig(Config):
     """Model."""
 
-    output_prefix: str | None = option(None, "Writes PREFIX.model.", required=True)
-    vocab_size: int | None = option(
+    output_prefix: str | None = tool_option(None, "Writes PREFIX.model.", required=True)
+    vocab_size: int | None = tool_option(
         None,
         f"Number of ids, of which {_FIXED_PIECES} are bytes and special tokens.",
         required=True,

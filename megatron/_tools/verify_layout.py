@@ -16,7 +16,7 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from megatron._tools import _miniature, _replay, _world
 from megatron.core._base.errors import RunError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 
 _MOST_SECONDS = 1800
 _AXES = {
@@ -32,7 +32,7 @@ _AXES = {
 class VerifyFlags(Config):
     """Check that the layout of these pretraining flags trains the same model as one process."""
 
-    world_size: int = option(None, "Ranks of the real run.", required=True, min=1, max=2**20)
+    world_size: int = tool_option(None, "Ranks of the real run.", required=True, min=1, max=2**20)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 from megatron.core._parallel.pipeline_stages import layout_stages
 
 __all__ = ["ModelParallelConfig"]
@@ -39,33 +40,54 @@ def _chunks_in_layout(c: "ModelParallelConfig") -> int | None:
 class ModelParallelConfig(Config):
     """Parallelism and precision."""
 
-    tensor_model_parallel_size: int = option(1, "Ranks that share each weight matrix (TP).", min=1)
-    pipeline_model_parallel_size: int = option(1, "Ranks that share the layers (PP).", min=1)
-    context_parallel_size: int = option(1, "Ranks that share each sequence (CP).", min=1)
-    expert_model_parallel_size: int = option(1, "Ranks that share the experts (EP).", min=1)
+    tensor_model_parallel_size: int = option(
+        1, "Ranks that share each weight matrix (TP).", role=Role.LAYOUT, min=1
+    )
+    pipeline_model_parallel_size: int = option(
+        1, "Ranks that share the layers (PP).", role=Role.LAYOUT, min=1
+    )
+    context_parallel_size: int = option(1, "Ranks that share each sequence (CP).", role=Role.LAYOUT, min=1)
+    expert_model_parallel_size: int = option(
+        1,
+        "Ranks that share the experts (EP).",
+        role=Role.LAYOUT,
+        when=lambda c: c.num_moe_experts,
+        tolerated=True,
+        min=1,
+    )
     expert_tensor_parallel_size: int = option(
         None,
         "Ranks that share each expert (ETP). Default: TP.",
+        role=Role.LAYOUT,
+        when=lambda c: c.num_moe_experts,
+        tolerated=True,
         min=1,
         derive=lambda c: c.tensor_model_parallel_size,
     )
-    sequence_parallel: bool = option(False, "Split norms and dropout along the sequence over the TP ranks.")
+    sequence_parallel: bool = option(
+        False, "Split norms and dropout along the sequence over the TP ranks.", role=Role.LAYOUT
+    )
     pipeline_model_parallel_layout: str | None = option(
-        None, "Stages split by bars: E embedding, t layer, m MTP, L loss; x*n and (...)*n repeat."
+        None,
+        "Stages split by bars: E embedding, t layer, m MTP, L loss; x*n and (...)*n repeat.",
+        role=Role.PLACEMENT,
     )
     virtual_pipeline_model_parallel_size: int | None = option(
         None,
         "Model chunks on each pipeline rank, for the interleaved schedule.",
+        role=Role.PLACEMENT,
         flags=("--num-virtual-stages-per-pipeline-rank",),
         min=1,
         derive=_chunks_in_layout,
     )
-    fp16: bool = option(False, "fp16 weights, with fp32 master copies and a loss scale.")
-    bf16: bool = option(False, "bf16 weights, with fp32 master copies.")
+    fp16: bool = option(False, "fp16 weights, with fp32 master copies and a loss scale.", role=Role.PRECISION)
+    bf16: bool = option(False, "bf16 weights, with fp32 master copies.", role=Role.PRECISION)
     calculate_per_token_loss: bool = option(
-        False, "Average the loss over the tokens of the global batch, not over micro-batch means."
+        False,
+        "Average the loss over the tokens of the global batch, not over micro-batch means.",
+        role=Role.OBJECTIVE,
     )
-    deterministic_mode: bool = option(False, "Use only algorithms that repeat bit for bit.")
+    deterministic_mode: bool = option(False, "Use only algorithms that repeat bit for bit.", role=Role.SPEED)
 
     params_dtype: torch.dtype = torch.float32
     pipeline_dtype: torch.dtype | None = None

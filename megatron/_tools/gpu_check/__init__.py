@@ -15,7 +15,7 @@ import torch
 from megatron._tools.gpu_check import correctness, speed, steps
 from megatron._tools.gpu_check.runner import Record, Runner, Setup, Task
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, tool_option
 from megatron.core._kernels.backends import BACKENDS
 from megatron.training._flags.command_line import parse
 
@@ -35,16 +35,16 @@ _LOSSES: dict[str, _Work] = {"against torch": steps.against_torch, "resumed": st
 class GpuCheckConfig(Config):
     """GPU check."""
 
-    device: str = option(
+    device: str = tool_option(
         "cuda", "cpu runs every stage at toy size, with Triton's interpreter.", choices=("cuda", "cpu")
     )
-    backends: list[str] | None = option(
+    backends: list[str] | None = tool_option(
         None, "Check only these back ends of the experts.", choices=BACKENDS[1:]
     )
-    minutes: float = option(
+    minutes: float = tool_option(
         9.5, "The time for everything. A task that is silent for a third has hung.", above=0
     )
-    output: str = option("gpu_check.json", "The results go here as they come.")
+    output: str = tool_option("gpu_check.json", "The results go here as they come.")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from math import isfinite
 from typing import Any, ClassVar
 
 from megatron.core._base.errors import ConfigError
+from megatron.core._base.roles import Role
 
 Rule = Callable[[Any], Iterator[str]]
 """Yields one message per problem it finds in a config."""
@@ -18,6 +20,19 @@ class Option:
     """What a field declares beside its name, type and default."""
 
     help: str
+    role: Role
+    when: Callable[[Any], Any] | None = None
+    """Whether a run reads the field. If not, it is never compared, and typing another value is refused."""
+    tolerated: bool = False
+    """Megatron's usual command lines give it where it is not read, so there it only gets a note."""
+    effect: Callable[[Any], Any] | None = None
+    """What is compared with a checkpoint in place of the value, if several values mean the same."""
+    inherited: bool = False
+    """It comes with a checkpoint's model, although it is neither shape nor behaviour."""
+    names_code: bool = False
+    """Its value is imported, so it is never taken from a checkpoint."""
+    per_machine: bool = False
+    """It may differ between the ranks, as paths do."""
     flags: tuple[str, ...] = ()
     """Spellings, when not the field's name with dashes. A switch sets the opposite of the default."""
     choices: tuple[Any, ...] = ()
@@ -34,20 +49,31 @@ class Option:
     """Only the default is implemented. `help` is then the way out."""
 
 
-def option(default: Any, help: str, **details: Any) -> Any:
-    """A dataclass field that is also a command-line flag. `details` are the fields of `Option`."""
-    return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
+def option(default: Any, help: str, *, role: Role, **details: Any) -> Any:
+    """Declare a dataclass field that is also a command-line flag. `details` are the fields of `Option`."""
+    return dataclasses.field(default=default, metadata={"option": Option(help, role, **details)})
 
 
-def options(*classes: type) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
-    """Each flag-bearing field of `classes` once, with `flags` filled in."""
-    seen = set()
+def tool_option(default: Any, help: str, **details: Any) -> Any:
+    """Declare a flag of a tool, which no checkpoint records."""
+    return option(default, help, role=Role.OPERATION, **details)
+
+
+@cache
+def options(*classes: type) -> Sequence[tuple[dataclasses.Field[Any], Option]]:
+    """List each flag-bearing field of `classes` once, with `flags` filled in."""
+    found = {}
     for field in (field for cls in classes for field in dataclasses.fields(cls)):
-        if "option" in field.metadata and field.name not in seen:
-            seen.add(field.name)
+        if "option" in field.metadata and field.name not in found:
             declared: Option = field.metadata["option"]
             flags = declared.flags or ("--" + field.name.replace("_", "-"),)
-            yield field, dataclasses.replace(declared, flags=flags)
+            found[field.name] = field, dataclasses.replace(declared, flags=flags)
+    return tuple(found.values())
+
+
+def defaults(roles: Collection[Role], *classes: type) -> dict[str, Any]:
+    """Give the default of each field of `classes` that has one of `roles`."""
+    return {field.name: field.default for field, declared in options(*classes) if declared.role in roles}
 
 
 class Config:

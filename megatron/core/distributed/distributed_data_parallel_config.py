@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 
 __all__ = ["DistributedDataParallelConfig"]
 
@@ -18,19 +19,25 @@ class DistributedDataParallelConfig(Config):
     """Data parallelism."""
 
     use_distributed_optimizer: bool = option(
-        False, "Split optimizer state and master weights over the DP ranks."
+        False, "Split optimizer state and master weights over the DP ranks.", role=Role.LAYOUT
     )
-    overlap_grad_reduce: bool = option(False, "Reduce each bucket of gradients while backward goes on.")
-    overlap_param_gather: bool = option(False, "Gather updated weights while the next forward pass begins.")
+    overlap_grad_reduce: bool = option(
+        False, "Reduce each bucket of gradients while backward goes on.", role=Role.SPEED
+    )
+    overlap_param_gather: bool = option(
+        False, "Gather updated weights while the next forward pass begins.", role=Role.SPEED
+    )
     bucket_size: int | None = option(
         None,
         "Elements in a gradient bucket. Default: 1M per DP rank, at least 40M on GPUs and 4M on CPUs.",
+        role=Role.SPEED,
         flags=("--ddp-bucket-size",),
         min=1,
     )
     grad_reduce_in_fp32: bool = option(
         False,
         "Accumulate and reduce gradients in fp32. --bf16 implies it.",
+        role=Role.PRECISION,
         flags=("--accumulate-allreduce-grads-in-fp32",),
     )
     check_for_nan_in_grad: bool = False

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 from megatron.core.timers import Timers
 
 __all__ = ["OptimizerConfig"]
@@ -35,35 +36,108 @@ class OptimizerConfig(Config):
     The `*_dtype` options also take torch dtypes, and keep their names.
     """
 
-    optimizer: str = option("adam", "The update rule. adam is AdamW.", choices=("adam", "sgd"))
-    lr: float | None = option(None, "Learning rate at the end of the warm-up.", min=0)
-    min_lr: float | None = option(None, "Learning rate at the end of the decay. Default: 0.", min=0)
-    decoupled_lr: float | None = option(None, "--lr of the word embedding and the output layer.", min=0)
+    optimizer: str = option(
+        "adam", "The update rule. adam is AdamW.", role=Role.OBJECTIVE, choices=("adam", "sgd")
+    )
+    lr: float | None = option(None, "Learning rate at the end of the warm-up.", role=Role.OBJECTIVE, min=0)
+    min_lr: float | None = option(
+        None, "Learning rate at the end of the decay. Default: 0.", role=Role.OBJECTIVE, min=0
+    )
+    decoupled_lr: float | None = option(
+        None, "--lr of the word embedding and the output layer.", role=Role.OBJECTIVE, min=0
+    )
     decoupled_min_lr: float | None = option(
-        None, "--min-lr of the word embedding and the output layer.", min=0
+        None, "--min-lr of the word embedding and the output layer.", role=Role.OBJECTIVE, min=0
     )
-    weight_decay: float = option(0.01, "Weight decay of everything but biases and vectors.", min=0)
-    adam_beta1: float = option(0.9, "Decay of Adam's mean gradient.", min=0, below=1)
-    adam_beta2: float = option(0.999, "Decay of Adam's mean squared gradient.", min=0, below=1)
-    adam_eps: float = option(1e-8, "Added to Adam's denominator.", above=0)
+    weight_decay: float = option(
+        0.01, "Weight decay of everything but biases and vectors.", role=Role.OBJECTIVE, min=0
+    )
+    adam_beta1: float = option(
+        0.9,
+        "Decay of Adam's mean gradient.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.optimizer == "adam",
+        tolerated=True,
+        min=0,
+        below=1,
+    )
+    adam_beta2: float = option(
+        0.999,
+        "Decay of Adam's mean squared gradient.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.optimizer == "adam",
+        tolerated=True,
+        min=0,
+        below=1,
+    )
+    adam_eps: float = option(
+        1e-8,
+        "Added to Adam's denominator.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.optimizer == "adam",
+        tolerated=True,
+        above=0,
+    )
     adam_kernel: str = option(
-        "auto", "Back end of Adam. auto is ours on a CPU, else torch's.", choices=("auto", "apex")
+        "auto",
+        "Back end of Adam. auto is ours on a CPU, else torch's.",
+        role=Role.SPEED,
+        choices=("auto", "apex"),
     )
-    sgd_momentum: float = option(0.9, "Momentum of SGD.", min=0)
-    clip_grad: float = option(1.0, "Scale the gradient down to this L2 norm. 0 turns clipping off.", min=0)
+    sgd_momentum: float = option(
+        0.9, "Momentum of SGD.", role=Role.OBJECTIVE, when=lambda c: c.optimizer == "sgd", min=0
+    )
+    clip_grad: float = option(
+        1.0, "Scale the gradient down to this L2 norm. 0 turns clipping off.", role=Role.OBJECTIVE, min=0
+    )
 
-    loss_scale: float | None = option(None, "A fixed loss scale. Default: dynamic with --fp16.", above=0)
-    initial_loss_scale: float = option(2.0**32, "Where the dynamic loss scale starts.", above=0)
-    min_loss_scale: float = option(1.0, "Floor of the dynamic loss scale.", above=0)
-    loss_scale_window: float = option(1000, "Steps without overflow before the loss scale doubles.", min=1)
-    hysteresis: int = option(2, "Overflows before the loss scale starts to halve.", min=1)
+    loss_scale: float | None = option(
+        None, "A fixed loss scale. Default: dynamic with --fp16.", role=Role.PRECISION, above=0
+    )
+    initial_loss_scale: float = option(
+        2.0**32,
+        "Where the dynamic loss scale starts.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp16,
+        tolerated=True,
+        above=0,
+    )
+    min_loss_scale: float = option(
+        1.0,
+        "Floor of the dynamic loss scale.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp16,
+        tolerated=True,
+        above=0,
+    )
+    loss_scale_window: float = option(
+        1000,
+        "Steps without overflow before the loss scale doubles.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp16,
+        tolerated=True,
+        min=1,
+    )
+    hysteresis: int = option(
+        2,
+        "Overflows before the loss scale starts to halve.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp16,
+        tolerated=True,
+        min=1,
+    )
 
-    main_params_dtype: str | torch.dtype = option("fp32", "Precision of master weights.", choices=("fp32",))
+    main_params_dtype: str | torch.dtype = option(
+        "fp32", "Precision of master weights.", role=Role.PRECISION, choices=("fp32",)
+    )
     exp_avg_dtype: str | torch.dtype = option(
-        "fp32", "How Adam's mean gradient is stored.", choices=("fp32", "bf16", "fp16")
+        "fp32", "How Adam's mean gradient is stored.", role=Role.PRECISION, choices=("fp32", "bf16", "fp16")
     )
     exp_avg_sq_dtype: str | torch.dtype = option(
-        "fp32", "How Adam's mean squared gradient is stored.", choices=("fp32", "bf16", "fp16")
+        "fp32",
+        "How Adam's mean squared gradient is stored.",
+        role=Role.PRECISION,
+        choices=("fp32", "bf16", "fp16"),
     )
 
     fp16: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Rule
 from megatron.core._parallel.pipeline_stages import layers_per_stage
+from megatron.core.transformer._features import as_list, has_capacity
 
 AUX_LOSS_NAMES = {
     "aux_loss": "load_balancing_loss",
@@ -17,14 +18,6 @@ AUX_LOSS_NAMES = {
     "global_aux_loss": "global_load_balancing_loss",
 }
 """Each balancing type's name in the log."""
-
-
-def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def has_capacity(c: Any) -> bool:
-    return c.moe_expert_capacity_factor is not None and c.moe_expert_capacity_factor >= 0
 
 
 def _indivisible(flag: str, value: int, by_flag: str, by: int) -> Iterator[str]:

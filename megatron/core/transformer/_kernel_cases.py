@@ -19,7 +19,7 @@ from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
 from megatron.core._kernels.activation import Activation, gelu_tanh
 from megatron.core._kernels.router import Rule
-from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer._features import as_list
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.core.tensor_parallel import checkpoint
-from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer._features import as_list
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 

@@ -9,10 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.core._base.options import option
+from megatron.core._base.roles import Role
 from megatron.core._initialization import InitMethod
 from megatron.core._kernels.backends import BACKENDS
 from megatron.core.model_parallel_config import ModelParallelConfig
-from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, has_capacity, latent_attention
+from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, latent_attention
+from megatron.core.transformer._features import (
+    has_capacity,
+    has_dense_layers,
+    has_experts,
+    is_latent,
+    moe_layers,
+    rotates,
+    uses_sinkhorn,
+    uses_yarn,
+)
 from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.utils import init_method_normal, scaled_init_method_normal
@@ -34,38 +45,59 @@ def _parse_window(text: str) -> tuple[int, int]:
 
 
 def _normalization(default: str) -> Any:
-    return option(default, "Kind of norm.", choices=("LayerNorm", "RMSNorm"))
+    return option(default, "Kind of norm.", role=Role.SHAPE, choices=("LayerNorm", "RMSNorm"))
 
 
 def _multi_latent_attention(default: bool) -> Any:
-    return option(default, "DeepSeek's attention, which expands keys and values from a narrow latent.")
+    return option(
+        default, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
+    )
 
 
 def _kernel(operation: str, *names: str) -> Any:
-    return option("auto", f"Back end of {operation}.", choices=("auto", *names, "torch"))
+    return option("auto", f"Back end of {operation}.", role=Role.SPEED, choices=("auto", *names, "torch"))
 
 
 def _rotary_scaling_factor(default: float) -> Any:
-    return option(default, "YaRN: how many times longer the context is than the original.", above=0)
+    return option(
+        default,
+        "YaRN: how many times longer the context is than the original.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        above=0,
+    )
 
 
 @dataclass(kw_only=True)
 class TransformerConfig(ModelParallelConfig):
     """Model."""
 
-    num_layers: int = option(None, "Transformer layers.", required=True, min=1)
-    hidden_size: int = option(None, "Width of the residual stream.", required=True, min=1)
-    num_attention_heads: int = option(None, "Query heads.", required=True, min=1)
+    num_layers: int = option(None, "Transformer layers.", role=Role.SHAPE, required=True, min=1)
+    hidden_size: int = option(None, "Width of the residual stream.", role=Role.SHAPE, required=True, min=1)
+    num_attention_heads: int = option(None, "Query heads.", role=Role.SHAPE, required=True, min=1)
     num_query_groups: int = option(
         None,
         "Key and value heads, with --group-query-attention.",
+        role=Role.SHAPE,
+        when=lambda c: c.group_query_attention,
         min=1,
         derive=lambda c: c.num_attention_heads,
     )
-    kv_channels: int = option(None, "Head size. Default: hidden size / heads.", min=1, derive=_even_head_size)
+    kv_channels: int = option(
+        None,
+        "Head size. Default: hidden size / heads.",
+        role=Role.SHAPE,
+        when=lambda c: not c.multi_latent_attention,
+        tolerated=True,
+        min=1,
+        derive=_even_head_size,
+    )
     ffn_hidden_size: int = option(
         None,
         "MLP width. Default: 4 x hidden size, or 8/3 x hidden size rounded down to 64 with --swiglu.",
+        role=Role.SHAPE,
+        when=has_dense_layers,
+        tolerated=True,
         min=1,
         derive=lambda c: 4 * c.hidden_size,
     )
@@ -73,128 +105,262 @@ class TransformerConfig(ModelParallelConfig):
     gated_linear_unit: bool = False
     bias_activation_fusion: bool = False
     """With linear biases this selects the tanh form of GELU, which Megatron's fused kernel computes."""
-    add_bias_linear: bool = option(True, "No biases in linear layers.", flags=("--disable-bias-linear",))
-    add_qkv_bias: bool = option(False, "Keep the QKV bias under --disable-bias-linear.")
+    add_bias_linear: bool = option(
+        True, "No biases in linear layers.", role=Role.SHAPE, flags=("--disable-bias-linear",)
+    )
+    add_qkv_bias: bool = option(
+        False,
+        "Keep the QKV bias under --disable-bias-linear.",
+        role=Role.SHAPE,
+        when=lambda c: not c.add_bias_linear,
+        tolerated=True,
+    )
     normalization: str = _normalization("LayerNorm")
-    layernorm_epsilon: float = option(1e-5, "Epsilon of every norm.", flags=("--norm-epsilon",), min=0)
+    layernorm_epsilon: float = option(
+        1e-5, "Epsilon of every norm.", role=Role.BEHAVIOUR, flags=("--norm-epsilon",), min=0
+    )
     layernorm_zero_centered_gamma: bool = option(
-        False, "A norm's gain is 1 + its weight, which starts at 0.", flags=("--apply-layernorm-1p",)
+        False,
+        "A norm's gain is 1 + its weight, which starts at 0.",
+        role=Role.SHAPE,
+        flags=("--apply-layernorm-1p",),
     )
     qk_layernorm: bool = option(
-        False, "Normalise each query and key head before the rotation; in latent attention, the latents."
+        False,
+        "Normalise each query and key head before the rotation; in latent attention, the latents.",
+        role=Role.SHAPE,
+        effect=lambda c: c.qk_layernorm and not c.qk_layernorm_full_width,
     )
     qk_layernorm_full_width: bool = option(
-        False, "Normalise the queries, and the keys, over all their heads together, as OLMoE does."
+        False,
+        "Normalise the queries, and the keys, over all their heads together, as OLMoE does.",
+        role=Role.SHAPE,
     )
     multi_latent_attention: bool = _multi_latent_attention(False)
     window_size: tuple[int, int] | None = option(
         None,
         "left,right: how far back and ahead a token may look; -1 is no limit. Attention stays causal.",
+        role=Role.BEHAVIOUR,
         min=-1,
         parse=_parse_window,
     )
-    mtp_num_layers: int | None = option(None, "Further tokens to predict, with a layer for each.", min=0)
-    mtp_loss_scaling_factor: float = option(0.1, "Weight of the mean loss of those tokens.", min=0)
+    mtp_num_layers: int | None = option(
+        None, "Further tokens to predict, with a layer for each.", role=Role.SHAPE, min=0
+    )
+    mtp_loss_scaling_factor: float = option(
+        0.1,
+        "Weight of the mean loss of those tokens.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.mtp_num_layers,
+        min=0,
+    )
     rotary_scaling_factor: float = _rotary_scaling_factor(1.0)
     original_max_position_embeddings: int = option(
         4096,
         "YaRN: the original context.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
         flags=("--yarn-original-max-position-embeddings", "--original-max-position-embeddings"),
         min=1,
     )
     beta_fast: float = option(
         32.0,
         "YaRN: channels that turn this often in it keep their speed.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
         flags=("--yarn-beta-fast",),
         above=0,
     )
     beta_slow: float = option(
-        1.0, "YaRN: channels that turn this seldom are fully slowed.", flags=("--yarn-beta-slow",), above=0
+        1.0,
+        "YaRN: channels that turn this seldom are fully slowed.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        flags=("--yarn-beta-slow",),
+        above=0,
     )
-    mscale: float = option(1.0, "YaRN: strength of the gain on rotated channels.", min=0)
-    mscale_all_dim: float = option(0.0, "YaRN: strength of latent attention's gain on all channels.", min=0)
-    rotary_interleaved: bool = option(False, "Rotate channels 2i and 2i+1 together, not i and i + d/2.")
+    mscale: float = option(
+        1.0, "YaRN: strength of the gain on rotated channels.", role=Role.BEHAVIOUR, when=uses_yarn, min=0
+    )
+    mscale_all_dim: float = option(
+        0.0,
+        "YaRN: strength of latent attention's gain on all channels.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        min=0,
+    )
+    rotary_interleaved: bool = option(
+        False, "Rotate channels 2i and 2i+1 together, not i and i + d/2.", role=Role.SHAPE, when=rotates
+    )
     softmax_scale: float | None = None
-    hidden_dropout: float = option(0.1, "Dropout on embeddings and on each residual branch.", min=0, below=1)
-    attention_dropout: float = option(0.1, "Dropout on attention weights.", min=0, below=1)
-    fp32_residual_connection: bool = option(False, "Keep the residual stream in fp32.")
+    hidden_dropout: float = option(
+        0.1, "Dropout on embeddings and on each residual branch.", role=Role.OBJECTIVE, min=0, below=1
+    )
+    attention_dropout: float = option(
+        0.1, "Dropout on attention weights.", role=Role.OBJECTIVE, min=0, below=1
+    )
+    fp32_residual_connection: bool = option(False, "Keep the residual stream in fp32.", role=Role.PRECISION)
 
-    init_method_std: float = option(0.02, "Standard deviation of the initial weights.", min=0)
-    embedding_init_method_std: float | None = option(None, "The same for embeddings, if different.", min=0)
+    init_method_std: float = option(
+        0.02, "Standard deviation of the initial weights.", role=Role.START, min=0
+    )
+    embedding_init_method_std: float | None = option(
+        None, "The same for embeddings, if different.", role=Role.START, min=0
+    )
     init_method: InitMethod = None  # type: ignore[assignment]
     output_layer_init_method: InitMethod = None  # type: ignore[assignment]
     """For the projections that write to the residual stream. Default: std / sqrt(2 x layers)."""
     embedding_init_method: InitMethod = None  # type: ignore[assignment]
 
     num_moe_experts: int | None = option(
-        None, "Experts in each MoE layer. Unset or 0: a dense model.", flags=("--num-experts",), min=0
+        None,
+        "Experts in each MoE layer. Unset or 0: a dense model.",
+        role=Role.SHAPE,
+        flags=("--num-experts",),
+        min=0,
     )
     moe_ffn_hidden_size: int = option(
         None,
         "Expert width. Default: the MLP width.",
+        role=Role.SHAPE,
+        when=has_experts,
         min=1,
         derive=lambda c: c.ffn_hidden_size if c.num_moe_experts else None,
     )
     moe_layer_freq: int | list[int] = option(
         1,
         "N: every Nth layer from the first is MoE. Or a 0/1 list such as [0]*3+[1]*58.",
+        role=Role.SHAPE,
+        when=has_experts,
+        effect=moe_layers,
         parse=parse_layer_freq,
     )
     moe_shared_expert_intermediate_size: int | None = option(
-        None, "Width of an MLP that sees every token.", min=1
+        None, "Width of an MLP that sees every token.", role=Role.SHAPE, when=has_experts, min=1
     )
     moe_shared_expert_gate: bool = option(
-        False, "Scale the shared expert's output by a learned sigmoid gate."
+        False,
+        "Scale the shared expert's output by a learned sigmoid gate.",
+        role=Role.SHAPE,
+        when=has_experts,
     )
-    moe_router_topk: int = option(2, "Experts each token is sent to.", min=1)
+    moe_router_class: str | None = option(
+        None,
+        "MODULE:CLASS of a subclass of TopKRouter. Modules are found in the working folder too.",
+        role=Role.BEHAVIOUR,
+        when=has_experts,
+        names_code=True,
+    )
+    moe_router_topk: int = option(
+        2, "Experts each token is sent to.", role=Role.BEHAVIOUR, when=has_experts, min=1
+    )
     moe_router_score_function: str = option(
-        "softmax", "How logits become weights.", choices=("softmax", "sigmoid", "sqrtsoftplus")
+        "softmax",
+        "How logits become weights.",
+        role=Role.BEHAVIOUR,
+        when=has_experts,
+        choices=("softmax", "sigmoid", "sqrtsoftplus"),
     )
-    moe_router_pre_softmax: bool = option(False, "Take the softmax over all experts and do not renormalise.")
-    moe_router_topk_scaling_factor: float | None = option(None, "Multiplies the routing weights.", above=0)
-    moe_router_num_groups: int | None = option(None, "Groups of experts, for group-limited routing.", min=1)
-    moe_router_group_topk: int | None = option(None, "Groups whose experts a token may choose.", min=1)
+    moe_router_pre_softmax: bool = option(
+        False,
+        "Take the softmax over all experts and do not renormalise.",
+        role=Role.BEHAVIOUR,
+        when=has_experts,
+    )
+    moe_router_topk_scaling_factor: float | None = option(
+        None, "Multiplies the routing weights.", role=Role.BEHAVIOUR, when=has_experts, above=0
+    )
+    moe_router_num_groups: int | None = option(
+        None, "Groups of experts, for group-limited routing.", role=Role.BEHAVIOUR, when=has_experts, min=1
+    )
+    moe_router_group_topk: int | None = option(
+        None, "Groups whose experts a token may choose.", role=Role.BEHAVIOUR, when=has_experts, min=1
+    )
     moe_router_group_score_topk: int | None = option(
-        None, "A group's score sums its best N experts. Default: top-k / --moe-router-group-topk.", min=1
+        None,
+        "A group's score sums its best N experts. Default: top-k / --moe-router-group-topk.",
+        role=Role.BEHAVIOUR,
+        when=lambda c: c.num_moe_experts and c.moe_router_group_topk,
+        min=1,
     )
-    moe_router_dtype: str | None = option(None, "Precision of the router's logits.", choices=("fp32", "fp64"))
+    moe_router_dtype: str | None = option(
+        None,
+        "Precision of the router's logits.",
+        role=Role.PRECISION,
+        when=has_experts,
+        inherited=True,
+        choices=("fp32", "fp64"),
+    )
     moe_input_jitter_eps: float | None = option(
-        None, "Multiply the router's input by U(1-eps, 1+eps).", min=0
+        None, "Multiply the router's input by U(1-eps, 1+eps).", role=Role.OBJECTIVE, when=has_experts, min=0
     )
     moe_router_load_balancing_type: str | list[str] = option(
         "aux_loss",
         "How load is balanced; several losses may be given.",
+        role=Role.BEHAVIOUR,
+        when=has_experts,
+        effect=uses_sinkhorn,
         choices=(*AUX_LOSS_NAMES, "sinkhorn", "none"),
     )
-    moe_aux_loss_coeff: float | list[float] = option(0.0, "Weight of each balancing loss.", min=0)
-    moe_z_loss_coeff: float | None = option(None, "Weight of the router z-loss.", min=0)
+    moe_aux_loss_coeff: float | list[float] = option(
+        0.0, "Weight of each balancing loss.", role=Role.OBJECTIVE, when=has_experts, inherited=True, min=0
+    )
+    moe_z_loss_coeff: float | None = option(
+        None, "Weight of the router z-loss.", role=Role.OBJECTIVE, when=has_experts, min=0
+    )
     moe_router_enable_expert_bias: bool = option(
-        False, "Balance by a bias on the scores that select experts."
+        False, "Balance by a bias on the scores that select experts.", role=Role.SHAPE, when=has_experts
     )
-    moe_router_bias_update_rate: float = option(1e-3, "How far the expert bias moves each step.", min=0)
+    moe_router_bias_update_rate: float = option(
+        1e-3,
+        "How far the expert bias moves each step.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.moe_router_enable_expert_bias,
+        min=0,
+    )
     moe_sinkhorn_tol: float = option(
-        1e-3, "Sinkhorn stops once no expert's log-scale moves this much.", min=0
+        1e-3,
+        "Sinkhorn stops once no expert's log-scale moves this much.",
+        role=Role.OBJECTIVE,
+        when=uses_sinkhorn,
+        min=0,
     )
-    moe_sinkhorn_max_iters: int = option(30, "Sinkhorn stops after this many rounds.", min=1)
-    moe_router_force_load_balancing: bool = option(False, "For benchmarks: route by random logits.")
+    moe_sinkhorn_max_iters: int = option(
+        30, "Sinkhorn stops after this many rounds.", role=Role.OBJECTIVE, when=uses_sinkhorn, min=1
+    )
+    moe_router_force_load_balancing: bool = option(
+        False, "For benchmarks: route by random logits.", role=Role.BEHAVIOUR, when=has_experts
+    )
     moe_expert_capacity_factor: float | None = option(
-        None, "Drop an expert's tokens beyond this multiple of the mean load. Unset or negative: dropless."
+        None,
+        "Drop an expert's tokens beyond this multiple of the mean load. Unset or negative: dropless.",
+        role=Role.BEHAVIOUR,
+        when=has_experts,
     )
     moe_token_drop_policy: str = option(
-        "probs", "Which tokens an expert keeps.", choices=("probs", "position")
+        "probs",
+        "Which tokens an expert keeps.",
+        role=Role.BEHAVIOUR,
+        when=lambda c: c.num_moe_experts and has_capacity(c),
+        choices=("probs", "position"),
     )
     moe_pad_expert_input_to_capacity: bool = option(
-        False, "Fill the routing map to capacity with zero-weight tokens. The experts skip them."
+        False,
+        "Fill the routing map to capacity with zero-weight tokens. The experts skip them.",
+        role=Role.OBJECTIVE,
+        when=has_experts,
     )
     moe_token_dispatcher_type: str = option(
         "allgather",
         "How tokens reach their experts; flex is alltoall.",
+        role=Role.SPEED,
         choices=("allgather", "alltoall", "flex"),
     )
 
     moe_kernel: str = option(
         "auto",
         "Back end of the experts. auto takes the first that proves right on this GPU.",
+        role=Role.SPEED,
         choices=BACKENDS,
     )
     router_kernel: str = _kernel("the router, Sinkhorn and the all-to-all dispatcher", "triton")
@@ -206,45 +372,81 @@ class TransformerConfig(ModelParallelConfig):
     loss_kernel: str = _kernel("the loss", "triton", "cpp")
 
     num_layers_in_first_pipeline_stage: int | None = option(
-        None, "Layers on the first pipeline rank.", flags=("--decoder-first-pipeline-num-layers",), min=0
+        None,
+        "Layers on the first pipeline rank.",
+        role=Role.PLACEMENT,
+        flags=("--decoder-first-pipeline-num-layers",),
+        min=0,
     )
     num_layers_in_last_pipeline_stage: int | None = option(
-        None, "Layers on the last pipeline rank.", flags=("--decoder-last-pipeline-num-layers",), min=0
+        None,
+        "Layers on the last pipeline rank.",
+        role=Role.PLACEMENT,
+        flags=("--decoder-last-pipeline-num-layers",),
+        min=0,
     )
     account_for_embedding_in_pipeline_split: bool = option(
-        False, "Count the embedding as a layer when splitting."
+        False, "Count the embedding as a layer when splitting.", role=Role.PLACEMENT
     )
-    account_for_loss_in_pipeline_split: bool = option(False, "Count the loss as a layer when splitting.")
+    account_for_loss_in_pipeline_split: bool = option(
+        False, "Count the loss as a layer when splitting.", role=Role.PLACEMENT
+    )
     recompute_granularity: str | None = option(
-        None, "Recompute whole layers, or --recompute-modules, in backward.", choices=("full", "selective")
+        None,
+        "Recompute whole layers, or --recompute-modules, in backward.",
+        role=Role.RECOMPUTATION,
+        choices=("full", "selective"),
     )
     recompute_method: str | None = option(
-        None, "Recompute all layers in runs of N, or only each stage's first N.", choices=("uniform", "block")
+        None,
+        "Recompute all layers in runs of N, or only each stage's first N.",
+        role=Role.RECOMPUTATION,
+        choices=("uniform", "block"),
     )
-    recompute_num_layers: int | None = option(None, "The N of --recompute-method.", min=1)
+    recompute_num_layers: int | None = option(
+        None, "The N of --recompute-method.", role=Role.RECOMPUTATION, min=1
+    )
     recompute_modules: list[str] | None = option(
         None,
         "What selective recomputation covers. Default: core_attn.",
+        role=Role.RECOMPUTATION,
         choices=("core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act", "mla_up_proj"),
     )
 
     fp8: str | None = option(
         None,
         "Multiply in FP8, with Transformer Engine. hybrid uses e5m2 for gradients.",
+        role=Role.PRECISION,
         flags=("--fp8-format",),
         choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = option(
         "delayed",
         "How FP8 values are scaled.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp8,
         choices=("delayed", "tensorwise", "blockwise", "mxfp8", "custom"),
     )
-    fp8_margin: int = option(0, "Delayed scaling: powers of two of headroom.")
-    fp8_amax_history_len: int = option(1, "Delayed scaling: passes whose peaks are remembered.", min=1)
-    fp8_amax_compute_algo: str = option(
-        "most_recent", "Delayed scaling: the peak that sets the scale.", choices=("most_recent", "max")
+    fp8_margin: int = option(
+        0, "Delayed scaling: powers of two of headroom.", role=Role.PRECISION, when=lambda c: c.fp8
     )
-    moe_token_dropping: bool = option(False, "Use --moe-expert-capacity-factor.", unsupported=True)
+    fp8_amax_history_len: int = option(
+        1,
+        "Delayed scaling: passes whose peaks are remembered.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp8,
+        min=1,
+    )
+    fp8_amax_compute_algo: str = option(
+        "most_recent",
+        "Delayed scaling: the peak that sets the scale.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp8,
+        choices=("most_recent", "max"),
+    )
+    moe_token_dropping: bool = option(
+        False, "Use --moe-expert-capacity-factor.", role=Role.OBJECTIVE, unsupported=True
+    )
     _padded_vocabulary: tuple[int, int] | None = None
     """From the trainer: its padded size and its tokenizer's, since Megatron gives a model only the first."""
 
@@ -293,8 +495,7 @@ class TransformerConfig(ModelParallelConfig):
     @property
     def moe_layer_pattern(self) -> list[bool]:
         """Whether each layer is an MoE layer."""
-        freq = self.moe_layer_freq if self.num_moe_experts else [0] * self.num_layers
-        return [i % freq == 0 if isinstance(freq, int) else bool(freq[i]) for i in range(self.num_layers)]
+        return moe_layers(self)
 
 
 @dataclass(kw_only=True)
@@ -305,12 +506,22 @@ class MLATransformerConfig(TransformerConfig):
     normalization: str = _normalization("RMSNorm")
     rotary_scaling_factor: float = _rotary_scaling_factor(40.0)
 
-    q_lora_rank: int | None = option(512, "Width of the queries' latent. Unset: project directly.", min=1)
-    kv_lora_rank: int = option(512, "Width of the latent of keys and values.", min=1)
-    qk_head_dim: int = option(128, "Unrotated channels of a query or key head.", min=1)
-    qk_pos_emb_head_dim: int = option(64, "Rotated channels of a query or key head.", min=2)
-    v_head_dim: int = option(128, "Channels of a value head.", min=1)
-    rope_type: str = option("yarn", "Latent attention's rotation.", choices=("rope", "yarn"))
+    q_lora_rank: int | None = option(
+        512, "Width of the queries' latent. Unset: project directly.", role=Role.SHAPE, when=is_latent, min=1
+    )
+    kv_lora_rank: int = option(
+        512, "Width of the latent of keys and values.", role=Role.SHAPE, when=is_latent, min=1
+    )
+    qk_head_dim: int = option(
+        128, "Unrotated channels of a query or key head.", role=Role.SHAPE, when=is_latent, min=1
+    )
+    qk_pos_emb_head_dim: int = option(
+        64, "Rotated channels of a query or key head.", role=Role.SHAPE, when=is_latent, min=2
+    )
+    v_head_dim: int = option(128, "Channels of a value head.", role=Role.SHAPE, when=is_latent, min=1)
+    rope_type: str = option(
+        "yarn", "Latent attention's rotation.", role=Role.BEHAVIOUR, when=is_latent, choices=("rope", "yarn")
+    )
     rotary_base: float = 10000
     rotary_percent: float = 1.0
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from megatron.core._base.sharding import Sharding
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer._features import as_list
 
 _EXPERTS, _SHARED, _ROUTER = ".mlp.experts.", ".mlp.shared_experts.", ".mlp.router."
 

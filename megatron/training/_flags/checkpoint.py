@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 
 
 def _check_schedule_source(c: Any) -> Iterator[str]:
@@ -32,32 +33,46 @@ def _check_upcycling(c: Any) -> Iterator[str]:
 class CheckpointFlags(Config):
     """Checkpoints."""
 
-    save: str | None = option(None, "Folder to save checkpoints in.")
+    save: str | None = option(None, "Folder to save checkpoints in.", role=Role.OPERATION)
     save_interval: int | None = option(
-        None, "Steps between saves. The end of the run is always saved.", min=1
+        None, "Steps between saves. The end of the run is always saved.", role=Role.OPERATION, min=1
     )
     keep_last_checkpoints: int | None = option(
-        None, "Delete all but this many, once a newer is whole.", min=1
+        None, "Delete all but this many, once a newer is whole.", role=Role.OPERATION, min=1
     )
-    async_save: bool = option(False, "Write checkpoints in the background, from a copy in host memory.")
-    no_save_optim: bool = option(False, "Save only the weights.")
-    load: str | None = option(None, "Folder to resume from. It may be empty only if it is also --save.")
-    ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", min=0)
-    exit_on_missing_checkpoint: bool = option(False, "Stop if there is nothing to load, even in --save.")
-    pretrained_checkpoint: str | None = option(None, "Fine-tune from this folder while --load is empty.")
-    finetune: bool = option(False, "Load only the weights, and start at iteration 0.")
-    no_load_optim: bool = option(False, "Resume with a fresh optimizer and schedule.")
-    use_checkpoint_args: bool = option(False, "Take the model's flags and tokenizer from the checkpoint.")
+    async_save: bool = option(
+        False, "Write checkpoints in the background, from a copy in host memory.", role=Role.OPERATION
+    )
+    no_save_optim: bool = option(False, "Save only the weights.", role=Role.OPERATION)
+    load: str | None = option(
+        None, "Folder to resume from. It may be empty only if it is also --save.", role=Role.START
+    )
+    ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", role=Role.START, min=0)
+    exit_on_missing_checkpoint: bool = option(
+        False, "Stop if there is nothing to load, even in --save.", role=Role.OPERATION
+    )
+    pretrained_checkpoint: str | None = option(
+        None, "Fine-tune from this folder while --load is empty.", role=Role.START
+    )
+    finetune: bool = option(False, "Load only the weights, and start at iteration 0.", role=Role.START)
+    no_load_optim: bool = option(False, "Resume with a fresh optimizer and schedule.", role=Role.START)
+    use_checkpoint_args: bool = option(
+        False, "Take the model's flags and tokenizer from the checkpoint.", role=Role.OPERATION
+    )
     override_opt_param_scheduler: bool = option(
         False,
         "On resume, use the schedule of the flags.",
+        role=Role.OPERATION,
         flags=("--override-opt_param-scheduler", "--override-opt-param-scheduler"),
     )
     use_checkpoint_opt_param_scheduler: bool = option(
         False,
         "On resume, use the schedule of the checkpoint.",
+        role=Role.OPERATION,
         flags=("--use-checkpoint-opt_param-scheduler", "--use-checkpoint-opt-param-scheduler"),
     )
-    moe_use_upcycling: bool = option(False, "Start the experts as copies of a dense checkpoint's MLP.")
+    moe_use_upcycling: bool = option(
+        False, "Start the experts as copies of a dense checkpoint's MLP.", role=Role.START
+    )
 
     _rules = (_check_schedule_source, _check_source, _check_upcycling)

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
 DEFAULT_SPLIT = "969,30,1"
@@ -42,31 +43,57 @@ def _check_split(c: Any) -> Iterator[str]:
 class DataFlags(Config):
     """Data."""
 
-    data_path: list[str] | None = option(None, "Prefixes of .bin/.idx pairs, each perhaps after a weight.")
-    split: str | None = option(
-        None, f"Shares of train, valid and test in --data-path. Default: {DEFAULT_SPLIT}."
+    data_path: list[str] | None = option(
+        None,
+        "Prefixes of .bin/.idx pairs, each perhaps after a weight.",
+        role=Role.DATA_ORDER,
+        per_machine=True,
     )
-    train_data_path: list[str] | None = option(None, "Training data, instead of --data-path and --split.")
-    valid_data_path: list[str] | None = option(None, "Validation data, likewise.")
-    test_data_path: list[str] | None = option(None, "Test data, likewise.")
-    data_args_path: str | None = option(None, "A file that holds the words of --data-path.")
-    mock_data: bool = option(False, "Train on a synthetic corpus.")
-    data_cache_path: str | None = option(None, "Folder for sample indices. Default: beside the data.")
-    mid_level_dataset_surplus: float = option(0.005, "Spare share of samples for each blend member.", min=0)
+    split: str | None = option(
+        None,
+        f"Shares of train, valid and test in --data-path. Default: {DEFAULT_SPLIT}.",
+        role=Role.DATA_ORDER,
+    )
+    train_data_path: list[str] | None = option(
+        None, "Training data, instead of --data-path and --split.", role=Role.DATA_ORDER, per_machine=True
+    )
+    valid_data_path: list[str] | None = option(
+        None, "Validation data, likewise.", role=Role.OPERATION, per_machine=True
+    )
+    test_data_path: list[str] | None = option(
+        None, "Test data, likewise.", role=Role.OPERATION, per_machine=True
+    )
+    data_args_path: str | None = option(
+        None, "A file that holds the words of --data-path.", role=Role.DATA_ORDER, per_machine=True
+    )
+    mock_data: bool = option(False, "Train on a synthetic corpus.", role=Role.DATA_ORDER)
+    data_cache_path: str | None = option(
+        None, "Folder for sample indices. Default: beside the data.", role=Role.OPERATION, per_machine=True
+    )
+    mid_level_dataset_surplus: float = option(
+        0.005, "Spare share of samples for each blend member.", role=Role.DATA_ORDER, min=0
+    )
     dataloader_type: str = option(
         "single",
         "Read samples in order, reshuffle them on each pass, or use the iterators of your own script.",
+        role=Role.DATA_ORDER,
         choices=("single", "cyclic", "external"),
     )
-    eod_mask_loss: bool = option(False, "No loss where the input token ends a document.")
-    reset_position_ids: bool = option(False, "Positions restart after each end-of-document token.")
-    reset_attention_mask: bool = option(False, "Attention stops at each end-of-document token.")
+    eod_mask_loss: bool = option(False, "No loss where the input token ends a document.", role=Role.OBJECTIVE)
+    reset_position_ids: bool = option(
+        False, "Positions restart after each end-of-document token.", role=Role.OBJECTIVE
+    )
+    reset_attention_mask: bool = option(
+        False, "Attention stops at each end-of-document token.", role=Role.OBJECTIVE
+    )
     dataloader_inter_document_masking: bool = option(
-        False, "Positions and attention restart with each stored sequence."
+        False, "Positions and attention restart with each stored sequence.", role=Role.OBJECTIVE
     )
     mmap_bin_files: bool = option(
-        True, "Read .bin files without mapping them.", flags=("--no-mmap-bin-files",)
+        True, "Read .bin files without mapping them.", role=Role.SPEED, flags=("--no-mmap-bin-files",)
     )
-    num_dataset_builder_threads: int = option(1, "Threads that index the members of a blend.", min=1)
+    num_dataset_builder_threads: int = option(
+        1, "Threads that index the members of a blend.", role=Role.SPEED, min=1
+    )
 
     _rules = (_check_sources, _check_split)

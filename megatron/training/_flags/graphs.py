@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 
 _SHORTEST_INTERVAL = 3
 """Between eager passes, each of which costs a new capture."""
@@ -16,12 +17,16 @@ class GraphFlags(Config):
     cuda_graph_impl: str = option(
         "none",
         "Any but none replays a step's forward and backward passes as one CUDA graph, where it can.",
+        role=Role.SPEED,
         choices=("none", "local", "transformer_engine", "full_iteration"),
     )
     enable_cuda_graph: bool = option(
-        False, "The same as --cuda-graph-impl local.", flags=("--enable-cuda-graph", "--external-cuda-graph")
+        False,
+        "The same as --cuda-graph-impl local.",
+        role=Role.SPEED,
+        flags=("--enable-cuda-graph", "--external-cuda-graph"),
     )
-    cuda_graph_warmup_steps: int = option(3, "Eager steps before the first capture.", min=0)
+    cuda_graph_warmup_steps: int = option(3, "Eager steps before the first capture.", role=Role.SPEED, min=0)
 
 
 def is_asked_for(args: Any) -> bool:

@@ -6,6 +6,8 @@ from math import lcm
 from typing import Any
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
+from megatron.core.transformer._features import has_dense_layers, is_latent, rotates
 
 
 def _ffn_width(c: Any) -> int:
@@ -71,41 +73,102 @@ def _check_groups(c: Any) -> Iterator[str]:
 class ModelFlags(Config):
     """Model: size, activation, positions and vocabulary."""
 
-    num_layers: int = option(None, "Transformer layers.", required=True, min=1)
-    hidden_size: int = option(None, "Width of the residual stream.", required=True, min=1)
-    seq_length: int = option(None, "Tokens in each sample.", required=True, min=1)
-    max_position_embeddings: int = option(None, "Longest sequence of the model.", required=True, min=1)
-    swiglu: bool = option(False, "SiLU-gated MLPs, instead of GELU.")
-    squared_relu: bool = option(False, "Squared ReLU, instead of GELU.")
+    num_layers: int = option(None, "Transformer layers.", role=Role.SHAPE, required=True, min=1)
+    hidden_size: int = option(None, "Width of the residual stream.", role=Role.SHAPE, required=True, min=1)
+    seq_length: int = option(
+        None, "Tokens in each sample.", role=Role.DATA_ORDER, inherited=True, required=True, min=1
+    )
+    max_position_embeddings: int = option(
+        None,
+        "Longest sequence of the model.",
+        role=Role.SHAPE,
+        when=lambda c: c.position_embedding_type == "learned_absolute",
+        tolerated=True,
+        required=True,
+        min=1,
+    )
+    swiglu: bool = option(False, "SiLU-gated MLPs, instead of GELU.", role=Role.SHAPE)
+    squared_relu: bool = option(False, "Squared ReLU, instead of GELU.", role=Role.SHAPE)
     bias_gelu_fusion: bool = option(
-        True, "With linear biases, the exact GELU instead of its tanh form.", flags=("--no-bias-gelu-fusion",)
+        True,
+        "With linear biases, the exact GELU instead of its tanh form.",
+        role=Role.BEHAVIOUR,
+        when=lambda c: c.add_bias_linear and not c.swiglu and not c.squared_relu,
+        tolerated=True,
+        flags=("--no-bias-gelu-fusion",),
     )
     ffn_hidden_size: int = option(
         None,
         "MLP width. Default: 4 x hidden size; with --swiglu, 2/3 of that, rounded down to a multiple of 64.",
+        role=Role.SHAPE,
+        when=has_dense_layers,
+        tolerated=True,
         min=1,
         derive=_ffn_width,
     )
-    group_query_attention: bool = option(False, "Use --num-query-groups key and value heads, by default 1.")
-    untie_embeddings_and_output_weights: bool = option(False, "Give the output layer its own matrix.")
+    group_query_attention: bool = option(
+        False,
+        "Use --num-query-groups key and value heads, by default 1.",
+        role=Role.SHAPE,
+        effect=lambda c: c.num_query_groups != c.num_attention_heads,
+    )
+    untie_embeddings_and_output_weights: bool = option(
+        False, "Give the output layer its own matrix.", role=Role.SHAPE
+    )
     position_embedding_type: str = option(
-        "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope", "yarn", "none")
+        "learned_absolute",
+        "How positions are encoded.",
+        role=Role.BEHAVIOUR,
+        choices=("learned_absolute", "rope", "yarn", "none"),
     )
-    use_rotary_position_embeddings: bool = option(False, "Old spelling of --position-embedding-type rope.")
+    use_rotary_position_embeddings: bool = option(
+        False, "Old spelling of --position-embedding-type rope.", role=Role.OPERATION
+    )
     add_position_embedding: bool = option(
-        True, "Old companion of rope; no effect.", flags=("--no-position-embedding",)
+        True, "Old companion of rope; no effect.", role=Role.OPERATION, flags=("--no-position-embedding",)
     )
-    rotary_base: float = option(10000, "Base of the rotary frequencies.", above=0)
-    rotary_percent: float = option(1.0, "Share of each head that rotates.", above=0, max=1)
-    rotary_seq_len_interpolation_factor: float | None = option(None, "Divide positions by this.", above=0)
-    use_rope_scaling: bool = option(False, "Slow the low rotary frequencies, as Llama 3.1 does.")
-    rope_scaling_factor: float = option(8.0, "How much --use-rope-scaling slows them.", above=0)
-    q_lora_rank: int | None = option(None, "Latent attention: width of the queries' latent, if any.", min=1)
-    kv_lora_rank: int = option(32, "Latent attention: width of the latent of keys and values.", min=1)
+    rotary_base: float = option(
+        10000, "Base of the rotary frequencies.", role=Role.BEHAVIOUR, when=rotates, above=0
+    )
+    rotary_percent: float = option(
+        1.0, "Share of each head that rotates.", role=Role.SHAPE, when=rotates, above=0, max=1
+    )
+    rotary_seq_len_interpolation_factor: float | None = option(
+        None, "Divide positions by this.", role=Role.BEHAVIOUR, when=rotates, above=0
+    )
+    use_rope_scaling: bool = option(
+        False, "Slow the low rotary frequencies, as Llama 3.1 does.", role=Role.BEHAVIOUR, when=rotates
+    )
+    rope_scaling_factor: float = option(
+        8.0,
+        "How much --use-rope-scaling slows them.",
+        role=Role.BEHAVIOUR,
+        when=lambda c: c.use_rope_scaling,
+        above=0,
+    )
+    q_lora_rank: int | None = option(
+        None,
+        "Latent attention: width of the queries' latent, if any.",
+        role=Role.SHAPE,
+        when=is_latent,
+        min=1,
+    )
+    kv_lora_rank: int = option(
+        32,
+        "Latent attention: width of the latent of keys and values.",
+        role=Role.SHAPE,
+        when=is_latent,
+        min=1,
+    )
     make_vocab_size_divisible_by: int = option(
-        128, "Pad the embedding to a multiple of this x TP. Padding never enters the softmax.", min=1
+        128,
+        "Pad the embedding to a multiple of this x TP. Padding never enters the softmax.",
+        role=Role.SPEED,
+        min=1,
     )
-    padded_vocab_size: int | None = option(None, "Rows of the embedding, instead of the padding rule.", min=1)
+    padded_vocab_size: int | None = option(
+        None, "Rows of the embedding, instead of the padding rule.", role=Role.SPEED, min=1
+    )
 
     _rules = (
         _check_activation,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 
 _BY_UNIT = ("lr_decay", "lr_warmup", "lr_wsd_decay")
 
@@ -48,31 +49,58 @@ def _check_gradient_precision(c: Any) -> Iterator[str]:
 class RunFlags(Config):
     """Run: batch, length, evaluation and exit."""
 
-    micro_batch_size: int = option(None, "Samples in one forward pass of a DP rank.", required=True, min=1)
-    global_batch_size: int | None = option(None, "Samples in a step. Default: micro-batch x DP.", min=1)
-    rampup_batch_size: list[int] | None = option(
-        None, "START INCREMENT SAMPLES: grow to --global-batch-size over that many samples."
+    micro_batch_size: int = option(
+        None, "Samples in one forward pass of a DP rank.", role=Role.LAYOUT, required=True, min=1
     )
-    step_batch_size_schedule: str | None = option(None, 'Batch sizes by token count: "0:768 250B:1536".')
-    decrease_batch_size_if_needed: bool = option(False, "Round batch sizes down to whole micro-batches.")
-    train_iters: int | None = option(None, "Length of the run, in steps.", min=0)
-    train_samples: int | None = option(None, "Length of the run, in samples.", min=0)
-    seed: int = option(1234, "Seed of the weights, dropout and data order.", min=1, below=2**32)
-    eval_interval: int | None = option(None, "Steps between validations. Unset: only at the end.", min=0)
-    eval_iters: int = option(100, "Global batches in each evaluation; 0 turns it off.", min=0)
-    skip_train: bool = option(False, "Only evaluate.")
-    exit_interval: int | None = option(None, "Save and stop at each multiple of this many steps.", min=1)
-    exit_duration_in_mins: float | None = option(None, "Save and stop after this long.", above=0)
-    exit_signal_handler: bool = option(False, "Save and stop on SIGTERM.")
+    global_batch_size: int | None = option(
+        None, "Samples in a step. Default: micro-batch x DP.", role=Role.DATA_ORDER, min=1
+    )
+    rampup_batch_size: list[int] | None = option(
+        None,
+        "START INCREMENT SAMPLES: grow to --global-batch-size over that many samples.",
+        role=Role.DATA_ORDER,
+    )
+    step_batch_size_schedule: str | None = option(
+        None, 'Batch sizes by token count: "0:768 250B:1536".', role=Role.DATA_ORDER
+    )
+    decrease_batch_size_if_needed: bool = option(
+        False, "Round batch sizes down to whole micro-batches.", role=Role.DATA_ORDER
+    )
+    train_iters: int | None = option(None, "Length of the run, in steps.", role=Role.LENGTH, min=0)
+    train_samples: int | None = option(None, "Length of the run, in samples.", role=Role.LENGTH, min=0)
+    seed: int = option(
+        1234, "Seed of the weights, dropout and data order.", role=Role.DATA_ORDER, min=1, below=2**32
+    )
+    eval_interval: int | None = option(
+        None, "Steps between validations. Unset: only at the end.", role=Role.OPERATION, min=0
+    )
+    eval_iters: int = option(
+        100, "Global batches in each evaluation; 0 turns it off.", role=Role.OPERATION, min=0
+    )
+    skip_train: bool = option(False, "Only evaluate.", role=Role.START)
+    exit_interval: int | None = option(
+        None, "Save and stop at each multiple of this many steps.", role=Role.OPERATION, min=1
+    )
+    exit_duration_in_mins: float | None = option(
+        None, "Save and stop after this long.", role=Role.OPERATION, above=0
+    )
+    exit_signal_handler: bool = option(False, "Save and stop on SIGTERM.", role=Role.OPERATION)
     check_for_nan_in_loss_and_grad: bool = option(
         True,
         "Skip a step whose gradient is not finite, instead of stopping.",
+        role=Role.OBJECTIVE,
         flags=("--no-check-for-nan-in-loss-and-grad",),
     )
-    grad_reduce_in_bf16: bool = option(False, "With --bf16, keep gradients in bf16 too.")
-    main_grads_dtype: str = option("fp32", "bf16 is --grad-reduce-in-bf16.", choices=("fp32", "bf16"))
-    distributed_timeout_minutes: float = option(10, "Longest wait for another rank.", above=0)
-    use_tp_pp_dp_mapping: bool = option(False, "Number ranks with pipeline stages before DP replicas.")
+    grad_reduce_in_bf16: bool = option(False, "With --bf16, keep gradients in bf16 too.", role=Role.PRECISION)
+    main_grads_dtype: str = option(
+        "fp32", "bf16 is --grad-reduce-in-bf16.", role=Role.PRECISION, choices=("fp32", "bf16")
+    )
+    distributed_timeout_minutes: float = option(
+        10, "Longest wait for another rank.", role=Role.OPERATION, above=0
+    )
+    use_tp_pp_dp_mapping: bool = option(
+        False, "Number ranks with pipeline stages before DP replicas.", role=Role.LAYOUT
+    )
 
     _rules = (_check_units, _check_gradient_precision)
 
@@ -81,31 +109,54 @@ class RunFlags(Config):
 class ScheduleFlags(Config):
     """Learning-rate and weight-decay schedules."""
 
-    min_lr: float = option(0.0, "Learning rate at the end of the decay.", min=0)
+    min_lr: float = option(0.0, "Learning rate at the end of the decay.", role=Role.OBJECTIVE, min=0)
     lr_decay_style: str = option(
         "linear",
         "Shape of the decay.",
+        role=Role.OBJECTIVE,
         choices=("constant", "linear", "cosine", "inverse-square-root", "WSD"),
     )
     lr_decay_iters: int | None = option(
-        None, "End of the decay, warm-up included. Default: the run's.", min=1
+        None, "End of the decay, warm-up included. Default: the run's.", role=Role.OBJECTIVE, min=1
     )
-    lr_decay_samples: int | None = option(None, "The same, with --train-samples.", min=1)
-    lr_warmup_iters: int = option(0, "Length of the linear warm-up.", min=0)
-    lr_warmup_samples: int = option(0, "The same, with --train-samples.", min=0)
-    lr_warmup_fraction: float | None = option(None, "The same, as a share of the decay.", min=0, below=1)
-    lr_warmup_init: float = option(0.0, "Learning rate at the start of the warm-up.", min=0)
-    lr_wsd_decay_iters: int | None = option(None, "Length of WSD's final decay.", min=0)
-    lr_wsd_decay_samples: int | None = option(None, "The same, with --train-samples.", min=0)
+    lr_decay_samples: int | None = option(None, "The same, with --train-samples.", role=Role.OBJECTIVE, min=1)
+    lr_warmup_iters: int = option(0, "Length of the linear warm-up.", role=Role.OBJECTIVE, min=0)
+    lr_warmup_samples: int = option(0, "The same, with --train-samples.", role=Role.OBJECTIVE, min=0)
+    lr_warmup_fraction: float | None = option(
+        None, "The same, as a share of the decay.", role=Role.OBJECTIVE, min=0, below=1
+    )
+    lr_warmup_init: float = option(
+        0.0, "Learning rate at the start of the warm-up.", role=Role.OBJECTIVE, min=0
+    )
+    lr_wsd_decay_iters: int | None = option(
+        None,
+        "Length of WSD's final decay.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.lr_decay_style == "WSD",
+        min=0,
+    )
+    lr_wsd_decay_samples: int | None = option(
+        None,
+        "The same, with --train-samples.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.lr_decay_style == "WSD",
+        min=0,
+    )
     lr_wsd_decay_style: str = option(
         "exponential",
         "Shape of WSD's final decay.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.lr_decay_style == "WSD",
         choices=("exponential", "linear", "cosine", "minus_sqrt"),
     )
-    start_weight_decay: float | None = option(None, "Weight decay at the start, if it rises.", min=0)
-    end_weight_decay: float | None = option(None, "Weight decay at the end, if it rises.", min=0)
+    start_weight_decay: float | None = option(
+        None, "Weight decay at the start, if it rises.", role=Role.OBJECTIVE, min=0
+    )
+    end_weight_decay: float | None = option(
+        None, "Weight decay at the end, if it rises.", role=Role.OBJECTIVE, min=0
+    )
     weight_decay_incr_style: str = option(
-        "constant", "How weight decay rises.", choices=("constant", "linear", "cosine")
+        "constant", "How weight decay rises.", role=Role.OBJECTIVE, choices=("constant", "linear", "cosine")
     )
 
     _rules = (_check_rate, _check_weight_decay)

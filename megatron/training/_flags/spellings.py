@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 
 
 def _check_virtual_stages(c: Any) -> Iterator[str]:
@@ -42,10 +43,15 @@ class Spellings(Config):
     """Other spellings."""
 
     num_layers_per_virtual_pipeline_stage: int | None = option(
-        None, "Sets --num-virtual-stages-per-pipeline-rank from the size of a stage.", min=1
+        None,
+        "Sets --num-virtual-stages-per-pipeline-rank from the size of a stage.",
+        role=Role.PLACEMENT,
+        min=1,
     )
-    recompute_activations: bool = option(False, "--recompute-granularity selective.")
-    moe_layer_recompute: bool = option(False, "Selective recomputation that includes the MoE layers.")
+    recompute_activations: bool = option(False, "--recompute-granularity selective.", role=Role.RECOMPUTATION)
+    moe_layer_recompute: bool = option(
+        False, "Selective recomputation that includes the MoE layers.", role=Role.RECOMPUTATION
+    )
 
     _rules = (_check_virtual_stages,)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
 
 _NEEDS = {
     "GPT2BPETokenizer": ("vocab_file", "merge_file"),
@@ -28,13 +29,27 @@ def _check_sources(c: Any) -> Iterator[str]:
 class TokenizerConfig(Config):
     """Tokenizer."""
 
-    tokenizer_type: str = option("GPT2BPETokenizer", "The kind of tokenizer.", choices=tuple(_NEEDS))
-    tokenizer_model: str | None = option(None, "A SentencePiece file, or a Hugging Face name or folder.")
-    vocab_file: str | None = option(None, "vocab.json, for GPT2BPETokenizer.")
-    merge_file: str | None = option(None, "merges.txt, for GPT2BPETokenizer.")
-    vocab_size: int | None = option(
-        None, "Number of ids, for NullTokenizer. The last one ends documents.", min=1, below=2**31
+    tokenizer_type: str = option(
+        "GPT2BPETokenizer", "The kind of tokenizer.", role=Role.TOKENIZER, choices=tuple(_NEEDS)
     )
-    trust_remote_code: bool = option(False, "Let a Hugging Face tokenizer run its own Python code.")
+    tokenizer_model: str | None = option(
+        None, "A SentencePiece file, or a Hugging Face name or folder.", role=Role.TOKENIZER, per_machine=True
+    )
+    vocab_file: str | None = option(
+        None, "vocab.json, for GPT2BPETokenizer.", role=Role.TOKENIZER, per_machine=True
+    )
+    merge_file: str | None = option(
+        None, "merges.txt, for GPT2BPETokenizer.", role=Role.TOKENIZER, per_machine=True
+    )
+    vocab_size: int | None = option(
+        None,
+        "Number of ids, for NullTokenizer. The last one ends documents.",
+        role=Role.TOKENIZER,
+        min=1,
+        below=2**31,
+    )
+    trust_remote_code: bool = option(
+        False, "Let a Hugging Face tokenizer run its own Python code.", role=Role.OPERATION
+    )
 
     _rules = (_check_sources,)

@@ -13,7 +13,7 @@ from megatron.core._base import hardware
 from megatron.core._base.sharded_module import inner
 from megatron.core._base.sharding import placed_tensors
 from megatron.core._parallel import comm
-from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer._features import as_list
 from megatron.core.utils import get_model_config
 from megatron.training._data.splitting import Split
 from megatron.training._flags import others, schedules

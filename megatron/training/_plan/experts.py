@@ -8,7 +8,7 @@ import torch
 from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels.dispatch import Message
 from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
-from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer._features import as_list
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.training._plan import pieces
 from megatron.training._plan.costs import Cost, Work, chain, kernel, transfer

@@ -21,7 +21,7 @@ from megatron.core._parallel import comm
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
-from megatron.core.transformer._config_rules import as_list
+from megatron.core.transformer._features import as_list
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
