@@ -18,13 +18,13 @@ import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 ROOT = Path(__file__).resolve().parents[1]
-PEER_FOLDER = ROOT.parent / "shared" / "bench"
 WARM_UP_STEPS = 3
 MOST_SECONDS = 3600
 
 
-def models(folder: Path = PEER_FOLDER) -> dict[str, Any]:
-    return json.loads((folder / "models.json").read_text())
+def models() -> dict[str, Any]:
+    """Read the benchmark's models. Each is described twice: as a Hugging Face config and as our flags."""
+    return json.loads(Path(__file__).with_name("models.json").read_text())
 
 
 def flags_on_random_tokens(model: Mapping[str, Any], folder: Path) -> list[str]:

@@ -12,6 +12,7 @@ from statistics import median
 
 from benchmarks import _runs
 
+PEER_SCRIPT = Path(__file__).with_name("peer_hf.py")
 _TUNED_MALLOC = f"mmap_max=0 trim_threshold={2**34} top_pad={2**26} hugetlb=1"
 PEERS = {
     "peer": {},
@@ -21,12 +22,11 @@ PEERS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-folder", type=Path, default=_runs.PEER_FOLDER, help="has peer_hf.py")
-    parser.add_argument("--models", nargs="+", help="default: all in the folder's models.json")
+    parser.add_argument("--models", nargs="+", choices=_runs.models(), help="default: all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stock-only", action="store_true", help="leave out the peer with tuned malloc")
     args = parser.parse_args()
-    models, peers = _runs.models(args.peer_folder), list(PEERS)[: 1 if args.stock_only else None]
+    models, peers = _runs.models(), list(PEERS)[: 1 if args.stock_only else None]
     for name in args.models or models:
         tokens = models[name]["batch_size"] * models[name]["seq_length"]
         speeds, memory, gemm = defaultdict(list), defaultdict(list), []
@@ -34,9 +34,7 @@ def main() -> None:
             flags = _runs.flags_on_random_tokens(models[name], Path(folder))
             for _ in range(args.rounds):
                 for peer in peers:
-                    run = _runs.python(
-                        args.peer_folder / "peer_hf.py", "--model", name, environment=PEERS[peer]
-                    )
+                    run = _runs.python(PEER_SCRIPT, "--model", name, environment=PEERS[peer])
                     result = json.loads(run.output.splitlines()[-1])
                     speeds[peer].append(result["tokens_per_s"])
                     memory[peer].append(result["peak_rss_mb"])

@@ -9,7 +9,7 @@ import pytest
 from megatron.core._base.errors import ConfigError
 from megatron.core._parallel.layout import Layout, layout_problems
 from megatron.core.parallel_state import RankGenerator
-from support.shared import shared
+from support.reference import REFERENCE
 
 SIZES = ("world", "tp", "cp", "pp", "ep", "etp", "order")
 AXIS_OF_FLAG = {
@@ -22,7 +22,7 @@ AXIS_OF_FLAG = {
 
 
 def reference_cases(valid):
-    cases = json.loads(shared("reference/schedules/rank_groups.json").read_text())
+    cases = json.loads((REFERENCE / "schedules/rank_groups.json").read_text())
     chosen = [case for case in cases if case["valid"] == valid]
     assert chosen
     return [({name: case[name] for name in SIZES}, case.get("groups")) for case in chosen]

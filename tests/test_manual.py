@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from support.shared import ROOT
+from support.reference import ROOT
 
 READING_ORDER = ["data", "checkpoints", "conversion", "diagnostics", "layouts"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,7 +10,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core.process_groups_config import ProcessGroupCollection
 from support.ranks import launch
-from support.shared import shared
+from support.reference import REFERENCE
 
 REFERENCE_NAMES = {
     "mp": "tp_pp",
@@ -80,7 +80,7 @@ def _compare_with_reference(cases):
 
 @pytest.mark.parametrize("world", [1, 2, 4])
 def test_real_groups_equal_megatrons(world):
-    cases = json.loads(shared("reference/schedules/rank_groups.json").read_text())
+    cases = json.loads((REFERENCE / "schedules/rank_groups.json").read_text())
     cases = [case for case in cases if case["valid"] and case["world"] == world]
     assert cases
     launch(world, _compare_with_reference, cases)

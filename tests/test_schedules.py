@@ -10,7 +10,7 @@ from megatron.core import num_microbatches_calculator as calculator
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from support.shared import shared
+from support.reference import REFERENCE
 
 SETTINGS = {
     "init_lr": 0.0,
@@ -27,7 +27,7 @@ SETTINGS = {
 
 
 def reference(name):
-    cases = json.loads(shared(f"reference/schedules/{name}.json").read_text())
+    cases = json.loads((REFERENCE / f"schedules/{name}.json").read_text())
     assert cases
     return cases
 

@@ -17,7 +17,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from support.ranks import launch
-from support.shared import relative_error
+from support.reference import relative_error
 from support.trainer import pretrain_each, run_here, words
 
 SMALL = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "ffn_hidden_size": 64}

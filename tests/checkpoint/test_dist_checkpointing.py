@@ -21,7 +21,7 @@ from megatron.core._base.sharding import Sharding, Split
 from megatron.core.dist_checkpointing import load, load_common_state_dict, load_tensors_metadata, save
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from support.ranks import launch
-from support.shared import shared
+from support.reference import REFERENCE
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -371,7 +371,7 @@ def test_version_1_as_documented_loads(tmp_path):
 @pytest.mark.parametrize("name", ["torch_dist_single", "torch_pp2"])
 def test_nvidia_checkpoints_are_refused_by_name(name):
     with pytest.raises(UserError, match="NVIDIA"):
-        load({}, shared(f"reference/checkpoint/{name}/iter_0000010"))
+        load({}, REFERENCE / f"checkpoint/{name}/iter_0000010")
 
 
 def test_an_nvidia_checkpoint_without_its_marker_is_refused_by_name(tmp_path):

@@ -13,7 +13,7 @@ from saved_runs import assert_identical, stored
 
 from megatron.core._base.errors import RunError
 from megatron.training._rendezvous import fresh_prefix
-from support.shared import ROOT
+from support.reference import ROOT
 from support.trainer import MOCK, TINY, Run, pretrain, words
 
 

@@ -16,7 +16,7 @@ from megatron.core._base.errors import RunError, UserError
 from megatron.core.dist_checkpointing import ShardedTensor, load
 from megatron.training._checkpoint import store
 from support.ranks import launch
-from support.shared import shared
+from support.reference import REFERENCE
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -243,7 +243,7 @@ def test_a_newer_format_is_neither_skipped_nor_overwritten(tmp_path):
     "name", ["torch_dist_single", "torch_dist_tp2_ep2", "torch_single", "torch_pp2", "torch_tp2_ep2"]
 )
 def test_nvidia_checkpoints_are_refused_by_name(name, tmp_path):
-    root = shared(f"reference/checkpoint/{name}")
+    root = REFERENCE / f"checkpoint/{name}"
     (tmp_path / "release").symlink_to(root / "iter_0000010")
     (tmp_path / TRACKER).write_text("release")
     for arguments in (root,), (root, 10), (root / "iter_0000010",), (tmp_path,):

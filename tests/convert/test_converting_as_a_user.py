@@ -27,7 +27,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tokenizers._libraries import GPT2BPETokenizer, SentencePieceTokenizer
 from megatron.core.transformer import TransformerConfig
-from support.shared import ROOT, relative_error
+from support.reference import ROOT, relative_error
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
 MIXTRAL = f"""

@@ -25,7 +25,7 @@ from safetensors.torch import save_file
 from megatron._convert import families, hugging_face, model, verify
 from megatron.core import dist_checkpointing
 from support.ranks import launch
-from support.shared import relative_error
+from support.reference import relative_error
 
 TOLERANCE = 2e-5
 

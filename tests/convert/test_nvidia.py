@@ -24,7 +24,7 @@ from conversions import (
 )
 
 from megatron.core import dist_checkpointing
-from support.shared import load_case, relative_error, shared
+from support.reference import REFERENCE, load_case, relative_error
 
 REFERENCES = ["torch_single", "torch_tp2_ep2", "torch_pp2", "torch_dist_single", "torch_dist_tp2_ep2"]
 _LOCAL_EXPERT = r"\.local_experts\.(\d+)\."
@@ -165,7 +165,7 @@ def write_ranks(root, args, state, tp=1, pp=1, vp=1, ep=1, etp=None, form=dict, 
 @pytest.mark.parametrize("name", REFERENCES)
 def test_what_megatron_wrote_imports_exactly(name, tmp_path):
     _, state, tensors = reference("mixtral")
-    output = convert(shared(f"reference/checkpoint/{name}"), tmp_path / "core", "--loader core --verify")
+    output = convert(REFERENCE / f"checkpoint/{name}", tmp_path / "core", "--loader core --verify")
     assert "verified" in output
     assert_bitwise(weights_of(tmp_path / "core"), stacked(state))
     assert (
@@ -175,7 +175,7 @@ def test_what_megatron_wrote_imports_exactly(name, tmp_path):
 
 
 def test_megatrons_checkpoint_goes_straight_to_hugging_face(tmp_path):
-    source, tensors = shared("reference/checkpoint/torch_dist_tp2_ep2"), reference("mixtral")[2]
+    source, tensors = REFERENCE / "checkpoint/torch_dist_tp2_ep2", reference("mixtral")[2]
     assert "MixtralForCausalLM" in convert(source / "iter_0000010", tmp_path / "hf", "--saver hf --verify")
     assert relative_error(their_logits(tmp_path / "hf", tensors["tokens"].long()), tensors["logits"]) < 2e-5
 
@@ -276,7 +276,7 @@ def test_settings_that_are_not_implemented_are_refused_by_name(tmp_path):
 )
 def test_a_lost_folder_or_a_cut_file_is_named(name, damaged, named, tmp_path):
     source = tmp_path / "theirs"
-    shutil.copytree(shared(f"reference/checkpoint/{name}"), source, copy_function=shutil.copyfile)
+    shutil.copytree(REFERENCE / f"checkpoint/{name}", source, copy_function=shutil.copyfile)
     for folder in filter(os.path.isdir, source.rglob("*")):
         folder.chmod(0o755)
     path = source / "iter_0000010" / damaged
@@ -286,7 +286,7 @@ def test_a_lost_folder_or_a_cut_file_is_named(name, damaged, named, tmp_path):
 
 @pytest.mark.parametrize("lost", [["metadata.json"], ["metadata.json", ".metadata"]])
 def test_an_unfinished_torch_dist_save_is_not_taken_for_a_damaged_one_of_ours(lost, tmp_path):
-    source = shared("reference/checkpoint/torch_dist_single/iter_0000010")
+    source = REFERENCE / "checkpoint/torch_dist_single/iter_0000010"
     shutil.copytree(source, tmp_path / "theirs/iter_0000010", ignore=shutil.ignore_patterns(*lost))
     (tmp_path / "theirs/iter_0000010").chmod(0o755)
     message = refusal(tmp_path / "theirs", tmp_path / "core")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.shared import ROOT
+from support.reference import ROOT
 
 # One interpreter runs setup.py for every case, as pip would in an environment without NVIDIA's wheels.
 SCRIPT = """

@@ -24,7 +24,7 @@ from megatron.core._kernels._proof import experts as trials
 from megatron.core._kernels._proof.comparison import disagreement
 from megatron.core._kernels.activation import Activation
 from support.expert_cases import choose_backend, trial_inputs
-from support.shared import ROOT
+from support.reference import ROOT
 
 PRODUCTS = "forward", "input_grad", "weight_grad"
 FIELDS = "m", "n", "k", "a", "b", "d", "a_stride", "b_stride", "d_stride", "a_k_major", "b_k_major", "adds"

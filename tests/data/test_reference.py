@@ -11,12 +11,12 @@ import torch
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
-from support.shared import cases, load_case, shared
+from support.reference import REFERENCE, cases, load_case
 
 
 @pytest.mark.parametrize("container", [torch.tensor, np.array, list])
 def test_token_files_match_byte_for_byte(tmp_path, container):
-    folder = shared("reference/data")
+    folder = REFERENCE / "data"
     for name, corpus in json.loads((folder / "corpora.json").read_text()).items():
         builder = IndexedDatasetBuilder(tmp_path / f"{name}.bin", dtype=getattr(np, corpus["dtype"]))
         for part in corpus.get("merged_from", []):
@@ -32,7 +32,7 @@ def test_token_files_match_byte_for_byte(tmp_path, container):
 
 @pytest.mark.parametrize("mmap", [True, False])
 def test_token_files_are_read(mmap):
-    folder = shared("reference/data")
+    folder = REFERENCE / "data"
     for name, corpus in json.loads((folder / "corpora.json").read_text()).items():
         data = IndexedDataset(folder / name, mmap=mmap)
         edges = data.document_indices
@@ -45,7 +45,7 @@ def test_samples_and_indices(name, tmp_path):
     case, expected = load_case("data", name)
     settings = case["config"]
     for blend in filter(None, [settings.get("blend"), *settings.get("blend_per_split", [])]):
-        blend[0] = [str(shared("reference/data") / prefix) for prefix in blend[0]]
+        blend[0] = [str(REFERENCE / "data" / prefix) for prefix in blend[0]]
     config = GPTDatasetConfig(**settings, tokenizer=SimpleNamespace(eod=case["eod"]), path_to_cache=tmp_path)
     for _cache in "cold", "warm":
         built = BlendedMegatronDatasetBuilder(GPTDataset, case["sizes"], lambda: True, config).build()

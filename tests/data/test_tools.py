@@ -16,7 +16,7 @@ from megatron._tools._workers import parallel_map
 from megatron.cli import main
 from megatron.core._base.errors import RunError
 from megatron.core.datasets.indexed_dataset import IndexedDataset
-from support.shared import ROOT
+from support.reference import ROOT
 
 LINES = [json.dumps({"text": " ".join(map(str, range(n, 2 * n)))}).encode() for n in range(1, 41)]
 CLEAN = b"\n".join(LINES) + b"\n"

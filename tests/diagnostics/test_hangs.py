@@ -17,7 +17,7 @@ from megatron.cli import main
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training._monitor.watchdog import State, Watchdog, verdict
 from support.ranks import _CONTEXT
-from support.shared import ROOT
+from support.reference import ROOT
 from support.trainer import Run, torchrun, words
 
 TIMEOUT = "--hang-timeout-seconds 5"

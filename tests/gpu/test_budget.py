@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from support.shared import ROOT
+from support.reference import ROOT
 
 pytest.importorskip("triton")
 

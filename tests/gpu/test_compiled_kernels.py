@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.shared import ROOT
+from support.reference import ROOT
 
 pytest.importorskip("triton")
 

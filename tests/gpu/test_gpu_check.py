@@ -19,7 +19,7 @@ from megatron._tools.gpu_check.runner import Runner, Setup
 from megatron.core._kernels._proof import experts
 from megatron.core._kernels.backends import load_backend
 from support import ranks  # noqa: F401  Its fork server has torch loaded.
-from support.shared import ROOT
+from support.reference import ROOT
 
 STAGES = [
     "main job",

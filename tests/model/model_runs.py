@@ -20,7 +20,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.utils import get_batch_on_this_cp_rank
 from support.ranks import launch
-from support.shared import relative_error
+from support.reference import relative_error
 
 TINY = {
     "num_layers": 2,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from model_runs import MLA, SWIGLU, TINY, call, make_batch, make_config, make_model, with_prefix
 
-from support.shared import relative_error
+from support.reference import relative_error
 
 transformers = pytest.importorskip("transformers")
 

@@ -25,7 +25,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from support.ranks import launch
-from support.shared import relative_error
+from support.reference import relative_error
 
 NOISY = {"hidden_dropout": 0.1, "attention_dropout": 0.1, "moe_input_jitter_eps": 0.1}
 ATTENTIONS = {

@@ -10,7 +10,7 @@ from model_runs import MOE, SWIGLU, TINY, assert_same, make_config
 
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from support.shared import ROOT
+from support.reference import ROOT
 
 BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 X = torch.randn(12, 3, 32, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ from model_runs import (
     with_prefix,
 )
 
-from support.shared import cases, load_case, relative_error
+from support.reference import cases, load_case, relative_error
 
 BATCH = ("tokens", "labels", "position_ids", "loss_mask")
 LAYOUTS = [

@@ -10,7 +10,7 @@ from megatron.core._step.microbatches import Microbatch
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, sinkhorn
 from megatron.core.transformer.moe.router import TopKRouter, _metric_names
-from support.shared import cases, load_case, shared
+from support.reference import REFERENCE, cases, load_case
 
 SINKHORN = {"num_moe_experts": 8, "moe_router_load_balancing_type": "sinkhorn"}
 BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
@@ -84,7 +84,7 @@ def test_sinkhorn_converges_where_megatrons_stalls(name):
 
 
 def test_sinkhorn_balances_the_recipes_whose_logits_are_not_stored():
-    rows = json.loads(shared("reference/sinkhorn_stall/table_only.json").read_text())
+    rows = json.loads((REFERENCE / "sinkhorn_stall/table_only.json").read_text())
     for row in rows.values() if isinstance(rows, dict) else rows:
         r = row["recipe"]
         logits = r["scale"] * randn(r["tokens"], r["experts"]) + r["token_std"] * randn(

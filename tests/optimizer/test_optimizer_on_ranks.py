@@ -30,7 +30,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import get_batch_on_this_cp_rank
 from support.ranks import launch
-from support.shared import cases, load_case, relative_error
+from support.reference import cases, load_case, relative_error
 
 VOCABULARY, LENGTH, MICROBATCHES, STEPS = 29, 8, 4, 3
 ADAM = {"lr": 0.01, "weight_decay": 0.1, "adam_eps": 1e-6, "clip_grad": 0.01}

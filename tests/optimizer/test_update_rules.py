@@ -19,7 +19,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from support.shared import ROOT
+from support.reference import ROOT
 
 
 class Net(nn.Module):

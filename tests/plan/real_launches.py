@@ -1,8 +1,8 @@
-"""The real command lines of `../shared/compat/launches.json`."""
+"""The real command lines of `compat/launches.json` in the folder of outside text."""
 
 import json
 
-from support.shared import shared
+from support.reference import outside_text
 
 VOCABULARIES = {
     "mixtral-8x7b": 32000,
@@ -22,7 +22,9 @@ VOCABULARIES = {
 
 def launch_named(name):
     return next(
-        one for one in json.loads(shared("compat/launches.json").read_text())["launches"] if one["id"] == name
+        one
+        for one in json.loads(outside_text("compat/launches.json").read_text())["launches"]
+        if one["id"] == name
     )
 
 

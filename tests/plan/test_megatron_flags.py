@@ -1,4 +1,4 @@
-"""Every flag in `../shared/compat/flags.md` is implemented, a hint, or refused by name."""
+"""Every flag in the outside table `compat/flags.md` is implemented, a hint, or refused by name."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import options
 from megatron.training._flags import others, validation
-from support.shared import shared
+from support.reference import outside_text
 from support.trainer import MOCK, TINY, words
 
 FIELDS = {
@@ -45,7 +45,7 @@ def _kinds(cell, count):
 
 def listed():
     """Each flag with its class and the values to try; None where the page gives no type."""
-    for line in shared("compat/flags.md").read_text().splitlines():
+    for line in outside_text("compat/flags.md").read_text().splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
         if cells and cells[-1] in ("S", "H"):
             flags = re.findall(r"`(--[\w-]+)`", cells[0])

@@ -16,7 +16,7 @@ from megatron.cli import main
 from megatron.core import dist_checkpointing
 from megatron.core.optimizer._shards import _GPU_RUN
 from megatron.core.transformer.mlp import MLP
-from support.shared import ROOT
+from support.reference import ROOT
 from support.trainer import MOCK, TINY, pretrain, words
 
 LLAMA_7B = """

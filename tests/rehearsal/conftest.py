@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.shared import ROOT
+from support.reference import ROOT
 from support.trainer import run_here, words
 
 

@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig, _kernel_cases
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from support import flash, rehearsal
 from support.attention_cases import dense_attention, document_starts, other_documents
-from support.shared import relative_error
+from support.reference import relative_error
 
 LENGTH, ROWS, GROUPS, SIZE = 32, 2, 1, 8
 CPU = torch.device("cpu")

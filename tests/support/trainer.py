@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 
 from support.ranks import launch
-from support.shared import ROOT
+from support.reference import ROOT
 
 TINY = """
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --ffn-hidden-size 32

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from support.ranks import launch
-from support.shared import ROOT, shared
+from support.reference import ROOT, outside_text
 from support.trainer import MOCK, MOE, NULL_TOKENIZER, TINY, Run, pretrain, run_here, torchrun, words
 
 OPTIONAL = ["transformers", "tokenizers", "tensorboard", "wandb", "triton", "matplotlib", "plotly"]
@@ -194,7 +194,7 @@ def test_the_character_example_learns_any_text_and_plots(tmp_path):
 
 @pytest.mark.slow
 def test_nanogpts_published_loss_is_reproduced(tmp_path):
-    text = shared("data/tinyshakespeare.txt")
+    text = outside_text("data/tinyshakespeare.txt")
     done = python(ROOT / "examples/characters.py", text, "--models", "dense", cwd=tmp_path, timeout=3600)
     assert float(re.search(r"validation loss ([\d.]+)", done.stdout)[1]) == pytest.approx(1.88, abs=0.04)
 

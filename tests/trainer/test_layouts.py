@@ -12,7 +12,7 @@ from megatron.core._base.errors import ConfigError
 from megatron.training._flags import validation
 from support import rehearsal
 from support.ranks import launch
-from support.shared import ROOT
+from support.reference import ROOT
 from support.trainer import words
 
 SIZE = """--hidden-size 64 --num-attention-heads 8 --seq-length 64 --max-position-embeddings 64

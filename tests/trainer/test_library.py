@@ -11,7 +11,7 @@ import torch
 import megatron.core
 import megatron.training
 from support.ranks import launch
-from support.shared import ROOT
+from support.reference import ROOT
 from support.trainer import MOE, TINY, words
 
 

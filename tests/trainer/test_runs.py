@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.ranks import launch
-from support.shared import cases, load_case, relative_error
+from support.reference import cases, load_case, relative_error
 from support.trainer import MOCK, MOE, TINY, pretrain, pretrain_each, run_here, words
 
 

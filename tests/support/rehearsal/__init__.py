@@ -25,9 +25,9 @@ import torch
 
 from support import flash, trainer
 from support import ranks as forked
+from support.reference import ROOT
 from support.rehearsal import budget, faults, kernels, waits
 from support.rehearsal.process import Settings, rehearsed
-from support.shared import ROOT
 
 __all__ = ["Run", "Settings", "faults", "kernels", "launch", "pretrain", "pretrain_each", "torchrun", "waits"]
 
