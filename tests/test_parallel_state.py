@@ -88,7 +88,7 @@ def test_real_groups_equal_megatrons(world):
 
 def _interleaved():
     mpu.initialize_model_parallel(1, 2, 3)
-    groups = mpu._default_groups()
+    groups = mpu.default_groups()
     assert groups.mp is groups.embd and groups.tp is groups.dp is groups.expt_dp
     assert groups.pp is not groups.mp  # Sends between stages must not queue behind other collectives.
     assert mpu.create_group([0, 1]).size() == 2
@@ -106,9 +106,7 @@ def test_virtual_stages_and_shared_communicators():
 
 def test_before_initialization_a_process_is_alone():
     assert not mpu.is_initialized()
-    assert (
-        mpu._default_groups() == ProcessGroupCollection.use_mpu_process_groups() == ProcessGroupCollection()
-    )
+    assert mpu.default_groups() == ProcessGroupCollection.use_mpu_process_groups() == ProcessGroupCollection()
     for kind in GETTERS:
         assert getattr(mpu, f"get_{kind}_parallel_world_size")() == 1
         assert getattr(mpu, f"get_{kind}_parallel_rank")() == 0

@@ -75,7 +75,7 @@ def _report():
             spend(timers, clock, "forward-backward", 1 + rank)
             if rank == 0:
                 spend(timers, clock, "optimizer", 0.5)
-            seconds = timers._seconds_by_rank(names, reset=False)
+            seconds = timers.seconds_by_rank(names, reset=False)
             assert timers.get_all_timers_string(reset=False) == timers.get_all_timers_string(
                 names, reset=False
             )

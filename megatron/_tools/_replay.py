@@ -128,7 +128,7 @@ def _observe(flags: Flags, trial: Trial) -> Iterator[_Seen]:
 
     def finalize(*arguments: Any, **keywords: Any) -> None:
         finalize_model_grads(*arguments, **keywords)
-        prefix, shards = f"step {trainer.args.iteration + 1}: gradient of ", trainer.optimizer._shards
+        prefix, shards = f"step {trainer.args.iteration + 1}: gradient of ", trainer.optimizer.shards
         gradients[:] = (_seen(prefix + s.placed.key, s.grad, s.placed.sharding, s.span) for s in shards)
 
     for config in map(get_model_config, trainer.model):

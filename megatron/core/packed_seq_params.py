@@ -25,7 +25,7 @@ class PackedSeqParams:
     max_seqlen_q: int | None = None
     max_seqlen_kv: int | None = None
 
-    def _cuts(self, length: int) -> tuple[int, ...]:
+    def cuts(self, length: int) -> tuple[int, ...]:
         """Tokens past the last sequence, up to `length`, count as one more."""
         given = self._given_boundaries
         if given[0] != 0 or given[-1] > length or sorted(given) != given:

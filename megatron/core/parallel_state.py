@@ -99,42 +99,42 @@ def initialize_model_parallel(
         raise ConfigError(problems)
     layout = Layout(world, tp, cp, pp, ep, expert_tensor_parallel_size, order)
     timeout = timedelta(minutes=distributed_timeout_minutes)
-    ProcessGroupCollection._default = ProcessGroupCollection._from_layout(layout, timeout)
+    ProcessGroupCollection.default = ProcessGroupCollection.from_layout(layout, timeout)
     _virtual.size, _virtual.rank = chunks, None if chunks is None else 0
 
 
 def destroy_model_parallel() -> None:
     """Forget the default groups, if any. Modules that hold one can still use it."""
-    ProcessGroupCollection._default = _virtual.size = _virtual.rank = None
+    ProcessGroupCollection.default = _virtual.size = _virtual.rank = None
 
 
 def is_initialized() -> bool:
-    return ProcessGroupCollection._default is not None
+    return ProcessGroupCollection.default is not None
 
 
 model_parallel_is_initialized = is_initialized
 
 
-def _default_groups() -> ProcessGroupCollection:
+def default_groups() -> ProcessGroupCollection:
     """What a module uses when it is given `pg_collection=None`."""
-    return ProcessGroupCollection._default or ProcessGroupCollection()
+    return ProcessGroupCollection.default or ProcessGroupCollection()
 
 
 def _group_getter(field: str) -> Callable[..., Group]:
     def get_group(check_initialized: bool = True) -> Group:
         if check_initialized and not is_initialized():
             raise UserError(f"The {field} group does not exist yet; call initialize_model_parallel() first.")
-        return getattr(_default_groups(), field)
+        return getattr(default_groups(), field)
 
     return get_group
 
 
 def _size_getter(field: str) -> Callable[[], int]:
-    return lambda: comm.size(getattr(_default_groups(), field))
+    return lambda: comm.size(getattr(default_groups(), field))
 
 
 def _rank_getter(field: str) -> Callable[[], int]:
-    return lambda: comm.rank(getattr(_default_groups(), field))
+    return lambda: comm.rank(getattr(default_groups(), field))
 
 
 get_tensor_model_parallel_group = _group_getter("tp")
@@ -185,28 +185,28 @@ def _global_rank(group: Group, index: int) -> int:
 
 
 def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
-    groups = _default_groups()
+    groups = default_groups()
     return _global_rank(groups.dp_cp if with_context_parallel else groups.dp, 0)
 
 
 def get_tensor_model_parallel_src_rank() -> int:
-    return _global_rank(_default_groups().tp, 0)
+    return _global_rank(default_groups().tp, 0)
 
 
 def get_pipeline_model_parallel_first_rank() -> int:
-    return _global_rank(_default_groups().pp, 0)
+    return _global_rank(default_groups().pp, 0)
 
 
 def get_pipeline_model_parallel_last_rank() -> int:
-    return _global_rank(_default_groups().pp, -1)
+    return _global_rank(default_groups().pp, -1)
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
-    return _global_rank(_default_groups().pp, get_pipeline_model_parallel_rank() + 1)
+    return _global_rank(default_groups().pp, get_pipeline_model_parallel_rank() + 1)
 
 
 def get_pipeline_model_parallel_prev_rank() -> int:
-    return _global_rank(_default_groups().pp, get_pipeline_model_parallel_rank() - 1)
+    return _global_rank(default_groups().pp, get_pipeline_model_parallel_rank() - 1)
 
 
 def get_virtual_pipeline_model_parallel_world_size() -> int | None:

@@ -58,7 +58,7 @@ class ProcessGroupCollection:
     tp_ep_pp: Group = None
     """expt_tp x ep x pp."""
 
-    _default: ClassVar["ProcessGroupCollection | None"] = None
+    default: ClassVar["ProcessGroupCollection | None"] = None
     """Set by `parallel_state`. It lives here so that this module need not import that one."""
 
     @classmethod
@@ -73,17 +73,17 @@ class ProcessGroupCollection:
             raise UserError(
                 f"There is no process group {', '.join(unknown)}; choose from {', '.join(names)}."
             )
-        return cls(**vars(cls._default)) if cls._default else cls()
+        return cls(**vars(cls.default)) if cls.default else cls()
 
-    def _replica(self, sharding: Sharding, count_data_parallel: bool = True) -> int:
+    def replica(self, sharding: Sharding, count_data_parallel: bool = True) -> int:
         """0 on exactly one of the ranks that hold the same part of a tensor."""
         tensor_axis = "expt_tp" if sharding.is_expert else "tp"
         is_split = any(split.axis == tensor_axis for split in sharding.splits)
         tensor_rank = 0 if is_split else comm.rank(getattr(self, tensor_axis))
-        data_rank = comm.rank(self._data_parallel(sharding)) if count_data_parallel else 0
+        data_rank = comm.rank(self.data_parallel_group(sharding)) if count_data_parallel else 0
         return tensor_rank + data_rank + (sharding.copy_of is not None)
 
-    def _data_parallel(self, sharding: Sharding) -> Group:
+    def data_parallel_group(self, sharding: Sharding) -> Group:
         """The ranks that hold the same part of a tensor and see other tokens."""
         return self.expt_dp if sharding.is_expert else self.dp_cp
 
@@ -92,7 +92,7 @@ class ProcessGroupCollection:
         return self
 
     @classmethod
-    def _from_layout(cls, layout: Layout, timeout: timedelta) -> "ProcessGroupCollection":
+    def from_layout(cls, layout: Layout, timeout: timedelta) -> "ProcessGroupCollection":
         """Create the groups. Every rank must call this alike.
 
         Equal partitions share one communicator, which runs its collectives one after another. So those

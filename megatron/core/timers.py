@@ -119,8 +119,8 @@ class Timers:
             comm.barrier(comm.world())
         if names is None:
             names = sorted(set().union(*comm.all_gather_objects(list(self._timers), comm.world())))
-        seconds = self._seconds_by_rank(names, normalizer, reset)
-        return _table(seconds, self._log_option) if seconds else None
+        seconds = self.seconds_by_rank(names, normalizer, reset)
+        return format_table(seconds, self._log_option) if seconds else None
 
     def log(
         self,
@@ -135,7 +135,7 @@ class Timers:
         if table and comm.rank(world) == (comm.size(world) - 1 if rank is None else rank):
             print(table, flush=True)
 
-    def _seconds_by_rank(
+    def seconds_by_rank(
         self, names: Sequence[str], normalizer: float = 1.0, reset: bool = True
     ) -> dict[str, list[float]]:
         """Each rank's seconds over `normalizer`, in one all-gather. Drops names that no rank measured."""
@@ -151,7 +151,7 @@ class Timers:
         return {name: times for name, times in zip(names, everyone.T.tolist(), strict=True) if any(times)}
 
 
-def _table(seconds: Mapping[str, list[float]], option: str) -> str:
+def format_table(seconds: Mapping[str, list[float]], option: str) -> str:
     lines = [_HEADINGS[option]]
     for name, times in seconds.items():
         ms = {rank: 1000 * time for rank, time in enumerate(times) if time > 0}

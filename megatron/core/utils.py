@@ -64,7 +64,7 @@ def get_batch_on_this_cp_rank(batch: dict[str, Tensor | None], cp_group: Group =
 
     Anything else stays whole, such as a blend's `dataset_id`, which has one value for each sample.
     """
-    group = parallel_state._default_groups().cp if cp_group is None else cp_group
+    group = parallel_state.default_groups().cp if cp_group is None else cp_group
     for name, value in batch.items():
         if isinstance(value, DocumentMask):
             batch[name] = value.own_rows(group)

@@ -59,7 +59,7 @@ class Trainer:
     def _train(self, train: Split, valid: Split | None, log: Log) -> str | None:
         """Returns why the run stopped early, if it did."""
         args = self.args
-        self.optimizer._clear_grads_while_updating()
+        self.optimizer.clear_grads_while_updating()
         if is_possible(args, self.forward_step):
             self._graph = StepGraph(args, self.model, self.optimizer, log.monitor.loads.counts)
         first_iteration = args.iteration + 1
@@ -94,7 +94,7 @@ class Trainer:
 
     def _save_before_this_step(self, log: Log) -> None:
         for chunk in self.model:
-            chunk._end_step(taken=False)
+            chunk.close_step(taken=False)
         self._save(log)
 
     @phase("save")

@@ -135,7 +135,7 @@ def get_model(
             "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False),
             "vp_stage": vp_stage,
             "config": config,
-            "pg_collection": parallel_state._default_groups(),
+            "pg_collection": parallel_state.default_groups(),
         }
         parameters = inspect.signature(model_provider_func).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -189,7 +189,7 @@ def _run(
 def _require_distinct_keys(model: list[Any]) -> None:
     """A collective. Otherwise the first save would fail, and lose all training up to it."""
     own = [{t.key for t in checkpointing._weights([chunk]) if t.replica_id == 0} for chunk in model]
-    stages = itertools.chain(*comm.all_gather_objects(own, parallel_state._default_groups().pp))
+    stages = itertools.chain(*comm.all_gather_objects(own, parallel_state.default_groups().pp))
     if shared := [key for key, count in Counter(itertools.chain(*stages)).items() if count > 1]:
         raise UserError(
             f"Several pipeline stages have a weight named {min(shared)}, so --save cannot tell them apart. "

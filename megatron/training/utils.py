@@ -40,7 +40,7 @@ def print_rank_last(message: str) -> None:
 
 
 def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tensor:
-    group = parallel_state._default_groups().dp
+    group = parallel_state.default_groups().dp
     own = torch.stack([loss.detach().reshape(()) for loss in losses])
     return comm.all_reduce(own, group) / comm.size(group)
 
@@ -50,7 +50,7 @@ def get_batch_on_this_tp_rank(data_iterator: Iterator[dict[str, Tensor]] | None)
 
     The keys are Megatron's five, so a dataset's `document_starts` come as the `attention_mask`.
     """
-    group = parallel_state._default_groups().tp
+    group = parallel_state.default_groups().tp
     own = next(data_iterator) if data_iterator is not None and comm.rank(group) == 0 else {}
     given, device = comm.all_gather_objects(own, group)[0], hardware.accelerator()
     batch = {key: given[key].to(device) if key in given else None for key in _BATCH_KEYS}

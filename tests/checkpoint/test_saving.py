@@ -58,7 +58,7 @@ def hold_the_writer_until_step_4():
     def checked(value, group):
         if threading.current_thread() is not threading.main_thread():
             assert all(
-                group is not g for g in [comm.world(), *vars(parallel_state._default_groups()).values()]
+                group is not g for g in [comm.world(), *vars(parallel_state.default_groups()).values()]
             )
         return gather(value, group)
 

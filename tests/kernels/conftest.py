@@ -18,7 +18,7 @@ def poisoned_memory(monkeypatch):
 @pytest.fixture
 def use_isa(monkeypatch):
     def use(name):
-        if name not in _cpp._native().instruction_sets():
+        if name not in _cpp.extension().instruction_sets():
             pytest.skip(f"this CPU has no {name}")
         monkeypatch.setattr(_cpp, "instruction_set", lambda: name)
 

@@ -93,7 +93,7 @@ def test_cpp_gives_the_same_bits_on_any_number_of_threads(set_threads):
 
 def test_cpp_workspace_grows_with_neither_tokens_nor_tokens_times_threads():
     def size(tokens, threads):
-        return 4 * _cpp._native().experts_workspace((tokens, 8, 64, 1024, 512, True), threads)
+        return 4 * _cpp.extension().experts_workspace((tokens, 8, 64, 1024, 512, True), threads)
 
     assert size(1 << 20, 1) == size(1 << 12, 1) < 32 << 20
     assert size(1 << 20, 129) - size(1 << 20, 1) <= 128 << 20
@@ -232,7 +232,7 @@ def test_an_unsuitable_back_end_says_why(name, device, dtype, function, reason):
 @pytest.mark.parametrize("module", [None, SimpleNamespace(__file__="old.so", __spec__=None)])
 def test_a_missing_or_outdated_extension(module, monkeypatch, request):
     monkeypatch.setitem(sys.modules, "megatron._cpu_kernels", module)
-    for cached in (_cpp._native, _cpp.unsuitable):
+    for cached in (_cpp.extension, _cpp.unsuitable):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
     assert choose_backend("auto", CPU, torch.float32, SWIGLU, 8, 8) == "torch"

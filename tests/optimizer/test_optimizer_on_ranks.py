@@ -221,14 +221,14 @@ def follow_torch(runs, histories):
             optimizer.zero_grad()
             backward(model, texts_of(step))
             finalize_model_grads([model])
-            for bucket in model._buckets:
+            for bucket in model.buckets:
                 for member, span in zip(bucket.members, bucket.owned_ranges(), strict=True):
                     owned = member.tensor.main_grad.flatten()[span.start : span.stop]
                     assert_part(owned, expected["grad"][member.key], member.sharding, span, (run, member.key))
             taken, norm, zeros = optimizer.step()
             assert taken and norm == pytest.approx(expected["norm"], rel=1e-9), run
             assert zeros == sum((grad == 0).sum().item() for grad in expected["grad"].values()), run
-            assert optimizer._params_norm() == pytest.approx(expected["params_norm"], rel=1e-9), run
+            assert optimizer.params_norm() == pytest.approx(expected["params_norm"], rel=1e-9), run
         assert_state(model, optimizer, expected, run)
         assert_replicas_equal(model)
 
@@ -377,7 +377,7 @@ def overlap():
             order = list(events)
             ends.append(snapshot(model, optimizer))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
-    return order, len(model._buckets)
+    return order, len(model.buckets)
 
 
 def test_overlap_is_real_and_changes_nothing():

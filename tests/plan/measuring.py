@@ -75,7 +75,7 @@ class Meter(Wire):
 
 def by_members(work):
     """A plan's bytes, keyed like a meter's."""
-    groups, sent = parallel_state._default_groups(), Counter()
+    groups, sent = parallel_state.default_groups(), Counter()
     for name in (field.name for field in fields(groups) if field.name in work):
         sent[tuple(dist.get_process_group_ranks(getattr(groups, name)))] += work[name]
     return +sent
@@ -135,7 +135,7 @@ def measure(args, prepare=lambda trainer: None):
     for chunk in trainer.model:
         chunk.finish_param_sync()
     weights = [weight for chunk in trainer.model for weight in chunk.parameters()]
-    shards = trainer.optimizer._shards
+    shards = trainer.optimizer.shards
     state = [moment._data for shard in shards for moment in shard.moments.values()]
     state += [shard.master for shard in shards if shard.master is not shard.weight]
     return Measured(

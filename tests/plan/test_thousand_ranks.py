@@ -50,7 +50,7 @@ def _step(argv, rank):
     weights = [weight for chunk in trainer.model for weight in chunk.parameters()]
     assert step.applied and all(isinstance(weight, FakeTensor) for weight in weights)
     stage = rank // 128
-    gradients = sum(bucket.grads.nbytes for chunk in trainer.model for bucket in chunk._buckets)
+    gradients = sum(bucket.grads.nbytes for chunk in trainer.model for bucket in chunk.buckets)
     assert gradients == plan.states[stage].gradients
     return +wire.sent, by_members(plan.sent(stage))
 

@@ -14,7 +14,7 @@ from real_launches import plan_flags, without
 
 from megatron.cli import main
 from megatron.core import dist_checkpointing
-from megatron.core.optimizer._shards import _GPU_RUN
+from megatron.core.optimizer._shards import GPU_RUN
 from megatron.core.transformer.mlp import MLP
 from support.reference import ROOT
 from support.trainer import MOCK, TINY, pretrain, words
@@ -120,7 +120,7 @@ def test_a_cuda_graph_keeps_its_activations_during_the_update(plan):
     flags = LLAMA_7B, "--use-distributed-optimizer --grad-reduce-in-bf16 --exp-avg-dtype bf16"
     asked = "", "--cuda-graph-impl local", "--cuda-graph-impl local --timing-log-level 2"
     eager, graph, refused = (plan(*flags, more)["stages"][0]["activation_bytes"] for more in asked)
-    assert graph - eager == 3 * 4 * _GPU_RUN  # A batch's gradients and moment in fp32, and half of the next.
+    assert graph - eager == 3 * 4 * GPU_RUN  # A batch's gradients and moment in fp32, and half of the next.
     assert refused == eager
 
 

@@ -45,7 +45,7 @@ def records(path):
 
 def count_replays_and_check_the_accumulators():
     """One that outlived a renewal would tie the capture to the stream on which it was made."""
-    replay, renew = graphs.Graph.replay, DistributedDataParallel._renew_gradient_hooks
+    replay, renew = graphs.Graph.replay, DistributedDataParallel.renew_gradient_hooks
 
     def counted(graph):
         rehearsal.kernels.launches["replay"] += dist.get_rank() == 0
@@ -57,7 +57,7 @@ def count_replays_and_check_the_accumulators():
             assert not accumulator.metadata
             accumulator.metadata["is old"] = True
 
-    graphs.Graph.replay, DistributedDataParallel._renew_gradient_hooks = counted, checked
+    graphs.Graph.replay, DistributedDataParallel.renew_gradient_hooks = counted, checked
 
 
 def against_eager(folder, *flags, graph=GRAPH, prepare=count_replays_and_check_the_accumulators, ranks=1):

@@ -23,7 +23,7 @@ _per_thread = threading.local()
 
 
 @cache
-def _native() -> Any:
+def extension() -> Any:
     install = "pip install . (in the checkout)"
     module = require("megatron._cpu_kernels", needed_for="it", install=install)
     if getattr(module, "interface", int)() != _INTERFACE:
@@ -39,7 +39,7 @@ def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in _DTYPES:
         return f"it does not take {dtype}"
     try:
-        _native()
+        extension()
     except UserError as error:
         return str(error)
     return None
@@ -65,11 +65,11 @@ def takes(first: Tensor, *others: Tensor) -> bool:
 def run(kernel: str, *arguments: Any, workspace: int = 0) -> Any:
     """Call a kernel on torch's threads. `workspace` is in floats."""
     machine = instruction_set(), torch.get_num_threads(), _workspace(workspace)
-    return getattr(_native(), kernel)(machine, *arguments)
+    return getattr(extension(), kernel)(machine, *arguments)
 
 
 def workspace_for(kernel: str, *sizes: Any) -> int:
-    return getattr(_native(), f"{kernel}_workspace")(*sizes, torch.get_num_threads())
+    return getattr(extension(), f"{kernel}_workspace")(*sizes, torch.get_num_threads())
 
 
 def with_contiguous_rows(x: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def rows(x: Tensor | None) -> tuple:
 @cache
 def instruction_set() -> str:
     """The best that this CPU has: avx512, avx2 or baseline."""
-    return _native().instruction_sets()[0]
+    return extension().instruction_sets()[0]
 
 
 def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
@@ -99,7 +99,7 @@ def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
     one tile spans the result's width and every thread gets a whole tile: the large operand is then read once.
     """
     if dtype != torch.float32:
-        return dtype == torch.float16 or not _native().has_bfloat16()
+        return dtype == torch.float16 or not extension().has_bfloat16()
     is_narrow = columns <= _TILE_COLUMNS and rows >= _TILE_ROWS * torch.get_num_threads()
     return is_narrow and instruction_set() != "baseline"
 
@@ -107,7 +107,7 @@ def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
 def on_huge_pages(fresh: Tensor) -> Tensor:
     """For a buffer not yet written, on any device. A CPU touches huge pages ten times as fast."""
     if takes(fresh):
-        _native().prefer_huge_pages(fresh, fresh.nbytes)
+        extension().prefer_huge_pages(fresh, fresh.nbytes)
     return fresh
 
 
@@ -133,7 +133,7 @@ class CppExperts:
     ) -> tuple[Tensor, Sequence[Tensor]]:
         experts, width, _ = layer.weights.w1.shape
         pair, ends = expert_ids.new_empty(expert_ids.numel()), expert_ids.new_empty(experts)
-        _native().plan(expert_ids, len(pair), experts, pair, ends)
+        extension().plan(expert_ids, len(pair), experts, pair, ends)
         count = int(ends[-1]) if assignments is None else assignments
         saved = pair[:count], ends, on_huge_pages(layer.tokens.new_empty(count if for_backward else 0, width))
         output = torch.empty_like(layer.tokens, dtype=torch.float32)

@@ -20,7 +20,7 @@ from megatron.core._parallel import comm
 from megatron.core._parallel.comm import Group
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
-_CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 1 << 28, 1 << 30
+CPU_CHUNK_BYTES, GPU_CHUNK_BYTES = 1 << 28, 1 << 30
 _ALIGNMENT = 8
 """Elements. A GEMM whose sizes or strides are no multiple of it loses its vector loads."""
 
@@ -73,7 +73,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def _chunk_tokens(hidden: Tensor, weight: Tensor) -> int:
     """The same on every rank of the group."""
-    limit = _CPU_CHUNK_BYTES if hidden.is_cpu else _GPU_CHUNK_BYTES
+    limit = CPU_CHUNK_BYTES if hidden.is_cpu else GPU_CHUNK_BYTES
     tokens = limit // (len(weight) * hidden.itemsize)
     return max(1, tokens if tokens < _ALIGNMENT else tokens - tokens % _ALIGNMENT)
 

@@ -83,16 +83,16 @@ def layout_problems(
     needed = {axis for axis in known if sizes.get(axis, 1) > 1} | ({"tp"} if (etp or 1) > 1 else set())
     if len(set(axes)) < len(axes) or not needed <= set(axes) <= set(known):
         yield f"The rank order {order!r} must name each axis in use once, as {DEFAULT_ORDER!r} does."
-    elif misfits := list(_misfits(world, sizes, order)):
+    elif misfits := list(world_misfits(world, sizes, order)):
         ways = _nearest(world, sizes, order)
         enough = lcm(tp * cp, (etp or tp) * ep) * pp
         enough *= -(-world // enough)
-        if not any(_misfits(enough, sizes, order)):
+        if not any(world_misfits(enough, sizes, order)):
             ways.append(f"these sizes on {enough} ranks")
         yield f"{'; and '.join(misfits)}. Nearest layouts that work: {'; '.join(ways)}."
 
 
-def _misfits(world: int, given: dict[str, int], order: str) -> Iterator[str]:
+def world_misfits(world: int, given: dict[str, int], order: str) -> Iterator[str]:
     sizes = {"etp": given["tp"]} | given
     strides = set()
     for names in (_ATTENTION_AXES, _EXPERT_AXES):
@@ -120,7 +120,7 @@ def _nearest(world: int, sizes: dict[str, int], order: str) -> list[str]:
     fitting = []
     for values in itertools.product(*candidates):
         trial = dict(zip(sizes, values, strict=True))
-        if not any(_misfits(world, trial, order)):
+        if not any(world_misfits(world, trial, order)):
             fitting.append({axis: size for axis, size in trial.items() if size != sizes[axis]})
     fewest = min(map(len, fitting))
     changes = [change for change in fitting if len(change) == fewest]

@@ -46,32 +46,32 @@ class DistributedDataParallel(Wrapper):
         if pg_collection is None and comm.size(comm.world()) > 1 and not parallel_state.is_initialized():
             raise UserError("DistributedDataParallel needs its groups; call initialize_model_parallel first.")
         self.config, self.ddp_config, self.module = config, ddp_config, module
-        self.pg_collection = groups = pg_collection or parallel_state._default_groups()
+        self.pg_collection = groups = pg_collection or parallel_state.default_groups()
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
             _refuse_split_by_hand(placed, groups)
         smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
         size = ddp_config.bucket_size or max(smallest, 1_000_000 * comm.size(groups.dp_cp))
-        self._buckets = []
+        self.buckets = []
         for members in group_into_buckets(parameters, size):
             dtype = members[0].tensor.dtype
             grad_dtype = (
                 torch.promote_types(dtype, torch.float32) if ddp_config.grad_reduce_in_fp32 else dtype
             )
-            group = groups._data_parallel(members[0].sharding)
-            self._buckets.append(Bucket(members, grad_dtype, group, ddp_config.use_distributed_optimizer))
+            group = groups.data_parallel_group(members[0].sharding)
+            self.buckets.append(Bucket(members, grad_dtype, group, ddp_config.use_distributed_optimizer))
         self._syncing = True
-        self._grads_are_final = self._grads_are_zero = self._has_megatron_optimizer = False
-        self._undo: list[tuple[Tensor, Tensor]] = []
+        self.grads_are_final = self.grads_are_zero = self.has_megatron_optimizer = False
+        self.undo: list[tuple[Tensor, Tensor]] = []
         """Buffers that `finalize_model_grads` changed, with the values that a skipped step restores."""
         self._accumulators: list[Node] = []  # Autograd holds them only weakly.
         self._hooks: list[RemovableHandle] = []
-        self._renew_gradient_hooks()
+        self.renew_gradient_hooks()
         if ddp_config.overlap_param_gather:
             self._wait_for_weights_on_use()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():
+        if self.grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():
             self.zero_grad_buffer()
         return self.module(*inputs, **kwargs)
 
@@ -84,77 +84,77 @@ class DistributedDataParallel(Wrapper):
         finally:
             self._syncing = earlier
 
-    def _renew_gradient_hooks(self) -> None:
+    def renew_gradient_hooks(self) -> None:
         """Autograd accumulates on the stream that is current here. A capture needs that to be its own."""
         for hook in self._hooks:
             hook.remove()
         self._accumulators, self._hooks = [], []
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             for member in bucket.members:
                 accumulator = get_gradient_edge(member.tensor).node
                 self._accumulators.append(accumulator)
                 self._hooks.append(accumulator.register_hook(partial(self._on_gradient, member, bucket)))
 
     def zero_grad_buffer(self) -> None:
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             if bucket.is_reducing:
                 bucket.finish_reduction(1)
             bucket.arrived.clear()
-            if not self._grads_are_zero:
+            if not self.grads_are_zero:
                 bucket.grads.zero_()
             for member in bucket.members:
                 member.tensor.grad = None
-        self._grads_are_final = self._grads_are_zero = False
+        self.grads_are_final = self.grads_are_zero = False
 
     def start_grad_sync(self, *unused: Any) -> None:
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             bucket.start_reduction()
 
     def finish_grad_sync(self) -> None:
         self.start_grad_sync()
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             bucket.finish_reduction(
                 1 if self.config.calculate_per_token_loss else 1 / comm.size(self.pg_collection.dp_cp)
             )
-        self._grads_are_final = True
-        self._show_grads()
+        self.grads_are_final = True
+        self.show_grads()
 
     def scale_gradients(self, scaling_factor: Tensor | float) -> None:
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             bucket.grads *= scaling_factor
-        self._show_grads()
+        self.show_grads()
 
     def start_param_sync(self, *unused: Any, force_sync: bool = False) -> None:
         """All-gather the weights that the distributed optimizer has updated, first layers first."""
-        for bucket in reversed(self._buckets):
+        for bucket in reversed(self.buckets):
             bucket.start_gather()
         if force_sync or not self.ddp_config.overlap_param_gather:
             self.finish_param_sync()
 
     def finish_param_sync(self) -> None:
         """With overlap, call this before reading a weight other than through forward or `state_dict`."""
-        _finish_gathers(self._buckets)
+        _finish_gathers(self.buckets)
 
     def broadcast_params(self) -> None:
         """Give every data-parallel rank the weights of the first."""
         self.finish_param_sync()
         for placed in placed_tensors(inner(self.module)):
-            comm.broadcast(placed.tensor.detach(), self.pg_collection._data_parallel(placed.sharding))
+            comm.broadcast(placed.tensor.detach(), self.pg_collection.data_parallel_group(placed.sharding))
 
-    def _end_step(self, taken: bool) -> None:
+    def close_step(self, taken: bool) -> None:
         """Called by the optimizer once it has decided."""
-        for buffer, earlier in () if taken else self._undo:
+        for buffer, earlier in () if taken else self.undo:
             buffer.copy_(earlier)
-        self._undo, self._grads_are_final = [], True
+        self.undo, self.grads_are_final = [], True
 
     @property
     def _serves_torch_optimizer(self) -> bool:
-        return not (self._has_megatron_optimizer or self.ddp_config.use_distributed_optimizer)
+        return not (self.has_megatron_optimizer or self.ddp_config.use_distributed_optimizer)
 
-    def _show_grads(self) -> None:
+    def show_grads(self) -> None:
         """Each `.grad` is `main_grad` itself, or a copy if their dtypes differ."""
-        if self._grads_are_final and self._serves_torch_optimizer:
-            for parameter in (member.tensor for bucket in self._buckets for member in bucket.members):
+        if self.grads_are_final and self._serves_torch_optimizer:
+            for parameter in (member.tensor for bucket in self.buckets for member in bucket.members):
                 parameter.grad = vars(parameter)["main_grad"].to(parameter.dtype)
 
     def _on_gradient(self, member: Placed, bucket: Bucket, *_: Any) -> None:
@@ -169,11 +169,11 @@ class DistributedDataParallel(Wrapper):
         parameter.grad = None
         if self._syncing and self.ddp_config.overlap_grad_reduce:
             bucket.arrived.add(member.name)
-            for ready in takewhile(lambda b: b.is_complete, self._buckets):  # One order on all ranks.
+            for ready in takewhile(lambda b: b.is_complete, self.buckets):  # One order on all ranks.
                 ready.start_reduction()
 
     def _wait_for_weights_on_use(self) -> None:
-        bucket_of = {member.tensor: bucket for bucket in self._buckets for member in bucket.members}
+        bucket_of = {member.tensor: bucket for bucket in self.buckets for member in bucket.members}
         for unit, parameters in _units(inner(self.module)):
             needed = list(dict.fromkeys(bucket_of[p] for p in parameters if p in bucket_of))
             unit.register_forward_pre_hook(partial(_finish_gathers, needed))

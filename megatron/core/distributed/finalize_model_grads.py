@@ -36,17 +36,17 @@ def finalize_model_grads(
             chunk.start_grad_sync()
         for chunk in model:
             chunk.finish_grad_sync()
-    members = [member for chunk in model for bucket in chunk._buckets for member in bucket.members]
+    members = [member for chunk in model for bucket in chunk.buckets for member in bucket.members]
     for axis, timer in _PARTIAL_SUMS.items():
         with timed(timers, timer, 1):
             partial = [m.tensor.main_grad for m in members if _is_partial(m, axis, model[0].config)]
             _sum(partial, getattr(groups, axis))
     for chunk in model:
         routers = [module for module in chunk.modules() if hasattr(module, "end_step")]
-        chunk._undo = [(buffer, buffer.clone()) for r in routers for buffer in r.buffers(recurse=False)]
+        chunk.undo = [(buffer, buffer.clone()) for r in routers for buffer in r.buffers(recurse=False)]
         for router in routers:
             router.end_step()
-        chunk._show_grads()
+        chunk.show_grads()
     if num_tokens is not None:
         total = num_tokens.clone()
         for group, op in ((groups.pp, "max"), (groups.dp_cp, "sum")):

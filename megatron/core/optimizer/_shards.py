@@ -14,7 +14,7 @@ from megatron.core.optimizer._moments import Moment, ScaledMoment
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
 _MASTER = "fp32_param"
-_CPU_RUN, _GPU_RUN = 2**20, 2**26
+CPU_RUN, GPU_RUN = 2**20, 2**26
 
 
 class Shard:
@@ -29,7 +29,7 @@ class Shard:
         self.master = self.weight.to(self.dtype)
         """`weight` itself, unless that has 16 bits."""
         widens = self.master is not self.weight or set(_moment_dtypes(config).values()) - {"fp32"}
-        self.run_limit = limit = _CPU_RUN if self.weight.is_cpu and widens else _GPU_RUN
+        self.run_limit = limit = CPU_RUN if self.weight.is_cpu and widens else GPU_RUN
         """Elements updated at a time. This bounds the fp32 copies of 16-bit gradients and moments."""
         self.runs = [slice(start, min(start + limit, len(span))) for start in range(0, len(span), limit)]
         self.moments = {kind: self._new_moment(stored) for kind, stored in _moment_dtypes(config).items()}
@@ -63,10 +63,10 @@ class Shard:
 def owned_shards(config: OptimizerConfig, chunks: Sequence[Any]) -> Iterator[Shard]:
     """Padding rows are left out, so that no count or norm depends on the layout."""
     for number, chunk in enumerate(chunks):
-        for bucket in chunk._buckets:
+        for bucket in chunk.buckets:
             for placed, owned in zip(bucket.members, bucket.owned_ranges(), strict=True):
                 if span := range(owned.start, min(owned.stop, _unpadded_size(placed))):
-                    replica = chunk.pg_collection._replica(placed.sharding, not bucket.sharded)
+                    replica = chunk.pg_collection.replica(placed.sharding, not bucket.sharded)
                     yield Shard(config, f"{number}.{placed.name}", placed, span, replica)
 
 

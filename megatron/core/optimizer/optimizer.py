@@ -39,19 +39,19 @@ class MegatronOptimizer:
                 "megatron.core.distributed.DistributedDataParallel."
             )
         for chunk in self.model_chunks:
-            chunk._has_megatron_optimizer = True
+            chunk.has_megatron_optimizer = True
         groups = self.model_chunks[0].pg_collection
         self._axes = groups.tp, groups.dp_cp, groups.pp
         self._wait_for_weights()
-        self._shards = list(owned_shards(config, self.model_chunks))
-        self._device = self._shards[0].weight.device if self._shards else comm.device(comm.world())
-        self._counted = torch.tensor([not shard.replica for shard in self._shards], device=self._device)
+        self.shards = list(owned_shards(config, self.model_chunks))
+        self._device = self.shards[0].weight.device if self.shards else comm.device(comm.world())
+        self._counted = torch.tensor([not shard.replica for shard in self.shards], device=self._device)
         self._loss_scale = LossScale(config)
         self._steps = 0
         self._clears_grads = False
         self.param_groups = _param_groups(config)
         self._members: list[list[Shard]] = [[] for _ in self.param_groups]
-        for shard in self._shards:
+        for shard in self.shards:
             number = _group_number(config, shard.placed)
             self._members[number].append(shard)
             self.param_groups[number]["params"].append(shard.master)
@@ -59,7 +59,7 @@ class MegatronOptimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the last step's gradients, unless `zero_grad_buffer` has already."""
         for chunk in self.model_chunks:
-            if chunk._grads_are_final:
+            if chunk.grads_are_final:
                 chunk.zero_grad_buffer()
 
     def get_loss_scale(self) -> Tensor:
@@ -84,7 +84,7 @@ class MegatronOptimizer:
         norm, zeros = self._measure(self.config.log_num_zeros_in_grad, loss)
         taken = isfinite(norm) and not (max_grad_norm is not None and norm > max_grad_norm)
         for chunk in self.model_chunks:
-            chunk._end_step(taken)
+            chunk.close_step(taken)
         if taken:
             clip = self.config.clip_grad
             self._apply(scale * max(1.0, (norm + 1e-6) / clip) if clip else scale)
@@ -102,30 +102,30 @@ class MegatronOptimizer:
     def reload_model_params(self) -> None:
         """Take the master weights from the model, after its weights alone were loaded or changed."""
         self._wait_for_weights()
-        for shard in self._shards:
+        for shard in self.shards:
             shard.master.copy_(shard.weight)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. It loads only into the same layout; `sharded_state_dict` loads into any."""
-        return self._common_state() | {"state": {shard.name: shard.state() for shard in self._shards}}
+        return self._common_state() | {"state": {shard.name: shard.state() for shard in self.shards}}
 
     def sharded_state_dict(
         self, model_sharded_state_dict: Any = None, is_loading: bool = False, metadata: Any = None
     ) -> dict[str, Any]:
         """The state for `dist_checkpointing`, in the parameters' own shapes. The arguments have no effect."""
-        return self._common_state() | {"state": {shard.name: shard.sharded_state() for shard in self._shards}}
+        return self._common_state() | {"state": {shard.name: shard.sharded_state() for shard in self.shards}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take a `state_dict`, or what `dist_checkpointing.load` made of a `sharded_state_dict`."""
         given = state_dict.get("state", {})
-        for shard in self._shards:
+        for shard in self.shards:
             for kind in shard.kinds:
                 if getattr(given.get(shard.name, {}).get(kind), "shape", None) != shard.weight.shape:
                     raise UserError(
                         f"The given state has no {kind} of {len(shard.span)} values for {shard.placed.key}. "
                         "To change the layout, save and load sharded_state_dict() with dist_checkpointing."
                     )
-        for shard in self._shards:
+        for shard in self.shards:
             shard.load_state(given.get(shard.name, {}))
         self._steps = state_dict["step"]
         self._loss_scale.load_state_dict(state_dict["grad_scaler"])
@@ -133,10 +133,10 @@ class MegatronOptimizer:
     def _common_state(self) -> dict[str, Any]:
         return {"step": self._steps, "grad_scaler": self._loss_scale.state_dict()}
 
-    def _params_norm(self) -> float:
+    def params_norm(self) -> float:
         """The L2 norm of the whole model's master weights. All ranks call it."""
         self._wait_for_weights()
-        return sqrt(self._total(self._sum_of_squares([shard.master for shard in self._shards])).item())
+        return sqrt(self._total(self._sum_of_squares([shard.master for shard in self.shards])).item())
 
     def _wait_for_weights(self) -> None:
         for chunk in self.model_chunks:
@@ -145,15 +145,15 @@ class MegatronOptimizer:
     def _measure(self, count_zeros: bool, loss: Tensor | None = None) -> tuple[float, int | None]:
         """The gradient's norm and zeros, in the step's only read from the device."""
         timers = self.config.timers
-        if any(bucket.is_reducing for chunk in self.model_chunks for bucket in chunk._buckets):
+        if any(bucket.is_reducing for chunk in self.model_chunks for bucket in chunk.buckets):
             raise UserError(
                 "Gradients are still being reduced; call finalize_model_grads before the optimizer."
             )
         with timed(timers, "optimizer-unscale-and-check-inf", 1):
-            squares = self._sum_of_squares([shard.grad for shard in self._shards])
+            squares = self._sum_of_squares([shard.grad for shard in self.shards])
             squares += 0 if loss is None else (0 * loss).sum()
         with timed(timers, "optimizer-count-zeros", 1):
-            grads = [shard.grad for shard in self._shards if count_zeros and not shard.replica]
+            grads = [shard.grad for shard in self.shards if count_zeros and not shard.replica]
             zeros = sum((len(grad) - grad.count_nonzero() for grad in grads), torch.zeros_like(squares))
         with timed(timers, "optimizer-clip-main-grad", 1):
             total_squares, total_zeros = self._total(torch.stack([squares, zeros])).tolist()
@@ -174,19 +174,19 @@ class MegatronOptimizer:
         for group, shards in zip(self.param_groups, self._members, strict=True):
             update(self.config, group, shards, self._steps, divisor, self._clears_grads)
         for chunk in self.model_chunks:
-            chunk._grads_are_zero = self._clears_grads
+            chunk.grads_are_zero = self._clears_grads
 
-    def _clear_grads_while_updating(self) -> None:
+    def clear_grads_while_updating(self) -> None:
         """For a caller that leaves the gradients alone from `step` to `zero_grad_buffer`."""
-        buckets = (bucket for chunk in self.model_chunks for bucket in chunk._buckets)
+        buckets = (bucket for chunk in self.model_chunks for bucket in chunk.buckets)
         is_whole = not any(bucket.sharded and comm.size(bucket.group) > 1 for bucket in buckets)
-        self._clears_grads = is_whole and can_clear(self.config, self._shards)
+        self._clears_grads = is_whole and can_clear(self.config, self.shards)
 
     def _non_finite_places(self) -> str:
         """Parameters and their ranks. All ranks call it."""
-        finite = squared_norms([shard.grad for shard in self._shards], self._device).isfinite().tolist()
+        finite = squared_norms([shard.grad for shard in self.shards], self._device).isfinite().tolist()
         rank = comm.rank(comm.world())
-        found = [(shard.placed.key, rank) for shard, ok in zip(self._shards, finite, strict=True) if not ok]
+        found = [(shard.placed.key, rank) for shard, ok in zip(self.shards, finite, strict=True) if not ok]
         for group in self._axes:
             found = [pair for pairs in comm.all_gather_objects(found, group) for pair in pairs]
         ranks: dict[str, list[str]] = {}

@@ -84,7 +84,7 @@ def _forward_backward(
 
 def _groups_of(model: Any) -> ProcessGroupCollection:
     own = getattr(model, "pg_collection", None) or getattr(unwrap_model(model), "pg_collection", None)
-    return own or parallel_state._default_groups()
+    return own or parallel_state.default_groups()
 
 
 def _check_arguments(

@@ -22,7 +22,7 @@ __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding"
 
 
 def _resolve_group(group: Group, config: ModelParallelConfig) -> Group:
-    group = parallel_state._default_groups().tp if group is None else group
+    group = parallel_state.default_groups().tp if group is None else group
     if comm.size(group) == 1 and config.sequence_parallel:
         raise UserError(
             "sequence_parallel needs a tensor-parallel group; call initialize_model_parallel first."
@@ -35,7 +35,7 @@ def _refuse_expert(is_expert: bool) -> None:
         raise UserError("is_expert=True is not supported: experts are stacked in one module. Use MoELayer.")
 
 
-def _check_ids(ids: Tensor, limit: int, kind: str, table: str) -> None:
+def check_ids(ids: Tensor, limit: int, kind: str, table: str) -> None:
     """An id that no rank holds would train on zeros. A GPU checks without waiting, so cannot name the id."""
     outside = (ids < 0) | (ids >= limit)
     if not ids.is_cpu:
@@ -56,7 +56,7 @@ def _split(shape: tuple[int, ...], dim: int, group: Group, segments: int = 1) ->
     return Sharding(shape, (Split("tp", dim, comm.rank(group), comm.size(group), segments),))
 
 
-def _vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group: Group) -> Sharding:
+def vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group: Group) -> Sharding:
     """Of a [rows, width] table whose rows from `unpadded_rows` on are padding."""
     real = rows if unpadded_rows is None else unpadded_rows
     if not 0 < real <= rows:
@@ -183,7 +183,7 @@ class VocabParallelEmbedding(ShardedModule):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.reduce_scatter_embeddings = reduce_scatter_embeddings
         self.tp_group = _resolve_group(tp_group, config)
-        sharding = _vocabulary_sharding(num_embeddings, unpadded_num_embeddings, embedding_dim, self.tp_group)
+        sharding = vocabulary_sharding(num_embeddings, unpadded_num_embeddings, embedding_dim, self.tp_group)
         self.weight = add_parameter(self, "weight", sharding, init_method, config, "word_embeddings")
         self._real_rows = sharding.shape[0]
         self.vocab_start_index = comm.rank(self.tp_group) * len(self.weight)
@@ -191,7 +191,7 @@ class VocabParallelEmbedding(ShardedModule):
 
     def forward(self, input_: Tensor) -> Tensor:
         """[b, s] to [b, s, h]; with `reduce_scatter_embeddings`, to [s / TP, b, h]."""
-        _check_ids(input_, self._real_rows, "token id", "vocabulary")
+        check_ids(input_, self._real_rows, "token id", "vocabulary")
         if comm.size(self.tp_group) == 1:
             vectors = embedding(input_, self.weight)
         else:

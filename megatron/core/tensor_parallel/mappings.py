@@ -23,17 +23,17 @@ __all__ = [
 
 def copy_to_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """Unchanged; the gradient is summed."""
-    return transfers.share(input_, _or_default(group))
+    return transfers.share(input_, group_or_default(group))
 
 
 def reduce_from_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """Summed; the gradient is unchanged."""
-    return transfers.total(input_, _or_default(group))
+    return transfers.total(input_, group_or_default(group))
 
 
 def scatter_to_sequence_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """This rank's slice of dim 0; the gradient is gathered."""
-    return transfers.split(input_, _or_default(group))
+    return transfers.split(input_, group_or_default(group))
 
 
 def gather_from_sequence_parallel_region(
@@ -41,23 +41,23 @@ def gather_from_sequence_parallel_region(
 ) -> Tensor:
     """Joined on dim 0. The gradient is a partial sum, or with the flag off the same on all ranks."""
     gather = transfers.all_gather if tensor_parallel_output_grad else transfers.join
-    return gather(input_, _or_default(group))
+    return gather(input_, group_or_default(group))
 
 
 def reduce_scatter_to_sequence_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """This rank's slice of dim 0 of the sum; the gradient is gathered."""
-    return transfers.reduce_scatter(input_, _or_default(group))
+    return transfers.reduce_scatter(input_, group_or_default(group))
 
 
 def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """This rank's slice of the last dimension; the gradient is gathered."""
-    return transfers.split(input_, _or_default(group), dim=-1)
+    return transfers.split(input_, group_or_default(group), dim=-1)
 
 
 def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
     """Joined on the last dimension; the gradient is sliced."""
-    return transfers.join(input_, _or_default(group), dim=-1)
+    return transfers.join(input_, group_or_default(group), dim=-1)
 
 
-def _or_default(group: Group) -> Group:
-    return parallel_state._default_groups().tp if group is None else group
+def group_or_default(group: Group) -> Group:
+    return parallel_state.default_groups().tp if group is None else group

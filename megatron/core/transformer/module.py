@@ -26,7 +26,7 @@ class MegatronModule(ShardedModule):
     ) -> None:
         super().__init__()
         self.config = config
-        self.pg_collection = pg_collection or parallel_state._default_groups()
+        self.pg_collection = pg_collection or parallel_state.default_groups()
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[()] = (), metadata: Any = None
@@ -39,7 +39,7 @@ class MegatronModule(ShardedModule):
                 prefix + placed.key,
                 placed.tensor.detach(),
                 placed.sharding,
-                self.pg_collection._replica(placed.sharding),
+                self.pg_collection.replica(placed.sharding),
             )
             for placed in placed_tensors(self)
         }

@@ -93,7 +93,7 @@ class Captured:
 def accumulate_on_this_stream(model: Sequence[Any]) -> None:
     """For a capture, and again after it. No earlier pass's autograd graph may be left."""
     for chunk in model:
-        chunk._renew_gradient_hooks()
+        chunk.renew_gradient_hooks()
 
 
 def _zeros_like(batch: Mapping[str, Tensor], device: torch.device) -> Mapping[str, Tensor]:

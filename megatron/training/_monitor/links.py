@@ -71,7 +71,7 @@ def check(args: Namespace, model: Sequence[Any], flops_per_step: float) -> Check
         return Checked(peak, [speed])
     lines, seconds, links = [], {}, dict[tuple[int, ...], Link]()
     for axis, load in loads.items():
-        group = getattr(parallel_state._default_groups(), axis)
+        group = getattr(parallel_state.default_groups(), axis)
         if (ranks := tuple(comm.members(group))) not in links:
             links[ranks] = _measure(group, zeros)
         link = links[ranks]
@@ -101,7 +101,7 @@ def check(args: Namespace, model: Sequence[Any], flops_per_step: float) -> Check
 
 def _scratch(model: Sequence[Any]) -> tuple[Tensor, int]:
     """Zeros on this rank's device, and how many of them every rank has. A collective."""
-    buffers = [bucket.grads.view(torch.float32) for chunk in model for bucket in chunk._buckets]
+    buffers = [bucket.grads.view(torch.float32) for chunk in model for bucket in chunk.buckets]
     lengths = comm.all_gather_objects(max(map(len, buffers), default=0), comm.world())
     shortest = min((length for length in lengths if length), default=_LEAST_ZEROS)
     common_length = min(shortest, max(_MESSAGE_BYTES) // 4)

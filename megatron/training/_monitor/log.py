@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from megatron.core._base.phases import phase
-from megatron.core.timers import _table
+from megatron.core.timers import format_table
 from megatron.core.utils import get_model_config
 from megatron.training._flags import command_line, validation
 from megatron.training._flags.logs import LoggingConfig
@@ -86,7 +86,7 @@ class Log:
             args.tensorboard_dir or args.wandb_project
         ) and step.iteration % args.tensorboard_log_interval == 0
         if args.log_params_norm and (prints or writes):
-            step.params_norm = optimizer._params_norm()
+            step.params_norm = optimizer.params_norm()
         self._unread.append(step)
         if prints or flush or len(self._unread) >= _MAX_UNREAD_STEPS:
             self._read()
@@ -191,8 +191,8 @@ class Log:
         by_phase, self._seconds = np.asarray(self._seconds) / steps, 0 if reset else self._seconds
         if not self._args.timing_log_level:
             return {}
-        seconds = get_timers()._seconds_by_rank(_STEP_TIMERS, steps, reset) | timings.as_timers(by_phase)
-        print_rank_last(_table(seconds, self._args.timing_log_option))
+        seconds = get_timers().seconds_by_rank(_STEP_TIMERS, steps, reset) | timings.as_timers(by_phase)
+        print_rank_last(format_table(seconds, self._args.timing_log_option))
         return {f"{name}-time": max(times) for name, times in seconds.items()}
 
 

@@ -99,7 +99,7 @@ def _parameters(config: Any, model: Sequence[Any]) -> str:
         p for chunk in model for p in placed_tensors(inner(chunk)) if isinstance(p.tensor, torch.nn.Parameter)
     ]
     own = {p.key: (math.prod(p.sharding.shape), p.sharding.is_expert) for p in tensors}
-    stages = comm.all_gather_objects(own, parallel_state._default_groups().pp)
+    stages = comm.all_gather_objects(own, parallel_state.default_groups().pp)
     sizes = {key: size for stage in stages for key, size in stage.items()}.values()
     total, routed = sum(size for size, _ in sizes), sum(size for size, is_expert in sizes if is_expert)
     active = total - routed + routed * config.moe_router_topk // (config.num_moe_experts or 1)

@@ -70,7 +70,7 @@ def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
     Only for the parallel axes. The whole world meets just to log or save, which counts as waiting.
     """
     spent: dict[Any, dict[int | None, float]] = {}
-    for group in dict.fromkeys(vars(parallel_state._default_groups()).values()):
+    for group in dict.fromkeys(vars(parallel_state.default_groups()).values()):
         if numbers := [number for lap in laps for number in lap.calls.get(group, ())]:
             spent[group] = dict.fromkeys(numbers, 0.0)
     for lap in laps:

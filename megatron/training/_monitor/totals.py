@@ -38,7 +38,7 @@ def of_metrics(microbatches: Sequence[Metrics]) -> Totals:
 
 def averages(steps: Sequence[Totals]) -> list[dict[Key, np.ndarray]]:
     """Each step's means over the data-parallel ranks, from all stages, on every rank. Two collectives."""
-    groups = parallel_state._default_groups()
+    groups = parallel_state.default_groups()
     tensors = [tensor for step in steps for tensor in step.values()]
     rows = iter(
         comm.all_reduce(torch.cat(tensors), groups.dp_cp).cpu().split([*map(len, tensors)]) if tensors else ()

@@ -83,7 +83,7 @@ class Watchdog:
         self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._poster = threading.Thread(target=self._keep_posting, name="watchdog-store", daemon=True)
         self._trainer_thread = threading.get_ident()
-        self._nccl_errors = nccl.Errors([self._world, *vars(parallel_state._default_groups()).values()])
+        self._nccl_errors = nccl.Errors([self._world, *vars(parallel_state.default_groups()).values()])
         self._background_save = global_vars._state.get("writer")
 
     def __enter__(self) -> Self:

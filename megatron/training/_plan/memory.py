@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megatron.core._kernels import _cpp
-from megatron.core.optimizer._shards import _CPU_RUN, _GPU_RUN
+from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.training._flags import graphs
 from megatron.training._plan import experts, pieces
@@ -73,7 +73,7 @@ def _workspace(run: Run, rank: int, worst: bool) -> int:
     """The bytes that the C++ kernels hold on to between calls. An embedding alone needs none."""
     if not run.has_cpp or not any(chunk.layers or chunk.is_last for chunk in run.stages[rank]):
         return 0
-    c, native = run.args, _cpp._native()
+    c, native = run.args, _cpp.extension()
     latent = c.qk_head_dim + c.qk_pos_emb_head_dim, c.v_head_dim
     head_sizes = latent if c.multi_latent_attention else (c.kv_channels, c.kv_channels)
     floats = [native.attention_workspace(keys_in_a_row(run), *head_sizes, 1)]
@@ -90,5 +90,5 @@ def _update(run: Run, lasting: State) -> int:
     """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
     gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in run.moment_widths)
     owned = lasting.optimizer // max(run.optimizer_width, 1)
-    batch = min(owned, _CPU_RUN if run.device.is_cpu else _GPU_RUN)
+    batch = min(owned, CPU_RUN if run.device.is_cpu else GPU_RUN)
     return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import groupby
 
-from megatron.core._kernels.cross_entropy import _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES
+from megatron.core._kernels.cross_entropy import CPU_CHUNK_BYTES, GPU_CHUNK_BYTES
 from megatron.core.transformer._recompute import layer_runs
 from megatron.training._plan import experts, pieces
 from megatron.training._plan.attention import attention, boundary_bytes
@@ -78,7 +78,7 @@ def _loss(run: Run) -> Cost:
     """The logits become their own gradient in place. One chunk is kept, and the rest computed again."""
     hidden, on_gpu = run.args.hidden_size, not run.device.is_cpu
     rows = run.vocab_rows if on_gpu else run.real_vocab_rows
-    limit = _GPU_CHUNK_BYTES if on_gpu else _CPU_CHUNK_BYTES
+    limit = GPU_CHUNK_BYTES if on_gpu else CPU_CHUNK_BYTES
     chunk = min(run.tokens, max(limit // (run.vocab_rows * run.width), 1))
     logits, inputs, again = chunk * rows, run.tokens * hidden, 1 - chunk / run.tokens
     passing = chunk * hidden * 4 + pieces.weight_gradient(run, rows * hidden)

@@ -9,7 +9,7 @@ from typing import Any
 from megatron.core._base.divisors import divisors
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import options
-from megatron.core._parallel.layout import _misfits
+from megatron.core._parallel.layout import world_misfits
 from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.transformer._config_rules import RULES
 from megatron.training._flags import schedules, validation
@@ -43,7 +43,7 @@ def attempt(run: Run, change: Change) -> Run | None:
         "ep": c.expert_model_parallel_size,
         "etp": c.expert_tensor_parallel_size,
     }
-    if any(_misfits(c.world_size, sizes, validation.rank_order(c))):
+    if any(world_misfits(c.world_size, sizes, validation.rank_order(c))):
         return None
     dp = c.world_size // (sizes["tp"] * sizes["cp"] * sizes["pp"])
     if c.global_batch_size % (dp * c.micro_batch_size):

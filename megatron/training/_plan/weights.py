@@ -50,12 +50,12 @@ def read_inventory(args: Namespace, vocab_size: int) -> Inventory:
         norm_kernel="auto",
     )
     config = arguments.core_transformer_config_from_args(small)
-    running, ProcessGroupCollection._default = ProcessGroupCollection._default, None
+    running, ProcessGroupCollection.default = ProcessGroupCollection.default, None
     try:
         with torch.device("meta"):
             model = _gpt.build_model(small, vocab_size, config)
     finally:
-        ProcessGroupCollection._default = running
+        ProcessGroupCollection.default = running
     parts: dict[str, list[Sharding]] = {part: [] for part in _PARTS.values() if part}
     for placed in placed_tensors(model):
         part = next(part for start, part in _PARTS.items() if placed.key.startswith(start))

@@ -12,7 +12,7 @@ from megatron.core._kernels.cross_entropy import linear_cross_entropy
 from megatron.core._kernels.linear import linear
 from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel.layers import _check_ids
+from megatron.core.tensor_parallel.layers import check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig, _kernel_cases
 
 
@@ -42,7 +42,7 @@ class OutputLayer(MegatronModule):
         tp, is_split = self.pg_collection.tp, self.config.sequence_parallel
         if labels is not None:
             # A negative label is the usual mark of a token whose loss the caller will mask.
-            _check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
+            check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
             hidden = autocast_input((transfers.all_gather if is_split else transfers.share)(hidden, tp))
             losses = linear_cross_entropy(
                 hidden.flatten(0, 1),

@@ -20,7 +20,7 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel.layers import _vocabulary_sharding
+from megatron.core.tensor_parallel.layers import vocabulary_sharding
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _kernel_cases, _rotary
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -133,7 +133,7 @@ class GPTModel(MegatronModule):
 
     def _build_output_layer(self, unpadded_vocab_size: int | None) -> None:
         config, groups = self.config, self.pg_collection
-        table = _vocabulary_sharding(self.vocab_size, unpadded_vocab_size, config.hidden_size, groups.tp)
+        table = vocabulary_sharding(self.vocab_size, unpadded_vocab_size, config.hidden_size, groups.tp)
         tied_init = None if hasattr(self, "embedding") else 0.0
         with rng.scope("output"):
             init = tied_init if self.share_embeddings_and_output_weights else config.init_method
@@ -239,7 +239,7 @@ class GPTModel(MegatronModule):
         self, packed: PackedSeqParams | None, length: int, like: Tensor
     ) -> Boundaries | None:
         cp = self.pg_collection.cp
-        cuts = packed._cuts(length * comm.size(cp)) if packed else ()
+        cuts = packed.cuts(length * comm.size(cp)) if packed else ()
         if len(cuts) <= 2:  # No more than one sequence.
             return None
         return packing.of_sequences(cuts, comm.size(cp), comm.rank(cp), like.device)

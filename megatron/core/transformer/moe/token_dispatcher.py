@@ -39,7 +39,7 @@ class _Dispatcher(nn.Module):
         super().__init__()
         self.config, self.num_local_experts = config, num_local_experts
         self.local_expert_indices = list(local_expert_indices)
-        self._groups = pg_collection or parallel_state._default_groups()
+        self._groups = pg_collection or parallel_state.default_groups()
 
     def forward(self, tokens: Tensor, routing: Routing) -> _Finish:
         """Start sending `tokens` [T, h]. Other work can overlap until the result is called."""

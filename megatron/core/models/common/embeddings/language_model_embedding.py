@@ -10,7 +10,7 @@ from megatron.core._kernels.embedding import embedding
 from megatron.core._parallel import transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import VocabParallelEmbedding
-from megatron.core.tensor_parallel.layers import _check_ids
+from megatron.core.tensor_parallel.layers import check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer._noise import HiddenDropout
 
@@ -59,7 +59,7 @@ class LanguageModelEmbedding(MegatronModule):
         is_split = self.config.sequence_parallel
         hidden = self.word_embeddings(input_ids if is_split else input_ids.T)
         if self.position_embeddings:
-            _check_ids(position_ids, len(self.position_embeddings.weight), "position", "learned positions")
+            check_ids(position_ids, len(self.position_embeddings.weight), "position", "learned positions")
             own_positions = transfers.split(position_ids.T, self.pg_collection.tp if is_split else None)
             hidden = hidden + self.position_embeddings(own_positions)
         if self.config.fp32_residual_connection:

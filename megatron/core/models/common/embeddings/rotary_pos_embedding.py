@@ -31,7 +31,7 @@ class RotaryEmbedding(nn.Module):
         super().__init__()
         self.rotary_interleaved = rotary_interleaved
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
-        self.cp_group = parallel_state._default_groups().cp if cp_group is None else cp_group
+        self.cp_group = parallel_state.default_groups().cp if cp_group is None else cp_group
         frequencies = _rotary.frequencies(kv_channels, rotary_percent, rotary_base)
         self.inv_freq = _rotary.llama3(frequencies, rope_scaling_factor) if rope_scaling else frequencies
         self._gain = 1.0
@@ -59,7 +59,7 @@ def apply_rotary_pos_emb(
     """Rotate `t` [s, b, heads, d]; or, with `cu_seqlens`, packed sequences [tokens, heads, d]."""
     if cu_seqlens is None:
         return rotate(t, freqs, config.rotary_interleaved)
-    group = parallel_state._default_groups().cp if cp_group is None else cp_group
+    group = parallel_state.default_groups().cp if cp_group is None else cp_group
     sequences = packing.of_sequences(cu_seqlens.tolist(), comm.size(group), comm.rank(group), t.device)
     positions = sequences.places.narrow(0, 0, len(t))
     return rotate(t[:, None], freqs[positions], config.rotary_interleaved)[:, 0]
