@@ -20,7 +20,6 @@ from megatron._convert.model import (
     Entry,
     Model,
     Part,
-    note,
     require_same_tensors,
     settings,
 )
@@ -32,6 +31,7 @@ from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.training._checkpoint import store
 from megatron.training._flags import validation
 from megatron.training._flags.tokenizer import _NEEDS
+from megatron.training._messages import log
 
 _ONLY: dict[str, Any] = dict.fromkeys(
     """
@@ -156,7 +156,7 @@ def _tokenizer(saved: dict[str, Any]) -> tokenizer.Tokenizer:
     paths = {name: saved.get(name) for name in _NEEDS.get(str(kind), ())}
     if paths and all(isinstance(path, str) and Path(path).exists() for path in paths.values()):
         return tokenizer.checked(str(kind), paths)
-    note(
+    log.info(
         f"The files of the checkpoint's {kind or 'tokenizer'} are not here, so the result has no tokenizer. "
         "To add one, give --tokenizer-model, or --vocab-file and --merge-file."
     )

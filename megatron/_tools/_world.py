@@ -8,6 +8,7 @@ from megatron.core._base.options import Config
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags import validation
 from megatron.training._flags.tokenizer import TokenizerConfig
+from megatron.training._messages import log
 
 
 def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
@@ -17,7 +18,7 @@ def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
         if folder := _checkpoint(args):
             saved_flags.adopt(args, folder)
         else:
-            store.warn("--use-checkpoint-args finds no checkpoint here, so the model is that of the flags.")
+            log.warning("--use-checkpoint-args finds no checkpoint here, so the model is that of the flags.")
     if args.train_iters is None and args.train_samples is None:
         args.train_iters = 2**31
     if args.lr is None:

@@ -19,12 +19,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megatron._convert import hugging_face, native, nvidia, output, tokenizer, verify
-from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part, note
+from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part
 from megatron.core._base.errors import RunError, UserError
 from megatron.core._base.options import Config, tool_option
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.training._checkpoint import store
 from megatron.training._flags.command_line import parse
+from megatron.training._messages import log
 
 _CORE = ("core", "mcore", "megatron", "legacy")
 _HF = ("hf", "huggingface")
@@ -132,9 +133,11 @@ def main(argv: Sequence[str]) -> None:
             logits_of = verify.of_hugging_face if flags.saver in _HF else verify.of_checkpoint
             print(verify.compare(before, logits_of(written, tokens)))
     if not is_hugging_face and flags.saver not in _HF:
-        note("The result is in this library's format. --saver hf writes a folder for transformers.")
+        log.info("The result is in this library's format. --saver hf writes a folder for transformers.")
     if not model.tokenizer.files:
-        note("The result has no tokenizer files: its text is token ids. --tokenizer-model adds a tokenizer.")
+        log.info(
+            "The result has no tokenizer files: its text is token ids. --tokenizer-model adds a tokenizer."
+        )
     print(f"Converted {model.parameters:,} parameters from {folder} in {time.perf_counter() - start:.1f} s.")
     print(result)
 
@@ -191,7 +194,7 @@ def _with_rows(model: Model, rows: int) -> Model:
             "check --true-vocab-size and the tokenizer."
         )
     if rows < model.vocab_size:
-        note(f"Keeping {rows} of the embedding's {model.vocab_size} rows; --true-vocab-size sets that.")
+        log.info(f"Keeping {rows} of the embedding's {model.vocab_size} rows; --true-vocab-size sets that.")
 
     def read(part: Part) -> Tensor:
         return model.read(part)[: rows if part.key in (EMBEDDING, OUTPUT) else None]

@@ -1,7 +1,6 @@
 """`--async-save`: one thread on each rank writes a copy of the state while training goes on."""
 
 import copy
-import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from megatron.core._base.daemon_thread import DaemonThread
 from megatron.core._base.errors import RunError
 from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor, _ranks
@@ -35,21 +35,14 @@ class Writer:
     def start(self, save: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
         """Call `save` on a copy of `state`. The last save ends first, so there is never a second copy."""
         self.wait()
-        snapshot, outcome = _on_host(state), Future[None]()
+        snapshot = _on_host(state)
 
         def write() -> None:
-            try:
-                _ranks.GROUP.set(self._group)
-                save(snapshot)
-            except BaseException as error:
-                outcome.set_exception(error)
-            else:
-                snapshot.clear()
-                outcome.set_result(None)
+            _ranks.GROUP.set(self._group)
+            save(snapshot)
+            snapshot.clear()
 
-        self._pending, self._deadline = outcome, None
-        # A daemon, so that a disk that hangs cannot keep the process alive after the timeout.
-        threading.Thread(target=write, name="checkpoint-writer", daemon=True).start()
+        self._pending = DaemonThread("checkpoint-writer").submit(write)
 
     def poll(self) -> None:
         """If the save has failed, raise its error on all ranks at the same step."""
@@ -59,14 +52,14 @@ class Writer:
                 self.wait()
 
     def join(self) -> None:
-        """Until the save has ended, in whatever way. Any thread may call it; the calls share one limit."""
+        """Wait for the save to end, in whatever way. Any thread may call it; the calls share one limit."""
         if (pending := self._pending) is not None:
             if self._deadline is None:
                 self._deadline = time.monotonic() + 60 * self._minutes
             futures.wait([pending], max(self._deadline - time.monotonic(), 0))
 
     def wait(self) -> None:
-        """Until the checkpoint is published. It makes no collective, so a failing run may call it too."""
+        """Wait until the checkpoint is published. It makes no collective, so a failing run may call it."""
         self.join()
         pending, self._pending, self._deadline = self._pending, None, None
         if pending is None:

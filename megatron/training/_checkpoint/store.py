@@ -11,7 +11,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -27,6 +26,7 @@ from megatron.core.dist_checkpointing._format import (
     write_synced,
 )
 from megatron.core.dist_checkpointing._ranks import is_first_rank, on_every_rank, on_first_rank
+from megatron.training._messages import log
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _CHECKSUMS = "checksums.json"
@@ -79,7 +79,7 @@ def find(root: Path, iteration: int | None = None, only_flags: bool = False) -> 
         # What was passed over belongs in the message too, should this folder be in another format.
         if not (found := damage(folder, "; ".join([failure, *faults]), not only_flags)):
             if faults and not only_flags:
-                warn(f"{'; '.join(faults)}. Using {folder} instead.")
+                log.warning(f"{'; '.join(faults)}. Using {folder} instead.")
             return folder
         faults.append(f"{folder} is damaged ({'; '.join(found)})")
     if faults:
@@ -195,7 +195,7 @@ def _prune(root: Path, iteration: int, keep_last: int | None) -> None:
             if os.path.lexists(path):
                 _remove(path.rename(_aside(root / _name(number), "deleted")))
     except OSError as error:
-        warn(f"iteration {iteration} is saved, but an old checkpoint could not be deleted ({error}).")
+        log.warning(f"iteration {iteration} is saved, but an old checkpoint could not be deleted ({error}).")
 
 
 def _looks_whole(folder: Path) -> bool:
@@ -271,5 +271,4 @@ def _mismatches(folder: Path, files: dict[str, str]) -> list[str]:
 
 
 def warn(message: str) -> None:
-    if is_first_rank():
-        print(f"warning: {message}", file=sys.stderr, flush=True)
+    log.warning(message)

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
-from megatron.training._data.loader import Loader
+from megatron.training._data.loader import Loader, MicroBatches
 from megatron.training._flags import schedules
 
 
@@ -42,7 +42,9 @@ def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) ->
     def iterators(data: Any, first: int, wrap: bool) -> list[Any]:
         if data is None or is_external:
             return data if isinstance(data, list) else [data] * chunks
-        return [Loader(data, first, args, wrap) for _ in range(chunks)]
+        cyclic = args.dataloader_type == "cyclic"
+        batches = MicroBatches(data, args.micro_batch_size, args.seed, cyclic, wrap)
+        return [Loader(batches, first, args.distributed_timeout_minutes) for _ in range(chunks)]
 
     return [
         Split(iterators(data, first, index > 0), None if is_external else length) if length else None

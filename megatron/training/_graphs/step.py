@@ -24,6 +24,7 @@ from megatron.training._flags import graphs
 from megatron.training._graphs import passes
 from megatron.training._graphs.outcome import Outcome
 from megatron.training._graphs.passes import Captured, Inputs, Results
+from megatron.training._messages import log
 from megatron.training.global_vars import get_timers
 from megatron.training.utils import print_rank_0
 
@@ -43,7 +44,7 @@ def is_possible(args: Namespace, forward_step: Callable[..., Any]) -> bool:
 
 
 def _announce_eager(reason: str) -> None:
-    print_rank_0(f"warning: no CUDA graph, as {reason}. The steps run eagerly, with the same results.")
+    log.warning(f"no CUDA graph, as {reason}. The steps run eagerly, with the same results.")
 
 
 class StepGraph:

@@ -3,13 +3,13 @@
 import json
 import math
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron.core._base.errors import UserError
+from megatron.training._messages import own_log
 
 NAME = "metrics.jsonl"
 _WHOLE_LINE = re.compile(rb'\{"iteration": (\d+),.*\}\n')
@@ -71,7 +71,7 @@ class MetricsFile:
         try:
             yield
         except OSError as error:
-            print(f"warning: cannot write {self._path} ({error}); going on without it.", file=sys.stderr)
+            own_log.warning(f"cannot write {self._path} ({error}); going on without it.")
             self._file = None
 
 
