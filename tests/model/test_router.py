@@ -9,7 +9,7 @@ from model_runs import MOE, TINY, assert_same, make_config, with_prefix
 from megatron.core._step.microbatches import Microbatch
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, sinkhorn
-from megatron.core.transformer.moe.router import TopKRouter, _metric_names
+from megatron.core.transformer.moe.router import TopKRouter
 from support.reference import REFERENCE, cases, load_case
 
 SINKHORN = {"num_moe_experts": 8, "moe_router_load_balancing_type": "sinkhorn"}
@@ -58,7 +58,7 @@ def route_by_sinkhorn(logits, **fields):
     with microbatch.active():
         probs, routing_map = router.routing(logits)
     assert probs.isfinite().all() and (routing_map.sum(1) == router.topk).all()
-    assert [name for name, _ in microbatch.metrics] == _metric_names(router.config)
+    assert [name for name, _ in microbatch.metrics] == ["sinkhorn_rounds", "sinkhorn_residual"]
     return routing_map, {name: value.item() for (name, _), value in microbatch.metrics.items()}
 
 

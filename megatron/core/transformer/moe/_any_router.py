@@ -5,7 +5,10 @@ from torch import Tensor, nn
 
 from megatron.core._base import phases
 from megatron.core._base.errors import UserError
+from megatron.core._kernels.router import Z_LOSS
 from megatron.core._parallel import comm
+from megatron.core.transformer._features import uses_sinkhorn
+from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.core.transformer.moe._routing import DensePair, Routing
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -16,14 +19,47 @@ _UNPATCHED_FORWARD, _UNPATCHED_ROUTING = TopKRouter.forward, TopKRouter.routing
 def route_with(
     router: nn.Module, hidden: Tensor, padding: Tensor | None, config: TransformerConfig, group: comm.Group
 ) -> Routing:
-    """Megatron's dense pair is made only if somebody's code may look at it or change it.
+    """Route `hidden` [s, b, h]. Megatron's dense pair is made only if somebody's code may see or change it.
 
     The ranks of `group` exchange their choices, so they all need the same number of slots for a token.
     """
-    inputs = (hidden,) if padding is None else (hidden, padding)
     if _is_unobserved(router):
-        return router(*inputs, compact=True)
-    pair, topk = router(*inputs), config.moe_router_topk
+        if padding is None:
+            return router(hidden, compact=True)
+        return router(hidden, padding, compact=True)
+    if not isinstance(router, TopKRouter):
+        if not any(isinstance(part, TopKRouter) for part in router.modules()):
+            _refuse_bypassed_flags(router, config)
+        return _through_dense_pair(router, hidden, padding, config, group)
+    with router.routing_pass(hidden, padding) as current:
+        routing = _through_dense_pair(router, hidden, padding, config, group)
+        if not current.is_balanced:
+            _refuse_bypassed_flags(router, config)
+        return Routing(routing.experts, router.with_added_losses(routing.probs, current))
+
+
+def _refuse_bypassed_flags(router: nn.Module, config: TransformerConfig) -> None:
+    """Raise if training asks for anything that only `TopKRouter.routing` does."""
+    is_set = {
+        "--moe-aux-loss-coeff": bool(loss_coefficients(config).keys() - {Z_LOSS}),
+        "--moe-z-loss-coeff": bool(config.moe_z_loss_coeff),
+        "--moe-router-load-balancing-type sinkhorn": uses_sinkhorn(config),
+        "--moe-router-enable-expert-bias": config.moe_router_enable_expert_bias,
+        "--moe-expert-capacity-factor": config.moe_expert_capacity_factor is not None,
+    }
+    bypassed = [flag for flag, value in is_set.items() if value]
+    if bypassed and router.training:
+        raise UserError(
+            f"{type(router).__name__} bypasses {', '.join(bypassed)}, as it never calls TopKRouter.routing. "
+            "Override choose(logits) instead, call super().routing, or drop those flags."
+        )
+
+
+def _through_dense_pair(
+    router: nn.Module, hidden: Tensor, padding: Tensor | None, config: TransformerConfig, group: comm.Group
+) -> Routing:
+    pair = router(hidden) if padding is None else router(hidden, padding)
+    topk = config.moe_router_topk
     original = pair.original() if isinstance(pair, DensePair) else None
     probs, is_chosen = pair[0], pair[1].bool()
     if config.moe_pad_expert_input_to_capacity:
@@ -37,7 +73,7 @@ def route_with(
 
 
 def _is_unobserved(router: nn.Module) -> bool:
-    """Whether nothing but our own code stands between the router's choices and its caller."""
+    """Say whether nothing but our own code stands between the router's choices and its caller."""
     if not isinstance(router, TopKRouter) or "forward" in vars(router) or "routing" in vars(router):
         return False
     if type(router).forward is not _UNPATCHED_FORWARD or type(router).routing is not _UNPATCHED_ROUTING:
@@ -51,9 +87,10 @@ def _most_choices(is_chosen: Tensor) -> int:
 
 
 def _agreed_slots(router: nn.Module, needed: int, topk: int, group: comm.Group, device: torch.device) -> int:
-    """All ranks have the same class. Hooks may be set on one alone, so they can make no collective."""
-    methods = (getattr(type(router), name, None) for name in ("forward", "routing"))
-    if tuple(methods) != (TopKRouter.forward, TopKRouter.routing):
+    """Agree on the slots for a token. A hook may be set on one rank alone, so it can make no collective."""
+    keeps_forward = type(router).forward is TopKRouter.forward
+    keeps_routing = getattr(type(router), "routing", None) is TopKRouter.routing
+    if not (keeps_forward and keeps_routing):
         with phases.phase("dispatch"):
             return int(comm.all_reduce(torch.full((1,), needed, device=device), group, "max"))
     if needed > topk:

@@ -1,5 +1,7 @@
 """Token dropping that does not depend on how the micro-batch is split over ranks."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,8 @@ def drop_beyond_capacity(
         for x in (routing.experts, routing.probs.detach(), token_numbers, padding.long())
     )
     topk = experts.shape[1]
-    merit = (probs if policy == "probs" else torch.zeros_like(probs)).masked_fill(is_padding[:, None] > 0, -1)
+    merit = probs if policy == "probs" else torch.zeros_like(probs)
+    merit = merit.masked_fill(is_padding[:, None] > 0, -math.inf)
     order = numbers.repeat_interleave(topk).argsort(stable=True)
     order = order[merit.flatten()[order].argsort(descending=True, stable=True)]
     queues, by_expert = experts.flatten()[order].sort(stable=True)

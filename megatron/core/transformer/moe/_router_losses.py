@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from megatron.core._kernels.router import Sums, balance_slope, losses_and_slopes
+from megatron.core._kernels.router import Z_LOSS, Sums, balance_slope, losses_and_slopes
 from megatron.core._parallel import comm, transfers
 from megatron.core._step.microbatches import Replayable
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -11,19 +11,24 @@ from megatron.core.transformer._features import as_list
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+LOSS_NAMES = (*AUX_LOSS_NAMES.values(), Z_LOSS)
+"""The built-in losses, by their names in the log."""
 _GLOBAL_BALANCE = AUX_LOSS_NAMES["global_aux_loss"]
 
 
 def loss_coefficients(config: TransformerConfig) -> dict[str, float]:
-    """The router losses in use, by their names in the log."""
+    """Return the coefficient of each built-in loss that is in use, by its name in the log."""
     pairs = zip(
         as_list(config.moe_router_load_balancing_type), as_list(config.moe_aux_loss_coeff), strict=True
     )
     coefficients = {AUX_LOSS_NAMES[kind]: coeff for kind, coeff in pairs if kind in AUX_LOSS_NAMES}
-    return {name: c for name, c in (coefficients | {"z_loss": config.moe_z_loss_coeff}).items() if c}
+    coefficients[Z_LOSS] = config.moe_z_loss_coeff
+    return {name: coefficient for name, coefficient in coefficients.items() if coefficient}
 
 
 class RouterLosses:
+    """Computes the built-in losses, and keeps the step's counts for the global one."""
+
     def __init__(self, config: TransformerConfig, groups: ProcessGroupCollection) -> None:
         self._config, self._groups = config, groups
         self._step_counts: Replayable[Tensor | float] = Replayable(0.0)
@@ -32,7 +37,7 @@ class RouterLosses:
         self._step_counts.latest = 0.0
 
     def __call__(self, weights: Tensor, sums: Tensor, kernel: str) -> tuple[Tensor, dict[str, Tensor]]:
-        """`weights`, carrying the losses' gradient, and each loss without its coefficient.
+        """Return `weights`, carrying the losses' gradient, and each loss without its coefficient.
 
         `sums` are those of this rank's tokens, and take one all-reduce on `tp_cp`. Every rank gets the whole
         values, and the gradient of its own tokens.
@@ -51,7 +56,7 @@ class RouterLosses:
         return weights, {name: losses[name] for name in coefficients}
 
     def _global_slope(self, counts: Tensor) -> Tensor:
-        """Against the load of all data-parallel ranks in the step so far. The mean over them is the loss."""
+        """Weigh against all data-parallel ranks' load in the step so far. The mean over them is the loss."""
         dp, topk = self._groups.dp, self._config.moe_router_topk
         counts = comm.all_reduce(counts, dp)
         so_far = self._step_counts.advance(lambda earlier: earlier + counts)

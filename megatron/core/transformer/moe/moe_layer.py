@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +14,8 @@ from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._any_router import route_with
 from megatron.core.transformer.moe._experts import RoutedExperts
+from megatron.core.transformer.moe._own_parameters import sum_gradients_over_tp
+from megatron.core.transformer.moe._router_class import router_spec
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
@@ -22,7 +23,7 @@ from megatron.core.transformer.moe.token_dispatcher import (
     MoEAllGatherTokenDispatcher,
     MoEAlltoAllTokenDispatcher,
 )
-from megatron.core.transformer.spec_utils import _build_part
+from megatron.core.transformer.spec_utils import ModuleSpec, _build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["MoELayer", "MoESubmodules"]
@@ -30,13 +31,13 @@ __all__ = ["MoELayer", "MoESubmodules"]
 
 @dataclass
 class MoESubmodules:
-    experts: Any = RoutedExperts
-    shared_experts: Any = SharedExpertMLP
-    router: Any = TopKRouter
+    experts: ModuleSpec | type = RoutedExperts
+    shared_experts: ModuleSpec | type = SharedExpertMLP
+    router: ModuleSpec | type = TopKRouter
 
 
 class MoELayer(MegatronModule):
-    """It also works as a plain module in any model, with no process group and ordinary gradients."""
+    """Routes tokens to experts and mixes their results. It also works as a plain module in any model."""
 
     def __init__(
         self,
@@ -50,18 +51,22 @@ class MoELayer(MegatronModule):
         submodules, groups = submodules or MoESubmodules(), self.pg_collection
         place = {"config": config, "pg_collection": groups, "layer_number": layer_number}
         self.layer_number = layer_number
-        self.router = _build_part(submodules.router, **place)
+        self.router = _build_part(router_spec(config, submodules.router), **place)
+        if not isinstance(self.router, TopKRouter):
+            sum_gradients_over_tp(self.router)
+        elif self.router.layer_number is None:  # Its constructor may not take the number.
+            self.router.set_layer_number(layer_number)
         self.experts = _build_part(submodules.experts, **place)
         self.shared_experts = None
         if config.moe_shared_expert_intermediate_size:
             self.shared_experts = _build_part(
                 submodules.shared_experts, gate=config.moe_shared_expert_gate, **place
             )
-        self.num_local_experts = count = (config.num_moe_experts or 0) // comm.size(groups.ep)
-        self.local_expert_indices = [comm.rank(groups.ep) * count + index for index in range(count)]
-        gathers = gathers_tokens(config)
-        dispatcher = MoEAllGatherTokenDispatcher if gathers else MoEAlltoAllTokenDispatcher
-        self.token_dispatcher = dispatcher(count, self.local_expert_indices, config, groups)
+        self.num_local_experts = (config.num_moe_experts or 0) // comm.size(groups.ep)
+        first_expert = comm.rank(groups.ep) * self.num_local_experts
+        self.local_expert_indices = list(range(first_expert, first_expert + self.num_local_experts))
+        dispatcher = MoEAllGatherTokenDispatcher if gathers_tokens(config) else MoEAlltoAllTokenDispatcher
+        self.token_dispatcher = dispatcher(self.num_local_experts, self.local_expert_indices, config, groups)
         self.on_routing: Callable[[Routing, Tensor | None], None] | None = None
         """Shown the choices that the experts get, and the padding mask [s, b], in every forward pass."""
 
@@ -82,7 +87,9 @@ class MoELayer(MegatronModule):
             shared = selectively(self.config, "shared_experts", self.shared_experts, hidden_states)
         with phases.phase("dispatch"):
             output = transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
-        return output if shared is None else output + shared, None
+        if shared is not None:
+            output = output + shared
+        return output, None
 
     def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         phases.switch("experts")

@@ -1,12 +1,14 @@
 """The router: which experts each token goes to, and with what weights."""
 
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from megatron.core._base import rng
+from megatron.core._base import hardware, rng
 from megatron.core._base.errors import UserError
 from megatron.core._base.journal import Sealed
 from megatron.core._base.sharding import Sharding
@@ -21,12 +23,15 @@ from megatron.core._parallel import comm
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
-from megatron.core.transformer._features import as_list
+from megatron.core.transformer._features import uses_sinkhorn
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import _own_parameters, _token_order
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
+from megatron.core.transformer.moe._choice_checks import ChoiceGuard, Guard
 from megatron.core.transformer.moe._router_losses import RouterLosses, loss_coefficients
 from megatron.core.transformer.moe._routing import NOWHERE, DensePair, Routing
+from megatron.core.transformer.moe._routing_pass import SINKHORN_METRICS, RoutingPass
 from megatron.core.transformer.moe.moe_utils import get_capacity
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -35,20 +40,13 @@ __all__ = ["TopKRouter"]
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
-def _uses_sinkhorn(config: TransformerConfig) -> bool:
-    return "sinkhorn" in as_list(config.moe_router_load_balancing_type)
-
-
-def _metric_names(config: TransformerConfig) -> list[str]:
-    """What each router reports for a training micro-batch."""
-    return [*loss_coefficients(config), *("sinkhorn_rounds", "sinkhorn_residual") * _uses_sinkhorn(config)]
-
-
 class TopKRouter(MegatronModule):
-    """The ranks of `tp_cp` each hold part of the sequence; losses, Sinkhorn and capacity span all of it.
+    """Sends each token to k experts. A subclass overrides `choose`, and may have plain torch parameters.
 
+    The ranks of `tp_cp` each hold part of the sequence; losses, Sinkhorn and capacity span all of it.
     After a training forward pass, `losses` has the auxiliary losses, detached and without their
-    coefficients. Their gradient needs no help: it rides on that of the returned weights.
+    coefficients, and `metrics` the other values for the log. The losses' gradient needs no help: it rides on
+    that of the returned weights.
     """
 
     expert_bias: Tensor | None
@@ -64,57 +62,134 @@ class TopKRouter(MegatronModule):
         if not config.num_moe_experts:
             raise UserError("A router needs experts; set num_moe_experts in the config.")
         self.num_experts, self.topk = config.num_moe_experts, config.moe_router_topk
-        self.layer_number = layer_number
-        self._reports_as = Sealed(layer_number or 1)
+        self.set_layer_number(layer_number)
         matrix = Sharding((self.num_experts, config.hidden_size), partial_over=("tp",))
         self.weight = add_parameter(self, "weight", matrix, config.init_method, config, "router")
         self.bias = None
         if config.add_bias_linear:
             vector = Sharding((self.num_experts,), partial_over=("tp",))
             self.bias = add_parameter(self, "bias", vector, config.init_method, config, "router")
-        zeros = torch.zeros(self.num_experts, dtype=torch.float32, device=self.weight.device)
-        biased = config.moe_router_enable_expert_bias
-        self.register_buffer("expert_bias", zeros if biased else None)
+        device = self.weight.device
+        self.register_buffer("expert_bias", None)
         # Not a buffer, which torch's DistributedDataParallel would overwrite with that of rank 0.
-        self.local_tokens_per_expert = torch.zeros_like(zeros, dtype=torch.int64) if biased else None
+        self.local_tokens_per_expert = None
+        if config.moe_router_enable_expert_bias:
+            self.expert_bias = torch.zeros(self.num_experts, dtype=torch.float32, device=device)
+            self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)
         self.losses: dict[str, Tensor] = {}
+        self.metrics: dict[str, Tensor] = {}
         self._losses = RouterLosses(config, self.pg_collection)
-        if _uses_sinkhorn(config):
+        if uses_sinkhorn(config):
             self.sinkhorn_kernel = _kernel_cases.choose(config, _kernel_cases.sinkhorn(config))
         else:
             self.kernel = _kernel_cases.choose(config, _kernel_cases.router(config))
         self._jitter = TokenNoise("jitter", self.pg_collection, sequence_parallel=True)
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
+        self._pass: RoutingPass | None = None
+        self._class_name = owner = type(self).__name__
+        self._choice_guard = ChoiceGuard(owner, self.num_experts, self.topk, device)
+        self._loss_guard = Guard(
+            [f"{owner}.add_loss got values that are not finite; a loss must be finite."], device
+        )
 
-    def forward(
-        self, input: Tensor, padding_mask: Tensor | None = None, *, compact: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """[s, b, h] to weights and a boolean map, both [s x b, E]. `padding_mask` [s, b] marks padding.
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Make the parameters that a subclass creates start, move and get their gradients as ours do."""
+        super().__init_subclass__(**keywords)
+        construct = cls.__init__
 
-        With `compact` it returns the experts and their weights, both [s x b, k], and does not call `routing`.
-        """
-        if input.ndim == 2:
-            input = input[:, None]
-        if self.training and (eps := self.config.moe_input_jitter_eps):
-            noise = rng.symmetric(self._jitter.key, *self._jitter.coordinates(input))
-            input = input * (1 + eps * noise).to(input.dtype)
-        logits = self.gating(input)
-        if self.config.moe_router_force_load_balancing:
-            noise = rng.normal(self._random_logits.key, *self._random_logits.coordinates(logits))
-            logits = logits - logits.detach() + noise.to(logits.dtype)
-        if compact:
-            return self._route(logits, padding_mask)
-        return self.routing(logits) if padding_mask is None else self.routing(logits, padding_mask)
+        @wraps(construct)
+        def construct_and_adopt(self: TopKRouter, *arguments: Any, **keywords: Any) -> None:
+            if type(self) is not cls:  # A further subclass is calling, and does this for all of them.
+                construct(self, *arguments, **keywords)
+                return
+            with _own_parameters.seeded_by_place():
+                construct(self, *arguments, **keywords)
+            if "_pass" not in vars(self):
+                raise UserError(f"{cls.__name__}.__init__ must call super().__init__(config, **place).")
+            self.to(hardware.for_new_weights(self.config.use_cpu_initialization), self.config.params_dtype)
+            _own_parameters.sum_gradients_over_tp(self)
+
+        cls.__init__ = construct_and_adopt  # type: ignore[method-assign]
+
+    def set_layer_number(self, layer_number: int | None) -> None:
+        """Say under which layer, counted from 1, the losses and metrics are reported."""
+        self.layer_number = layer_number
+        self._reports_as = Sealed(layer_number or 1)
 
     def gating(self, input: Tensor) -> Tensor:
-        """The logits, [..., E]."""
+        """Compute the logits [s, b, E] of `input` [s, b, h]."""
         asked = _DTYPES.get(self.config.moe_router_dtype or "")
         dtype = torch.promote_types(asked, input.dtype) if asked else autocast_input(input).dtype
         return wide_linear(input, self.weight, self.bias, dtype)
 
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's experts and their weights, both [T, k].
+
+        `logits` [T, E] are those of this rank's tokens, in at least fp32.
+        """
+        if uses_sinkhorn(self.config):
+            return self._choose_by_sinkhorn(logits)
+        rule = _kernel_cases.routing_rule(self.config)
+        experts, weights, _ = route(
+            logits[:, None], self.expert_bias, None, rule, [], self._kernel_for(logits)
+        )
+        return experts, weights
+
+    def add_loss(self, name: str, per_token_values: Tensor, coefficient: Tensor | float = 1.0) -> None:
+        """In training, minimise `coefficient` times the micro-batch's mean of the values [T], and log it."""
+        if self.training and self._pass is not None:
+            self._pass.add_loss(name, per_token_values, coefficient)
+
+    def add_metric(self, name: str, values: Tensor) -> None:
+        """In training, log the micro-batch's mean of `values`, which are [T] or a single one."""
+        if self.training and self._pass is not None:
+            self._pass.add_metric(name, values)
+
+    def all_tokens(self, values: Tensor) -> Tensor:
+        """Gather `values` [T, ...] of the whole micro-batch, differentiably and in one process's order."""
+        batch_size = 1 if self._pass is None else self._pass.batch_size
+        return _token_order.all_tokens(values, batch_size, self.pg_collection)
+
+    def own_tokens(self, values: Tensor) -> Tensor:
+        """Pick this rank's T rows out of `values`, which are in the order of `all_tokens`."""
+        batch_size = 1 if self._pass is None else self._pass.batch_size
+        return _token_order.own_tokens(values, batch_size, self.pg_collection)
+
+    def is_padding(self, logits: Tensor) -> Tensor:
+        """Mark the rows of `logits` [T, E] that the padding mask covers, as [T]."""
+        if self._pass is None or self._pass.padding is None:
+            return logits.new_zeros(len(logits), dtype=torch.bool)
+        return self._pass.padding
+
+    def check_choices(self) -> None:
+        """Raise if `choose` or `add_loss` has broken a rule. On a GPU, that may be why a loss is NaN."""
+        self._choice_guard.check()
+        self._loss_guard.check()
+
+    def forward(
+        self, input: Tensor, padding_mask: Tensor | None = None, *, compact: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Turn [s, b, h] into weights and a boolean map, both [T, E]. `padding_mask` [s, b] marks padding.
+
+        With `compact` it returns the experts and their weights, both [T, k], and does not call `routing`.
+        """
+        if input.ndim == 2:
+            input = input[:, None]
+        with self.routing_pass(input, padding_mask) as current:
+            logits = self._noisy_logits(input)
+            if compact:
+                return self._route(logits, current)
+            pair = self.routing(logits) if padding_mask is None else self.routing(logits, padding_mask)
+            if current.added:
+                return self.with_added_losses(pair[0], current), pair[1]
+            return pair
+
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """What `forward` returns, from logits [s, b, E]."""
-        routing = self._route(logits, padding_mask)
+        """Compute what `forward` returns from logits [s, b, E]."""
+        if logits.ndim == 2:
+            logits = logits[:, None]
+        with self.routing_pass(logits, padding_mask) as current:
+            routing = self._route(logits, current)
         routing_map, factor = routing.as_map(self.num_experts), self.config.moe_expert_capacity_factor
         if self.config.moe_pad_expert_input_to_capacity and factor is not None:
             capacity = get_capacity(routing.experts.numel(), self.num_experts, factor)
@@ -123,9 +198,9 @@ class TopKRouter(MegatronModule):
         return pair if torch.compiler.is_compiling() else DensePair.of(pair, routing)
 
     def end_step(self) -> None:
-        """Call once per optimizer step, on every rank, as `finalize_model_grads` does.
+        """Move the expert bias towards even load, and restart the counts of `global_aux_loss`.
 
-        Moves the expert bias towards even load, and restarts the counts of `global_aux_loss`.
+        Call it once per optimizer step, on every rank, as `finalize_model_grads` does.
         """
         self._losses.end_step()
         if self.expert_bias is not None and self.local_tokens_per_expert is not None:
@@ -134,88 +209,153 @@ class TopKRouter(MegatronModule):
             self.expert_bias += direction.float() * self.config.moe_router_bias_update_rate
             counts.zero_()
 
-    def _route(self, logits: Tensor, padding_mask: Tensor | None) -> Routing:
+    @contextmanager
+    def routing_pass(self, tokens: Tensor, padding_mask: Tensor | None) -> Iterator[RoutingPass]:
+        """Begin a pass over `tokens` [s, b, channels], or join the one that a caller has begun."""
+        outer = self._pass
+        if outer is None:
+            current = RoutingPass(self._class_name, tokens, padding_mask)
+            self.losses, self.metrics = current.losses, current.metrics
+        else:
+            current = outer
+            current.see(tokens, padding_mask)
+        self._pass = current
+        try:
+            yield current
+        finally:
+            self._pass = outer
+
+    def with_added_losses(self, weights: Tensor, current: RoutingPass) -> Tensor:
+        """Report the pass so far, and return `weights` with the gradient of what `add_loss` was given."""
+        if current.added:
+            per_token_loss = self.config.calculate_per_token_loss
+            weights = current.settle(weights, self.pg_collection.tp_cp, self._loss_guard, per_token_loss)
+        reported = microbatches.current().metrics
+        for values in (current.metrics, current.losses):
+            for name, value in values.items():
+                reported[name, self._reports_as] = value
+        return weights
+
+    def _noisy_logits(self, input: Tensor) -> Tensor:
+        """Call `gating`, with the jitter before it and the random logits of benchmarks after it."""
+        if self.training and (eps := self.config.moe_input_jitter_eps):
+            samples, positions, channels = self._jitter.coordinates(input)
+            noise = rng.symmetric(self._jitter.key, samples, positions, channels)
+            input = input * (1 + eps * noise).to(input.dtype)
+        logits = self.gating(input)
+        if self.config.moe_router_force_load_balancing:
+            samples, positions, channels = self._random_logits.coordinates(logits)
+            noise = rng.normal(self._random_logits.key, samples, positions, channels)
+            logits = logits - logits.detach() + noise.to(logits.dtype)
+        return logits
+
+    def _route(self, logits: Tensor, current: RoutingPass) -> Routing:
         """Choose, drop what is beyond the capacity, attach the losses, and count."""
-        logits = logits[:, None] if logits.ndim == 2 else logits
-        padding = None if padding_mask is None else padding_mask.flatten().bool().contiguous()
+        if logits.ndim == 2:  # An override of `gating` may have flattened them.
+            logits = logits.unflatten(0, (-1, current.batch_size))
+        current.see(logits, None)
         losses = list(loss_coefficients(self.config)) if self.training else []
-        kernel = self._kernel_for(logits)
-        routing, sums = self._choose(logits, padding, losses, kernel)
-        if (factor := self.config.moe_expert_capacity_factor) is not None:
-            routing = self._drop(routing, logits, padding, factor)
-        values: dict[str, Tensor] = {}
+        # Only the sequence loss needs the sequences apart. The others see the micro-batch as one.
+        by_sequence = logits if SEQUENCE_BALANCE in losses else logits.flatten(0, 1)[:, None]
+        if self._has_own_choose() or uses_sinkhorn(self.config):
+            kernel = "torch"
+            routing, sums = self._call_choose(by_sequence, current, losses)
+        else:  # The same choices as `choose` makes, in one kernel with the sums.
+            kernel, rule = self._kernel_for(logits), _kernel_cases.routing_rule(self.config)
+            experts, weights, sums = route(
+                by_sequence, self.expert_bias, current.padding, rule, losses, kernel
+            )
+            routing = Routing(experts, weights)
+        factor = self.config.moe_expert_capacity_factor
+        if factor is not None:
+            routing = self._drop(routing, logits, factor)
+        weights = routing.probs
         if sums is not None:
-            weights, values = self._losses(routing.probs, sums, kernel)
-            routing = Routing(routing.experts, weights)
-            self._report(values)
-        self.losses = values
+            weights, values = self._losses(weights, sums, kernel)
+            current.losses.update(values)
         if self.training and self.local_tokens_per_expert is not None:
-            _count_choices(self.local_tokens_per_expert, routing.experts, padding, factor is not None)
-        return routing
+            _count_choices(self.local_tokens_per_expert, routing.experts, current.padding, factor is not None)
+        current.is_balanced = True
+        return Routing(routing.experts, self.with_added_losses(weights, current))
+
+    def _has_own_choose(self) -> bool:
+        return type(self).choose is not _OUR_CHOOSE or "choose" in vars(self)
 
     def _kernel_for(self, logits: Tensor) -> str:
-        if _uses_sinkhorn(self.config) or logits.dtype == torch.float64:
+        if logits.dtype == torch.float64:
             return "torch"
         return self.kernel.name_for(self.weight if self.config.moe_router_dtype else logits)
 
-    def _choose(
-        self, logits: Tensor, padding: Tensor | None, losses: list[str], kernel: str
+    def _call_choose(
+        self, logits: Tensor, current: RoutingPass, losses: list[str]
     ) -> tuple[Routing, Tensor | None]:
-        """The first choices, and the sums that `losses` need."""
-        if SEQUENCE_BALANCE not in losses:  # The others see the micro-batch as one sequence.
-            logits = logits.flatten(0, 1)[:, None]
-        if not _uses_sinkhorn(self.config):
-            rule = _kernel_cases.routing_rule(self.config)
-            experts, weights, sums = route(logits, self.expert_bias, padding, rule, losses, kernel)
-            return Routing(experts, weights), sums
+        """Return the choices for `logits` [s, b, E], and the sums that `losses` need."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        routing = self._sinkhorn(logits.flatten(0, 1), padding)
+        by_token = logits.flatten(0, 1)
+        if self._has_own_choose():
+            with _own_parameters.parameters_as(self, logits.dtype):
+                result = self.choose(by_token)
+            routing = self._choice_guard.checked(result, by_token)
+        else:
+            experts, weights = self.choose(by_token)
+            routing = Routing(experts, weights)
+        if self.training and uses_sinkhorn(self.config) and not current.has_run_sinkhorn:
+            raise UserError(
+                f"{self._class_name}.choose bypasses --moe-router-load-balancing-type sinkhorn; "
+                "call super().choose(logits), or drop the flag."
+            )
+        if not losses:
+            return routing, None
         score = self.config.moe_router_score_function
-        return routing, load_sums(logits, routing.experts, padding, score, losses) if losses else None
+        return routing, load_sums(logits, routing.experts, current.padding, score, losses)
 
-    def _sinkhorn(self, logits: Tensor, padding: Tensor | None) -> Routing:
+    def _choose_by_sinkhorn(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.detach()
         if self.training:
-            group = self.pg_collection.tp_cp
-            everyone = comm.all_gather(torch.cat([scores, _mask(padding, scores)[:, None]], dim=1), group)
-            limits = self.config.moe_sinkhorn_tol, self.config.moe_sinkhorn_max_iters
+            whole = self.all_tokens(torch.cat([scores, self.is_padding(scores)[:, None]], dim=1))
             result = balance(
-                everyone[:, :-1], *limits, everyone[:, -1] > 0, self.sinkhorn_kernel.name_for(self.weight)
+                whole[:, :-1],
+                tol=self.config.moe_sinkhorn_tol,
+                max_iters=self.config.moe_sinkhorn_max_iters,
+                padding=whole[:, -1] > 0,
+                kernel=self.sinkhorn_kernel.name_for(self.weight),
             )
-            scores = result.scores.narrow(0, comm.rank(group) * len(scores), len(scores))
-            self._report({"sinkhorn_rounds": result.rounds, "sinkhorn_residual": result.residual})
+            scores = self.own_tokens(result.scores)
+            if self._pass is not None:
+                rounds, residual = SINKHORN_METRICS
+                self._pass.metrics.update({rounds: result.rounds, residual: result.residual})
+                self._pass.has_run_sinkhorn = True
         experts = top_k(scores, self.topk)
         if self.topk == 1:
-            return Routing(experts, logits.gather(1, experts).sigmoid())
+            return experts, logits.gather(1, experts).sigmoid()
         floor = logits.detach().amax(-1, keepdim=True) + NEGLIGIBLE
-        return Routing(experts, logits.clamp(min=floor).softmax(-1).gather(1, experts))
+        return experts, logits.clamp(min=floor).softmax(-1).gather(1, experts)
 
-    def _drop(self, routing: Routing, logits: Tensor, padding: Tensor | None, factor: float) -> Routing:
+    def _drop(self, routing: Routing, logits: Tensor, factor: float) -> Routing:
         samples = torch.arange(logits.shape[1], device=logits.device)
         numbers = (self._jitter.positions(logits)[:, None] * len(samples) + samples).flatten()
         policy, group = self.config.moe_token_drop_policy, self.pg_collection.tp_cp
-        is_padding = _mask(padding, numbers)
+        is_padding = self.is_padding(routing.probs)
         return drop_beyond_capacity(routing, numbers, is_padding, self.num_experts, factor, policy, group)
 
-    def _report(self, values: dict[str, Tensor]) -> None:
-        metrics = microbatches.current().metrics
-        for name, value in values.items():
-            metrics[name, self._reports_as] = value
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The expert bias follows moves but not casts: half precision would lose its small updates."""
-        exact = self.expert_bias
+        """Keep the buffers in at least fp32, since half precision would lose their small updates."""
+        earlier = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
-        if exact is not None and self.expert_bias is not None and self.local_tokens_per_expert is not None:
-            if self.expert_bias.dtype != exact.dtype:
-                self.expert_bias = exact.to(self.expert_bias.device)
-            if self.local_tokens_per_expert.device != self.expert_bias.device:
-                self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)
+        for name, exact in earlier.items():
+            moved = getattr(self, name)
+            if moved.dtype != exact.dtype and moved.is_floating_point():
+                dtype = (
+                    exact.dtype if name == "expert_bias" else torch.promote_types(moved.dtype, torch.float32)
+                )
+                setattr(self, name, exact.to(moved.device, dtype))
+        counts = self.local_tokens_per_expert
+        if self.expert_bias is not None and counts is not None and counts.device != self.expert_bias.device:
+            self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)
         return self
 
 
-def _mask(padding: Tensor | None, tokens: Tensor) -> Tensor:
-    return tokens.new_zeros(len(tokens), dtype=torch.bool) if padding is None else padding
+_OUR_CHOOSE = TopKRouter.choose
 
 
 @operator(no_result, mutates=("totals",))
