@@ -22,7 +22,7 @@ EXPERTS = 8
 
 
 def write_model(folder: Path, size: str) -> None:
-    """Random weights, in a file for each layer."""
+    """Write random weights, in a file for each layer."""
     import torch
     from safetensors.torch import save_file
 
@@ -50,14 +50,16 @@ def write_model(folder: Path, size: str) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
-def run(*words: object) -> tuple[float, float]:
-    """Seconds and peak megabytes. A child inherits its parent's peak, so torch stays out."""
+def run(*words: object) -> tuple[float, float, float]:
+    """Return a script's seconds, CPU seconds and peak megabytes."""
+    # A child inherits its parent's peak, so this process never imports torch.
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{words} failed")
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    peak_bytes = usage.ru_maxrss if sys.platform == "darwin" else usage.ru_maxrss * 1024
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6
 
 
 def copy_seconds(source: Path, target: Path) -> float:
@@ -76,11 +78,9 @@ def measure(size: str, folder: Path, flags: list[str]) -> None:
     copying = copy_seconds(folder / "hf", folder / "copy")
     for source, target, saver in ("hf", "core", "core"), ("core", "back", "hf"):
         paths = "--load-dir", folder / source, "--save-dir", folder / target
-        seconds, peak = run(ROOT / "tools/checkpoint/convert.py", "--saver", saver, *paths, *flags)
-        print(
-            f"| {megabytes:,.0f} | {source} to {saver} | {seconds:.1f} | {copying:.1f} | {peak:,.0f} |",
-            flush=True,
-        )
+        seconds, cpu, peak = run(ROOT / "tools/checkpoint/convert.py", "--saver", saver, *paths, *flags)
+        times = f"{seconds:.1f} | {cpu:.1f} | {copying:.1f}"
+        print(f"| {megabytes:,.0f} | {source} to {saver} | {times} | {peak:,.0f} |", flush=True)
 
 
 def main() -> None:
@@ -93,7 +93,8 @@ def main() -> None:
     if args.write:
         write_model(args.folder, args.write)
         return
-    print("| Model (MB) | Direction | Seconds | Copy (s) | Peak memory (MB) |\n|---|---|---|---|---|")
+    print("| Model (MB) | Direction | Seconds | CPU seconds | Copy (s) | Peak memory (MB) |")
+    print("|---|---|---|---|---|---|")
     for size in args.sizes:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             measure(size, Path(folder), ["--max-shard-size", args.max_shard_size])

@@ -69,7 +69,7 @@ def save(model: Model, root: Path, shard_bytes: int) -> Path:
             raise
 
     try:
-        return store.save(root, 0, state, add_weights)
+        return store.write(root, 0, state, add_weights)
     except (UserError, RunError) as error:  # The store's own wording is for a run with earlier checkpoints.
         raise causes[0] if causes else OSError(reason(error.__cause__ or error)) from None
 

@@ -68,7 +68,7 @@ _RankWeights = tuple[int, int, dict[str, Stored]]
 
 
 def find(root: Path, iteration: int | None) -> Path | None:
-    """The folder of NVIDIA's checkpoint that `root` is or names; None if it is not one of theirs."""
+    """Find the folder of NVIDIA's checkpoint that `root` is or names. None means that it is not theirs."""
     folders, faults = store.candidates(root, iteration)
     if faults or not folders or (folders == [root] and iteration is not None):
         return None
@@ -175,7 +175,8 @@ def _from_store(store: torch_files.Store) -> dict[Part, Entry]:
     for key, shape in store.shapes.items():
         if _NOT_WEIGHTS.fullmatch(key):
             continue
-        by_layer, by_expert = bool(re.match(r"decoder\.layers\.\D", key)), ".experts.experts." in key
+        by_layer = bool(re.match(r"decoder\.layers\.\D", key))
+        by_expert = ".experts.experts." in key
         leading = by_layer + by_expert
         for index in itertools.product(*map(range, shape[:leading])):
             name = key.replace("layers.", f"layers.{index[0]}.", 1) if by_layer else key
@@ -211,13 +212,17 @@ def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part,
 
 
 def _stages(folder: Path, pp: int, ep: int) -> list[list[_RankWeights]]:
-    """The virtual stages, in the order of their layers."""
+    """Read the virtual stages, in the order of their layers."""
+    pattern = r"mp_rank_(?P<tp>\d+)"
+    if pp > 1:
+        pattern += r"_(?P<pp>\d+)"
+    if ep > 1:
+        pattern += r"_(?P<ep>\d+)"
     stages: dict[tuple[int, int], list[_RankWeights]] = defaultdict(list)
     for path in sorted(folder.glob("mp_rank_*")):
-        if not (match := re.fullmatch(r"mp_rank_(\d+)" + r"_(\d+)" * ((pp > 1) + (ep > 1)), path.name)):
+        if not (match := re.fullmatch(pattern, path.name)):
             raise UserError(f"{path} does not belong to a run with {pp} pipeline and {ep} expert ranks.")
-        tp_rank, *others = map(int, match.groups())
-        pp_rank, ep_rank = others[0] if pp > 1 else 0, others[-1] if ep > 1 else 0
+        tp_rank, pp_rank, ep_rank = (int(match.groupdict().get(axis, 0)) for axis in ("tp", "pp", "ep"))
         for key, weights in torch_files.load(path / _RANK_FILE).items():
             if chunk := re.fullmatch(r"model(\d*)", str(key)):
                 stages[int(chunk[1] or 0), pp_rank].append((tp_rank, ep_rank, dict(_flattened(weights))))
@@ -233,7 +238,7 @@ def _flattened(node: Any, name: str = "") -> Iterator[tuple[str, Stored]]:
 
 
 def _by_expert(name: str, stored: Stored, experts: int, hidden: int) -> Iterator[tuple[Part, Stored]]:
-    """SequentialMLP, TEGroupedMLP, and GroupedMLP, whose [h, E x width] is really [E, h, width]."""
+    """Split up SequentialMLP, TEGroupedMLP and GroupedMLP, whose [h, E x width] is really [E, h, width]."""
     if match := re.fullmatch(r"(.+\.experts\.)local_experts\.(\d+)\.(.+)", name):
         yield Part(match[1] + match[3], int(match[2])), stored
     elif match := re.fullmatch(r"(.+\.experts\.linear_fc[12]\.(?:weight|bias))(\d+)", name):
@@ -247,7 +252,7 @@ def _by_expert(name: str, stored: Stored, experts: int, hidden: int) -> Iterator
 
 
 def _joined(part: Part, slices: list[Stored], model: Model) -> Entry:
-    """Along the dimension in which the slices are not whole. Each has its gate rows over its up rows."""
+    """Join the slices along the dimension in which they are short. Each has its gate over its up rows."""
     shape = tuple(slices[0].layout.shape)
     short = [dim for dim, (a, b) in enumerate(zip(shape, model.shapes.get(part, ()), strict=False)) if a != b]
     if len(slices) == 1 or not (short or part.key in (EMBEDDING, OUTPUT)):

@@ -1,16 +1,15 @@
-"""What `torch.save` and `torch.distributed.checkpoint` wrote, read without running any of it.
+"""Reads what `torch.save` and `torch.distributed.checkpoint` wrote, without running any of it.
 
-`torch.load` refuses Megatron's pickled settings unless it may run anything, and either reads a whole file or
-keeps all of it mapped. Here every class becomes an inert record, and a tensor stays on disk until asked for.
+Files are loaded with `weights_only` onto the meta device, which gives each tensor's place in the file, and a
+tensor is mapped only while it is in use. With `mmap=True` all that was read of a file would stay resident,
+and torch's reader of stores would read a whole stack of experts for each one of them.
 """
 
-import io
 import math
 import pickle
 import re
-import struct
 import zipfile
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,28 +23,16 @@ from torch import Tensor
 
 from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing._ranks import reason
+from megatron.core.dist_checkpointing._tensors import INDEX_FILE, Reader, not_allowed
 
 _INERT = re.compile(
     r"""(megatron|transformer_engine|modelopt|apex|torch\.distributed\.checkpoint|torch\.nn|torch\._C\._nn)\..+
-    | argparse\.Namespace | types\.SimpleNamespace | signal\.Signals | _?io\.BytesIO | _codecs\.encode
-    | pathlib(\._local)?\.\w*Path | datetime\.\w+ | collections\.defaultdict
-    | (builtins|__builtin__)\.(set|frozenset|bytes|bytearray|slice|range|complex|dict|list|int|float|getattr)
-    | numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))
-    | torch\.(device|serialization\._get_layout)""",
+    | argparse\.Namespace | types\.SimpleNamespace | signal\.Signals | _?io\.BytesIO
+    | pathlib(\._local)?\.\w*Path | datetime\.\w+
+    | builtins\.(frozenset|bytes|slice|range|dict|list|int|float|getattr)
+    | numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))""",
     re.VERBOSE,
 )
-_STORAGES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-}
 
 
 class Record:
@@ -55,15 +42,22 @@ class Record:
         pass
 
     def __setstate__(self, state: Any) -> None:
-        vars(self).update(state if isinstance(state, dict) else {})
+        if isinstance(state, dict):
+            vars(self).update(state)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass
+
+def _stand_in(name: str) -> Any:
+    """Return what a pickle gets in place of the class or function `name`, if that is on the allow-list."""
+    if name in ("collections.defaultdict", "collections.OrderedDict"):
+        return lambda *_: {}
+    if not _INERT.fullmatch(name):
+        raise not_allowed(name)
+    return type("Record", (Record,), {})  # A new class, because a pickle may set attributes on it.
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a file."""
+    """Locates a tensor in a file."""
 
     path: Path
     start: int
@@ -75,47 +69,98 @@ class Stored:
         return replace(self, layout=layout)
 
     def read(self) -> Tensor:
-        """Maps the file for as long as the result lives."""
+        """Map the file for as long as the result lives."""
+        layout = self.layout
         with _reading(self.path):
             data = numpy.memmap(self.path, numpy.uint8, "c", self.start, (self.length,))
-            flat, layout = torch.frombuffer(data, dtype=self.layout.dtype), self.layout
+            flat = torch.frombuffer(data, dtype=layout.dtype)
             return flat.as_strided(layout.shape, layout.stride(), layout.storage_offset())
 
 
-def _tensor(storage: Stored, offset: int, shape: Any, strides: Any, *more: Any) -> Stored:
-    dtype = next((item for item in more if isinstance(item, torch.dtype)), storage.layout.dtype)
-    return storage.view(torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides, offset))
+def load(path: Path) -> Any:
+    """Read the object that `torch.save` wrote to `path`. Tensors in its dicts come as `Stored`."""
+    with _reading(path), path.open("rb") as file:
+        _refuse_unmappable(file)
+        return _located(_unpickle(file), path, 0)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, storages: dict[str, tuple[Path, int, int]]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._storages = storages
+class Store:
+    """Reads a `torch.distributed.checkpoint` folder, ours or Megatron's, a slice at a time."""
 
-    def find_class(self, module: str, name: str) -> Any:
-        """Functions are made afresh, because a pickle can set attributes on whatever it is given."""
-        if module == "torch" and isinstance(dtype := _STORAGES.get(name, vars(torch).get(name)), torch.dtype):
-            return dtype
-        match f"{module}.{name}":
-            case "collections.OrderedDict":
-                return OrderedDict
-            case "torch.Size":
-                return tuple
-            case "torch.storage.UntypedStorage":
-                return torch.uint8
-            case "torch._utils._rebuild_tensor_v2" | "torch._utils._rebuild_tensor_v3":
-                return lambda *arguments: _tensor(*arguments)
-            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
-                return lambda data, *_: data
-            case "torch._tensor._rebuild_from_type_v2":
-                return lambda rebuild, _, arguments, __: rebuild(*arguments)
-            case path if _INERT.fullmatch(path) or path == "torch.Tensor":
-                return type("Record", (Record,), {})
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which a checkpoint may not contain")
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._reader = Reader(folder, _stand_in)
+        self.shapes = {key: shape for key, (shape, _) in self._reader.tensors.items()}
+        self._places: dict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
+        """Where each key's chunks lie in the files, by their offsets in the whole tensor."""
+        for chunk, place in self._reader.storage_data.items():
+            self._places[chunk.fqn][tuple(chunk.offset or ())] = place
+        self._chunk = cache(self._load_chunk)
 
-    def persistent_load(self, identity: Any) -> Stored:
-        _, dtype, key, *_ = identity
-        return Stored(*self._storages[key], torch.empty(0, dtype=dtype, device="meta"))
+    def object(self, key: str) -> Any:
+        """Return what is stored under `key` as bytes, or None."""
+        return self._chunk(key, ()) if () in self._places[key] else None
+
+    def read(self, key: str, index: tuple[int, ...] = ()) -> Tensor:
+        """Gather `tensor[index]` from the chunks that hold it."""
+        shape, pieces = self.shapes[key][len(index) :], []
+        with _reading(self.folder / INDEX_FILE):
+            for chunk in self._reader.entries[key].chunks:
+                spans = [slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+                holds_it = all(span.start <= at < span.stop for at, span in zip(index, spans, strict=False))
+                if holds_it and math.prod(chunk.sizes):
+                    values = self._chunk(key, tuple(chunk.offsets)).read().reshape(chunk.sizes)
+                    within = tuple(at - span.start for at, span in zip(index, spans, strict=False))
+                    pieces.append((tuple(spans[len(index) :]), values[within]))
+            if sum(piece.numel() for _, piece in pieces) != math.prod(shape):
+                raise ValueError(f"it holds only part of {key}")
+            if len(pieces) == 1:
+                return pieces[0][1]
+            whole = pieces[0][1].new_empty(shape)
+            for box, piece in pieces:
+                whole[box] = piece
+            return whole
+
+    def _load_chunk(self, key: str, offset: tuple[int, ...]) -> Any:
+        place = self._places[key][offset]
+        path = self.folder / place.relative_path
+        with _reading(path), self._reader.opened(place) as file:
+            return _located(_unpickle(file), path, place.offset)
+
+
+def _unpickle(file: IO[bytes]) -> Any:
+    file.seek(0)
+    unknown = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    file.seek(0)
+    with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
+        try:
+            return torch.load(file, map_location="meta", weights_only=True)
+        except pickle.UnpicklingError:  # torch's own message suggests turning the protection off.
+            raise ValueError("it is damaged, or holds more than tensors and settings") from None
+
+
+def _located(node: Any, path: Path, start: int) -> Any:
+    """Put a `Stored` in place of each tensor of the archive that begins at byte `start` of `path`."""
+    if isinstance(node, dict):
+        return {key: _located(child, path, start) for key, child in node.items()}
+    if isinstance(node, Tensor):
+        storage = node.untyped_storage()
+        offset = storage._checkpoint_offset  # type: ignore[attr-defined]
+        return Stored(path, start + offset, storage.nbytes(), node.detach())
+    return node
+
+
+def _refuse_unmappable(file: IO[bytes]) -> None:
+    """Refuse the archives whose bytes would be misread without any error."""
+    archive = zipfile.ZipFile(file)
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+        raise ValueError("it was written on a big-endian machine")
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
+        raise ValueError("it is compressed, which torch.save never does")
+    # With that entry, torch works out the offsets by the rules of its own writer, which gives no version.
+    if ".format_version" in entries and entries[".format_version"].create_version:
+        raise ValueError("another program has repacked it; load it with torch and save it again")
 
 
 @contextmanager
@@ -128,88 +173,3 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is missing.") from None
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(f"{path} is unreadable ({reason(error)}).") from None
-
-
-class _Section(io.RawIOBase):
-    """A file that ends early. A zip archive is found from its end, whatever comes before it."""
-
-    def __init__(self, file: IO[bytes], end: int) -> None:
-        self._file, self._end = file, end
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return (
-            self._file.seek(self._end + offset) if whence == io.SEEK_END else self._file.seek(offset, whence)
-        )
-
-    def tell(self) -> int:
-        return self._file.tell()
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._end - self.tell(), 0)
-        return self._file.read(left if size < 0 else min(size, left))
-
-    def seekable(self) -> bool:
-        return True
-
-
-def load(path: Path, start: int = 0, end: int = 0) -> Any:
-    """The object that `torch.save` wrote to `path`, or between `start` and `end` in it."""
-    with _reading(path), path.open("rb") as file:
-        if (end := end or path.stat().st_size) > path.stat().st_size:
-            raise EOFError("it is cut short")
-        archive = zipfile.ZipFile(_Section(file, end))
-        if min(entry.header_offset for entry in archive.infolist()) < start:  # It found an earlier one.
-            raise EOFError("the end of an archive is damaged")
-        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
-            raise ValueError("it was written on a big-endian machine")
-        storages = {}
-        for name, entry in entries.items():
-            if entry.compress_type != zipfile.ZIP_STORED:
-                raise ValueError("it is compressed, which torch.save never does")
-            file.seek(entry.header_offset + 26)  # The lengths of the two fields that precede the data.
-            data = entry.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
-            storages[name.removeprefix("data/")] = path, data, entry.file_size
-        return _Unpickler(archive.read(entries["data.pkl"]), storages).load()
-
-
-class Store:
-    """A `torch.distributed.checkpoint` folder. Unlike torch's reader, it reads a slice of a chunk alone."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._chunks: dict[str, list[tuple[tuple[int, ...], Any]]] = defaultdict(list)
-        with _reading(folder / ".metadata"):
-            index = _Unpickler((folder / ".metadata").read_bytes(), {}).load()
-            entries = {key: entry for key, entry in index.state_dict_metadata.items() if vars(entry)}
-            self.shapes: dict[str, tuple[int, ...]] = {key: entry.size for key, entry in entries.items()}
-            self._sizes = {(key, c.offsets): c.sizes for key, entry in entries.items() for c in entry.chunks}
-            for chunk, place in index.storage_data.items():
-                if Path(place.relative_path).name != place.relative_path:
-                    raise ValueError(f"it points to {place.relative_path}, outside the folder")
-                where = folder / place.relative_path, place.offset, place.offset + place.length
-                self._chunks[chunk.fqn].append((getattr(chunk, "offset", None) or (), where))
-        self._load = cache(load)
-
-    def object(self, key: str) -> Any:
-        """What is stored under `key` as bytes, or None."""
-        return load(*self._chunks[key][0][1]) if key in self._chunks else None
-
-    def read(self, key: str, index: tuple[int, ...] = ()) -> Tensor:
-        """`tensor[index]`, gathered from the chunks that hold it."""
-        shape, pieces = self.shapes[key][len(index) :], []
-        with _reading(self.folder / ".metadata"):
-            for offset, where in self._chunks[key]:
-                sizes = self._sizes[key, offset]
-                within = tuple(wanted - start for wanted, start in zip(index, offset, strict=False))
-                if math.prod(sizes) and all(0 <= at < size for at, size in zip(within, sizes, strict=False)):
-                    box = tuple(slice(start, start + size) for start, size in zip(offset, sizes, strict=True))
-                    pieces.append((box[len(index) :], self._load(*where).read().reshape(sizes)[within]))
-            if sum(piece.numel() for _, piece in pieces) != math.prod(shape):
-                raise ValueError(f"it holds only part of {key}")
-            if len(pieces) == 1:
-                return pieces[0][1]
-            whole = pieces[0][1].new_empty(shape)
-            for box, piece in pieces:
-                whole[box] = piece
-            return whole

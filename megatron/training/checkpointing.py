@@ -30,11 +30,11 @@ _MASTER = _OPTIMIZER + "fp32_param."
 
 def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False, **_: Any) -> str:
     """The checkpoint's folder: all ranks share it."""
-    return os.path.join(checkpoints_path, "release" if release else store._name(iteration))
+    return os.path.join(checkpoints_path, "release" if release else store.folder_name(iteration))
 
 
 def get_checkpoint_tracker_filename(checkpoints_path: str) -> str:
-    return os.path.join(checkpoints_path, store._TRACKER)
+    return os.path.join(checkpoints_path, store.TRACKER)
 
 
 def save_checkpoint(

@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -220,8 +221,9 @@ def save_and_be_killed(root, victim, moment):
     save(root, 20, version=99, keep_last=1)
 
 
-@pytest.mark.parametrize(("victim", "moment"), [(1, 0), (1, 2), (0, 8), (0, 30)])
+@pytest.mark.parametrize(("victim", "moment"), [(1, 0), (1, 1), (0, 8), (0, 28)])
 def test_sigkill_inside_a_save(victim, moment, tmp_path):
+    """Rank 1 dies before writing or hashing its shard; rank 0 among the files, or between the two renames."""
     save(tmp_path, 10, 20)
     with pytest.raises(AssertionError, match=r"exit codes .*-9"):
         launch(2, save_and_be_killed, tmp_path, victim, moment)
@@ -263,3 +265,15 @@ def test_everything_is_synced_before_it_is_published(tmp_path, monkeypatch):
     for path in tmp_path.rglob("*"):
         assert synced[path.stat().st_ino] == (path.stat().st_size, False), path
     assert synced[tmp_path.stat().st_ino][1]
+
+
+def renames_of_a_save(root):
+    moved = []
+    sys.addaudithook(lambda event, paths: event == "os.rename" and moved.append(Path(paths[1]).name))
+    save(root, 10)
+    return moved
+
+
+def test_a_save_moves_its_files_once(tmp_path):
+    """torch writes the index under another name first."""
+    assert launch(1, renames_of_a_save, tmp_path) == [[".metadata", "iter_0000010", TRACKER]]

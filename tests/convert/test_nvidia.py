@@ -1,6 +1,8 @@
 """Importing NVIDIA's checkpoints: five that Megatron-LM wrote, and other variants built by its rules."""
 
 import argparse
+import collections
+import datetime
 import io
 import itertools
 import json
@@ -8,6 +10,8 @@ import os
 import pickle
 import re
 import shutil
+import signal
+import zipfile
 
 import numpy
 import pytest
@@ -313,3 +317,38 @@ def test_no_code_in_a_pickle_runs(tmp_path):
             tmp_path / source, tmp_path / "core"
         )
     assert not (tmp_path / "ran").exists()
+
+
+def test_settings_of_classes_on_the_allow_list_do_not_stand_in_the_way(tmp_path):
+    args, state, _ = reference("gpt2")
+    args |= {
+        "activation": torch.nn.functional.silu,
+        "counts": collections.defaultdict(int, seen=1),
+        "exit_signal": signal.SIGTERM,
+        "folder": tmp_path,
+        "others": [frozenset({1}), {2}, range(3), slice(4), b"", numpy.float32(5), torch.device("cpu")],
+        "timeout": datetime.timedelta(minutes=1),
+    }
+    parameters = {"form": lambda local: {key: torch.nn.Parameter(value) for key, value in local.items()}}
+    convert(write_ranks(tmp_path / "theirs", args, state, **parameters), tmp_path / "core")
+    assert_bitwise(weights_of(tmp_path / "core"), stacked(state))
+
+
+@pytest.mark.parametrize(
+    ("compression", "byteorder", "named"),
+    [
+        (zipfile.ZIP_DEFLATED, b"little", "it is compressed"),
+        (zipfile.ZIP_STORED, b"little", "repacked"),
+        (zipfile.ZIP_STORED, b"big", "big-endian"),
+    ],
+)
+def test_an_archive_that_would_be_misread_is_refused(compression, byteorder, named, tmp_path):
+    args, state, _ = reference("gpt2")
+    [path] = write_ranks(tmp_path / "theirs", args, state).rglob("*.pt")
+    with (
+        zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old,
+        zipfile.ZipFile(path, "w", compression) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, byteorder if name.endswith("/byteorder") else old.read(name))
+    assert named in refusal(tmp_path / "theirs", tmp_path / "core")

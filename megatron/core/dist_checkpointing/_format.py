@@ -6,7 +6,6 @@ docs/checkpoints.md specifies it. Whatever version 1 wrote has to stay readable.
 import itertools
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron.core._base.errors import UserError
+from megatron.core._base.sharding import Sharding
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
 VERSION = 1
@@ -44,13 +44,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_synced(path: Path, text: str) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def refuse_other_formats(folder: Path) -> None:
     """Raise if `folder` holds NVIDIA's checkpoint or a later version of ours. Damage is not judged here."""
     try:
@@ -72,7 +65,7 @@ def refuse_other_formats(folder: Path) -> None:
 
 
 def _nvidia_kind(folder: Path) -> str | None:
-    """Going by the files alone."""
+    """Name NVIDIA's format by the files alone."""
     if (folder / "common.pt").exists():
         return "torch_dist"
     return "torch" if any(folder.glob("mp_rank_*")) else None
@@ -91,6 +84,21 @@ def sharded_leaves(node: Any) -> Iterator[Sharded]:
     elif isinstance(node, Mapping | list | tuple):
         for child in node.values() if isinstance(node, Mapping) else node:
             yield from sharded_leaves(child)
+
+
+def is_main_copy(leaf: Sharded) -> bool:
+    """Tell whether this is the copy that gets written."""
+    return not any(leaf.replica_id) if isinstance(leaf.replica_id, tuple) else leaf.replica_id == 0
+
+
+def as_sharded(key: str, tensor: Tensor) -> ShardedTensor:
+    """Describe a plain tensor as the only part of itself."""
+    return ShardedTensor(key, tensor, Sharding(tuple(tensor.shape)))
+
+
+def object_name(leaf: ShardedObject) -> str:
+    offset, shape = (".".join(map(str, values)) for values in (leaf.global_offset, leaf.global_shape))
+    return f"{leaf.key}/shard_{offset}_{shape}"
 
 
 class Encoder:
@@ -140,12 +148,12 @@ class Encoder:
 
 
 def _plain(encoded: Any) -> Any:
-    """Without subclasses of str and int, such as enums, which might not survive the trip to other ranks."""
+    """Drop subclasses of str and int, such as enums, which might not survive the trip to other ranks."""
     return json.loads(json.dumps(encoded))
 
 
 def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
-    """The inverse of `Encoder`, with `tensor(key)` in place of each plain tensor."""
+    """Undo `Encoder`, with `tensor(key)` in place of each plain tensor."""
     match node:
         case {"$float": text}:
             return float(text)
@@ -163,7 +171,7 @@ def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
 
 
 def merge(common: Any, request: Any, value: Callable[[Sharded], Any]) -> Any:
-    """`common`, with `value(leaf)` wherever `request` has a sharded leaf."""
+    """Return `common`, with `value(leaf)` wherever `request` has a sharded leaf."""
     if isinstance(request, Sharded):
         return value(request)
     if not any(sharded_leaves(request)):

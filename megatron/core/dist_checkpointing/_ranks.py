@@ -13,7 +13,7 @@ GROUP: ContextVar[comm.Group] = ContextVar("checkpoint group")
 
 
 def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
-    """Every rank's result of `step`, which makes no collective. `failure` opens the message of an error."""
+    """Gather every rank's result of `step`, which makes no collective. `failure` opens an error's text."""
     result, cause = None, None
     problems: list[str] = []
     world = GROUP.get(comm.world())
@@ -32,7 +32,7 @@ def on_every_rank(failure: str, step: Callable[[], T]) -> list[T]:
 
 
 def on_first_rank(failure: str, step: Callable[[], T]) -> T:
-    """Rank 0's result of `step`, on every rank."""
+    """Run `step` on rank 0, and give every rank its result."""
     results: list = on_every_rank(failure, step if is_first_rank() else lambda: None)
     return results[0]
 
@@ -42,7 +42,8 @@ def is_first_rank() -> bool:
 
 
 def reason(error: BaseException) -> str:
-    """One line. `torch.save` reports a full disk as an internal error, raised while handling the real one."""
+    """Put the error in one line."""
+    # `torch.save` reports a full disk as an internal error, raised while handling the real one.
     if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
         error = error.__context__
     first_line = str(error).partition("\n")[0]

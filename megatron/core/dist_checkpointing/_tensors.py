@@ -9,9 +9,10 @@ import math
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -89,7 +90,7 @@ def write_file(folder: Path, rank: int, views: dict[MetadataIndex, Tensor]) -> l
 
 
 def _alone_on_host(view: Tensor) -> Tensor:
-    """The values with a storage of just their size, as `torch.save` writes a tensor's whole storage."""
+    """Give the values a storage of just their size, as `torch.save` writes a tensor's whole storage."""
     view = view.detach().contiguous().cpu()
     start = view.storage_offset() * view.itemsize
     return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes]).view(view.shape)
@@ -142,25 +143,42 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return all_plans, dcp.Metadata(entries)
 
 
+def not_allowed(name: str) -> pickle.UnpicklingError:
+    return pickle.UnpicklingError(f"it names {name}, which a checkpoint may not contain")
+
+
 class _IndexUnpickler(pickle.Unpickler):
+    def __init__(self, path: Path, stand_in: Callable[[str], Any] | None) -> None:
+        super().__init__(io.BytesIO(path.read_bytes()))
+        self._stand_in = stand_in
+
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
             return PurePosixPath  # torch's own writer records where it wrote.
-        if name not in _ALLOWED.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which a checkpoint may not contain")
-        return super().find_class(module, name)
+        if name in _ALLOWED.get(module, ()):
+            return super().find_class(module, name)
+        if self._stand_in is None:
+            raise not_allowed(f"{module}.{name}")
+        return self._stand_in(f"{module}.{name}")
 
 
 class Reader(dcp.FileSystemReader):
-    """One rank's access to a checkpoint's tensors. It makes no collective and runs no code from the files."""
+    """Gives one rank a checkpoint's tensors. It makes no collective and runs no code from the files.
 
-    def __init__(self, folder: Path) -> None:
+    `stand_in` is for the indexes of other programs: it replaces, or refuses, each name that ours never hold.
+    """
+
+    def __init__(self, folder: Path, stand_in: Callable[[str], Any] | None = None) -> None:
         super().__init__(folder)
-        self.folder = folder
+        self.folder, self._stand_in = folder, stand_in
         try:
             index = self.read_metadata()
             self.set_up_storage_reader(index, False)
-            self.entries: dict[str, Any] = dict(index.state_dict_metadata)
+            self.entries: dict[str, Any] = {
+                key: entry
+                for key, entry in index.state_dict_metadata.items()
+                if not isinstance(entry, dcp.BytesStorageMetadata)
+            }
             self.tensors = {key: (tuple(e.size), e.properties.dtype) for key, e in self.entries.items()}
             for name in {place.relative_path for place in self.storage_data.values()}:
                 if Path(name).name != name or name == "..":
@@ -169,7 +187,16 @@ class Reader(dcp.FileSystemReader):
             raise UserError(f"{folder / INDEX_FILE} is unreadable ({reason(error)})") from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return _IndexUnpickler(io.BytesIO((self.folder / INDEX_FILE).read_bytes())).load()
+        return _IndexUnpickler(self.folder / INDEX_FILE, self._stand_in).load()
+
+    @contextmanager
+    def opened(self, place: _StorageInfo) -> Iterator[IO[bytes]]:
+        """Open one chunk as if it were a file of its own."""
+        path = self.folder / place.relative_path
+        if path.stat().st_size < place.offset + place.length:
+            raise EOFError("it is cut short")
+        with path.open("rb") as file:
+            yield self._slice_file(file, place)
 
     def plan(self, tensors: Iterable[ShardedTensor]) -> "LoadPlanner":
         planner = LoadPlanner()
@@ -200,7 +227,7 @@ class Reader(dcp.FileSystemReader):
 
 
 class LoadPlanner(dcp.DefaultLoadPlanner):
-    """The reads that fill some tensors, and what stands in their way."""
+    """Lists the reads that fill some tensors, and what stands in their way."""
 
     def __init__(self) -> None:
         super().__init__()

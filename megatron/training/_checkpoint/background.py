@@ -15,7 +15,7 @@ from megatron.core._base.daemon_thread import DaemonThread
 from megatron.core._base.errors import RunError
 from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor, _ranks
-from megatron.core.dist_checkpointing.serialization import _is_main
+from megatron.core.dist_checkpointing._format import is_main_copy
 
 
 class Writer:
@@ -75,7 +75,8 @@ class Writer:
 def _on_host(node: Any) -> Any:
     if isinstance(node, ShardedTensor):
         # Of a copy that another rank writes, only the dtype is read.
-        return replace(node, data=_on_host(node.data if _is_main(node) else node.data.new_empty(0)))
+        data = node.data if is_main_copy(node) else node.data.new_empty(0)
+        return replace(node, data=_on_host(data))
     if isinstance(node, torch.Tensor):
         return node.detach().to("cpu", copy=True)
     if isinstance(node, Mapping):

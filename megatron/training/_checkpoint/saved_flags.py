@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import options
-from megatron.core.dist_checkpointing.serialization import _load_json_state
+from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.training._flags import validation
@@ -64,7 +64,7 @@ def of(state: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def adopt(args: Namespace, folder: Path) -> None:
     """Overwrite the model's flags with the checkpoint's, and the tokenizer's unless one was given."""
-    state = _load_json_state(folder)
+    state = load_json_state(folder)
     saved, given = of(state, folder), args._line.given
     names = [*SHAPE, *BEHAVIOUR, *_COMPANIONS, *(name for name in _UNLESS_GIVEN if name not in given)]
     if args.moe_use_upcycling:
@@ -92,7 +92,7 @@ def without_experts(names: list[str]) -> list[str]:
 
 def changed_since(args: Namespace, folder: Path) -> list[str]:
     """The flags that make this another run than the one that wrote `folder`."""
-    saved = of(_load_json_state(folder), folder)
+    saved = of(load_json_state(folder), folder)
     groups = ModelParallelConfig, DistributedDataParallelConfig, LoggingConfig, Spellings, TokenizerConfig
     free = {field.name for field, _ in options(*groups)}
     if args.load is None and not _differ("load", saved["load"], saved["save"]):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron.core._base.errors import UserError
-from megatron.core.dist_checkpointing.serialization import _load_json_state
+from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.validation import flag_of
 from megatron.training._monitor.wording import some
@@ -82,7 +82,7 @@ def _named(args: Namespace, only_flags: bool = False) -> Source | None:
 
 def _is_new_beginning(args: Namespace, folder: Path) -> bool:
     """Imported weights have no run to resume, and neither has a dense model that becomes an MoE."""
-    state = _load_json_state(folder)
+    state = load_json_state(folder)
     is_import = folder.name == "release" or (state.get("iteration") == 0 and "optimizer" not in state)
     return is_import or (args.moe_use_upcycling and not saved_flags.of(state, folder)["num_moe_experts"])
 
