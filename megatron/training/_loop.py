@@ -16,6 +16,7 @@ from megatron.core._base.phases import phase
 from megatron.core._parallel import comm
 from megatron.core._step.microbatches import Metrics
 from megatron.core._step.timing import timed
+from megatron.core.optimizer._not_finite import NotFiniteError
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
 from megatron.training._data.splitting import Split
@@ -66,7 +67,7 @@ class Trainer:
         for iteration in range(first_iteration, args.train_iters + 1):
             try:
                 step = self.train_step(train)
-            except bad_steps.NotFiniteError as error:
+            except NotFiniteError as error:
                 log.failed(str(error))
                 raise
             except audits.KernelMismatchError as error:

@@ -20,8 +20,9 @@ from megatron.core._kernels.normal import normal
 from megatron.core._kernels.product import add_product, affine, product
 from megatron.core._kernels.rope import rotate
 from megatron.core._kernels.top_k import top_k
+from megatron.core.optimizer import _adamw
 from megatron.core.optimizer._norms import squared_norms
-from megatron.core.optimizer._update import _adamw, _cpp_adamw
+from megatron.core.optimizer._rule import Batch
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -154,14 +155,18 @@ def test_sums_of_squares(isa, dtype):
 ADAM = {"lr": 0.01, "betas": (0.9, 0.95), "weight_decay": 0.1, "eps": 1e-3}
 
 
+def adam_batch(weights, grads, means, squares, **step):
+    return Batch([], weights, {"exp_avg": means, "exp_avg_sq": squares}, grads, **step)
+
+
 @pytest.mark.parametrize("clear", [False, True])
 def test_adamw(isa, clear):
     weights, grads, means, squares = ([randn(n, seed=seed) for n in (1, 37, 70001)] for seed in range(4))
     ours = [weights, grads, means, [square.abs() for square in squares]]
     exact = [[tensor.double() for tensor in kind] for kind in ours]
-    _cpp_adamw(ADAM, ours[0], ours[1], ours[2:], 3, 4.0, clear)
+    _adamw.in_cpp(adam_batch(*ours, step=3, divisor=4.0, clear_gradients=clear), ADAM)
     torch._foreach_div_(exact[1], 4.0)
-    _adamw(ADAM, exact[0], exact[1], exact[2:], 3, 1.0)
+    _adamw.in_torch(adam_batch(*exact, step=3, divisor=1.0), ADAM)
     torch._foreach_mul_(exact[1], int(not clear))
     assert_close(ours, exact, rtol=1e-6, atol=1e-6, check_dtype=False)
 
@@ -169,7 +174,8 @@ def test_adamw(isa, clear):
 def test_adamw_lets_idle_moments_reach_zero(isa):
     weight, grad, mean, square = torch.ones(4, 5)
     for step in range(1, 200):
-        _cpp_adamw(ADAM | {"betas": (0.6, 0.6)}, [weight], [grad], [[mean], [square]], step, 1.0, True)
+        batch = adam_batch([weight], [grad], [mean], [square], step=step, divisor=1.0, clear_gradients=True)
+        _adamw.in_cpp(batch, ADAM | {"betas": (0.6, 0.6)})
     assert not mean.any() and not square.any()
 
 

@@ -344,7 +344,7 @@ def test_one_ranks_nan_stops_the_step_everywhere():
     """Pitfall H5."""
     first, second = launch(2, inject_nan)
     assert first == second
-    assert "step 3 " in first and "in decoder.layers.1.mlp.experts.linear_fc2.weight (rank 1)." in first
+    assert "step 3: " in first and "in decoder.layers.1.mlp.experts.linear_fc2.weight (rank 1)." in first
 
 
 def overlap():

@@ -16,7 +16,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import Wrapper, inner
 from megatron.core._base.sharding import Placed, placed_tensors
 from megatron.core._parallel import comm
-from megatron.core.distributed._buckets import Bucket, group_into_buckets
+from megatron.core.distributed._buckets import Bucket, Entry, default_bucket_size, group_into_buckets
 from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -45,23 +45,21 @@ class DistributedDataParallel(Wrapper):
         super().__init__()
         if pg_collection is None and comm.size(comm.world()) > 1 and not parallel_state.is_initialized():
             raise UserError("DistributedDataParallel needs its groups; call initialize_model_parallel first.")
-        self.config, self.ddp_config, self.module = config, ddp_config, module
-        self.pg_collection = groups = pg_collection or parallel_state.default_groups()
+        self.config = config
+        self.ddp_config = ddp_config
+        self.module = module
+        self.pg_collection = pg_collection or parallel_state.default_groups()
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
-            _refuse_split_by_hand(placed, groups)
-        smallest = 4_000_000 if all(placed.tensor.is_cpu for placed in parameters) else 40_000_000
-        size = ddp_config.bucket_size or max(smallest, 1_000_000 * comm.size(groups.dp_cp))
-        self.buckets = []
-        for members in group_into_buckets(parameters, size):
-            dtype = members[0].tensor.dtype
-            grad_dtype = (
-                torch.promote_types(dtype, torch.float32) if ddp_config.grad_reduce_in_fp32 else dtype
-            )
-            group = groups.data_parallel_group(members[0].sharding)
-            self.buckets.append(Bucket(members, grad_dtype, group, ddp_config.use_distributed_optimizer))
+            _refuse_split_by_hand(placed, self.pg_collection)
+        self.buckets = list(self._make_buckets(parameters))
+
         self._syncing = True
-        self.grads_are_final = self.grads_are_zero = self.has_megatron_optimizer = False
+        self.has_megatron_optimizer = False
+        self.grads_are_final = False
+        """The gradients are those of a finished step, and the next step must clear them."""
+        self.grads_are_zero = False
+        """The optimizer has cleared them in passing."""
         self.undo: list[tuple[Tensor, Tensor]] = []
         """Buffers that `finalize_model_grads` changed, with the values that a skipped step restores."""
         self._accumulators: list[Node] = []  # Autograd holds them only weakly.
@@ -69,6 +67,17 @@ class DistributedDataParallel(Wrapper):
         self.renew_gradient_hooks()
         if ddp_config.overlap_param_gather:
             self._wait_for_weights_on_use()
+
+    def _make_buckets(self, parameters: list[Placed]) -> Iterator[Bucket]:
+        on_cpu = all(placed.tensor.is_cpu for placed in parameters)
+        size = self.ddp_config.bucket_size or default_bucket_size(on_cpu, comm.size(self.pg_collection.dp_cp))
+        for indices in group_into_buckets([Entry.of(placed) for placed in parameters], size):
+            members = [parameters[index] for index in indices]
+            grad_dtype = members[0].tensor.dtype
+            if self.ddp_config.grad_reduce_in_fp32:
+                grad_dtype = torch.promote_types(grad_dtype, torch.float32)
+            group = self.pg_collection.data_parallel_group(members[0].sharding)
+            yield Bucket(members, grad_dtype, group, sharded=self.ddp_config.use_distributed_optimizer)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():

@@ -2,48 +2,76 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron.core._base.errors import ConfigError
 from megatron.core._base.sharding import Placed
+from megatron.core._base.wording import some
 from megatron.core._kernels._cpp import on_huge_pages
+from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.distributed._buckets import Bucket
+from megatron.core.optimizer._groups import Group, Groups
 from megatron.core.optimizer._moments import Moment, ScaledMoment
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
+CPU_RUN = 2**20
+GPU_RUN = 2**26
+"""Elements that are updated at a time. This bounds the fp32 copies of 16-bit gradients and moments."""
 _MASTER = "fp32_param"
-CPU_RUN, GPU_RUN = 2**20, 2**26
+_SPLITTING_FLAGS = {
+    "tp": "--tensor-model-parallel-size",
+    "expt_tp": "--expert-tensor-parallel-size",
+    "ep": "--expert-model-parallel-size",
+}
 
 
 class Shard:
     """The elements `span` of a flattened parameter. `replica` is 0 on one of the ranks that update them."""
 
-    def __init__(self, config: OptimizerConfig, name: str, placed: Placed, span: range, replica: int) -> None:
-        self.name, self.placed, self.span, self.replica = name, placed, span, replica
+    def __init__(self, name: str, placed: Placed, span: range, replica: int, group: Group) -> None:
+        self.name = name
+        self.placed = placed
+        self.span = span
+        self.replica = replica
+        self.group = group
         self.weight = placed.tensor.detach().view(-1)[span.start : span.stop]
         self.grad = vars(placed.tensor)["main_grad"].view(-1)[span.start : span.stop]
-        self.dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        """Of the update's arithmetic."""
+        self.dtype = _arithmetic_dtype(self.weight.dtype)
         self.master = self.weight.to(self.dtype)
         """`weight` itself, unless that has 16 bits."""
-        widens = self.master is not self.weight or set(_moment_dtypes(config).values()) - {"fp32"}
-        self.run_limit = limit = CPU_RUN if self.weight.is_cpu and widens else GPU_RUN
-        """Elements updated at a time. This bounds the fp32 copies of 16-bit gradients and moments."""
-        self.runs = [slice(start, min(start + limit, len(span))) for start in range(0, len(span), limit)]
-        self.moments = {kind: self._new_moment(stored) for kind, stored in _moment_dtypes(config).items()}
-        self.kinds = [*self.moments, *([] if self.master is self.weight else [_MASTER])]
+        self.has_master_copy = self.master is not self.weight
+
+        storage = group.rule.state()
+        widens = self.has_master_copy or any(stored != "fp32" for stored in storage.values())
+        self.run_limit = CPU_RUN if self.weight.is_cpu and widens else GPU_RUN
+        length = len(span) if group.rule.needs_whole_matrices else self.run_limit
+        self.runs = [slice(start, min(start + length, len(span))) for start in range(0, len(span), length)]
+
+        self.moments = {kind: self._new_moment(stored) for kind, stored in storage.items()}
+        self.kinds = [*self.moments, _MASTER] if self.has_master_copy else list(self.moments)
         """What a checkpoint needs beside the weights."""
 
+    def for_rule(self, run: Tensor) -> Tensor:
+        """View a run of this shard's elements in the shape that its rule takes."""
+        if not self.group.rule.needs_whole_matrices:
+            return run
+        return run.view(-1, *self.placed.tensor.shape[1:])  # Padding rows are not among them.
+
     def state(self) -> dict[str, Tensor]:
-        return {kind: self.master if kind == _MASTER else self.moments[kind].values() for kind in self.kinds}
+        state = {kind: moment.values() for kind, moment in self.moments.items()}
+        if self.has_master_copy:
+            state[_MASTER] = self.master
+        return state
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         for kind, moment in self.moments.items():
             for run in self.runs:
                 moment.write(run, state[kind][run])
-        if _MASTER in self.kinds:
+        if self.has_master_copy:
             self.master.copy_(state[_MASTER])
 
     def sharded_state(self) -> dict[str, ShardedTensor]:
@@ -54,27 +82,82 @@ class Shard:
         }
 
     def _new_moment(self, stored: str) -> Moment:
+        data = torch.empty_like(self.weight, dtype=_storage_dtype(stored, self.weight.dtype))
         if stored == "fp16":
-            return ScaledMoment(torch.zeros_like(self.weight, dtype=torch.float16), self.runs)
-        dtype = torch.bfloat16 if stored == "bf16" else self.dtype
-        return Moment(on_huge_pages(torch.empty_like(self.weight, dtype=dtype)).zero_())
+            return ScaledMoment(data.zero_(), self.runs)
+        return Moment(on_huge_pages(data).zero_())
 
 
-def owned_shards(config: OptimizerConfig, chunks: Sequence[Any]) -> Iterator[Shard]:
-    """Padding rows are left out, so that no count or norm depends on the layout."""
+def state_bytes(
+    config: OptimizerConfig, weight_dtype: torch.dtype, parameter: Placed | None = None
+) -> dict[str, int]:
+    """Return the bytes that each kind of optimizer state takes for one element, a master weight included.
+
+    Without a `parameter`, the answer is that of the chosen rule and not of its fallback.
+    """
+    groups = Groups(config)
+    group = groups.all()[0] if parameter is None else groups.of(parameter)
+    dtypes = {kind: _storage_dtype(stored, weight_dtype) for kind, stored in group.rule.state().items()}
+    if _arithmetic_dtype(weight_dtype) != weight_dtype:
+        dtypes[_MASTER] = _arithmetic_dtype(weight_dtype)
+    return {kind: dtype.itemsize for kind, dtype in dtypes.items()}
+
+
+def owned_shards(groups: Groups, chunks: Sequence[DistributedDataParallel]) -> Iterator[Shard]:
+    """Yield this rank's shards. Padding rows are left out, so that no count or norm depends on the layout."""
     for number, chunk in enumerate(chunks):
         for bucket in chunk.buckets:
             for placed, owned in zip(bucket.members, bucket.owned_ranges(), strict=True):
-                if span := range(owned.start, min(owned.stop, _unpadded_size(placed))):
-                    replica = chunk.pg_collection.replica(placed.sharding, not bucket.sharded)
-                    yield Shard(config, f"{number}.{placed.name}", placed, span, replica)
+                span = range(owned.start, min(owned.stop, _unpadded_size(placed)))
+                if span:
+                    replica = chunk.pg_collection.replica(
+                        placed.sharding, count_data_parallel=not bucket.sharded
+                    )
+                    yield Shard(f"{number}.{placed.name}", placed, span, replica, groups.of(placed))
+
+
+def refuse_cut_matrices(groups: Groups, chunks: Sequence[DistributedDataParallel]) -> None:
+    """Raise an error on all ranks if the layout cuts a matrix whose rule needs it whole."""
+    if not any(group.rule.needs_whole_matrices for group in groups.all()):
+        return
+    found = []
+    for bucket in (bucket for chunk in chunks for bucket in chunk.buckets):
+        for placed in reversed(bucket.members):
+            group = groups.of(placed)
+            if group.rule.needs_whole_matrices:
+                found += [
+                    (group.settings["rule"], flag, placed.key) for flag in _cutting_flags(placed, bucket)
+                ]
+    cut: dict[tuple[str, str], list[str]] = {}
+    for of_stage in comm.all_gather_objects(found, chunks[0].pg_collection.pp):
+        for rule, flag, key in of_stage:
+            cut.setdefault((rule, flag), []).append(key)
+    problems = [
+        f"The update rule {rule} needs whole matrices, but {flag} cuts {some(keys)}; "
+        "drop that flag, or choose another --optimizer."
+        for (rule, flag), keys in cut.items()
+    ]
+    if problems:
+        raise ConfigError(problems)
+
+
+def _cutting_flags(placed: Placed, bucket: Bucket) -> Iterator[str]:
+    """Yield the flags that leave a rank with part of a matrix. Dealing out a stack of matrices cuts none."""
+    for split in placed.sharding.splits:
+        if split.parts > 1 and split.dim >= placed.tensor.ndim - 2:
+            yield f"{_SPLITTING_FLAGS[split.axis]} {split.parts}"
+    if bucket.owners > 1:
+        yield "--use-distributed-optimizer"
+
+
+def _arithmetic_dtype(weight_dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(weight_dtype, torch.float32)
+
+
+def _storage_dtype(stored: str, weight_dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of a moment. That of a float64 weight is not narrowed to fp32."""
+    return {"fp32": _arithmetic_dtype(weight_dtype), "bf16": torch.bfloat16, "fp16": torch.float16}[stored]
 
 
 def _unpadded_size(placed: Placed) -> int:
     return sum(prod(run.stop - run.start for run in piece.local) for piece in placed.sharding.pieces())
-
-
-def _moment_dtypes(config: OptimizerConfig) -> dict[str, Any]:
-    if config.optimizer == "adam":
-        return {"exp_avg": config.exp_avg_dtype, "exp_avg_sq": config.exp_avg_sq_dtype}
-    return {"momentum_buffer": "fp32"} if config.sgd_momentum else {}

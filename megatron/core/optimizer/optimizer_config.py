@@ -7,6 +7,7 @@ import torch
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.core.optimizer._rules import RULES
 from megatron.core.timers import Timers
 
 __all__ = ["OptimizerConfig"]
@@ -37,7 +38,7 @@ class OptimizerConfig(Config):
     """
 
     optimizer: str = option(
-        "adam", "The update rule. adam is AdamW.", role=Role.OBJECTIVE, choices=("adam", "sgd")
+        "adam", "The update rule. adam is AdamW.", role=Role.OBJECTIVE, choices=tuple(RULES)
     )
     lr: float | None = option(None, "Learning rate at the end of the warm-up.", role=Role.OBJECTIVE, min=0)
     min_lr: float | None = option(
@@ -163,5 +164,6 @@ class OptimizerConfig(Config):
     def __post_init__(self) -> None:
         names = {dtype: name for name, dtype in _DTYPES.items()}
         for field in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
-            setattr(self, field, names.get(getattr(self, field), getattr(self, field)))
+            given = getattr(self, field)
+            setattr(self, field, names.get(given, given))
         super().__post_init__()

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron.core._base.errors import UserError
+from megatron.core._base.wording import some
 from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.validation import flag_of
-from megatron.training._monitor.wording import some
 from megatron.training.utils import print_rank_0
 
 

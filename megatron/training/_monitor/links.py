@@ -20,8 +20,8 @@ from torch import Tensor
 
 from megatron.core import parallel_state
 from megatron.core._base import hardware
+from megatron.core._base.wording import duration, rank_names, size
 from megatron.core._parallel import comm
-from megatron.training._monitor.wording import duration, rank_names, size
 from megatron.training._plan import devices, traffic
 
 _REMEDIES = {

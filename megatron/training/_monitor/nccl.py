@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
+from megatron.core._base.wording import rank_names
 from megatron.core._parallel import comm
-from megatron.training._monitor.wording import rank_names
 
 DUMP_SECONDS = 15
 """What torch allows for writing its record of the last collectives, once one has failed."""

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from megatron.core._base import hardware
+from megatron.core._base.wording import some
 from megatron.core._parallel import comm
 from megatron.core._step.microbatches import is_recomputing
 from megatron.core.transformer.moe._routing import NOWHERE, Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.training._monitor.wording import some
 
 _WINDOW = 10
 """Steps whose load is summed to judge a collapse."""

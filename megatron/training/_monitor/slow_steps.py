@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from megatron.core._base.wording import rank_names
 from megatron.training._monitor.timings import MOVING, PHASES, WAITING, WORKING
-from megatron.training._monitor.wording import rank_names
 
 HISTORY = 50
 """Steps over which the median runs."""

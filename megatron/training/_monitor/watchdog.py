@@ -24,13 +24,13 @@ from megatron.core import parallel_state
 from megatron.core._base import phases
 from megatron.core._base.errors import RunError
 from megatron.core._base.phases import Place, Recorder
+from megatron.core._base.wording import rank_names
 from megatron.core._parallel import comm
 from megatron.training import global_vars
 from megatron.training._monitor import nccl
 from megatron.training._monitor.roll_call import READINGS, Answer, RollCall, State
 from megatron.training._monitor.sigterm import Sigterm
 from megatron.training._monitor.timings import PHASES, phase_of
-from megatron.training._monitor.wording import rank_names
 
 _TICK = 0.5
 _ROLL_CALL_SECONDS = READINGS * _TICK

@@ -1,7 +1,6 @@
 """NVIDIA apex's fused norms and fused Adam."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from megatron.core._base import hardware
 from megatron.core._base.errors import UserError
-from megatron.core._kernels._adapters import load, require_close, sample
+from megatron.core._kernels._adapters import load
 
 # The package named apex on PyPI is something else.
 _INSTALL = (
@@ -44,33 +43,34 @@ def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tenso
     return load_norms(x.device).fused_layer_norm_affine(x, gain, bias, gain.shape, eps)
 
 
-def _adamw(
-    group: Mapping[str, Any],
+def adamw(
     weights: list[Tensor],
     grads: list[Tensor],
-    moments: list[list[Tensor]],
+    means: list[Tensor],
+    squares: list[Tensor],
+    *,
     step: int,
-    divisor: float,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
 ) -> None:
-    """The kernel under `FusedAdam`, which would keep moments of its own."""
+    """Run the kernel under `FusedAdam`, which would keep moments of its own."""
     if weights[0].dtype != torch.float32:
         raise UserError(f"--adam-kernel apex computes in fp32, not {weights[0].dtype}; remove the flag.")
-    if divisor != 1:
-        torch._foreach_div_(grads, divisor)
     skip = weights[0].new_zeros(1, dtype=torch.int32)
-    tensors, decoupled_decay, bias_correction = [grads, weights, *moments], 1, 1
-    settings = group["lr"], *group["betas"], group["eps"], step, decoupled_decay, bias_correction
-    _optimizers(skip.device).multi_tensor_adam(_CHUNK, skip, tensors, *settings, group["weight_decay"])
-
-
-@cache
-def checked_adamw(reference: Callable[..., None], device: torch.device) -> Callable[..., None]:
-    """A function like `reference`, once it has matched it."""
-    group = {"lr": 0.5, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.3}
-    results = []
-    for kernel in (_adamw, reference):
-        weight, grad, mean, square = sample(device, torch.float32, *[(100,)] * 4)
-        kernel(group, [weight], [grad], [[mean], [square.abs_()]], 3, 2.0)
-        results.append({"weight": weight, "first moment": mean, "second moment": square})
-    require_close("--adam-kernel apex", results[0], results[1], torch.float32)
-    return _adamw
+    beta1, beta2 = betas
+    decoupled_decay = bias_correction = 1
+    _optimizers(skip.device).multi_tensor_adam(
+        _CHUNK,
+        skip,
+        [grads, weights, means, squares],
+        lr,
+        beta1,
+        beta2,
+        eps,
+        step,
+        decoupled_decay,
+        bias_correction,
+        weight_decay,
+    )
