@@ -145,7 +145,9 @@ def _located(node: Any, path: Path, start: int) -> Any:
         return {key: _located(child, path, start) for key, child in node.items()}
     if isinstance(node, Tensor):
         storage = node.untyped_storage()
-        offset = storage._checkpoint_offset  # type: ignore[attr-defined]
+        offset = getattr(storage, "_checkpoint_offset", None)
+        if offset is None:
+            raise ValueError("it holds a tensor without values")
         return Stored(path, start + offset, storage.nbytes(), node.detach())
     return node
 
