@@ -61,7 +61,7 @@ class Trainer:
         """Returns why the run stopped early, if it did."""
         args = self.args
         self.optimizer.clear_grads_while_updating()
-        if is_possible(args, self.forward_step):
+        if is_possible(args, self.forward_step, log.monitor.own_routers.classes):
             self._graph = StepGraph(args, self.model, self.optimizer, log.monitor.loads.counts)
         first_iteration = args.iteration + 1
         for iteration in range(first_iteration, args.train_iters + 1):

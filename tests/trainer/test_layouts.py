@@ -10,7 +10,7 @@ from megatron._tools import _miniature, _replay, _world
 from megatron._tools.verify_layout import VerifyFlags
 from megatron.core._base.errors import ConfigError
 from megatron.training._flags import validation
-from support import rehearsal
+from support import own_routers, rehearsal
 from support.ranks import launch
 from support.reference import ROOT
 from support.trainer import words
@@ -73,7 +73,7 @@ def draw(seed):
         chunks, micro = lottery.choice([1, 2]) if pp > 1 else 1, lottery.choice([1, 2])
         if world % (tp * cp * pp) == 0 and world % (etp * ep * pp) == 0:
             break
-    return words(
+    argv = words(
         f"""--world-size {world} --tensor-model-parallel-size {tp} --context-parallel-size {cp}
         --pipeline-model-parallel-size {pp} --expert-model-parallel-size {ep}
         --expert-tensor-parallel-size {etp} --num-virtual-stages-per-pipeline-rank {chunks}
@@ -84,6 +84,9 @@ def draw(seed):
         *(flags for flags in SWITCHES if lottery.random() < 0.5),
         "--mtp-num-layers 1" * (lottery.random() < 0.2),
     )
+    if lottery.random() < 0.3 and "sinkhorn" not in argv:
+        argv += words(own_routers.flag("Everything"))
+    return argv
 
 
 def record_then_compare(flags, records=None):

@@ -31,13 +31,15 @@ from megatron.training.utils import print_rank_0
 _LONGEST_REASON = 200
 
 
-def is_possible(args: Namespace, forward_step: Callable[..., Any]) -> bool:
+def is_possible(args: Namespace, forward_step: Callable[..., Any], own_routers: Sequence[str]) -> bool:
     """Whether to try a graph. If one is asked for in vain, it says why."""
     if not graphs.is_asked_for(args):
         return False
     reason = args._kernels.against_graphs
     if forward_step is not _gpt.forward_step:
         reason = "the script has its own forward_step, whose Python a replay would leave out"
+    if own_routers:
+        reason = f"{own_routers[0]} is a router of your own, whose Python a replay would leave out"
     if reason:
         _announce_eager(reason)
     return not reason

@@ -20,7 +20,7 @@ class Speed:
 
 
 def log_line(now: datetime, steps: Sequence[Step], train_iters: int, speed: Speed, throughput: bool) -> str:
-    """Of the `steps` since the last line. Megatron's fields in Megatron's order; ours come after them all."""
+    """Describe the `steps` since the last line: Megatron's fields in its order, then ours and the user's."""
     last, applied = steps[-1], [step for step in steps if step.applied]
     values = _means([step.values for step in applied])
     time_left = _duration((train_iters - last.iteration) * speed.seconds_per_step)
@@ -42,19 +42,20 @@ def log_line(now: datetime, steps: Sequence[Step], train_iters: int, speed: Spee
         ("time left", time_left if throughput else None, ""),
         ("MFU (%)", speed.mfu, ".3g"),
         *((name, value, ".4g") for name, value in _means([step.health for step in steps]).items()),
+        *((name, value, ".6E") for name, value in _means([step.own for step in applied]).items()),
     ]
     head = f" [{now:%Y-%m-%d %H:%M:%S.%f}] iteration {last.iteration:8d}/{train_iters:8d} |"
     return head + "".join(f" {name}: {value:{spec}} |" for name, value, spec in fields if value is not None)
 
 
 def _means(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each over the steps that have it."""
+    """Average each value over the steps that have it."""
     names = dict.fromkeys(name for step in steps for name in step)
     return {name: fmean(step[name] for step in steps if name in step) for name in names}
 
 
 def evaluation_block(when: str, losses: Mapping[str, float]) -> str:
-    """`when` is such as "iteration 1000" or "iteration 1000 on test set"."""
+    """Describe an evaluation. `when` is such as "iteration 1000" or "iteration 1000 on test set"."""
     line = f" validation loss at {when} | "
     for name, loss in losses.items():
         line += f"{name} value: {loss:.6E} | {name} PPL: {perplexity(loss):.6E} | "
@@ -67,6 +68,6 @@ def perplexity(loss: float) -> float:
 
 
 def _duration(seconds: float) -> str:
-    """Without colons, at which parsers split a field into its name and value."""
+    """Write a duration without colons, at which parsers split a field into its name and value."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}h{minutes % 60:02d}m{seconds:02d}s"

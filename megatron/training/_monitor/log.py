@@ -15,6 +15,7 @@ import torch
 
 from megatron.core._base.phases import phase
 from megatron.core.timers import format_table
+from megatron.core.transformer.moe._routing_pass import SINKHORN_METRICS
 from megatron.core.utils import get_model_config
 from megatron.training._flags import command_line, validation
 from megatron.training._flags.logs import LoggingConfig
@@ -22,14 +23,13 @@ from megatron.training._monitor import lines, links, metrics_file, records, rout
 from megatron.training._monitor.flops import flops_per_token
 from megatron.training._monitor.metrics_file import MetricsFile
 from megatron.training._monitor.monitor import Diagnosis, Monitor
+from megatron.training._monitor.own_names import own_names
 from megatron.training._monitor.records import Step
 from megatron.training._monitor.writers import ScalarWriters
 from megatron.training.global_vars import get_timers
 from megatron.training.utils import is_last_rank, print_rank_0, print_rank_last
 
 _MAX_UNREAD_STEPS = 100
-_NOT_MEGATRONS = ("sinkhorn_rounds", "sinkhorn_residual")
-"""Metrics that go after all of Megatron's fields."""
 _STEP_TIMERS = """
     forward-backward forward-compute backward-compute batch-generator forward-recv forward-send backward-recv
     backward-send forward-send-forward-recv forward-send-backward-recv backward-send-forward-recv
@@ -79,6 +79,8 @@ class Log:
         args, earlier, self._clock = self._args, self._clock, time.perf_counter()
         step.seconds = self._clock - earlier
         self.monitor.end_step(step.batch_size)
+        if not step.applied:
+            self.monitor.own_routers.check()
         if step.finding:
             print_rank_last(f"warning: {step.finding}")
         prints = step.iteration % args.log_interval == 0 or step.iteration == self._first_iteration
@@ -102,6 +104,7 @@ class Log:
 
     def evaluation(self, losses: Mapping[str, float], suffix: str = "", write: bool = True) -> None:
         args = self._args
+        self.monitor.own_routers.check()
         print_rank_last(lines.evaluation_block(f"iteration {args.iteration}{suffix}", losses))
         get_timers().log(["evaluate"] if args.timing_log_level else [])
         for name, loss in losses.items() if write else ():
@@ -116,6 +119,7 @@ class Log:
             self._read()
         if self._metrics:
             self._metrics.write(self._args.iteration, {"findings": [finding]})
+        self.monitor.own_routers.check()
 
     def saved(self, flops: float) -> None:
         args = self._args
@@ -133,7 +137,11 @@ class Log:
 
     def _read(self) -> None:
         steps, self._unread = self._unread, []
-        averages = totals.averages([step.totals for step in steps])
+        own_routers = self.monitor.own_routers.classes
+        sums = [step.totals for step in steps]
+        if own_routers:  # What they report may depend on the data.
+            sums = totals.with_the_same_keys(sums)
+        averages = totals.averages(sums)
         for step, means, found in zip(steps, averages, self.monitor.read(), strict=True):
             by_name, layers = defaultdict(list), defaultdict(dict, records.by_layer(found))
             for (name, layer), value in means.items():
@@ -142,7 +150,9 @@ class Log:
                     layers[name][layer - 1] = float(value)
             step.values, step.totals = {name: fmean(values) for name, values in by_name.items()}, {}
             step.health = routers.worst(found.health)
-            step.health |= {name: step.values.pop(name) for name in _NOT_MEGATRONS if name in step.values}
+            step.health |= {name: step.values.pop(name) for name in SINKHORN_METRICS if name in step.values}
+            if own_routers:
+                step.own = {name: step.values.pop(name) for name in own_names(means, own_routers)}
             self._seconds = self._seconds + found.seconds
             for finding in found.findings:
                 print_rank_last(finding)

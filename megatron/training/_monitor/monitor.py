@@ -37,6 +37,7 @@ class Monitor:
         self._args, config = args, get_model_config(model[0])
         stack.enter_context(garbage.scheduled(args))
         self.loads = stack.enter_context(closing(routers.LoadCounter(config, model)))
+        self.own_routers = routers.OwnRouters(model)
         self._collapse = routers.CollapseWatch(config.moe_router_topk)
         self._recorder = stack.enter_context(Recorder().active())
         self._profiler = stack.enter_context(closing(Profiler(args, self._recorder)))

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from megatron.core import parallel_state
 from megatron.core._base import hardware
+from megatron.core._base.errors import UserError
 from megatron.core._base.wording import some
 from megatron.core._parallel import comm
 from megatron.core._step.microbatches import is_recomputing
 from megatron.core.transformer.moe._routing import NOWHERE, Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.transformer_config import TransformerConfig
 
 _WINDOW = 10
 """Steps whose load is summed to judge a collapse."""
@@ -23,10 +26,40 @@ _LEAST_EVEN_SHARE = 10
 """Tokens. With fewer, an expert can starve by chance."""
 
 
+class OwnRouters:
+    """The routers of classes that the user wrote. Every rank makes the same calls."""
+
+    def __init__(self, model: Sequence[nn.Module]) -> None:
+        self._here = [
+            module
+            for chunk in model
+            for module in chunk.modules()
+            if isinstance(module, TopKRouter) and type(module) is not TopKRouter
+        ]
+        names = {type(router).__name__ for router in self._here}
+        stages = comm.all_gather_objects(names, parallel_state.default_groups().pp)
+        self.classes = sorted({name for stage in stages for name in stage})
+        """Their names, from all pipeline stages."""
+
+    def check(self) -> None:
+        """Raise on all ranks if one has broken a rule, of which a GPU shows only a loss that is NaN."""
+        if not self.classes:
+            return
+        problem = None
+        try:
+            for router in self._here:
+                router.check_choices()
+        except UserError as error:
+            problem = str(error)
+        for problem_of_a_rank in comm.all_gather_objects(problem, comm.world()):
+            if problem_of_a_rank:
+                raise UserError(problem_of_a_rank)
+
+
 class LoadCounter:
     """Counts the choices that reach the experts in training, so a router of the user's own is counted too."""
 
-    def __init__(self, config: Any, model: Sequence[Any]) -> None:
+    def __init__(self, config: TransformerConfig, model: Sequence[nn.Module]) -> None:
         rows, experts = config.num_layers + (config.mtp_num_layers or 0), config.num_moe_experts or 0
         self.counts = torch.zeros(rows, 1 + experts, dtype=torch.int64, device=hardware.accelerator())
         self._one = self.counts.new_ones(())
@@ -42,7 +75,7 @@ class LoadCounter:
             layer.on_routing = partial(self._count, layer.router, self.counts[(layer.layer_number or 0) - 1])
 
     def take(self) -> Tensor:
-        """[layers, 1 + experts]: dropped choices, then each expert's tokens, since the last call."""
+        """Return the counts since the last call, [layers, 1 + experts]: dropped choices come first."""
         counts = self.counts.clone()
         self.counts.zero_()
         return counts
@@ -51,7 +84,7 @@ class LoadCounter:
         for layer in self._layers:
             layer.on_routing = None
 
-    def _count(self, router: torch.nn.Module, row: Tensor, routing: Routing, padding: Tensor | None) -> None:
+    def _count(self, router: nn.Module, row: Tensor, routing: Routing, padding: Tensor | None) -> None:
         if router.training and not is_recomputing():
             slots = routing.experts - NOWHERE
             is_real = self._one if padding is None else (padding.reshape(-1, 1) == 0).long()
@@ -59,21 +92,24 @@ class LoadCounter:
 
 
 def start_sum(steps: Sequence[Tensor]) -> comm.Pending:
-    """The counts of all ranks, [steps, layers, 1 + experts]. Each token is routed on exactly one."""
+    """Start summing all ranks' counts, [steps, layers, 1 + experts]. Each token is routed on exactly one."""
     counts = torch.stack(list(steps))
     return comm.start_all_reduce(counts, comm.world() if counts.shape[2] > 1 else None)
 
 
 def health(counts: np.ndarray, expert_ranks: int) -> dict[str, np.ndarray]:
-    """For each layer of `counts` [layers, 1 + experts]."""
+    """Measure the balance of each layer of `counts` [layers, 1 + experts]."""
     load = counts[:, 1:]
     shares = load / load.sum(1, keepdims=True).clip(min=1)
     entropy = -(shares * np.log(shares.clip(min=1e-300))).sum(1)
+    experts = load.shape[1]
+    # Adding 0 turns the -0 of a full collapse into 0. A single expert is as even as it can be.
+    evenness = entropy / np.log(experts) + 0.0 if experts > 1 else np.ones_like(entropy)
     return {
-        "max over mean load": shares.max(1) * load.shape[1],
+        "max over mean load": shares.max(1) * experts,
         "idle experts": (load == 0).sum(1),
         "dropped share": counts[:, 0] / counts.sum(1),
-        "load entropy": entropy / np.log(load.shape[1]) + 0.0 if load.shape[1] > 1 else entropy + 1,
+        "load entropy": evenness,
         "rank imbalance": rank_load(shares, expert_ranks).max(1) * expert_ranks,
     }
 
@@ -83,11 +119,12 @@ def rank_load(load: np.ndarray, expert_ranks: int) -> np.ndarray:
 
 
 def worst(by_layer: dict[str, np.ndarray]) -> dict[str, float]:
+    """Take each measure of `health` from the layer in which it is least even."""
     return {name: float(x.min() if name == "load entropy" else x.max()) for name, x in by_layer.items()}
 
 
 def collapse(load: np.ndarray, topk: int) -> str | None:
-    """How a layer whose experts got `load` has collapsed, if it has."""
+    """Say how a layer whose experts got `load` has collapsed, if it has."""
     experts, even = len(load), load.mean()
     if even < _LEAST_EVEN_SHARE:
         return None
@@ -109,12 +146,15 @@ class CollapseWatch:
 
     def add(self, iteration: int, counts: np.ndarray, is_last: bool) -> str | None:
         self._window.append(counts[:, 1:])
-        if len(self._window) < _WINDOW and not (is_last and self._collapsed is None):
+        ends_unjudged = is_last and self._collapsed is None
+        if len(self._window) < _WINDOW and not ends_unjudged:
             return None
-        loads, first, self._window = sum(self._window), iteration + 1 - len(self._window), []
+        loads = np.sum(self._window, axis=0)
+        first = iteration + 1 - len(self._window)
+        self._window = []
         earlier = self._collapsed or {}
         self._collapsed = {
-            layer: how for layer, load in enumerate(np.asarray(loads)) if (how := collapse(load, self._topk))
+            layer: how for layer, load in enumerate(loads) if (how := collapse(load, self._topk))
         }
         new = [f"layer {layer} ({how})" for layer, how in self._collapsed.items() if layer not in earlier]
         if not new:

@@ -20,34 +20,62 @@ Totals = dict[Key, Tensor]
 
 
 def of_losses(reports: Iterable[Mapping[str, Any]]) -> Totals:
-    """From what a loss function reported for each micro-batch: a value, or a sum and its token count."""
+    """Add up what a loss function reported for each micro-batch: a value, or a sum and its token count."""
     rows = defaultdict(list)
-    for name, value in (item for report in reports for item in report.items()):
-        parts = value if isinstance(value, list | tuple) else [value]
-        row = torch.cat(
-            [torch.as_tensor(part).detach().flatten().to(hardware.accelerator()).double() for part in parts]
-        )
-        rows[name, 0].append(row if len(row) == 2 else torch.cat([row, row.new_ones(1)]))
+    for report in reports:
+        for name, value in report.items():
+            rows[name, 0].append(_sum_and_count(value))
     return {key: torch.stack(values).sum(0) for key, values in rows.items()}
 
 
+def _sum_and_count(value: Any) -> Tensor:
+    parts = value if isinstance(value, list | tuple) else [value]
+    device = hardware.accelerator()
+    row = torch.cat([torch.as_tensor(part).detach().flatten().to(device).double() for part in parts])
+    if len(row) == 2:
+        return row
+    return torch.cat([row, row.new_ones(1)])
+
+
 def of_metrics(microbatches: Sequence[Metrics]) -> Totals:
-    sums = {key: torch.stack([each[key] for each in microbatches]).double().sum(0) for key in microbatches[0]}
-    return {key: torch.cat([x.flatten(), x.new_full((1,), len(microbatches))]) for key, x in sums.items()}
+    """Add up each of the layers' values over the micro-batches that have it."""
+    reported = defaultdict(list)
+    for metrics in microbatches:
+        for key, value in metrics.items():
+            reported[key].append(value)
+    totals = {}
+    for key, values in reported.items():
+        total = torch.stack(values).double().sum(0).flatten()
+        totals[key] = torch.cat([total, total.new_full((1,), len(values))])
+    return totals
+
+
+def with_the_same_keys(steps: Sequence[Totals]) -> list[Totals]:
+    """Add an empty total for each scalar that only other data-parallel ranks have. One collective."""
+    group = parallel_state.default_groups().dp_cp
+    keys_by_rank = comm.all_gather_objects([list(step) for step in steps], group)
+    nothing = torch.zeros(2, dtype=torch.float64, device=hardware.accelerator())
+    return [
+        {key: step.get(key, nothing) for keys in keys_by_rank for key in keys[index]}
+        for index, step in enumerate(steps)
+    ]
 
 
 def averages(steps: Sequence[Totals]) -> list[dict[Key, np.ndarray]]:
-    """Each step's means over the data-parallel ranks, from all stages, on every rank. Two collectives."""
+    """Give every rank each step's means over the data-parallel ranks, from all stages. Two collectives."""
     groups = parallel_state.default_groups()
     tensors = [tensor for step in steps for tensor in step.values()]
-    rows = iter(
-        comm.all_reduce(torch.cat(tensors), groups.dp_cp).cpu().split([*map(len, tensors)]) if tensors else ()
-    )
+    summed: Sequence[Tensor] = []
+    if tensors:
+        flat = comm.all_reduce(torch.cat(tensors), groups.dp_cp).cpu()
+        summed = flat.split([len(tensor) for tensor in tensors])
+    rows = iter(summed)
     own = [{key: _mean(next(rows).numpy()) for key in step} for step in steps]
-    stages = comm.all_gather_objects(own, groups.pp)[::-1]  # The last stage's loss comes first.
-    return [
-        {key: value for stage in step for key, value in stage.items()} for step in zip(*stages, strict=True)
-    ]
+    means: list[dict[Key, np.ndarray]] = [{} for _ in steps]
+    for stage in reversed(comm.all_gather_objects(own, groups.pp)):  # The last stage's loss comes first.
+        for of_all_stages, of_this_stage in zip(means, stage, strict=True):
+            of_all_stages.update(of_this_stage)
+    return means
 
 
 def _mean(total: np.ndarray) -> np.ndarray:

@@ -1,0 +1,79 @@
+"""Routers as a user would write them, for `--moe-router-class support.own_routers:NAME`."""
+
+import torch
+
+from megatron.core._step import microbatches
+from megatron.core.transformer.moe.router import TopKRouter
+
+
+def flag(name):
+    return f"--moe-router-class support.own_routers:{name}"
+
+
+class Threshold(TopKRouter):
+    """The manual's."""
+
+    def __init__(self, config, **place):
+        super().__init__(config, **place)
+        self.temperature = torch.nn.Parameter(torch.ones(config.num_moe_experts))
+
+    def choose(self, logits):
+        probs = (logits / self.temperature).softmax(-1)
+        self.add_loss("sharpness", -probs.square().sum(-1), coefficient=0.01)
+        weights, experts = probs.topk(self.topk)
+        return experts, weights
+
+
+class Everything(TopKRouter):
+    """It has random parameters and buffers, and a token's choice depends on the tokens before it."""
+
+    coefficient = 0.7
+
+    def __init__(self, config, **place):
+        super().__init__(config, **place)
+        experts = config.num_moe_experts
+        self.inner = torch.nn.Linear(config.hidden_size, config.hidden_size)
+        self.mix = torch.nn.Linear(experts, experts)
+        self.gain = torch.nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("offset", 0.1 * torch.randn(experts))
+
+    def gating(self, input):
+        return super().gating(input + self.inner(input).tanh())
+
+    def choose(self, logits):
+        whole = self.all_tokens(logits)
+        earlier = self.own_tokens(whole.roll(3, 0))
+        probs = (self.mix(logits) + self.gain * earlier + self.offset).softmax(-1)
+        self.add_loss("purity_loss", probs.square().sum(-1), coefficient=self.coefficient)
+        self.add_metric("confidence", probs.amax(-1))
+        weights, experts = probs.topk(self.topk)
+        return experts, weights
+
+
+class Sparse(TopKRouter):
+    """Each name comes from only some layers, micro-batches or data-parallel ranks."""
+
+    def choose(self, logits):
+        sample = microbatches.current().first_sample
+        if self.layer_number == 1:
+            self.add_metric("first layer", logits.new_tensor(7.0))
+        elif sample % 4 == 2:
+            self.add_metric("some samples", logits.new_full((len(logits),), sample))
+        return super().choose(logits)
+
+
+class Colliding(TopKRouter):
+    def choose(self, logits):
+        self.add_metric("grad norm", logits.norm())
+        return super().choose(logits)
+
+
+class WrongLater(TopKRouter):
+    """On the last rank, from the third step of four samples."""
+
+    def choose(self, logits):
+        experts, weights = super().choose(logits)
+        is_last_rank = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+        if is_last_rank and microbatches.current().first_sample >= 8:
+            experts = experts + self.num_experts
+        return experts, weights
