@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import context_parallel
 from megatron.core._step.microbatches import Microbatch
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.moe._router_class import router_class
@@ -127,8 +128,11 @@ def test_own_parameters_take_the_models_device_and_precision():
     router = make_layer(Everything, params_dtype=torch.float64).router
     assert {tensor.dtype for tensor in router.state_dict().values()} == {torch.float64}
     with torch.device("meta"):
-        assert all(tensor.is_meta for tensor in make_layer(Everything).state_dict().values())
+        planned = make_layer(Everything, moe_router_topk=4)
+    assert all(tensor.is_meta for tensor in planned.state_dict().values())
     exact = make_layer(Everything, moe_router_topk=4)
+    planned.load_state_dict(exact.state_dict(), assign=True)
+    assert_close(results(planned), results(exact))
     half = make_layer(Everything, moe_router_topk=4, bf16=True, params_dtype=torch.bfloat16)
     assert half.router.mix.weight.dtype == torch.bfloat16
     assert torch.equal(half.router.offset, exact.router.offset)
@@ -158,6 +162,17 @@ def test_compiled_code_checks_the_choices_too():
         torch.compile(layer, fullgraph=True, backend="aot_eager")(X)
 
 
+class Unplaced(Threshold):
+    def __init__(self, config):
+        super().__init__(config)
+
+
+def test_a_constructor_that_takes_no_place_still_reports_under_its_layer():
+    with (microbatch := Microbatch()).active():
+        make_layer(Unplaced, 3)(X)
+    assert list(microbatch.metrics) == [("sharpness", 3)]
+
+
 def gather_in_each_layout():
     for layout in ("cp4", "tp4-sp", "tp2-sp-cp2"):
         router = make_layer(**enter(layout)).router
@@ -167,6 +182,8 @@ def gather_in_each_layout():
             assert torch.equal(router.all_tokens(own.flatten()), whole.flatten())
             assert torch.equal(router.all_tokens(own.flatten() > 20), whole.flatten() > 20)
             assert torch.equal(router.own_tokens(whole.flatten()), own.flatten())
+    with pytest.raises(UserError, match="Unplaced runs on other process groups"):
+        MoELayer(make_config(**TINY | MOE), MoESubmodules(router=Unplaced), 1, ProcessGroupCollection())
 
 
 @pytest.mark.more

@@ -52,7 +52,7 @@ class Sums(NamedTuple):
 def route(
     logits: Tensor, bias: Tensor | None, padding: Tensor | None, rule: Rule, losses: list[str], kernel: str
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Experts and weights [s x b, k], and the sums if there are `losses`.
+    """Choose experts and weights [s x b, k], and take the sums if there are `losses`.
 
     `logits` are [s, b, E] and `padding` is [s x b]. Weights and sums are at least fp32. The load in the sums
     is that of plain top-k, with no bias and no groups.
@@ -70,7 +70,7 @@ def route(
 
 
 def _choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The experts, their weights, and all experts' scores if the choice needed them."""
+    """Return the experts, their weights, and all experts' scores if the choice needed them."""
     if rule.score == "softmax" and not rule.pre_softmax:
         scores, experts = None, _best(logits.detach(), rule)
         weights = logits.gather(1, experts).softmax(-1)
@@ -80,7 +80,9 @@ def _choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Te
         weights = scores.gather(1, experts)
         if rule.score != "softmax" and rule.topk > 1:
             weights = _normalized(weights)
-    return experts, weights if rule.factor == 1 else weights * rule.factor, scores
+    if rule.factor != 1:
+        weights = weights * rule.factor
+    return experts, weights, scores
 
 
 def _best(scores: Tensor, rule: Rule) -> Tensor:
@@ -109,12 +111,13 @@ def load_sums(
     losses: list[str],
     scores: Tensor | None = None,
 ) -> Tensor:
-    """The sums for any choice of `experts` [s x b, k]. Parts that none of `losses` reads are zero."""
+    """Take the sums for any choice of `experts` [s x b, k]. Parts that none of `losses` reads are zero."""
     length, batch, count = logits.shape
     is_padding = None if padding is None else padding.view(length, batch, 1)
-    real = (
-        logits.new_ones(()).expand(length, batch, 1) if is_padding is None else (~is_padding).to(logits.dtype)
-    )
+    if is_padding is None:
+        real = logits.new_ones(()).expand(length, batch, 1)
+    else:
+        real = (~is_padding).to(logits.dtype)
 
     def summed(by_token: Tensor) -> Tensor:
         return (by_token if is_padding is None else by_token.masked_fill(is_padding, 0)).sum(0)
@@ -135,7 +138,7 @@ def load_sums(
 def losses_and_slopes(
     sums: Tensor, topk: int, coefficients: Mapping[str, float], kernel: str
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """Those of `LOSSES` that have a coefficient, without it, and the gradient of their weighted total."""
+    """Return those of `LOSSES` that have a coefficient, without it, and their weighted total's gradient."""
     sums = sums.detach()
     if kernel == "triton":
         values, slopes = _fused_losses(sums, topk, [coefficients.get(name, 0.0) for name in LOSSES])
@@ -194,9 +197,17 @@ class _FusedRoute(torch.autograd.Function):
 
 
 def _empty_route(
-    logits: Tensor, _bias: Tensor | None, _padding: Tensor | None, topk: int, *rest: Any
+    logits: Tensor,
+    bias: Tensor | None,
+    padding: Tensor | None,
+    topk: int,
+    score: str,
+    pre_softmax: bool,
+    factor: float,
+    grouping: list[int],
+    with_sums: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (length, batch, count), with_sums = logits.shape, rest[-1]
+    length, batch, count = logits.shape
     experts = logits.new_empty(length * batch, topk, dtype=torch.int64)
     weights = logits.new_empty(length * batch, topk, dtype=torch.float32)
     return experts, weights, weights.new_empty(batch if with_sums else 0, 2 * count + 2)

@@ -33,9 +33,10 @@ def balance(
     """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logits = (logits - logits.amax(-1, keepdim=True)).clamp(min=_LOWEST)
-    counted = (
-        torch.ones_like(logits[:, 0]) if padding is None else (~padding | padding.all()).to(logits.dtype)
-    )
+    if padding is None:
+        counted = torch.ones_like(logits[:, 0])
+    else:
+        counted = (~padding | padding.all()).to(logits.dtype)
     log_weight = (counted * logits.shape[1] / counted.sum()).log()
     state = _sinkhorn(logits, log_weight, kernel, tol, max_iters)
     return Balance(logits + state[:-2], rounds=state[-2], residual=state[-1])
@@ -49,12 +50,13 @@ def _sinkhorn(logits: Tensor, log_weight: Tensor, kernel: str, tol: float, max_i
 
 
 def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> Tensor:
-    """Each expert's offset, then the rounds taken and the residual.
+    """Return each expert's offset, then the rounds taken and the residual.
 
     Off the CPU nothing is read back: every round runs, and those after the stop change nothing.
     """
     by_expert = logits.T.contiguous()
-    offset, rounds, residual = logits.new_zeros(len(by_expert), 1), logits.new_zeros(()), logits.new_zeros(())
+    offset = logits.new_zeros(len(by_expert), 1)
+    rounds, residual = logits.new_zeros(()), logits.new_zeros(())
     moving = torch.ones((), dtype=torch.bool, device=logits.device)
     weight = log_weight.exp()
     for earlier in range(max_iters if len(logits) else 0):

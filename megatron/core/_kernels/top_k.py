@@ -10,7 +10,7 @@ from megatron.core._kernels._operator import operator
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
-    """`scores.topk(k).indices` of a matrix. Torch decides ties, so that they fall as they do in Megatron."""
+    """Return `scores.topk(k).indices` of a matrix. Torch decides ties, so they fall as in Megatron."""
     if scores.is_cpu:
         return _top_k_on_cpu(scores.detach(), k)
     return scores.detach().topk(k).indices
@@ -24,13 +24,14 @@ def _empty_indices(scores: Tensor, k: int) -> Tensor:
 def _top_k_on_cpu(scores: Tensor, k: int) -> Tensor:
     if _cpp.takes(scores) and scores.dtype == torch.float32 and 0 < k <= scores.shape[1]:
         best = _empty_indices(scores, k)
-        if _cpp.run("top_k", _cpp.strided(_cpp.with_contiguous_rows(scores)), *scores.shape, k, best):
+        tokens, experts = scores.shape
+        if _cpp.run("top_k", _cpp.strided(_cpp.with_contiguous_rows(scores)), tokens, experts, k, best):
             return best
     return scores.topk(k).indices.contiguous()
 
 
 def in_best_groups(scores: Tensor, groups: int, chosen: int, scored: int) -> Tensor:
-    """`scores` [T, E], with -inf outside each token's `chosen` best groups.
+    """Return `scores` [T, E], with -inf outside each token's `chosen` best groups.
 
     A group scores the sum of its `scored` best experts.
     """

@@ -58,6 +58,7 @@ _written_by_checks = torch.zeros((), device="cpu")
 
 
 def current() -> Microbatch:
+    """Return the active micro-batch, or an empty one whose reports nobody reads."""
     if _thread.microbatch is None:
         return Microbatch(metrics=Journal(), remembered=Journal())
     return _thread.microbatch
@@ -73,7 +74,7 @@ def recomputing() -> Iterator[None]:
 
 
 def is_recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass. Compiled code has to be told, and checks it."""
+    """Say whether this forward pass runs inside a backward pass. Compiled code is told, and checks it."""
     if not torch.compiler.is_compiling():
         return _tracker.is_bw
     if not _thread.recomputes:

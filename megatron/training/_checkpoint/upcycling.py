@@ -76,5 +76,5 @@ def finish(args: Namespace, weights: list[ShardedTensor], slices: int) -> None:
             data.div_(total)
         elif _SHARED + "linear_fc2." in key:
             data.zero_()
-        elif _ROUTER in key:
+        elif key.partition(_ROUTER)[2] in ("weight", "bias", "expert_bias"):  # A subclass may have more.
             data.copy_(data[::slices].repeat_interleave(slices, 0))

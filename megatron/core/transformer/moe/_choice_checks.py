@@ -1,34 +1,33 @@
 """The rules for what a user's router returns, checked without making the host wait in every pass."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from megatron.core._base.errors import UserError
-from megatron.core._base.sharded_module import Follower
 from megatron.core._kernels._operator import no_result, operator
 from megatron.core.transformer.moe._routing import Routing
 
 
-class Guard(Follower):
+class Guard:
     """Remembers on the device which rules were broken. `errors` has a message for each.
 
     A broken rule raises at once on a CPU, and in the first pass on a GPU. Later passes on a GPU turn the
     weights into NaN instead, so that no step is taken, and leave the message to `check`.
     """
 
-    def __init__(self, errors: Sequence[str], device: torch.device) -> None:
+    def __init__(self, errors: Sequence[str]) -> None:
         self._errors = "\n".join(errors)  # An operator takes no list of strings.
-        self._broken = torch.zeros(len(errors), dtype=torch.bool, device=device)
+        self._broken = torch.zeros(len(errors), dtype=torch.bool, device="cpu")
         self._has_run = False
-
-    def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self._broken = torch.zeros_like(self._broken, device=convert(self._broken).device)
 
     def watch(self, weights: Tensor, broken: Tensor, is_to_blame: Tensor) -> Tensor:
         """Return `weights`, or NaN if any rule is `broken`. That is an error only if `is_to_blame`."""
+        if self._broken.device != broken.device:
+            with torch.inference_mode(False):  # So that training can write to it afterwards.
+                self._broken = torch.zeros_like(broken)
         self._broken.logical_or_(broken & is_to_blame)
         if self._broken.is_cpu or not self._has_run:
             _raise_if_broken(self._broken, self._errors)
@@ -55,13 +54,13 @@ def _raise_if_broken(broken: Tensor, errors: str) -> None:
 class ChoiceGuard(Guard):
     """Checks the results of the `choose` of the class called `owner`."""
 
-    def __init__(self, owner: str, num_experts: int, topk: int, device: torch.device) -> None:
+    def __init__(self, owner: str, num_experts: int, topk: int) -> None:
         errors = [
             f"{owner}.choose returned an expert out of range; experts are numbered 0 to {num_experts - 1}.",
             f"{owner}.choose returned one expert twice for a token; a token's {topk} experts must differ.",
             f"{owner}.choose returned NaN or infinite weights from finite logits; weights must be finite.",
         ]
-        super().__init__(errors, device)
+        super().__init__(errors)
         self._owner, self._num_experts, self._topk = owner, num_experts, topk
 
     def checked(self, result: object, logits: Tensor) -> Routing:

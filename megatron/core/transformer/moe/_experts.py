@@ -1,5 +1,6 @@
 """This rank's routed experts, stacked in one tensor per projection."""
 
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
@@ -37,8 +38,10 @@ class _Projection(ShardedModule):
         self.weight = add_parameter(
             self, "weight", Sharding(shape, (by_expert, width), is_expert=True), init, config, "experts"
         )
-        splits, partial_over = ((by_expert, width), ()) if width.dim == 1 else ((by_expert,), ("expt_tp",))
-        bias = Sharding(shape[:2], splits, is_expert=True, partial_over=partial_over)
+        if width.dim == 1:
+            bias = Sharding(shape[:2], (by_expert, width), is_expert=True)
+        else:
+            bias = Sharding(shape[:2], (by_expert,), is_expert=True, partial_over=("expt_tp",))
         self.bias = add_parameter(self, "bias", bias, 0.0, config) if config.add_bias_linear else None
 
 
@@ -50,7 +53,7 @@ class RoutedExperts(MegatronModule):
         assert config.num_moe_experts
         ep, etp = pg_collection.ep, pg_collection.expt_tp
         experts, hidden, width = config.num_moe_experts, config.hidden_size, config.moe_ffn_hidden_size
-        halves = 1 + config.gated_linear_unit
+        halves = 2 if config.gated_linear_unit else 1
         by_expert = Split("ep", 0, comm.rank(ep), comm.size(ep))
         rows = Split("expt_tp", 1, comm.rank(etp), comm.size(etp), halves)
         columns = Split("expt_tp", 2, comm.rank(etp), comm.size(etp))
@@ -65,29 +68,34 @@ class RoutedExperts(MegatronModule):
         self.kernel = _kernel_cases.choose(config, _kernel_cases.experts(config, local_experts, own_width))
         self._turn_to_record: int | None = None
         self._recording: Recording | None = None
-        shapes = self.linear_fc1.weight.shape, self.linear_fc2.weight.shape
-        self._run: Any = Fp8Experts(config, *shapes) if config.fp8 else routed_experts
+        self._run: Callable[..., Tensor] = routed_experts
+        if config.fp8:
+            self._run = Fp8Experts(config, self.linear_fc1.weight.shape, self.linear_fc2.weight.shape)
 
     def forward(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
-        """[T, h] to the weighted sum of this rank's experts. `routing` numbers them from 0."""
+        """Turn [T, h] into the weighted sum of this rank's experts. `routing` numbers them from 0."""
         first, second = self.linear_fc1, self.linear_fc2
         sharers = comm.size(self.pg_collection.expt_tp)
-        output_bias = second.bias if second.bias is None or sharers == 1 else second.bias / sharers
+        output_bias: Tensor | None = second.bias
+        if output_bias is not None and sharers > 1:  # Each of them adds it to a partial sum.
+            output_bias = output_bias / sharers
         weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
         tokens = autocast_input(tokens)
         ids, kernel = routing.experts, self.kernel.name_for(tokens)
         output = self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
         if not torch.compiler.is_compiling() and self._turn_to_record is not None:
             layer = Layer(tokens, routing.probs, weights, self.activation)
-            self._recording, self._turn_to_record = Recording(layer, ids, output, self._turn_to_record), None
+            self._recording = Recording(layer, ids, output, self._turn_to_record)
+            self._turn_to_record = None
         return output
 
     def record_next_pass(self, turn: int) -> None:
         self._turn_to_record = turn
 
     def audit(self) -> str | None:
-        """How the recorded pass differs from the reference, if it does."""
-        recording, self._recording, self._turn_to_record = self._recording, None, None
+        """Say how the recorded pass differs from the reference, if it does."""
+        recording = self._recording
+        self._recording = self._turn_to_record = None
         return None if recording is None else recording.problem()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:

@@ -2,8 +2,12 @@
 
 import dataclasses
 
+from torch import nn
+
 from megatron.core._base import own_code
 from megatron.core._base.errors import UserError
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.moe._own_parameters import sum_gradients_over_tp
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -36,3 +40,17 @@ def router_spec(config: TransformerConfig, in_spec: ModuleSpec | type) -> Module
             f"another, {other}; drop one of them."
         )
     return dataclasses.replace(spec, module=wanted)
+
+
+def place_router(router: nn.Module, layer_number: int | None, groups: ProcessGroupCollection) -> None:
+    """Fit a newly built router into its layer, of which its constructor may have taken no notice."""
+    if not isinstance(router, TopKRouter):
+        sum_gradients_over_tp(router)
+        return
+    if router.pg_collection.tp_cp is not groups.tp_cp:
+        raise UserError(
+            f"{type(router).__name__} runs on other process groups than its layer; let its __init__ take "
+            "**place, and call super().__init__(config, **place)."
+        )
+    if router.layer_number is None:
+        router.set_layer_number(layer_number)

@@ -17,7 +17,7 @@ class Routing(NamedTuple):
 
     @staticmethod
     def from_dense(probs: Tensor, is_chosen: Tensor, slots: int) -> "Routing":
-        """From Megatron's pair, with the heaviest choice first. No token may have more than `slots`."""
+        """Convert Megatron's pair, with the heaviest choice first. No token may have more than `slots`."""
         probs = probs.to(torch.promote_types(probs.dtype, torch.float32))
         experts = torch.where(is_chosen, probs.detach(), -math.inf).topk(slots).indices
         is_used = is_chosen.gather(1, experts)
@@ -26,12 +26,12 @@ class Routing(NamedTuple):
         )
 
     def as_map(self, num_experts: int) -> Tensor:
-        """[T, E], True where a token goes."""
+        """Mark where each token goes, as [T, E]."""
         table = self.experts.new_zeros(len(self.experts), 1 + num_experts, dtype=torch.bool)
         return table.scatter_(1, self.experts - NOWHERE, True)[:, 1:].contiguous()
 
     def as_probs(self, num_experts: int) -> Tensor:
-        """[T, E]."""
+        """Spread the weights over all experts, as [T, E]."""
         dense = self.probs.new_zeros(len(self.probs), num_experts)
         return dense.scatter_add_(1, self.experts.clamp(min=0), self.probs)
 
@@ -52,9 +52,10 @@ class DensePair(tuple[Tensor, Tensor]):
         return pair
 
     def original(self) -> Routing | None:
-        """None if a tensor has been written to, or if that cannot be known."""
-        is_tracked = not any(tensor.is_inference() for tensor in self)
-        return self._routing if is_tracked and self._versions == self._current_versions() else None
+        """Return the choices, unless a tensor has been written to or that cannot be known."""
+        if any(tensor.is_inference() for tensor in self) or self._versions != self._current_versions():
+            return None
+        return self._routing
 
     def _current_versions(self) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in self]

@@ -14,8 +14,7 @@ from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe._any_router import route_with
 from megatron.core.transformer.moe._experts import RoutedExperts
-from megatron.core.transformer.moe._own_parameters import sum_gradients_over_tp
-from megatron.core.transformer.moe._router_class import router_spec
+from megatron.core.transformer.moe._router_class import place_router, router_spec
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
@@ -52,10 +51,7 @@ class MoELayer(MegatronModule):
         place = {"config": config, "pg_collection": groups, "layer_number": layer_number}
         self.layer_number = layer_number
         self.router = _build_part(router_spec(config, submodules.router), **place)
-        if not isinstance(self.router, TopKRouter):
-            sum_gradients_over_tp(self.router)
-        elif self.router.layer_number is None:  # Its constructor may not take the number.
-            self.router.set_layer_number(layer_number)
+        place_router(self.router, layer_number, groups)
         self.experts = _build_part(submodules.experts, **place)
         self.shared_experts = None
         if config.moe_shared_expert_intermediate_size:

@@ -22,7 +22,7 @@ __all__ = [
 
 
 def sinkhorn(cost: Tensor, tol: float = 1e-3, max_iters: int = 30) -> Tensor:
-    """exp(`cost`) [T, E], rescaled so that rows sum to 1/T and columns to 1/E. No gradient.
+    """Rescale exp(`cost`) [T, E] so that rows sum to 1/T and columns to 1/E. No gradient.
 
     Stops once every column is within a factor of about 1 + `tol` of its share, or after `max_iters` rounds.
     """
@@ -37,7 +37,7 @@ def switch_load_balancing_loss_func(
     num_experts: int,
     moe_aux_loss_coeff: float,
 ) -> Tensor:
-    """coeff x E x sum over e of (mean probability of e) x (share of the choices that went to e).
+    """Return coeff x E x sum over e of (mean probability of e) x (share of the choices that went to e).
 
     `probs` is [..., T, E] and `tokens_per_expert` [..., E]. Even load scores `moe_aux_loss_coeff`.
     """
@@ -46,7 +46,7 @@ def switch_load_balancing_loss_func(
 
 
 def z_loss_func(logits: Tensor, z_loss_coeff: float) -> Tensor:
-    """coeff x mean over tokens of logsumexp(logits)^2."""
+    """Return coeff x mean over tokens of logsumexp(logits)^2."""
     return z_loss_coeff * logits.logsumexp(-1).square().mean()
 
 
@@ -59,7 +59,7 @@ def group_limited_topk(
     group_topk: int,
     score_topk: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Top-k scores and experts, from each token's best `group_topk` groups.
+    """Return the top-k scores and experts, from each token's best `group_topk` groups.
 
     A group scores the sum of its best `score_topk` experts, by default `topk // group_topk`.
     """
@@ -70,7 +70,7 @@ def group_limited_topk(
 def get_capacity(
     num_tokens: int, num_experts: int, capacity_factor: float, min_capacity: int | None = None
 ) -> int:
-    """How many tokens an expert keeps, where `num_tokens` counts every choice."""
+    """Say how many tokens an expert keeps, where `num_tokens` counts every choice."""
     return max(math.ceil(num_tokens / num_experts * capacity_factor), min_capacity or 0)
 
 

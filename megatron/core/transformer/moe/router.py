@@ -87,10 +87,8 @@ class TopKRouter(MegatronModule):
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
         self._pass: RoutingPass | None = None
         self._class_name = owner = type(self).__name__
-        self._choice_guard = ChoiceGuard(owner, self.num_experts, self.topk, device)
-        self._loss_guard = Guard(
-            [f"{owner}.add_loss got values that are not finite; a loss must be finite."], device
-        )
+        self._choice_guard = ChoiceGuard(owner, self.num_experts, self.topk)
+        self._loss_guard = Guard([f"{owner}.add_loss got values that are not finite; a loss must be finite."])
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Make the parameters that a subclass creates start, move and get their gradients as ours do."""

@@ -22,14 +22,16 @@ class SharedExpertMLP(MLP):
     ) -> None:
         width = config.moe_shared_expert_intermediate_size
         super().__init__(config, submodules, ffn_hidden_size=width, pg_collection=pg_collection)
-        sharding = Sharding((1, config.hidden_size), partial_over=("tp",) * config.sequence_parallel)
-        self.gate_weight = (
-            add_parameter(self, "gate_weight", sharding, config.init_method, config) if gate else None
-        )
+        self.gate_weight = None
+        if gate:
+            partial_over = ("tp",) if config.sequence_parallel else ()
+            sharding = Sharding((1, config.hidden_size), partial_over=partial_over)
+            self.gate_weight = add_parameter(self, "gate_weight", sharding, config.init_method, config)
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         output, bias = super().forward(hidden_states)
-        output = output if bias is None else output + bias
+        if bias is not None:
+            output = output + bias
         if self.gate_weight is None:
             return output
         return output * linear(hidden_states, self.gate_weight, None).sigmoid()

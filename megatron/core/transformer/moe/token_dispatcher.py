@@ -65,9 +65,10 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
 
         def send_choices(probs: Tensor, group: Group) -> Pending:
             sending = comm.start_all_gather(layout.of(probs, expert_ids.pop()), group)
-            return Pending(lambda: receive_choices(*layout.fields(sending.wait())))
+            return Pending(lambda: receive_choices(sending.wait()))
 
-        def receive_choices(probs: Tensor, ids: Tensor) -> Tensor:
+        def receive_choices(message: Tensor) -> Tensor:
+            probs, ids = layout.fields(message)
             expert_ids.append(ids.long().sub_(self.local_expert_indices[0]))
             return probs.clone(memory_format=torch.contiguous_format)
 
@@ -126,19 +127,22 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
     def _exchange_counts(
         self, counts: Tensor, expert_ids: Tensor
     ) -> tuple[list[int], list[int], Assignments]:
-        """The rows to send to each rank, those to receive, and the choices of this rank's experts in them."""
+        """Count the rows to send to each rank, those to receive, and the choices of our experts in them."""
         ranks = self._ranks
         if self.config.fp8:
             by_owner = _loads(expert_ids, ranks.owners * ranks.local_experts).view(ranks.owners, -1)
             counts = torch.cat([counts, ranks.by_rank(by_owner)], dim=1)
         one_each = [1] * ranks.size
         incoming = comm.start_all_to_all(counts, one_each, one_each, self._groups.tp_ep).wait()
-        (sent, *_), (received, choices, *by_expert) = torch.stack([counts.T, incoming.T]).tolist()
-        return sent, received, [sum(loads) for loads in by_expert] or sum(choices)
+        outward, inward = torch.stack([counts.T, incoming.T]).tolist()
+        sent, received, choices = outward[0], inward[0], inward[1]
+        if self.config.fp8:
+            return sent, received, [sum(loads) for loads in inward[2:]]
+        return sent, received, sum(choices)
 
 
 def _loads(expert_ids: Tensor, experts: int) -> Tensor:
-    """How often each of 0..experts-1 is chosen. `bincount` would wait for the device."""
+    """Count how often each of 0..experts-1 is chosen. `bincount` would wait for the device."""
     places = expert_ids.flatten().clamp(-1, experts).add_(1)
     return places.new_zeros(experts + 2).scatter_add_(0, places, places.new_ones(()).expand_as(places))[1:-1]
 
