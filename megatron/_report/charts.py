@@ -1,6 +1,7 @@
 """The report's figures, as SVG. Runs are told apart by colour, so no text of the user's enters them."""
 
 import io
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import cycle
@@ -69,13 +70,14 @@ def _axes(xlabel: str, inches: tuple[float, float] = (4.2, 2.5)) -> Axes:
 
 @_as_svg
 def curves(runs: Sequence[History], name: str, dots: str = "", from_zero: bool = False) -> Axes:
-    """`name` against the step for each run, and the series `dots` as points."""
+    """Draw `name` against the step for each run, and the series `dots` as points."""
     axes = _axes("step", (6.2, 1.9))
     for run, colour in zip(runs, cycle(COLOURS)):
         if series := run.series.get(name):
-            axes.plot(*_thinned(series), color=colour, linewidth=1.2, marker="." if len(series) < 30 else "")
+            steps, values = _thinned(series)
+            axes.plot(steps, values, color=colour, linewidth=1.2, marker="." if len(series) < 30 else "")
         if points := run.series.get(dots):
-            axes.plot([*points], [*points.values()], "o", color=colour, markerfacecolor="white", markersize=5)
+            axes.plot(list(points), list(points.values()), "o", color=colour, mfc="white", markersize=5)
     if from_zero:
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     if axes.get_ylim()[1] >= 2000:
@@ -85,23 +87,25 @@ def curves(runs: Sequence[History], name: str, dots: str = "", from_zero: bool =
 
 
 def _thinned(series: Mapping[int, float]) -> np.ndarray:
-    points = np.array([*series.items()])
+    points = np.array(list(series.items()))
     return np.array([part.mean(0) for part in np.array_split(points, min(len(points), _MOST_POINTS))]).T
 
 
 @_as_svg
 def time_by_rank(run: History) -> Axes:
-    axes, ranks = _axes("milliseconds in a mean step"), np.arange(len(next(iter(run.seconds.values()))))
-    rows = dict.fromkeys(_PHASE_COLOURS, 0.0 * ranks)
+    axes = _axes("milliseconds in a mean step")
+    ranks = np.arange(len(next(iter(run.seconds.values()))))
+    rows = dict.fromkeys(_PHASE_COLOURS, np.zeros(len(ranks)))
     for name, seconds in run.seconds.items():
         shown = name if name in rows else "the rest"
         rows[shown] = rows[shown] + 1000 * seconds / run.timed_steps
-    left = 0.0 * ranks
+    crowded = len(ranks) > 64
+    height = 1 if crowded else 0.7
+    left = np.zeros(len(ranks))
     for name, width in rows.items():
         if width.any():
             label = f"{'moving bytes' if name == 'moving' else name}  {width.mean():,.1f}"
-            style = {"color": _PHASE_COLOURS[name], "label": label, "rasterized": len(ranks) > 64}
-            axes.barh(ranks, width, 0.7 if len(ranks) <= 64 else 1, left, **style)  # type: ignore[arg-type]
+            axes.barh(ranks, width, height, left, color=_PHASE_COLOURS[name], label=label, rasterized=crowded)
             left = left + width
     axes.set(ylabel="rank", ylim=(len(ranks) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -112,11 +116,12 @@ def time_by_rank(run: History) -> Axes:
 
 @_as_svg
 def load_by_layer(run: History) -> Axes:
-    """Over the last tenth of the run."""
-    tables, axes = [*run.loads.values()], _axes("expert")
+    """Draw each layer's load over the last tenth of the run."""
+    axes = _axes("expert")
+    tables = list(run.loads.values())
     load = np.mean(tables[-max(len(tables) // 10, 1) :], 0)
     _heat_map(axes, load, (-0.5, load.shape[1] - 0.5))
-    rows = range(0, len(load), -(-len(load) // 8))
+    rows = range(0, len(load), math.ceil(len(load) / 8))
     axes.set_yticks(rows, [str(run.layers[row]) for row in rows])
     axes.set_ylabel("layer")
     return axes

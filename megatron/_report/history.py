@@ -46,7 +46,7 @@ class History:
     def _add_time(self, kinds: dict[str, dict[str, list[float]]], is_first: bool) -> None:
         """A job's first step is mostly warm-up, so it is left out."""
         rows = {phase: np.array(ranks, float) for phase, ranks in kinds["working"].items()}
-        rows |= {kind: np.sum([*kinds[kind].values()], 0) for kind in ("moving", "waiting") if kinds[kind]}
+        rows |= {kind: np.sum(list(kinds[kind].values()), 0) for kind in ("moving", "waiting") if kinds[kind]}
         if {len(row) for row in rows.values()} != {len(row) for row in self.seconds.values()}:
             self.seconds, self.timed_steps = {}, 0
         if not is_first:
@@ -57,11 +57,12 @@ class History:
         if (layers := [int(layer) for layer in by_layer]) != self.layers:
             self.layers, self.loads = layers, {}
         if self._loads_seen % self._load_stride == 0:
-            load = np.array([*by_layer.values()], float)
+            load = np.array(list(by_layer.values()), float)
             self.loads[iteration] = load / load.mean(1, keepdims=True).clip(min=1e-9)
         self._loads_seen += 1
         if len(self.loads) > _MOST_LOAD_TABLES:
-            self.loads, self._load_stride = dict([*self.loads.items()][::2]), 2 * self._load_stride
+            self.loads = dict(list(self.loads.items())[::2])
+            self._load_stride *= 2
 
 
 def load(name: str, path: Path) -> History:

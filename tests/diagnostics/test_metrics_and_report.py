@@ -111,6 +111,16 @@ def test_the_report_is_self_contained_and_shows_names_as_text(folder):
     assert all(words in page.text for words in ("Throughput", "Time per phase", "Expert load", "top-2 of 4"))
 
 
+def test_the_report_cuts_a_long_list_of_findings_short(tmp_path):
+    pytest.importorskip("matplotlib")
+    findings = [f"warning: finding {number}." for number in range(1051)]
+    (tmp_path / "m").write_text(json.dumps({"iteration": 1, "findings": findings}) + "\n")
+    assert run_here(words("report", tmp_path / "m")).status == 0
+    page = Page(tmp_path / "report.html")
+    assert page.tags.count("li") == 51 and "finding 49." in page.text and "and 1,001 more" in page.text
+    assert "warning" not in page.text
+
+
 def test_the_report_draws_a_single_step_of_a_dense_model(tmp_path):
     pytest.importorskip("matplotlib")
     (tmp_path / "m").write_text('{"iteration": 1, "lm loss": null}\n')
