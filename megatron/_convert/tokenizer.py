@@ -1,8 +1,10 @@
-"""A model's tokenizer as files, which are copied and not loaded, so that no optional package is needed."""
+"""Carries a model's tokenizer as files, which are copied and not loaded.
+
+`save_pretrained` would make every export need `transformers`, which a machine that trains may not have.
+"""
 
 import json
 import shutil
-from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.tokenizers import _libraries
+from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training.tokenizer import build_tokenizer
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -37,21 +40,27 @@ class Tokenizer:
         _copy(self.files, folder / "tokenizer" if self.kind == _HF else folder)
 
     def export(self, folder: Path) -> dict[str, Any]:
-        """Write it for `AutoTokenizer`. Returns the ids that `config.json` should name."""
+        """Write it for `AutoTokenizer`. Return the ids that `config.json` should name."""
         _copy(self.files, folder)
         if self.kind == "NullTokenizer":
             return {"eos_token_id": self.size and self.size - 1}
         if self.kind == _HF:
             return _special_ids(folder)
-        roles = (_describe_gpt2 if self.kind == "GPT2BPETokenizer" else _describe_sentencepiece)(folder)
+        if self.kind == "GPT2BPETokenizer":
+            pairs = _libraries.GPT2BPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+            # Without this file, the model's family would choose how text is split.
+            (folder / "tokenizer.json").write_text(pairs.definition(), "utf-8")
+            special = pairs.special_tokens
+        else:
+            special = _libraries.SentencePieceTokenizer(str(folder / "tokenizer.model")).special_tokens
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        config |= {role: text for role, (text, _) in roles.items()}
+        config |= {role: token.text for role, token in special.items()}
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
-        return {f"{role}_id": roles[role][1] for role in ("bos_token", "eos_token") if role in roles}
+        return {f"{role}_id": special[role].id for role in ("bos_token", "eos_token") if role in special}
 
 
 def in_folder(folder: Path, size: int | None = None) -> Tokenizer | None:
-    """The Hugging Face tokenizer in `folder`."""
+    """Find the Hugging Face tokenizer in `folder`."""
     files = {name: folder / name for name in FILES if (folder / name).is_file()}
     if not files.keys() & VOCABULARIES:
         return None
@@ -62,7 +71,7 @@ def in_folder(folder: Path, size: int | None = None) -> Tokenizer | None:
 
 
 def from_paths(kind: str, paths: Mapping[str, Any], size: int | None) -> Tokenizer:
-    """`paths` has the values of the path flags that `kind` reads."""
+    """Collect the files that `paths` names. It has the values of the path flags that `kind` reads."""
     if kind != _HF:
         return Tokenizer(kind, {name: Path(paths[flag]) for flag, name in saved_paths(kind).items()}, size)
     if found := in_folder(Path(paths["tokenizer_model"]), size):
@@ -73,12 +82,12 @@ def from_paths(kind: str, paths: Mapping[str, Any], size: int | None) -> Tokeniz
 
 
 def checked(kind: str, paths: Mapping[str, Any]) -> Tokenizer:
-    """The same, loaded once to check and to count it."""
-    return from_paths(kind, paths, build_tokenizer(Namespace(tokenizer_type=kind, **paths)).vocab_size)
+    """Collect the files as `from_paths` does, and load them once to check and to count the tokens."""
+    return from_paths(kind, paths, build_tokenizer(TokenizerConfig(tokenizer_type=kind, **paths)).vocab_size)
 
 
 def saved_paths(kind: str) -> dict[str, str]:
-    """The path flags that rebuild what `Tokenizer.save` wrote, relative to its folder."""
+    """Give the path flags that rebuild what `Tokenizer.save` wrote, relative to its folder."""
     return getattr(_libraries, kind, _libraries.SentencePieceTokenizer).saved_paths
 
 
@@ -101,29 +110,4 @@ def _special_ids(folder: Path) -> dict[str, Any]:
     return {
         f"{role}_id": ids.get(text["content"] if isinstance(text, dict) else text)
         for role, text in texts.items()
-    }
-
-
-def _describe_gpt2(folder: Path) -> dict[str, tuple[str, int]]:
-    """Adds the `tokenizer.json`, without which the model's family would choose how text is split."""
-    source = _libraries.GPT2BPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    ends = [] if source._eod is None else [source._eod]
-    stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    definition = {
-        "version": "1.0",
-        "added_tokens": [{"id": end, "content": source._END, "special": True, **matching} for end in ends],
-        "pre_tokenizer": stage,
-        "decoder": stage,
-        "model": {"type": "BPE", "vocab": source._vocab, "merges": source._merges},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(definition), "utf-8")
-    return {role: (source._END, end) for end in ends for role in ("bos_token", "eos_token")}
-
-
-def _describe_sentencepiece(folder: Path) -> dict[str, tuple[str, int]]:
-    model = _libraries.SentencePieceTokenizer(str(folder / "tokenizer.model"))._model
-    ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id(), "pad": model.pad_id()}
-    return {
-        f"{role}_token": (model.id_to_piece(number), number) for role, number in ids.items() if number >= 0
     }

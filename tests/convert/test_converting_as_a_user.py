@@ -172,7 +172,7 @@ def test_the_tokenizer_goes_along_and_may_be_smaller_than_the_embedding(tokenize
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen2_moe"])
-def test_other_tokenizers_are_exported_for_auto_tokenizer(case, tokenizers, tmp_path):
+def test_other_tokenizers_are_exported_for_auto_tokenizer(case, tokenizers, tmp_path, monkeypatch):
     from transformers import AutoTokenizer
 
     tiny(case, vocab_size=400).save_pretrained(tmp_path / "hf")
@@ -182,8 +182,11 @@ def test_other_tokenizers_are_exported_for_auto_tokenizer(case, tokenizers, tmp_
         "pieces": (SentencePieceTokenizer(pieces), ["--tokenizer-model", pieces]),
     }
     for name, (ours, flags) in kinds.items():
-        convert(tmp_path / "hf", tmp_path / name, *flags)
-        convert(tmp_path / name, tmp_path / f"{name}-hf", "--saver hf")
+        with monkeypatch.context() as without_the_extra:
+            for package in "transformers", "tokenizers":
+                without_the_extra.setitem(sys.modules, package, None)
+            convert(tmp_path / "hf", tmp_path / name, *flags)
+            convert(tmp_path / name, tmp_path / f"{name}-hf", "--saver hf")
         theirs = AutoTokenizer.from_pretrained(tmp_path / f"{name}-hf")
         assert theirs.encode(TEXT) == ours.tokenize(TEXT) and theirs.eos_token_id == ours.eod
         assert theirs.decode(ours.tokenize(TEXT)) == TEXT

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import sentencepiece
 
@@ -14,8 +14,13 @@ from megatron.core._base.errors import UserError, require
 _HF_EXTRA = "pip install 'megatron-moe[hf]'"
 
 
+class SpecialToken(NamedTuple):
+    text: str
+    id: int
+
+
 class MegatronTokenizer(ABC):
-    """What preprocessing, training and sampling need of a tokenizer."""
+    """Declares what preprocessing, training and sampling need of a tokenizer."""
 
     vocab_size: int
     pad: int | None = None
@@ -28,7 +33,7 @@ class MegatronTokenizer(ABC):
     def from_pretrained(
         tokenizer_path: str | None = None, metadata_path: dict[str, str] | None = None, **kwargs: Any
     ) -> "MegatronTokenizer":
-        """The tokenizer of the library that `metadata_path` names, as in `{"library": "sentencepiece"}`."""
+        """Load a tokenizer of the library that `metadata_path` names, as in `{"library": "sentencepiece"}`."""
         library = metadata_path.get("library") if isinstance(metadata_path, dict) else None
         if library in ("null-text", "null"):
             return NullTokenizer(**kwargs)
@@ -43,18 +48,18 @@ class MegatronTokenizer(ABC):
 
     @property
     def eod(self) -> int:
-        """The id that ends a document: the tokenizer's end-of-sequence token."""
+        """Return the id that ends a document: the tokenizer's end-of-sequence token."""
         if self._eod is None:
             raise UserError("The tokenizer has no end-of-sequence token to end documents; use one that has.")
         return self._eod
 
     @abstractmethod
     def tokenize(self, text: str) -> list[int]:
-        """The ids of `text`, without an EOD."""
+        """Return the ids of `text`, without an EOD."""
 
     @abstractmethod
     def detokenize(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, which may be a list, an array or a tensor."""
+        """Return the text of `ids`, which may be a list, an array or a tensor."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -62,7 +67,7 @@ class MegatronTokenizer(ABC):
 
 
 class NullTokenizer(MegatronTokenizer):
-    """Text that is already ids, separated by spaces. The last id of the vocabulary is EOD."""
+    """Reads text that is already ids, separated by spaces. The last id of the vocabulary is EOD."""
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = int(vocab_size)
@@ -86,7 +91,7 @@ class NullTokenizer(MegatronTokenizer):
 
 
 class SentencePieceTokenizer(MegatronTokenizer):
-    """A SentencePiece model. Encoding adds no BOS."""
+    """Wraps a SentencePiece model. Encoding adds no BOS."""
 
     saved_paths: ClassVar[dict[str, str]] = {"tokenizer_model": "tokenizer.model"}
 
@@ -101,7 +106,18 @@ class SentencePieceTokenizer(MegatronTokenizer):
                 "writes, or use --tokenizer-type HuggingFaceTokenizer for a Hugging Face name or folder."
             ) from None
         self.vocab_size = self._model.vocab_size()
-        self._eod, self.pad = (id if id >= 0 else None for id in (self._model.eos_id(), self._model.pad_id()))
+        ids = {role: token.id for role, token in self.special_tokens.items()}
+        self._eod, self.pad = ids.get("eos_token"), ids.get("pad_token")
+
+    @property
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        model = self._model
+        ids = {"bos": model.bos_id(), "eos": model.eos_id(), "unk": model.unk_id(), "pad": model.pad_id()}
+        return {
+            f"{role}_token": SpecialToken(model.id_to_piece(number), number)
+            for role, number in ids.items()
+            if number >= 0
+        }
 
     def tokenize(self, text: str) -> list[int]:
         return self._model.encode(text)
@@ -115,7 +131,7 @@ class SentencePieceTokenizer(MegatronTokenizer):
 
 
 class GPT2BPETokenizer(MegatronTokenizer):
-    """GPT-2's byte-level BPE. Only encoding and decoding need the `tokenizers` package."""
+    """Applies GPT-2's byte-level BPE. Only encoding and decoding need the `tokenizers` package."""
 
     saved_paths: ClassVar[dict[str, str]] = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}
 
@@ -135,17 +151,33 @@ class GPT2BPETokenizer(MegatronTokenizer):
     def _unreadable(self, error: Exception) -> UserError:
         return UserError(f"Cannot read {self._source} ({error}). Give a matching vocab.json and merges.txt.")
 
+    @property
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        if self._eod is None:
+            return {}
+        return dict.fromkeys(("bos_token", "eos_token"), SpecialToken(self._END, self._eod))
+
+    def definition(self) -> str:
+        """Describe this tokenizer as the text of a `tokenizer.json`."""
+        matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        end = {"id": self._eod, "content": self._END, "special": True} | matching
+        stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        definition = {
+            "version": "1.0",
+            "added_tokens": [] if self._eod is None else [end],
+            "pre_tokenizer": stage,
+            "decoder": stage,
+            "model": {"type": "BPE", "vocab": self._vocab, "merges": self._merges},
+        }
+        return json.dumps(definition)
+
     @cached_property
     def _codec(self) -> Any:
         tokenizers = require("tokenizers", needed_for="Text with GPT2BPETokenizer", install=_HF_EXTRA)
         try:
-            codec = tokenizers.Tokenizer(tokenizers.models.BPE(self._vocab, self._merges))
+            return tokenizers.Tokenizer.from_str(self.definition())
         except Exception as error:  # the library raises nothing narrower
             raise self._unreadable(error) from None
-        codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        codec.decoder = tokenizers.decoders.ByteLevel()
-        codec.add_special_tokens([self._END] if self._END in self._vocab else [])
-        return codec
 
     def tokenize(self, text: str) -> list[int]:
         return self._codec.encode(text).ids
@@ -161,7 +193,7 @@ class GPT2BPETokenizer(MegatronTokenizer):
 
 
 class HuggingFaceTokenizer(MegatronTokenizer):
-    """A `transformers` tokenizer, by name or folder. Encoding adds its special tokens, such as BOS."""
+    """Wraps a `transformers` tokenizer, by name or folder. Encoding adds its special tokens, such as BOS."""
 
     saved_paths: ClassVar[dict[str, str]] = {"tokenizer_model": "tokenizer"}
 
