@@ -28,7 +28,6 @@ from megatron.training._flags.command_line import parse
 from megatron.training._messages import log
 
 _CORE = ("core", "mcore", "megatron", "legacy")
-_HF = ("hf", "huggingface")
 _NO_EFFECT = "Megatron's; it has no effect, as the result loads in any layout and with any kernels."
 _IMPLEMENTATIONS = ("local", "transformer_engine")
 _M_MMAP_THRESHOLD = -3
@@ -60,10 +59,10 @@ class ConvertConfig(Config):
     loader: str | None = tool_option(
         None,
         "core reads this library's checkpoints and NVIDIA's, hf Hugging Face's. Default: by the files.",
-        choices=(*_CORE, *_HF, "mixtral_hf", "llama_mistral", "llama2_hf"),
+        choices=(*_CORE, "hf", "mixtral_hf", "llama_mistral", "llama2_hf"),
         parse=_plugin,
     )
-    saver: str = tool_option("core", "The format to write.", choices=(*_CORE, *_HF), parse=_plugin)
+    saver: str = tool_option("core", "The format to write.", choices=(*_CORE, "hf"), parse=_plugin)
     ckpt_step: int | None = tool_option(None, "Convert this iteration instead of the latest.", min=0)
     verify: bool = tool_option(
         False, "Compare the logits of both sides. It takes the fp32 model's size in memory."
@@ -118,7 +117,7 @@ def main(argv: Sequence[str]) -> None:
         # Otherwise tensors of up to 32 MB go on the heap, where the holes they leave add up to gigabytes.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
     folder, is_hugging_face, model = _load(flags)
-    if flags.verify and (is_hugging_face or flags.saver in _HF):
+    if flags.verify and (is_hugging_face or flags.saver == "hf"):
         verify.transformers()
     dtype = torch.bfloat16 if flags.bf16 else torch.float16 if flags.fp16 else None
     model = _rounded(model, dtype) if dtype else model
@@ -130,9 +129,9 @@ def main(argv: Sequence[str]) -> None:
                 before = verify.of_hugging_face(folder, tokens, dtype)
             else:
                 before = verify.of_model(model, tokens)
-            logits_of = verify.of_hugging_face if flags.saver in _HF else verify.of_checkpoint
+            logits_of = verify.of_hugging_face if flags.saver == "hf" else verify.of_checkpoint
             print(verify.compare(before, logits_of(written, tokens)))
-    if not is_hugging_face and flags.saver not in _HF:
+    if not is_hugging_face and flags.saver != "hf":
         log.info("The result is in this library's format. --saver hf writes a folder for transformers.")
     if not model.tokenizer.files:
         log.info(
@@ -226,7 +225,7 @@ def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
             return model.read(part)
 
         try:
-            if flags.saver in _HF:
+            if flags.saver == "hf":
                 name = hugging_face.save(replace(model, read=read), draft, shard_bytes)
                 return f'It is a {name}: AutoModelForCausalLM.from_pretrained("{flags.save_dir}")', draft
             folder = native.save(replace(model, read=read), draft, shard_bytes)

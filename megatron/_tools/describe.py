@@ -22,7 +22,6 @@ class DescribeConfig(Config):
     load: str | None = tool_option(
         None,
         "A run's --save folder, or one iter_* folder. It may also come first, without the flag.",
-        flags=("--load", "--load-dir"),
         required=True,
     )
     ckpt_step: int | None = tool_option(None, "Describe this iteration instead of the latest.", min=0)

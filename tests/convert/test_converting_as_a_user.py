@@ -209,13 +209,14 @@ def test_megatrons_spellings_give_the_same_result(mixtral, tmp_path):
     spellings = [
         f"--model-type GPT --loader loader_mixtral_hf --saver mcore {sizes} --saver-transformer-impl local",
         "--loader llama_mistral --checkpoint-type hf --model-size mistral --megatron-path . --no-checking",
+        "--model-type GPT --loader llama2_hf --saver megatron",
     ]
     for number, flags in enumerate(spellings):
         convert(mixtral / "hf", tmp_path / str(number), flags)
     convert(
-        tmp_path / "0", tmp_path / "2", "--loader megatron --max-queue-size 5 --position-embedding-type rope"
+        tmp_path / "0", tmp_path / "3", "--loader megatron --max-queue-size 5 --position-embedding-type rope"
     )
-    for number in range(3):
+    for number in range(4):
         assert_bitwise(weights_of(tmp_path / str(number)), weights_of(mixtral / "core"))
     message = refusal(
         mixtral / "hf", tmp_path / "none", "--model-type BERT --checkpoint-type meta --saver llava"
