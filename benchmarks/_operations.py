@@ -44,7 +44,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Experts:
-    """One rank's share of a balanced micro-batch."""
+    """Describes one rank's share of a balanced micro-batch."""
 
     count: int
     rows: int
@@ -111,7 +111,7 @@ class Recorder(TorchDispatchMode):
             self.add(name, GLUE, "torch", _glue_bytes(name, inputs, result))
 
     def _add_attention(self, name: str, args: Any, size: int) -> None:
-        """Causal, so half of the scores: two products forward and five backward."""
+        """Count half of the scores, as it is causal: two products forward and five backward."""
         is_backward = "backward" in name
         query = args[1] if is_backward else args[0]
         length = max(query.shape[:-1])
@@ -158,7 +158,7 @@ def _bytes(values: Any) -> int:
 
 
 def _caller() -> str:
-    """The library's innermost function, or autograd's node if torch itself is running backward."""
+    """Name the library's innermost function, or autograd's node if torch itself is running backward."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         path = Path(frame.f_code.co_filename)
         if "megatron/core" in path.as_posix():

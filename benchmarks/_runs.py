@@ -28,7 +28,7 @@ def models() -> dict[str, Any]:
 
 
 def flags_on_random_tokens(model: Mapping[str, Any], folder: Path) -> list[str]:
-    """The model's flags, with uniformly random tokens, as the peer has, instead of the counting mock data."""
+    """Give the model's flags with uniformly random tokens, as the peer has, in place of the mock data."""
     vocabulary, prefix = model["hf_config"]["vocab_size"], folder / "random"
     builder, random = IndexedDatasetBuilder(f"{prefix}.bin", np.int32), np.random.default_rng(0)
     for _ in range(256):
@@ -46,7 +46,7 @@ class Measured:
 
     @property
     def step_seconds(self) -> list[float]:
-        """From the log, after the warm-up."""
+        """Read the steps after the warm-up from the log."""
         found = re.findall(r"elapsed time per iteration \(ms\): ([\d.]+)", self.output)
         return [float(text) / 1000 for text in found[WARM_UP_STEPS:]]
 
@@ -73,6 +73,6 @@ def python(*words: object, environment: Mapping[str, str] | None = None) -> Meas
 
 
 def pretrain(flags: Sequence[object], ranks: int = 1, threads: int | None = None) -> Measured:
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks] * (ranks > 1)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks] if ranks > 1 else []
     environment = {"OMP_NUM_THREADS": str(threads)} if threads else {}
     return python(*launcher, ROOT / "pretrain_gpt.py", *flags, environment=environment)

@@ -79,10 +79,13 @@ def main() -> None:
     def noting(trainer: _loop.Trainer, data: Any) -> Any:
         if not rows:
             time_calls("bad steps", trainer.optimizer, "step", sign=-1)
-        parts = [spent[part] + (part == "phase timers") * wrapper * calls["_enter"] for part in PARTS]
-        rows.append([*parts, watchdog_seconds(), time.perf_counter()])
+        parts = {part: float(spent[part]) for part in PARTS}
+        parts["phase timers"] += wrapper * calls["_enter"]
+        rows.append([*parts.values(), watchdog_seconds(), time.perf_counter()])
         if trainer.args.iteration + 1 == trainer.args.train_iters:
-            results.extend(comm.all_gather_objects(rows, comm.world()) * (trainer.args.rank == 0))
+            by_rank = comm.all_gather_objects(rows, comm.world())
+            if trainer.args.rank == 0:
+                results.extend(by_rank)
         return train_step(trainer, data)
 
     _loop.Trainer.train_step = noting  # type: ignore[method-assign, assignment]
@@ -93,8 +96,9 @@ def main() -> None:
 
 
 def report(seconds: np.ndarray) -> None:
-    """[ranks, steps, parts]. An early rank waits in the log's collectives, as it would in the next step's."""
+    """Print each part's cost. `seconds` is [ranks, steps, parts]."""
     *costs, step = seconds.mean(1).max(0)
+    # An early rank waits in the log's collectives, as it would in the next step's.
     costs[len(PARTS) - 1] = seconds[..., len(PARTS) - 1].min(0).mean()
     ranks, steps, _ = seconds.shape
     print(

@@ -28,7 +28,7 @@ SHAPES = {  # tokens, hidden, ffn, experts, top-k
 
 
 def make_step(shape: str, skew: float, device: torch.device, dtype: torch.dtype) -> Callable[[str], float]:
-    """A function that runs the layer once on a back end and returns the seconds it took."""
+    """Make a function that runs the layer once on a back end and returns the seconds it took."""
     count, hidden, ffn, experts, top_k = SHAPES[shape]
     generator = torch.Generator().manual_seed(0)
 

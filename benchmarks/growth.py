@@ -21,7 +21,7 @@ ROUNDS = 2
 
 
 def _step_times(folder: Path, flag: str, values: list[int], fixed: str) -> dict[int, float]:
-    """The variants take turns. Returns the median milliseconds of each."""
+    """Time the variants in turns, and return the median milliseconds of each."""
     flags = [*_runs.flags_on_random_tokens(_runs.models()["fine"], folder), *fixed.split()]
     seconds: dict[int, list[float]] = {value: [] for value in values}
     for _ in range(ROUNDS):

@@ -24,7 +24,7 @@ SHAPES = {"8 experts": (4096, 8, 2, 896), "64 experts": (2048, 64, 8, 128)}  # t
 
 @dataclass(frozen=True)
 class Recipe:
-    """Gaussian logits, and what is added to them."""
+    """Describes Gaussian logits, and what is added to them."""
 
     scale: float = 1
     offset: float = 0
@@ -69,7 +69,7 @@ def make_layer(experts: int, topk: int, ffn: int) -> MoELayer:
 
 
 def step(layer: MoELayer, x: torch.Tensor, logits: torch.Tensor) -> tuple[float, int]:
-    """The seconds and the Sinkhorn rounds that a step takes when the router's product comes to `logits`."""
+    """Time a step in which the router's product comes to `logits`, and count its Sinkhorn rounds."""
     gating = type(layer.router).gating
     layer.router.gating = lambda x: (own := gating(layer.router, x)) - own.detach() + logits[:, None]
     layer.zero_grad()

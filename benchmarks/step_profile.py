@@ -42,7 +42,7 @@ def after(owner: object, name: str, report: Callable[[float, Any], None]) -> Non
 
 
 def profile(flags: list[str]) -> list[dict[str, float]]:
-    """The seconds of each part, in each step after the warm-up."""
+    """Measure the seconds of each part, in each step after the warm-up."""
     steps: list[dict[str, float]] = [defaultdict(float)]
     ends = [perf_counter()]
 

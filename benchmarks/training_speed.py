@@ -26,7 +26,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stock-only", action="store_true", help="leave out the peer with tuned malloc")
     args = parser.parse_args()
-    models, peers = _runs.models(), list(PEERS)[: 1 if args.stock_only else None]
+    models = _runs.models()
+    peers = ["peer"] if args.stock_only else list(PEERS)
     for name in args.models or models:
         tokens = models[name]["batch_size"] * models[name]["seq_length"]
         speeds, memory, gemm = defaultdict(list), defaultdict(list), []

@@ -35,14 +35,17 @@ _SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the job that `argv` names, by default from the process's arguments."""
-    job, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    job, *flags = argv or ["--help"]
     if job in ("-h", "--help"):
         print(_USAGE)
         return
     if job not in _JOBS:
         sys.exit(f"error: there is no job named {job!r}.\n{_USAGE}")
+    module, _ = _JOBS[job]
     try:
-        importlib.import_module(f"megatron.{_JOBS[job][0]}").main(flags)
+        importlib.import_module(f"megatron.{module}").main(flags)
     except ConfigError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Every rank finds the same problems. torchrun ends the rest once the first has printed them.
@@ -62,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _tell_torchrun(cause: str) -> None:
-    """Its summary quotes this file, and is what a user sees last. Half a file would end its restarts."""
+    """Write the file that torchrun's closing summary quotes. Half a file would end its restarts."""
     if name := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
         with suppress(OSError):  # A full disk must not hide the error itself.

@@ -29,10 +29,10 @@ for text in sys.stdin.read().split("\n\n"): print(json.dumps({"text": text}))' <
 class CorpusConfig(Config):
     """Corpus."""
 
-    input: list[str] | None = tool_option(
+    input: list[str] = tool_option(
         None, "Files or patterns, read in order: one JSON object a line, in UTF-8. May be .gz.", required=True
     )
-    json_keys: list[str] | None = tool_option(
+    json_keys: list[str] = tool_option(
         None, "The fields that hold the text. Default: text.", derive=lambda _: ["text"]
     )
     skip_bad_lines: bool = tool_option(
@@ -42,14 +42,14 @@ class CorpusConfig(Config):
 
 @dataclass
 class Lines:
-    """A batch of consecutive lines of one file."""
+    """Holds a batch of consecutive lines of one file."""
 
     path: str
     first_number: int
     lines: list[str]
 
     def convert(self, keys: Sequence[str], function: Callable[[list[str]], Any]) -> list[Any]:
-        """For each line, `function` of every key's texts, or the UserError that makes it a bad line."""
+        """Apply `function` to every key's texts, line by line. A bad line's result is its UserError."""
         results: list[Any] = []
         for number, line in enumerate(self.lines, self.first_number):
             # A byte-order mark can start any line, because files are joined with `cat`.
@@ -63,27 +63,29 @@ class Lines:
 
 
 class Corpus:
-    """The files of a `CorpusConfig`. Reading and parsing are apart, so that workers can share the parsing."""
+    """Reads the files of a `CorpusConfig`. Parsing is a step of its own, so that workers can share it."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: CorpusConfig) -> None:
         self.paths = [path for pattern in config.input for path in _files(pattern)]
         self.keys = list(dict.fromkeys(config.json_keys))
         self._skip_bad_lines = config.skip_bad_lines
 
     def batches(self) -> Generator[Lines, None, None]:
-        """All lines in order, with a progress bar if standard error is a terminal."""
+        """Yield all lines in order, with a progress bar if standard error is a terminal."""
         total = sum(map(os.path.getsize, self.paths))
         with tqdm(total=total or None, unit="B", unit_scale=True, leave=False, disable=None) as bar:
             for path in self.paths:
                 with open(path, "rb") as raw:
                     before = bar.n
                     for batch in _read(path, raw):
-                        read = before + raw.tell() - bar.n if raw.seekable() else sum(map(len, batch.lines))
-                        bar.update(read)
+                        if raw.seekable():
+                            bar.update(before + raw.tell() - bar.n)
+                        else:
+                            bar.update(sum(map(len, batch.lines)))
                         yield batch
 
     def documents(self, converted: Iterable[list[Any]]) -> Iterator[Any]:
-        """The good lines among the results of `Lines.convert`. A bad one is raised, or counted."""
+        """Yield the good lines among the results of `Lines.convert`. A bad one is raised, or counted."""
         good = bad = 0
         for result in (result for batch in converted for result in batch):
             if not isinstance(result, UserError):
@@ -93,10 +95,12 @@ class Corpus:
                 is_plain = not good and self.paths[0].lower().endswith(".txt")
                 way_out = _FROM_PLAIN_TEXT if is_plain else "Fix the line, or pass --skip-bad-lines."
                 raise UserError(f"{result} {way_out}")
-            elif (bad := bad + 1) <= _BAD_LINES_SHOWN:
-                tqdm.write(f"Skipping {result}", sys.stderr)
+            else:
+                bad += 1
+                if bad <= _BAD_LINES_SHOWN:
+                    tqdm.write(f"Skipping {result}", sys.stderr)
         if bad:
-            print(f"Skipped {bad:,} bad line{'s' * (bad > 1)} of {good + bad:,}.")
+            print(f"Skipped {bad:,} bad {'line' if bad == 1 else 'lines'} of {good + bad:,}.")
         if not good:
             raise UserError(
                 f'No document in {", ".join(self.paths)}; a line should be like {{"text": "Hi."}}.'

@@ -1,5 +1,8 @@
 """An ordered, streaming map over worker processes.
 
+Processes parse the JSON and pack the ids too. With the tokenizers' own threads that work would be serial, and
+it is up to a tenth of the whole.
+
 Each worker has a pipe of its own, so its death is an end of file, even in the middle of a reply. The standard
 pools share one queue among their workers, and can wait on it for ever.
 """
@@ -21,16 +24,17 @@ _REPLY_SECONDS = 3600
 def parallel_map(
     function: Callable[[Any], Any], items: Iterator[Any], workers: int
 ) -> Generator[Any, None, None]:
-    """`map(function, items)` with at most one item in each of `workers` processes. Closing it ends them."""
+    """Map `function` over `items`, one at a time in each of `workers` processes. Closing it ends them."""
     first = list(islice(items, workers))
     if len(first) <= 1:
         yield from map(function, chain(first, items))
         return
     with ExitStack() as cleanup:
         busy = deque(_Worker(cleanup) for _ in first)
-        for messages in [function] * len(busy), first:
-            for worker, message in zip(busy, messages, strict=True):
-                worker.send(message)
+        for worker in busy:
+            worker.send(function)
+        for worker, item in zip(busy, first, strict=True):
+            worker.send(item)
         for item in items:
             result = busy[0].receive()
             busy[0].send(item)

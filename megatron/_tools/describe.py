@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, tool_option
 from megatron.core.dist_checkpointing._format import MARKER_FILE, read_json
 from megatron.training._checkpoint import saved_flags, store
-from megatron.training._flags.command_line import parse
+from megatron.training._flags.command_line import build, parse
 
 
 @dataclass
 class DescribeConfig(Config):
     """Checkpoint."""
 
-    load: str | None = tool_option(
+    load: str = tool_option(
         None,
         "A run's --save folder, or one iter_* folder. It may also come first, without the flag.",
         required=True,
@@ -30,29 +32,38 @@ class DescribeConfig(Config):
 
 
 def main(argv: Sequence[str]) -> None:
-    at = next((at for at, word in enumerate(argv) if word not in ("--all", "--tensors")), None)
-    if at is not None and not argv[at].startswith("-"):
-        argv = [*argv[:at], "--load", *argv[at:]]
     purpose = "Print what a checkpoint holds and check its sums. The exit status is 1 if it is damaged."
-    flags = parse(argv, [DescribeConfig], "megatron describe", purpose)
-    root = Path(flags.load)
-    candidates, faults = store.candidates(root, flags.ckpt_step)
+    args = parse(_with_load_flag(argv), [DescribeConfig], "megatron describe", purpose)
+    config = build(DescribeConfig, args)
+    root = Path(config.load)
+    candidates, faults = store.candidates(root, config.ckpt_step)
     if not candidates:
         raise UserError("; ".join(faults) or f"{root} holds no checkpoint; give a run's --save folder.")
     folder, held = candidates[0], store.saved(root)
-    checked = dict.fromkeys([folder, *(held.values() if flags.all else [])])
+    others = [path for path in held.values() if path != folder]
+    checked = [folder, *others] if config.all else [folder]
     damage = {path: store.damage(path, f"Cannot check {path}") for path in checked}
     rows = [("checkpoint", str(folder))]
     if len(held) > 1:
-        rows.append(("beside it", ", ".join(path.name for path in held.values() if path != folder)))
+        rows.append(("beside it", ", ".join(path.name for path in others)))
     if not damage[folder]:
-        rows += _contents(folder, flags.tensors)
-    rows += [
-        ("checksums", f"{path.name}: {'DAMAGED' if bad else 'all match'}") for path, bad in damage.items()
-    ]
+        rows += _contents(folder, config.tensors)
+    for path, problems in damage.items():
+        rows.append(("checksums", f"{path.name}: {'DAMAGED' if problems else 'all match'}"))
+        if problems:
+            faults.append(f"{path} is damaged ({'; '.join(problems)})")
     print("\n".join(f"{name + ':':<12}{text}" for name, text in rows), flush=True)
-    if faults := faults + [f"{path} is damaged ({'; '.join(bad)})" for path, bad in damage.items() if bad]:
+    if faults:
         raise UserError(f"{'; '.join(faults)}. A resumed run uses the newest whole checkpoint.")
+
+
+def _with_load_flag(argv: Sequence[str]) -> list[str]:
+    """Put `--load` before a folder that comes ahead of every flag that takes a value."""
+    words = list(argv)
+    first = next((at for at, word in enumerate(words) if word not in ("--all", "--tensors")), None)
+    if first is not None and not words[first].startswith("-"):
+        words.insert(first, "--load")
+    return words
 
 
 def _contents(folder: Path, list_tensors: bool) -> Iterator[tuple[str, str]]:
@@ -70,8 +81,9 @@ def _contents(folder: Path, list_tensors: bool) -> Iterator[tuple[str, str]]:
     yield "weights", _totals({key: tensor for key, tensor in tensors.items() if key not in moments})
     kinds = ", ".join(sorted({key.split(".")[2] for key in moments})) or "no state"
     yield "optimizer", f"{flags['optimizer']} ({kinds})" if "optimizer" in state else "not saved"
-    for key, tensor in sorted(tensors.items()) if list_tensors else ():
-        yield "tensor", f"{key} {_name(tensor.dtype)} {list(tensor.shape)}"
+    if list_tensors:
+        for key, tensor in sorted(tensors.items()):
+            yield "tensor", f"{key} {_name(tensor.dtype)} {list(tensor.shape)}"
 
 
 def _totals(tensors: Mapping[str, Any]) -> str:
@@ -82,5 +94,5 @@ def _totals(tensors: Mapping[str, Any]) -> str:
     return f"{len(tensors)} tensors of {values} values"
 
 
-def _name(dtype: Any) -> str:
+def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

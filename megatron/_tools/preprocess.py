@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,12 @@ from megatron._tools._workers import parallel_map
 from megatron.core._base.options import Config, tool_option
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from megatron.core.tokenizers import MegatronTokenizer
-from megatron.training._flags.command_line import parse
+from megatron.training._flags.command_line import build, parse
 from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training.tokenizer import build_tokenizer
 
 
-def _cores(_: Any) -> int:
+def _cores(_: object) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -27,11 +26,9 @@ def _cores(_: Any) -> int:
 class OutputConfig(Config):
     """Output."""
 
-    output_prefix: str | None = tool_option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
+    output_prefix: str = tool_option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
     append_eod: bool = tool_option(False, "End each non-empty document with the end-of-document token.")
-    workers: int | None = tool_option(
-        None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores
-    )
+    workers: int = tool_option(None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores)
     split_sentences: bool = tool_option(
         False, "Make the field a list of sentences: each item becomes a sequence.", unsupported=True
     )
@@ -53,19 +50,21 @@ def main(argv: Sequence[str]) -> None:
     args = parse(argv, configs, "megatron preprocess", "Tokenize JSON lines into a .bin/.idx pair.")
     if unused := [name for name in NoEffectConfig.__annotations__ if getattr(args, name)]:
         print("No effect here:", ", ".join("--" + name.replace("_", "-") for name in unused))
-    corpus, tokenizer = Corpus(args), build_tokenizer(args)
+    config = build(OutputConfig, args)
+    corpus = Corpus(build(CorpusConfig, args))
+    tokenizer = build_tokenizer(args)
     tokenizer.tokenize("")  # A tokenizer that cannot work fails here, and not as a bad line.
     dtype = DType.optimal_dtype(tokenizer.vocab_size)
-    encode = partial(_encode, tokenizer, tokenizer.eod if args.append_eod else None, dtype)
+    encode = partial(_encode, tokenizer, tokenizer.eod if config.append_eod else None, dtype)
     convert = partial(Lines.convert, keys=corpus.keys, function=encode)
 
-    prepare_output(args.output_prefix)
-    prefixes = [f"{args.output_prefix}_{key}_document" for key in corpus.keys]
+    prepare_output(config.output_prefix)
+    prefixes = [f"{config.output_prefix}_{key}_document" for key in corpus.keys]
     documents, tokens = 0, [0] * len(prefixes)
     with ExitStack() as stack:
         builders = [stack.enter_context(IndexedDatasetBuilder(f"{p}.bin", dtype)) for p in prefixes]
         batches = stack.enter_context(closing(corpus.batches()))
-        converted = stack.enter_context(closing(parallel_map(convert, batches, args.workers)))
+        converted = stack.enter_context(closing(parallel_map(convert, batches, config.workers)))
         for fields in corpus.documents(converted):
             documents += 1
             for field, (ids, lengths) in enumerate(fields):
@@ -81,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
 def _encode(
     tokenizer: MegatronTokenizer, eod: int | None, dtype: type[np.number], texts: list[str]
 ) -> tuple[bytes, list[int]]:
-    """A document's ids and the lengths of its sequences. Bytes cross a pipe faster than arrays do."""
+    """Return a document's ids and its sequences' lengths. Bytes cross a pipe faster than arrays do."""
     sequences = [ids for ids in map(tokenizer.tokenize, texts) if ids]
     if sequences and eod is not None:
         sequences[-1].append(eod)

@@ -13,7 +13,7 @@ import sentencepiece
 from megatron._tools._corpus import Corpus, CorpusConfig, prepare_output
 from megatron.core._base.options import Config, tool_option
 from megatron.core.datasets._files import replacing
-from megatron.training._flags.command_line import parse
+from megatron.training._flags.command_line import build, parse
 
 _FIXED_PIECES = 259  # <unk>, <s>, </s> and the 256 bytes
 _PASSAGE_CHARACTERS = 2048
@@ -25,8 +25,8 @@ _PASSAGE_OVERHEAD = 64  # counted against the sample, so that very short documen
 class ModelConfig(Config):
     """Model."""
 
-    output_prefix: str | None = tool_option(None, "Writes PREFIX.model.", required=True)
-    vocab_size: int | None = tool_option(
+    output_prefix: str = tool_option(None, "Writes PREFIX.model.", required=True)
+    vocab_size: int = tool_option(
         None,
         f"Number of ids, of which {_FIXED_PIECES} are bytes and special tokens.",
         required=True,
@@ -38,18 +38,21 @@ class ModelConfig(Config):
 def main(argv: Sequence[str]) -> None:
     description = "Train a SentencePiece tokenizer on JSON lines."
     args = parse(argv, [CorpusConfig, ModelConfig], "megatron train-tokenizer", description)
-    corpus = Corpus(args)
-    prepare_output(args.output_prefix)
-    path = Path(f"{args.output_prefix}.model")
+    config = build(ModelConfig, args)
+    corpus = Corpus(build(CorpusConfig, args))
+    prepare_output(config.output_prefix)
+    path = Path(f"{config.output_prefix}.model")
     with replacing(path) as file:
         documents = corpus.documents(batch.convert(corpus.keys, list) for batch in corpus.batches())
         passages = _sample(_passages(text for fields in documents for texts in fields for text in texts))
         if not any(passage.strip() for passage in passages):
             raise corpus.all_empty()
-        model = _train(passages, args.vocab_size)
+        model = _train(passages, config.vocab_size)
         file.write(model)
     size = sentencepiece.SentencePieceProcessor(model_proto=model).vocab_size()
-    fewer = f" (the text is too small for --vocab-size {args.vocab_size})" if size < args.vocab_size else ""
+    fewer = (
+        f" (the text is too small for --vocab-size {config.vocab_size})" if size < config.vocab_size else ""
+    )
     print(f"Wrote {size:,} ids{fewer}. Use --tokenizer-type SentencePieceTokenizer --tokenizer-model {path}")
 
 
@@ -61,7 +64,7 @@ def _passages(texts: Iterable[str]) -> Iterator[str]:
 
 
 def _sample(passages: Iterable[str]) -> list[str]:
-    """All the passages, or a repeatable, uniform sample of them that fits the size limit."""
+    """Keep all the passages, or a repeatable, uniform sample of them that fits the size limit."""
     lottery = random.Random(0)
     kept: list[tuple[float, str]] = []
     size = 0
@@ -79,12 +82,12 @@ def _train(passages: list[str], vocab_size: int) -> bytes:
     counts = Counter(character for passage in passages for character in passage)
     alphabet = (vocab_size - _FIXED_PIECES - 2) * 3 // 4
     rare = {ord(character): "\t" for character, _ in counts.most_common()[alphabet:] if character != " "}
+    if rare:
+        passages = [passage.translate(rare) for passage in passages]
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         # The space must have a piece whatever the text: spelled in bytes, it would decode as U+2581.
-        sentence_iterator=iter(
-            [" ", *(passage.translate(rare) if rare else passage for passage in passages)]
-        ),
+        sentence_iterator=iter([" ", *passages]),
         required_chars="\u2581",
         model_writer=model,
         model_type="bpe",

@@ -30,7 +30,7 @@ def cached(
     names: Sequence[str],
     build: Callable[[], Sequence[np.ndarray]],
 ) -> Sequence[np.ndarray]:
-    """The arrays `names` that `build` makes from `inputs`. Without a writable folder they stay in memory."""
+    """Load the arrays `names`, or `build` them from `inputs`. Without a writable folder none is stored."""
     description = "".join(f"{key}: {value}\n" for key, value in {"format": _FORMAT, **inputs}.items())
     stem = f"{hashlib.sha256(description.encode()).hexdigest()[:32]}-{label}"
     paths = [Path(folder or "", f"{stem}-{name}.npy") for name in names]

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 
 def draft_of(path: Path) -> Path:
-    """A name beside `path` that no other process, on any machine, is writing to."""
+    """Make up a name beside `path` that no other process, on any machine, is writing to."""
     return path.with_name(f"{path.name}.{secrets.token_hex(6)}.partial")
 
 
@@ -21,7 +21,7 @@ def close_durably(file: BinaryIO) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block ends without an error."""
+    """Open a file that takes the place of `path` if the block ends without an error."""
     draft = draft_of(path)
     try:
         with draft.open("xb") as file:

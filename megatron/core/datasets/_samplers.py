@@ -8,7 +8,7 @@ from megatron.core._base.errors import UserError
 
 
 def sample_numbers(first: int, count: int, dataset_length: int, *, cyclic: bool, seed: int) -> np.ndarray:
-    """The items for global samples `first` to `first + count - 1`: in order, or reshuffled for each pass."""
+    """Pick the items of `count` global samples from `first` on: in order, or reshuffled for each pass."""
     numbers = np.arange(first, first + count, dtype=np.int64)
     if count and first + count > dataset_length and not (cyclic and dataset_length):
         raise UserError(

@@ -8,14 +8,15 @@ import torch
 
 from megatron.core._base.errors import UserError
 from megatron.core.datasets._cache import cached
+from megatron.core.datasets._native import index_helpers
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
-from megatron.core.datasets.utils import _helpers, normalize
+from megatron.core.datasets.utils import normalize
 
 __all__ = ["BlendedDataset"]
 
 
 class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
-    """`size` items, each the next one of the dataset that is furthest behind its weight.
+    """Holds `size` items, each the next one of the dataset that is furthest behind its weight.
 
     Item i is item `dataset_sample_index[i]` of dataset `dataset_index[i]`. With no size, the weights are the
     numbers of items to take.
@@ -40,7 +41,7 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
             f"BlendedDataset-{self.split.name}",
             {"weights": self.weights, "limits": limits.tolist(), "size": total},
             ["dataset_index", "dataset_sample_index"],
-            lambda: _helpers().blend_order(np.array(self.weights), limits, total),
+            lambda: index_helpers().blend_order(np.array(self.weights), limits, total),
         )
         for dataset, taken in zip(datasets, np.bincount(self.dataset_index), strict=False):
             if taken > len(dataset):
@@ -54,7 +55,7 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return len(self.dataset_index)
 
     def __getitem__(self, idx: int) -> dict[str, Any]:
-        """The member's sample, with the member's number as `dataset_id`."""
+        """Return the member's sample, with the member's number as `dataset_id`."""
         member = int(self.dataset_index[idx])
         return {
             "dataset_id": torch.tensor(member),

@@ -32,7 +32,7 @@ class BlendedMegatronDatasetBuilder:
         self.cls, self.sizes, self.is_built_on_rank, self.config = cls, sizes, is_built_on_rank, config
 
     def build(self) -> list[Any]:
-        """Train, valid and test. A split without a share is None, and so is an empty valid or test split."""
+        """Build train, valid and test. A split without a share is None, as is an empty valid or test one."""
         if not self.is_built_on_rank():
             return [None] * len(Split)
         open_source = cache(lambda prefix: self.cls.build_low_level_dataset(prefix, self.config))
@@ -42,7 +42,9 @@ class BlendedMegatronDatasetBuilder:
         config, size = self.config, self.sizes[split.value]
         span = config.split_matrix[split.value] if config.split_matrix else (0.0, 1.0)
         own_blend = config.blend_per_split[split.value] if config.blend_per_split else None
-        blend: Any = ([None], None) if config.mock else config.blend or own_blend
+        blend: Any = config.blend or own_blend
+        if config.mock:
+            blend = [None], None
         if span is None or not blend:
             return None
         prefixes, weights = blend

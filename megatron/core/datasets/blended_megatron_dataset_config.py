@@ -17,7 +17,7 @@ _Blend = tuple[list[str], list[float] | None]
 
 @dataclass
 class BlendedMegatronDatasetConfig:
-    """Settings of `BlendedMegatronDatasetBuilder`. With neither kind of blend, the data is mock data."""
+    """Configures `BlendedMegatronDatasetBuilder`. With neither kind of blend, the data is mock data."""
 
     random_seed: int
     sequence_length: int
@@ -67,14 +67,17 @@ class BlendedMegatronDatasetConfig:
         for prefixes, weights in filter(None, [self.blend, *per_split]):
             if not prefixes:
                 yield "A list of data paths is empty; give at least one prefix."
-            elif weights is not None and (
-                len(weights) != len(prefixes) or not all(0 < weight < inf for weight in weights)
-            ):
-                yield f"The data paths {prefixes} have the weights {weights}; give each one positive weight."
+            elif weights is not None:
+                are_positive = all(0 < weight < inf for weight in weights)
+                if len(weights) != len(prefixes) or not are_positive:
+                    yield (
+                        f"The data paths {prefixes} have the weights {weights}; "
+                        "give each one positive weight."
+                    )
 
 
 def parse_and_normalize_split(split: str) -> list[float]:
-    """The train, valid and test shares in a string such as "969,30,1", adding up to 1."""
+    """Read the train, valid and test shares of a string such as "969,30,1", scaled to add up to 1."""
     try:
         shares = [float(word) for word in re.findall(r"""[^\s,/:;'"\\()\[\]]+""", split)]
     except ValueError:

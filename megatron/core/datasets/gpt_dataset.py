@@ -11,9 +11,10 @@ import torch
 
 from megatron.core._base.errors import UserError
 from megatron.core.datasets._cache import cached, fingerprint
+from megatron.core.datasets._native import index_helpers
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset
-from megatron.core.datasets.utils import Split, _helpers
+from megatron.core.datasets.utils import Split
 
 __all__ = ["GPTDataset", "GPTDatasetConfig", "MockGPTDataset"]
 
@@ -43,7 +44,7 @@ class GPTDatasetConfig(BlendedMegatronDatasetConfig):
 
 
 class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
-    """At least `num_samples` samples (None: one epoch) from the sequences `indexed_indices`.
+    """Cuts at least `num_samples` samples (None: one epoch) from the sequences `indexed_indices`.
 
     `document_index` lists the shuffled sequences of all epochs, which form one stream of tokens. Row j of
     `sample_index` locates token j * sequence_length of it, as (place in `document_index`, offset). Item i is
@@ -97,7 +98,8 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             return np.empty(0, np.int32), np.zeros((1, 2), np.int32), np.empty(0, np.int32)
         length, wanted = int(self.config.sequence_length), int(self.num_samples or 0)
         epochs = wanted * length // tokens + 1
-        samples = (epochs * tokens - 1 + (length - 1) * keep_partial) // length
+        padding = length - 1 if keep_partial else 0
+        samples = (epochs * tokens - 1 + padding) // length
         # If little of the last epoch is needed, it is shuffled apart, so that the others are seen in full.
         earlier_samples = ((epochs - 1) * tokens - 1) // length
         apart = epochs > 1 and wanted - earlier_samples < int(0.8 * ((tokens - 1) // length))
@@ -110,25 +112,26 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             for part in np.split(array, [cut] if apart else []):
                 random.shuffle(part)
         lengths = np.require(self.dataset.sequence_lengths, np.int32, ["ALIGNED", "C"])
-        return sequences, _helpers().sample_starts(lengths, sequences, length, samples), order
+        starts = index_helpers().sample_starts(lengths, sequences, length, samples)
+        return sequences, starts, order
 
     def __len__(self) -> int:
         return len(self.shuffle_index)
 
     def __getitem__(self, idx: int) -> dict[str, torch.Tensor]:
-        """`tokens`, `labels`, `loss_mask` and `position_ids`, all [s], and `attention_mask` [1, s, s]."""
-        config, (text, sequence_starts) = self.config, self._text(int(self.shuffle_index[idx]))
-        padding = (text == _PAST_THE_END) | (text == self._pad if self._pad is not None else False)
+        """Return `tokens`, `labels`, `loss_mask`, `position_ids`, all [s]; `attention_mask` [1, s, s]."""
+        config = self.config
+        text, sequence_starts = self._text(int(self.shuffle_index[idx]))
+        padding = text == _PAST_THE_END
+        if self._pad is not None:
+            padding |= text == self._pad
         positions = np.arange(config.sequence_length)
         ends = text[:-1] == self._eod if self._eod is not None else np.zeros(len(positions), bool)
         # The position at which each token's document starts.
         starts = np.maximum.accumulate(np.append(0, ends[:-1] * positions[1:]))
-        visible_from = np.maximum(
-            starts * config.reset_attention_mask, sequence_starts[:-1] * config.inter_document_masking
-        )
-        counted_from = np.maximum(
-            starts * config.reset_position_ids, sequence_starts[:-1] * config.inter_document_masking
-        )
+        stored_starts = sequence_starts[:-1] if config.inter_document_masking else np.zeros_like(positions)
+        visible_from = np.maximum(starts, stored_starts) if config.reset_attention_mask else stored_starts
+        counted_from = np.maximum(starts, stored_starts) if config.reset_position_ids else stored_starts
         text[padding] = 0
         sample = {
             "tokens": text[:-1],
@@ -144,15 +147,15 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return {name: torch.from_numpy(array) for name, array in sample.items()}
 
     def _text(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sequence_length + 1 ids of a sample, and the position at which each one's sequence starts."""
+        """Read a sample's sequence_length + 1 ids, and the position at which each one's sequence starts."""
         (first, offset), (last, end) = self.sample_index[sample : sample + 2].tolist()
         text = np.full(self.config.sequence_length + 1, _PAST_THE_END, np.int64)
         filled, starts = 0, np.zeros_like(text)
         for place in range(first, last + 1):
-            part = self.dataset.get(
-                self.document_index[place], offset, end + 1 - offset if place == last else None
-            )
-            text[filled : filled + len(part)], starts[filled : filled + 1] = part, filled
+            length = end + 1 - offset if place == last else None
+            part = self.dataset.get(self.document_index[place], offset, length)
+            text[filled : filled + len(part)] = part
+            starts[filled : filled + 1] = filled
             filled, offset = filled + len(part), 0
         for token in text[:filled].min(), text[:filled].max():
             if token < 0 or (self._vocab_size is not None and token >= self._vocab_size):
@@ -164,7 +167,7 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 
 class MockGPTDataset(GPTDataset):
-    """Samples of a synthetic corpus whose sequences count 1, 2, 3, ... and end with EOD."""
+    """Samples a synthetic corpus whose sequences count 1, 2, 3, ... and end with EOD."""
 
     @staticmethod
     def build_low_level_dataset(dataset_path: str, config: GPTDatasetConfig) -> Any:
@@ -184,7 +187,7 @@ class _CountingSequences:
 
 
 def _id_of(tokenizer: Any, name: str) -> int | None:
-    """An attribute that a tokenizer may lack, which Megatron's own tokenizers say by raising."""
+    """Read an attribute that a tokenizer may lack, which Megatron's own tokenizers say by raising."""
     with suppress(AttributeError, NotImplementedError, UserError):
         return getattr(tokenizer, name)
     return None

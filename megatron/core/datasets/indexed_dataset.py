@@ -37,7 +37,7 @@ def get_idx_path(path_prefix: str) -> str:
 
 
 class DType:
-    """The type in which token ids are stored."""
+    """Chooses the type in which token ids are stored."""
 
     @staticmethod
     def optimal_dtype(cardinality: int | None) -> type[np.number]:
@@ -45,7 +45,7 @@ class DType:
 
 
 class IndexedDataset:
-    """The sequences of one pair of files. With `mmap` off, tokens are read from the `.bin` on demand."""
+    """Reads the sequences of one pair of files. With `mmap` off, it reads the `.bin` on demand."""
 
     def __init__(self, path_prefix: str, multimodal: bool = False, mmap: bool = True) -> None:
         _refuse_multimodal(multimodal)
@@ -93,13 +93,13 @@ class IndexedDataset:
         return len(self.sequence_lengths)
 
     def __getitem__(self, idx: int | slice) -> Any:
-        """One sequence, or a list of them for a slice."""
+        """Return one sequence, or a list of them for a slice."""
         if isinstance(idx, slice):
             return [self.get(number) for number in range(len(self))[idx]]
         return self.get(idx)
 
     def get(self, idx: int, offset: int = 0, length: int | None = None) -> np.ndarray:
-        """`length` tokens of sequence `idx` from `offset`, by default the rest of it. Read-only."""
+        """Return `length` tokens of sequence `idx` from `offset`, by default the rest of it, read-only."""
         offset, total = int(offset), int(self.sequence_lengths[idx])
         length = total - offset if length is None else int(length)
         if not 0 <= offset <= offset + length <= total:
@@ -210,7 +210,7 @@ class IndexedDatasetBuilder:
 
 
 def _byte_offsets(lengths: np.ndarray, width: int, start: int) -> tuple[np.ndarray, int]:
-    """Where each sequence begins when they are laid end to end from `start`, and where the last ends."""
+    """Lay sequences end to end from `start`, and return where each begins and where the last ends."""
     sizes = lengths.astype(np.int64) * width
     ends = start + np.cumsum(sizes)
     return ends - sizes, int(ends[-1])

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from types import ModuleType
 
 import numpy as np
 
-from megatron.core._base.errors import require
+from megatron.core.datasets._native import index_helpers
 
 __all__ = ["Split", "compile_helpers", "get_blend_from_list", "normalize"]
 
@@ -19,11 +18,7 @@ class Split(Enum):
 
 def compile_helpers() -> None:
     """Check that the index helpers load. They are compiled when the package is installed."""
-    _helpers()
-
-
-def _helpers() -> ModuleType:
-    return require("megatron._dataset_index", needed_for="Ordering samples", install="pip install -e .")
+    index_helpers()
 
 
 def normalize(weights: Sequence[float]) -> list[float]:

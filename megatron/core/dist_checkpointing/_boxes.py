@@ -17,7 +17,7 @@ class Box(NamedTuple):
 
 
 def boxes(tensor: ShardedTensor) -> Iterator[Box]:
-    """Padding lies in no box, and no box is empty."""
+    """Cut the tensor into boxes. Padding lies in no box, and no box is empty."""
     _check(tensor)
     pieces = list(tensor.sharding.pieces())
     for corner, block in _local_blocks(tensor):
@@ -43,7 +43,7 @@ def _check(tensor: ShardedTensor) -> None:
 
 
 def _local_blocks(tensor: ShardedTensor) -> Iterator[Box]:
-    """`data` as boxes of the local tensor. A flat range of n dimensions is at most 2n - 1 of them."""
+    """Cut `data` into boxes of the local tensor. A flat range of n dimensions is at most 2n - 1 of them."""
     data, flat, shape = tensor.data.detach(), tensor.flat_range, tensor.sharding.local_shape
     if flat is None:
         yield Box((0,) * len(shape), data)
@@ -57,7 +57,7 @@ def _local_blocks(tensor: ShardedTensor) -> Iterator[Box]:
 def _cover(
     shape: tuple[int, ...], start: int, stop: int
 ) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Corner and sizes, in order, of the boxes that make up a flat range: part row, whole rows, part row."""
+    """Yield the corner and sizes of each box of a flat range, in order: part row, whole rows, part row."""
     if not shape:
         yield (), ()
         return

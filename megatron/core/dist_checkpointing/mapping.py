@@ -13,7 +13,7 @@ __all__ = ["ShardedObject", "ShardedTensor"]
 
 @dataclass(eq=False)
 class ShardedTensor:
-    """A rank's part of the tensor that the checkpoint calls `key`. A rank may hold several parts of one."""
+    """Holds a rank's part of the tensor that the checkpoint calls `key`. A rank may have several parts."""
 
     key: str
     data: Tensor = field(repr=False)
@@ -46,7 +46,7 @@ class ShardedTensor:
 
 @dataclass(eq=False)
 class ShardedObject:
-    """The element at `global_offset` of an array of values that JSON can hold."""
+    """Holds the element at `global_offset` of an array of values that JSON can hold."""
 
     key: str
     data: Any

@@ -33,7 +33,7 @@ class MegatronTokenizer(ABC):
     def from_pretrained(
         tokenizer_path: str | None = None, metadata_path: dict[str, str] | None = None, **kwargs: Any
     ) -> "MegatronTokenizer":
-        """Load a tokenizer of the library that `metadata_path` names, as in `{"library": "sentencepiece"}`."""
+        """Load with the library that `metadata_path` names, as in `{"library": "sentencepiece"}`."""
         library = metadata_path.get("library") if isinstance(metadata_path, dict) else None
         if library in ("null-text", "null"):
             return NullTokenizer(**kwargs)
