@@ -63,7 +63,7 @@ def step(
         if rank == run.pp - 1:
             passes["output layer and loss"] = total(_layers(last, 1, plan))
         sends = sum(2 - chunk.is_first - chunk.is_last for chunk in chunks)
-        passes["pipeline sends"] = _between_nodes(plan, sends * run.stream, sends)
+        passes["pipeline sends"] = _between_nodes(plan, sends * run.scenario.stream, sends)
         uses = _times(passes, run.microbatches)
         uses["pipeline bubble"] = total(uses) * plan.bubble / (1 - plan.bubble)
         for load in traffic.by_axis(run, traffic.after_backward(run, chunks)).values():

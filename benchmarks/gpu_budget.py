@@ -29,10 +29,10 @@ from megatron.core import parallel_state
 from megatron.core._parallel.document_mask import DocumentMask
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt._flops import flops_per_token
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron.training._monitor.flops import flops_per_token
 from megatron.training._plan.plan import Plan
 from megatron.training.arguments import core_transformer_config_from_args
 

@@ -18,7 +18,7 @@ from megatron.core._base.sharding import placed_tensors
 from megatron.core._parallel import comm
 from megatron.core.utils import unwrap_model
 from megatron.training import _gpt, initialize, training
-from megatron.training._data import splitting
+from megatron.training._data import gpt_datasets, splitting
 from megatron.training._flags import validation
 
 LAYOUTS = {
@@ -33,8 +33,8 @@ LAYOUTS = {
 def build(flags: str) -> Any:
     model = " ".join(_runs.models()["fine"]["megatron_flags"])
     args = validation.validate(validation.read(f"{model} --micro-batch-size 1 {flags}".split()))
-    initialize._start(args)
-    return training._build_trainer(args, _gpt.model_provider, _gpt.forward_step)
+    initialize.start(args)
+    return training.build_trainer(args, _gpt.model_provider, _gpt.forward_step)
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
@@ -76,7 +76,7 @@ def peak_saved_bytes(trainer: Any) -> int:
                 weakref.finalize(self, alive.subtract, key)
                 peak = max(peak, sum(size for _, size in +alive))
 
-    data = splitting.build(trainer.args, _gpt.datasets, 1)[0]
+    data = splitting.build(trainer.args, gpt_datasets.datasets, 1)[0]
     with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
         trainer.train_step(data)
     return peak

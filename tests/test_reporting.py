@@ -3,15 +3,15 @@
 import dataclasses
 import sys
 from datetime import datetime
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from megatron.core._base.errors import ConfigError, UserError
+from megatron.core.models.gpt._flops import flops_per_token
+from megatron.core.transformer import TransformerConfig
 from megatron.training._flags.command_line import build, parse
 from megatron.training._flags.logs import LoggingConfig
-from megatron.training._monitor.flops import flops_per_token
 from megatron.training._monitor.lines import Speed, evaluation_block, log_line
 from megatron.training._monitor.records import Step
 from megatron.training._monitor.writers import ScalarWriters, missing_packages
@@ -40,9 +40,6 @@ MIXTRAL = {
     "moe_ffn_hidden_size": 14336,
     "moe_router_topk": 2,
     "moe_shared_expert_intermediate_size": None,
-    "moe_layer_pattern": [True] * 32,
-    "multi_latent_attention": False,
-    "mtp_num_layers": None,
 }
 OPTIONAL_SCALARS = {
     "--log-world-size-to-tensorboard": {"world-size"},
@@ -115,18 +112,21 @@ def test_the_evaluation_block_is_megatrons():
 
 
 def test_flops_of_mixtral():
-    assert flops_per_token(SimpleNamespace(**MIXTRAL), 4096, 32000) == 79_706_456_064
+    assert flops_per_token(TransformerConfig(**MIXTRAL), 4096, 32000) == 79_706_456_064
 
 
 def test_flops_of_dense_mixed_and_shared_layers():
     def flops(**changes):
-        return flops_per_token(SimpleNamespace(**MIXTRAL | changes), 2048, 50000)
+        return flops_per_token(TransformerConfig(**MIXTRAL | changes), 2048, 50000)
 
     gpt = {"num_query_groups": 32, "ffn_hidden_size": 4 * 4096, "gated_linear_unit": False}
-    dense = flops(**gpt, num_moe_experts=None, moe_ffn_hidden_size=None, moe_layer_pattern=[False] * 32)
+    dense = flops(**gpt, num_moe_experts=None, moe_ffn_hidden_size=None)
     assert dense == 72 * 32 * 4096**2 + 6 * 32 * 2048 * 4096 + 6 * 4096 * 50000
-    assert flops(moe_layer_pattern=[True, False] * 16, ffn_hidden_size=2 * 14336) == flops()
-    assert flops(moe_router_topk=1, moe_shared_expert_intermediate_size=14336) == flops()
+    assert flops(moe_layer_freq=2, ffn_hidden_size=2 * 14336) == flops()
+    assert (
+        flops(moe_router_topk=1, moe_router_pre_softmax=True, moe_shared_expert_intermediate_size=14336)
+        == flops()
+    )
 
 
 def test_logging_flags_are_checked_together():

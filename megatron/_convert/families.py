@@ -1,16 +1,18 @@
 """One table for each family of Hugging Face models. Import and export both read it."""
 
-from argparse import Namespace
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron._convert import fields, names
 from megatron._convert.fields import Translation, Values
-from megatron._convert.model import Part, settings
+from megatron._convert.model import Part, config_of
 from megatron.core._base.errors import UserError
-from megatron.training._checkpoint import saved_flags
-from megatron.training._flags import validation
+from megatron.core._base.options import differing
+from megatron.core._base.roles import OF_THE_MODEL
+from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.transformer._features import has_capacity, uses_sinkhorn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +51,15 @@ class Family:
             flags |= translation.read(config)
         return flags
 
-    def write(self, args: Namespace) -> Values:
+    def write(self, ours: GPTConfig) -> Values:
         config = {"architectures": [self.architecture], **self.only}
-        config |= {name: getattr(args, flag) for name, flag in self.flags.items()}
+        config |= {name: getattr(ours, flag) for name, flag in self.flags.items()}
         for translation in self.translations:
-            config |= translation.write(args)
+            config |= translation.write(ours)
         return config
 
-    def row(self, part: Part, args: Namespace) -> names.Row:
-        return names.row_of(part, self.rows, self.layers, args.num_layers)
+    def row(self, part: Part, ours: GPTConfig) -> names.Row:
+        return names.row_of(part, self.rows, self.layers, ours.num_layers)
 
 
 _GPT2 = Family(
@@ -208,38 +210,44 @@ def flags_of(config: Values) -> Values:
         raise UserError(f"one of its fields has an impossible value ({error})") from None
 
 
-def fitting_config(args: Namespace, original: Values | None) -> Values:
-    """The config that computes what `args` do at inference: `original` if it still does."""
-    args = _at_inference(args)
-    candidates = [{"model_type": kind} | family.write(args) for kind, family in FAMILIES.items()]
+def fitting_config(ours: GPTConfig, original: Values | None) -> Values:
+    """The config that computes what `ours` do at inference: `original` if it still does."""
+    if ours.num_moe_experts and has_capacity(ours):
+        raise UserError(
+            f"The model drops tokens beyond --moe-expert-capacity-factor {ours.moe_expert_capacity_factor}, "
+            "and no Hugging Face family does. Add --dropless to export it as a model that drops none."
+        )
+    ours = _at_inference(ours)
+    candidates = [{"model_type": kind} | family.write(ours) for kind, family in FAMILIES.items()]
     obstacles = []
     for config in [original, *candidates] if original else candidates:
         try:
             flags = flags_of(config)
-            theirs = _at_inference(settings(flags | {"mtp_num_layers": args.mtp_num_layers}))
+            theirs = _at_inference(config_of(flags | {"mtp_num_layers": ours.mtp_num_layers}))
         except UserError:  # Such as a family with experts, and a model without.
             continue
-        found = _differences(args, theirs)
+        found = _differences(ours, theirs)
         if config["model_type"] == "deepseek_v3":  # No bias is a bias of zero.
             found.pop("moe_router_enable_expert_bias", None)
         if not found:
             return config
-        is_other_kind = bool(args.num_moe_experts) != bool(theirs.num_moe_experts)
+        is_other_kind = bool(ours.num_moe_experts) != bool(theirs.num_moe_experts)
         obstacles.append((is_other_kind, len(found), config["model_type"], list(found.values())))
     nearest = [f"  - {kind}: {'; '.join(lines)}" for _, _, kind, lines in sorted(obstacles)[:3]]
     opening = "No Hugging Face family computes this model. The nearest, and the settings in the way:"
     raise UserError("\n".join([opening, *nearest]))
 
 
-def _at_inference(args: Namespace) -> Namespace:
+def _at_inference(ours: GPTConfig) -> GPTConfig:
     """With one spelling for all the settings that give the same logits."""
-    a = Namespace(**vars(args))
-    if a.moe_router_load_balancing_type == "sinkhorn":  # It balances only in training.
+    a = copy.copy(ours)
+    if uses_sinkhorn(a):  # It balances only in training.
+        a.moe_router_load_balancing_type = "none"
         a.moe_router_pre_softmax = True
         a.moe_router_score_function = "sigmoid" if a.moe_router_topk == 1 else "softmax"
     a.moe_router_pre_softmax &= a.moe_router_score_function == "softmax"
     a.moe_router_topk_scaling_factor = a.moe_router_topk_scaling_factor or 1
-    if a.moe_router_group_topk in (None, a.moe_router_num_groups):
+    if a.moe_router_group_topk is None or a.moe_router_group_topk == a.moe_router_num_groups:
         a.moe_router_num_groups = a.moe_router_group_topk = a.moe_router_group_score_topk = None
     else:
         a.moe_router_group_score_topk = (
@@ -255,16 +263,18 @@ def _at_inference(args: Namespace) -> Namespace:
     return a
 
 
-def _differences(ours: Namespace, theirs: Namespace) -> dict[str, str]:
-    needed, defaults, lines = validation.values(theirs), saved_flags._defaults(), {}
-    for name in saved_flags.differences(ours, needed, [*saved_flags.SHAPE, *saved_flags.BEHAVIOUR]):
-        flag, value = validation.flag_of(name), getattr(ours, name)
+def _differences(ours: GPTConfig, theirs: GPTConfig) -> dict[str, str]:
+    lines = {}
+    for option, declared in differing(ours, theirs, OF_THE_MODEL, GPTConfig):
+        flag, value, needed = declared.flags[0], getattr(ours, option.name), getattr(theirs, option.name)
         if isinstance(value, bool):
-            lines[name] = f"needs {flag}" if value == defaults[name] else f"has no {flag}"
-        elif needed[name] is None:
-            lines[name] = f"has no {flag} {value}"
+            lines[option.name] = f"needs {flag}" if value == option.default else f"has no {flag}"
+        elif needed is None:
+            lines[option.name] = f"has no {flag} {value}"
         else:
-            lines[name] = f"needs {flag} {needed[name]}" + f", not {value}" * (value is not None)
+            lines[option.name] = (
+                f"needs {flag} {needed}" if value is None else f"needs {flag} {needed}, not {value}"
+            )
     sharpens = ours.multi_latent_attention and ours.mscale_all_dim and ours.rotary_scaling_factor > 1
     if sharpens and ours.rope_type == "rope":
         lines["mscale_all_dim"] = "has --mscale-all-dim only with --rope-type yarn"

@@ -7,28 +7,25 @@ back.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megatron._convert.model import note
 from megatron.core._base.errors import UserError
-from megatron.core.transformer import TransformerConfig
+from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.transformer._features import uses_yarn
+from megatron.training._messages import log
 
 Values = dict[str, Any]
 
 
 class Translation(NamedTuple):
     read: Callable[[Values], Values]
-    """From the config to flags."""
-    write: Callable[[Any], Values]
-    """From a run's settings to the config."""
+    """From their config to our flags."""
+    write: Callable[[GPTConfig], Values]
+    """From our config to theirs."""
 
 
 def require(config: Values, **supported: Any) -> None:
     for name, value in supported.items():
         if config.get(name, value) != value:
             raise UserError(f"{name} = {config[name]!r} is not supported, only {value!r}")
-
-
-def moe_layers(args: Any) -> list[bool]:
-    return TransformerConfig.moe_layer_pattern.fget(args)  # type: ignore[attr-defined]
 
 
 def _as_freq(pattern: list[bool]) -> Values:
@@ -78,9 +75,9 @@ def _read_yarn(rope: Values, c: Values) -> Values:
     return flags | {"rotary_scaling_factor": factor}
 
 
-def _write_rope(a: Any) -> Values:
+def _write_rope(a: GPTConfig) -> Values:
     scaling = None
-    if (a.rope_type if a.multi_latent_attention else a.position_embedding_type) == "yarn":
+    if uses_yarn(a):
         if a.rotary_scaling_factor != 1:
             gains = ("mscale", "mscale_all_dim") if a.mscale_all_dim else ()
             scaling = {"type": "yarn", "rope_type": "yarn", "factor": float(a.rotary_scaling_factor)}
@@ -101,7 +98,7 @@ def _read_window(c: Values) -> Values:
     return {"window_size": (tokens - 1, 0) if tokens else None}
 
 
-def _window(a: Any) -> int | None:
+def _window(a: GPTConfig) -> int | None:
     return a.window_size[0] + 1 if a.window_size and a.window_size[0] >= 0 else None
 
 
@@ -124,7 +121,7 @@ def _read_layer_windows(c: Values) -> Values:
     return _read_window(c)
 
 
-def _write_layer_windows(a: Any) -> Values:
+def _write_layer_windows(a: GPTConfig) -> Values:
     kind = "full_attention" if _window(a) is None else "sliding_attention"
     return SWITCHED_WINDOW.write(a) | {"layer_types": [kind] * a.num_layers}
 
@@ -185,8 +182,8 @@ def _read_qwen_layers(c: Values) -> Values:
     return _as_freq([i not in dense and (i + 1) % step == 0 for i in range(c["num_hidden_layers"])])
 
 
-def _write_qwen_layers(a: Any) -> Values:
-    dense = [i for i, is_moe in enumerate(moe_layers(a)) if not is_moe]
+def _write_qwen_layers(a: GPTConfig) -> Values:
+    dense = [i for i, is_moe in enumerate(a.moe_layer_pattern) if not is_moe]
     return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
@@ -205,10 +202,10 @@ def _read_deepseek_experts(c: Values) -> Values:
     }
 
 
-def _write_deepseek_experts(a: Any) -> Values:
+def _write_deepseek_experts(a: GPTConfig) -> Values:
     shared = (a.moe_shared_expert_intermediate_size or 0) // (a.moe_ffn_hidden_size or 1)
     return {
-        "first_k_dense_replace": [*moe_layers(a), True].index(True),
+        "first_k_dense_replace": [*a.moe_layer_pattern, True].index(True),
         "n_shared_experts": max(shared, 1),
         "routed_scaling_factor": float(a.moe_router_topk_scaling_factor or 1),
     }
@@ -227,7 +224,7 @@ def _read_groups(c: Values, scored_by: int) -> Values:
     return flags | ({} if is_usual else {"moe_router_group_score_topk": scored_by})
 
 
-def _write_groups(a: Any) -> Values:
+def _write_groups(a: GPTConfig) -> Values:
     return {"n_group": a.moe_router_num_groups or 1, "topk_group": a.moe_router_group_topk or 1}
 
 
@@ -238,7 +235,7 @@ def _read_v2_router(c: Values) -> Values:
     return _read_groups(c, scored_by=1)
 
 
-def _write_v2_router(a: Any) -> Values:
+def _write_v2_router(a: GPTConfig) -> Values:
     method = "group_limited_greedy" if a.moe_router_group_topk else "greedy"
     return _write_groups(a) | {"topk_method": method, "norm_topk_prob": False}
 
@@ -258,9 +255,9 @@ V3_ROUTER = Translation(
 def note_differences(c: Values) -> None:
     """Where implementations of one config disagree with each other."""
     if "deepseek" in c["model_type"] and c["rms_norm_eps"] != 1e-6:
-        note(
+        log.info(
             f"The latents' norms have epsilon {c['rms_norm_eps']} here and always 1e-6 in transformers, "
             "so logits differ slightly. --verify measures by how much."
         )
     if c["model_type"] == "deepseek_v2" and c.get("norm_topk_prob"):
-        note("norm_topk_prob has no effect on DeepSeek-V2 in transformers, and so none here.")
+        log.info("norm_topk_prob has no effect on DeepSeek-V2 in transformers, and so none here.")

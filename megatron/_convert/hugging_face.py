@@ -1,5 +1,6 @@
 """A folder that `transformers` saves and loads, read and written without it."""
 
+import copy
 import json
 import re
 from collections import Counter
@@ -22,14 +23,14 @@ from megatron._convert.model import (
     Entry,
     Model,
     Part,
+    config_of,
     in_shards,
-    note,
     require_same_tensors,
-    settings,
 )
 from megatron.core._base.errors import UserError, require
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
+from megatron.training._messages import log
 
 CONFIG, _GENERATION = "config.json", "generation_config.json"
 INSTALL = "pip install 'megatron-moe[hf]'"
@@ -78,7 +79,7 @@ def _flags(folder: Path) -> dict[str, Any]:
             raise UserError("quantization_config is supported only for fp8 with a weight_block_size")
         if not isinstance(config.get("vocab_size"), int):
             raise UserError("it has no vocab_size")
-        settings(flags := families.flags_of(config))
+        config_of(flags := families.flags_of(config))
     except UserError as error:
         raise UserError(f"Cannot convert {folder / CONFIG}: {str(error).rstrip('.')}.") from None
     return flags
@@ -91,21 +92,21 @@ def load(folder: Path) -> Model:
     fields.note_differences(family.defaults | config)
     entries = _in_usual_form(stored_tensors(folder), family, fp8_block(config))
     # The config promises multi-token prediction even where `transformers` has left its weights out.
-    args = settings(flags | {"mtp_num_layers": sum(name.endswith(".eh_proj.weight") for name in entries)})
+    ours = config_of(flags | {"mtp_num_layers": sum(name.endswith(".eh_proj.weight") for name in entries)})
 
     def read(part: Part) -> Tensor:
-        row = family.row(part, args)
-        return row.join([_unquantised(name, entries[name].read()) for name in row.theirs], args)
+        row = family.row(part, ours)
+        return row.join([_unquantised(name, entries[name].read()) for name in row.theirs], ours)
 
     rows = config["vocab_size"]
-    model = Model(args, rows, read, tokenizer.in_folder(folder) or tokenizer.Tokenizer(size=rows), files)
+    model = Model(ours, rows, read, tokenizer.in_folder(folder) or tokenizer.Tokenizer(size=rows), files)
     copies = {name: part for name, part in _copies(model, family).items() if name in entries}
     shapes = replace(model, read=lambda part: torch.empty(model.shapes[part], device="meta"))
     expected = {name: tensor.shape for name, tensor in _tensors(shapes, family, copies)}
     require_same_tensors(folder, expected, {name: entry.shape for name, entry in entries.items()})
     for name, part in copies.items():
         if not torch.equal(entries[name].read(), read(part)):
-            shared = family.row(part, args).theirs[0]
+            shared = family.row(part, ours).theirs[0]
             raise UserError(
                 f"{name} in {folder} differs from {shared}, though the config makes them one tensor."
             )
@@ -213,9 +214,9 @@ def _unquantised(name: str, tensor: Tensor) -> Tensor:
 
 def _copies(model: Model, family: Family) -> dict[str, Part]:
     """Further names of the vocabulary's tables. The tied output layer comes first."""
-    args, is_tied = model.args, not model.args.untie_embeddings_and_output_weights
+    ours, is_tied = model.config, not model.config.untie_embeddings_and_output_weights
     copies = {"lm_head.weight": Part(EMBEDDING)} if is_tied else {}
-    for layer in range(args.num_layers, args.num_layers + (args.mtp_num_layers or 0)):
+    for layer in range(ours.num_layers, ours.num_layers + (ours.mtp_num_layers or 0)):
         copies[f"{family.layers}.{layer}.embed_tokens.weight"] = Part(EMBEDDING)
         copies[f"{family.layers}.{layer}.shared_head.head.weight"] = Part(EMBEDDING if is_tied else OUTPUT)
     return copies
@@ -223,8 +224,8 @@ def _copies(model: Model, family: Family) -> dict[str, Part]:
 
 def _tensors(model: Model, family: Family, copies: dict[str, Part]) -> Iterator[tuple[str, Tensor]]:
     for part in model.shapes:
-        row = family.row(part, model.args)
-        yield from zip(row.theirs, row.split(model.read(part), model.args), strict=True)
+        row = family.row(part, model.config)
+        yield from zip(row.theirs, row.split(model.read(part), model.config), strict=True)
     for name, part in copies.items():
         yield name, model.read(part)
 
@@ -232,7 +233,7 @@ def _tensors(model: Model, family: Family, copies: dict[str, Part]) -> Iterator[
 def save(model: Model, folder: Path, shard_bytes: int) -> str:
     """Returns the name of the architecture."""
     original = model.hugging_face.get(CONFIG)
-    config = families.fitting_config(model.args, original)
+    config = families.fitting_config(model.config, original)
     family, model = FAMILIES[config["model_type"]], _as_exported(model, config["model_type"])
     fields.note_differences(family.defaults | config)
     ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None} | model.tokenizer.export(folder)
@@ -240,8 +241,8 @@ def save(model: Model, folder: Path, shard_bytes: int) -> str:
     dtype = _write_weights(_tensors(model, family, copies), folder, shard_bytes)
     if config is not original:
         config |= ids
-    if config["model_type"] == "deepseek_v3" and (config is not original or model.args.mtp_num_layers):
-        config["num_nextn_predict_layers"] = model.args.mtp_num_layers or 0
+    if config["model_type"] == "deepseek_v3" and (config is not original or model.config.mtp_num_layers):
+        config["num_nextn_predict_layers"] = model.config.mtp_num_layers or 0
     config = {name: value for name, value in config.items() if name not in _NOT_CARRIED}
     config |= {"vocab_size": model.vocab_size, "dtype": dtype, "torch_dtype": dtype}
     config["architectures"] = [family.architecture]
@@ -252,19 +253,17 @@ def save(model: Model, folder: Path, shard_bytes: int) -> str:
 
 
 def _as_exported(model: Model, kind: str) -> Model:
-    args, changes = model.args, dict[str, Any]()
-    if args.num_moe_experts and args.moe_expert_capacity_factor is not None:
-        note("The export drops no tokens: Hugging Face has nothing like --moe-expert-capacity-factor.")
+    ours = copy.copy(model.config)
     if kind == "deepseek_v3":
-        changes["moe_router_enable_expert_bias"] = True
-    elif args.mtp_num_layers:
-        note(f"The {kind} family has no place for multi-token prediction; those layers are left out.")
-        changes["mtp_num_layers"] = None
+        ours.moe_router_enable_expert_bias = True
+    elif ours.mtp_num_layers:
+        log.info(f"The {kind} family has no place for multi-token prediction; those layers are left out.")
+        ours.mtp_num_layers = None
 
     def read(part: Part) -> Tensor:
-        return model.read(part) if part in model.shapes else torch.zeros(args.num_moe_experts)
+        return model.read(part) if part in model.shapes else torch.zeros(ours.num_moe_experts or 0)
 
-    return replace(model, args=type(args)(**vars(args) | changes), read=read)
+    return replace(model, config=ours, read=read)
 
 
 def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> str:

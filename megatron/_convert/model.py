@@ -1,10 +1,8 @@
-"""What passes from a loader to a saver: a model's flags, and its weights to be read one at a time."""
+"""What passes from a loader to a saver: a model's config, and its weights to be read one at a time."""
 
 import math
-import sys
-from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,24 +11,15 @@ from torch import Tensor
 
 from megatron._convert.tokenizer import Tokenizer
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import options
+from megatron.core._base.options import Option, options
+from megatron.core._base.roles import OF_THE_MODEL, Role
 from megatron.core._base.sharding import placed_tensors
 from megatron.core.models.gpt import GPTModel
-from megatron.training import _gpt, arguments
-from megatron.training._checkpoint import saved_flags
-from megatron.training._flags import validation
+from megatron.core.models.gpt._builder import build_model
+from megatron.core.models.gpt._config import GPTConfig
 
 T = TypeVar("T")
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-MODEL_FLAGS = (
-    *saved_flags.SHAPE,
-    *saved_flags.BEHAVIOUR,
-    *saved_flags._COMPANIONS,
-    *saved_flags._UNLESS_GIVEN,
-    *("use_rotary_position_embeddings", "hidden_dropout", "attention_dropout", "moe_expert_capacity_factor"),
-)
-"""The flags of a run that its converted weights keep."""
-_LONGEST_DEFAULT_SAMPLE = 4096
 _NUMBERS: dict[Any, Any] = {int: int, float: int | float, int | None: int, float | None: int | float}
 _LISTED = 8
 
@@ -54,14 +43,15 @@ class Entry(NamedTuple):
 
 @dataclass
 class Model:
-    args: Namespace
-    """From `settings`."""
+    config: GPTConfig
     vocab_size: int
     """Rows of the embedding, which may be more than the tokenizer has tokens."""
     read: Callable[[Part], Tensor]
     tokenizer: Tokenizer
     hugging_face: dict[str, Any] = field(default_factory=dict)
     """The JSON files that it was imported with, by name, so that an export loses none of their fields."""
+    seq_length: int | None = None
+    """That it was trained on, if that is known."""
 
     @cached_property
     def shapes(self) -> dict[Part, tuple[int, ...]]:
@@ -82,23 +72,32 @@ class Model:
         return sum(map(math.prod, self.shapes.values()))
 
     def build(self) -> GPTModel:
-        """In fp32, for one process, with no weights yet."""
-        config = arguments.core_transformer_config_from_args(self.args)
-        config.perform_initialization, config.use_cpu_initialization = False, True
-        return _gpt.build_model(self.args, self.vocab_size, config).eval()
+        """Build it in fp32, for one process, with no weights yet and no padding."""
+        config = replace(
+            self.config,
+            make_vocab_size_divisible_by=1,
+            perform_initialization=False,
+            use_cpu_initialization=True,
+        )
+        return build_model(config.with_vocabulary(self.vocab_size)).eval()
 
 
-def settings(flags: Mapping[str, Any]) -> Namespace:
-    """`flags`, by field name, checked and completed as those of a run on one process."""
-    args = validation.read(["--skip-train", "--micro-batch-size", "1"])
-    args.rank, args.world_size = 0, 1
-    vars(args).update({"tokenizer_type": "NullTokenizer", "vocab_size": 1}, **flags)
-    for declared, _ in options(*validation.FLAG_GROUPS):
-        kinds, value = _NUMBERS.get(declared.type, object), getattr(args, declared.name)
-        if not (isinstance(value, kinds) or (value is None and declared.default is None)):
-            raise UserError(f"{declared.name} = {value!r} is of the wrong type")
-    args.seq_length = args.seq_length or min(args.max_position_embeddings or 1, _LONGEST_DEFAULT_SAMPLE)
-    return validation.validate(args)
+def is_kept(declared: Option) -> bool:
+    """Say whether converted weights keep a flag of the run that trained them."""
+    is_of_the_model = declared.role in (*OF_THE_MODEL, Role.OBJECTIVE, Role.SPELLING) or declared.inherited
+    return is_of_the_model and not declared.unsupported and not declared.names_code
+
+
+def config_of(flags: Mapping[str, Any]) -> GPTConfig:
+    """Check `flags`, by field name, and make the config of their model on one process."""
+    kept = {}
+    for option, declared in options(GPTConfig):
+        if is_kept(declared) and option.name in flags:
+            kept[option.name] = value = flags[option.name]
+            is_unset = value is None and option.default is None
+            if not is_unset and not isinstance(value, _NUMBERS.get(option.type, object)):
+                raise UserError(f"{option.name} = {value!r} is of the wrong type")
+    return GPTConfig.from_flags(kept)
 
 
 def require_same_tensors(where: object, expected: Mapping[Any, Any], found: Mapping[Any, Any]) -> None:
@@ -136,7 +135,3 @@ def in_shards(tensors: Iterable[tuple[T, Tensor]], limit: int) -> Iterator[dict[
         size += tensor.nbytes
         del tensor
     yield shard
-
-
-def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr, flush=True)

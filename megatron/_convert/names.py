@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatron._convert.model import Part
+from megatron.core.models.gpt._config import GPTConfig
 
 
 class Row(NamedTuple):
@@ -19,19 +20,21 @@ class Row(NamedTuple):
     transposed: bool = False
     """GPT-2 stores [in, out], with queries, keys and values side by side in one tensor."""
 
-    def split(self, ours: Tensor, args: Any) -> Sequence[Tensor]:
+    def split(self, ours: Tensor, config: GPTConfig) -> Sequence[Tensor]:
         if self.by_group:
-            queries = args.num_attention_heads // args.num_query_groups
-            heads = ours.unflatten(0, (args.num_query_groups, queries + 2, -1)).split([queries, 1, 1], dim=1)
+            queries = config.num_attention_heads // config.num_query_groups
+            heads = ours.unflatten(0, (config.num_query_groups, queries + 2, -1)).split(
+                [queries, 1, 1], dim=1
+            )
             parts = tuple(part.flatten(0, 2) for part in heads)
         else:
             parts = ours.chunk(len(self.theirs))
         return [_stacked(parts).t()] if self.transposed else parts
 
-    def join(self, theirs: Sequence[Tensor], args: Any) -> Tensor:
+    def join(self, theirs: Sequence[Tensor], config: GPTConfig) -> Tensor:
         parts = theirs[0].t().chunk(3 if self.by_group else 1) if self.transposed else theirs
         if self.by_group:
-            groups = [part.unflatten(0, (args.num_query_groups, -1)) for part in parts]
+            groups = [part.unflatten(0, (config.num_query_groups, -1)) for part in parts]
             return torch.cat(groups, 1).flatten(0, 1)
         return _stacked(parts)
 

@@ -1,5 +1,6 @@
 """This library's own checkpoints, read and written a part at a time."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,37 +11,56 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from megatron._convert import tokenizer, torch_files
 from megatron._convert.model import (
     EMBEDDING,
-    MODEL_FLAGS,
     Model,
     Part,
+    config_of,
     in_shards,
     require_same_tensors,
-    settings,
 )
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import RunError, UserError
+from megatron.core._base.options import options
 from megatron.core.dist_checkpointing._format import PLAIN_TENSOR_PREFIX
 from megatron.core.dist_checkpointing._ranks import reason
 from megatron.core.dist_checkpointing._tensors import IndexWriter, write_file
+from megatron.core.models.gpt._config import GPTConfig
 from megatron.training._checkpoint import saved_flags, store
-from megatron.training._flags import validation
+from megatron.training._checkpoint.own_parts import OwnParts
+
+_LONGEST_DEFAULT_SAMPLE = 4096
 
 
 def load(folder: Path) -> Model:
     state = dist_checkpointing.load_common_state_dict(folder)
-    saved, store = saved_flags.of(state, folder), torch_files.Store(folder)
+    saved, tensors = saved_flags.of_model(state, folder), torch_files.Store(folder)
+    _refuse_own_code(state, saved, folder)
     paths = saved_flags.tokenizer_paths(state, folder)
     model = Model(
-        settings({name: saved[name] for name in MODEL_FLAGS}),
-        store.shapes.get(EMBEDDING, [1])[0],
-        lambda part: store.read(part.key, () if part.expert is None else (part.expert,)),
+        config_of(saved),
+        tensors.shapes.get(EMBEDDING, [1])[0],
+        lambda part: tensors.read(part.key, () if part.expert is None else (part.expert,)),
         tokenizer.from_paths(saved["tokenizer_type"], paths, state["vocab_size"]),
         state.get("hugging_face", {}),
+        saved["seq_length"],
     )
     others = ("optimizer.", PLAIN_TENSOR_PREFIX)
-    found = {key: shape for key, shape in store.shapes.items() if not key.startswith(others)}
+    found = {key: shape for key, shape in tensors.shapes.items() if not key.startswith(others)}
     require_same_tensors(folder, {part.key: _whole_shape(part, model) for part in model.shapes}, found)
     return model
+
+
+def _refuse_own_code(state: Mapping[str, Any], saved: Mapping[str, Any], folder: Path) -> None:
+    own = list((OwnParts.in_checkpoint(state) or OwnParts()).code)
+    own += [
+        declared.flags[0]
+        for field, declared in options(GPTConfig)
+        if declared.names_code and saved[field.name]
+    ]
+    if own:
+        raise UserError(
+            f"The model in {folder} was trained with code of your own ({', '.join(own)}), so a converted one "
+            "would compute something else. Use it as it is, or first --finetune it with the usual parts."
+        )
 
 
 def save(model: Model, root: Path, shard_bytes: int) -> Path:
@@ -48,12 +68,13 @@ def save(model: Model, root: Path, shard_bytes: int) -> Path:
     vocabulary: dict[str, Any] = {"tokenizer_type": model.tokenizer.kind, "vocab_size": None}
     if model.tokenizer.kind == "NullTokenizer":
         vocabulary["vocab_size"] = model.tokenizer.size or model.vocab_size
+    seq_length = model.seq_length or min(model.config.max_position_embeddings, _LONGEST_DEFAULT_SAMPLE)
     state = {
         "iteration": 0,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,
         "num_floating_point_operations_so_far": 0,
-        "args": validation.values(model.args) | vocabulary,
+        "args": {**saved_flags.DEFAULTS, **model.config.flags(), **vocabulary, "seq_length": seq_length},
         "vocab_size": model.tokenizer.size,
         "tokenizer": tokenizer.saved_paths(model.tokenizer.kind),
         "hugging_face": model.hugging_face,
@@ -75,7 +96,11 @@ def save(model: Model, root: Path, shard_bytes: int) -> Path:
 
 
 def _whole_shape(part: Part, model: Model) -> tuple[int, ...]:
-    return model.shapes[part] if part.expert is None else (model.args.num_moe_experts, *model.shapes[part])
+    return (
+        model.shapes[part]
+        if part.expert is None
+        else (model.config.num_moe_experts or 0, *model.shapes[part])
+    )
 
 
 def _write(model: Model, folder: Path, shard_bytes: int) -> None:

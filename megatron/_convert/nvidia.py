@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -15,22 +14,21 @@ from torch import Tensor
 from megatron._convert import tokenizer, torch_files
 from megatron._convert.model import (
     EMBEDDING,
-    MODEL_FLAGS,
     OUTPUT,
     Entry,
     Model,
     Part,
+    config_of,
     require_same_tensors,
-    settings,
 )
 from megatron._convert.torch_files import Stored
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import options
 from megatron.core.dist_checkpointing._format import COMMON_FILE, MARKER_FILE, read_json
+from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.training._checkpoint import store
-from megatron.training._flags import validation
-from megatron.training._flags.tokenizer import _NEEDS
+from megatron.training._flags.tokenizer import NEEDED_FLAGS
 from megatron.training._messages import log
 
 _ONLY: dict[str, Any] = dict.fromkeys(
@@ -91,14 +89,14 @@ def load(folder: Path, vocabulary: tokenizer.Tokenizer | None, positions: str | 
     else:
         state = (store.object("common_state/shard_0_1") or [None])[0]
     saved = _saved_args(state, folder)
-    args = _settings({"position_embedding_type": positions or "learned_absolute"} | saved, folder)
+    config = _config({"position_embedding_type": positions or "learned_absolute"} | saved, folder)
     entries: dict[Part, Entry] = {}
-    model = Model(args, 1, lambda part: entries[part].read(), vocabulary or _tokenizer(saved))
+    model = Model(config, 1, lambda part: entries[part].read(), vocabulary or _tokenizer(saved))
     entries |= _from_store(store) if store else _from_ranks(folder, saved, model)
-    if not args.untie_embeddings_and_output_weights:
+    if not config.untie_embeddings_and_output_weights:
         entries.pop(Part(OUTPUT), None)  # The last pipeline stage's copy.
     rows = entries[Part(EMBEDDING)].shape[0] if Part(EMBEDDING) in entries else 1
-    model = Model(args, rows, model.read, model.tokenizer)
+    model = Model(config, rows, model.read, model.tokenizer, seq_length=saved.get("seq_length"))
     require_same_tensors(folder, model.shapes, {part: entry.shape for part, entry in entries.items()})
     return model
 
@@ -126,19 +124,23 @@ def _saved_args(state: Any, folder: Path) -> dict[str, Any]:
     return {name: value for name, value in vars(state["args"]).items() if value is not None}
 
 
-def _settings(saved: dict[str, Any], folder: Path) -> Namespace:
+def _config(saved: dict[str, Any], folder: Path) -> GPTConfig:
     """Their namespace names a value after its flag or after its field, depending on the version."""
     flags: dict[str, Any] = {}
-    for field, declared in options(*validation.FLAG_GROUPS):
+    for field, declared in options(GPTConfig):
         spellings = [flag[2:].replace("-", "_") for flag in declared.flags if field.default is not True]
-        if field.name in MODEL_FLAGS and (names := [n for n in (*spellings, field.name) if n in saved]):
+        if names := [n for n in (*spellings, field.name) if n in saved]:
             flags[field.name] = saved[names[0]]
+    if (spec := saved.get("spec", ["local"])) != ["local"]:
+        log.warning(
+            f"{folder} was trained with --spec {spec}. It is converted as if those were the usual layers."
+        )
     try:
         if refused := list(_unsupported(saved)):
             raise UserError(f"these are not supported: {', '.join(refused)}.")
         if isinstance(flags.get("moe_layer_freq"), str):
             flags["moe_layer_freq"] = parse_layer_freq(flags["moe_layer_freq"])
-        return settings(flags)
+        return config_of(flags)
     except ValueError as error:
         raise UserError(f"Cannot convert {folder} because of its settings: {error}") from None
 
@@ -153,7 +155,7 @@ def _tokenizer(saved: dict[str, Any]) -> tokenizer.Tokenizer:
     kind = saved.get("tokenizer_type")
     if kind == "NullTokenizer":
         return tokenizer.Tokenizer(size=saved.get("vocab_size"))
-    paths = {name: saved.get(name) for name in _NEEDS.get(str(kind), ())}
+    paths = {name: saved.get(name) for name in NEEDED_FLAGS.get(str(kind), ())}
     if paths and all(isinstance(path, str) and Path(path).exists() for path in paths.values()):
         return tokenizer.checked(str(kind), paths)
     log.info(
@@ -188,7 +190,7 @@ def _from_store(store: torch_files.Store) -> dict[Part, Entry]:
 def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part, Entry]:
     """Each file numbers its layers and experts from 0, and has its tensor-parallel slice of each."""
     tp, pp, ep = (saved.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert"))
-    etp, experts = saved.get("expert_tensor_parallel_size", tp), (model.args.num_moe_experts or 0) // ep
+    etp, experts = saved.get("expert_tensor_parallel_size", tp), (model.config.num_moe_experts or 0) // ep
     slices: dict[Part, dict[int, Stored]] = defaultdict(dict)
     first_layer = 0
     for ranks in _stages(folder, pp, ep):
@@ -198,7 +200,7 @@ def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part,
                 if layer := re.fullmatch(r"decoder\.layers\.(\d+)(\..+)", name):
                     name = f"decoder.layers.{first_layer + int(layer[1])}{layer[2]}"
                     layers = max(layers, int(layer[1]) + 1)
-                for (key, expert), piece in _by_expert(name, stored, experts, model.args.hidden_size):
+                for (key, expert), piece in _by_expert(name, stored, experts, model.config.hidden_size):
                     part = Part(key, None if expert is None else ep_rank * experts + expert)
                     slices[part].setdefault(tp_rank if expert is None else tp_rank % etp, piece)
         first_layer += layers
@@ -259,7 +261,7 @@ def _joined(part: Part, slices: list[Stored], model: Model) -> Entry:
         return Entry(shape, slices[0].read)
     if any(other.layout.shape != shape for other in slices):
         raise UserError(f"The slices of {part} in {slices[0].path.parents[1]} differ in shape.")
-    dim, halves = short[0] if short else 0, 2 if model.args.swiglu and ".linear_fc1." in part.key else 1
+    dim, halves = short[0] if short else 0, 2 if model.config.swiglu and ".linear_fc1." in part.key else 1
 
     def read() -> Tensor:
         pieces = [stored.read().chunk(halves) for stored in slices]

@@ -1,7 +1,6 @@
 """The logits of a model on either side of a conversion, in fp32 and with the whole model in memory."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,12 @@ from torch import Tensor
 
 from megatron._convert import native
 from megatron._convert.hugging_face import CONFIG, INSTALL, fp8_block, stored_tensors
-from megatron._convert.model import Model, Part, settings
+from megatron._convert.model import Model, Part
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import RunError, require
 from megatron.core._base.sharding import placed_tensors
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
-from megatron.training._flags import validation
 
 TOLERANCE = 1e-4
 """Relative to the largest logit."""
@@ -28,7 +26,7 @@ def transformers() -> Any:
 
 
 def sample(model: Model) -> Tensor:
-    shape = _ROWS, min(_LENGTH, model.args.max_position_embeddings)
+    shape = _ROWS, min(_LENGTH, model.config.max_position_embeddings)
     return torch.randint(model.vocab_size, shape, generator=torch.Generator().manual_seed(0))
 
 
@@ -98,8 +96,7 @@ def of_model(model: Model, tokens: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _run(model: Model, fill: Callable[[Any], None], tokens: Tensor) -> Tensor:
-    dropless = settings(validation.values(model.args) | {"moe_expert_capacity_factor": None})
-    module = replace(model, args=dropless).build()
+    module = model.build()
     fill(module)
     return module(tokens, torch.arange(tokens.shape[1]).expand_as(tokens), None)
 

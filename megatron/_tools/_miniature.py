@@ -5,6 +5,9 @@ from math import lcm
 from typing import Any
 
 from megatron.core._base.errors import UserError
+from megatron.core.models.gpt._builder import outline
+from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.transformer._costs.miniature import at_least
 from megatron.training._flags import validation
 
 COMFORTABLE_RANKS, MOST_RANKS = 16, 128
@@ -19,20 +22,16 @@ def shrink(args: Namespace) -> tuple[dict[str, Any], int]:
     c = Namespace(**validation.values(args))
     ranks = _shrink_layout(c, args.world_size)
     _shrink_depth(c)
-    _shrink_attention(c)
-    _shrink_mlps(c)
+    _shrink_widths(c)
     tp, cp, pp = c.tensor_model_parallel_size, c.context_parallel_size, c.pipeline_model_parallel_size
     accumulated = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
     c.micro_batch_size = min(c.micro_batch_size, 2)
     c.global_batch_size = c.micro_batch_size * ranks // (tp * cp * pp) * min(accumulated, pp + 1)
-    c.seq_length = c.max_position_embeddings = _at_least(16, 2 * cp * tp)
+    c.seq_length = c.max_position_embeddings = at_least(16, 2 * cp * tp)
     c.make_vocab_size_divisible_by, c.padded_vocab_size = min(c.make_vocab_size_divisible_by, 8), None
     c.bucket_size = 2000  # Several buckets, as in the real run.
+    _shrink_parts(c)
     return vars(c), ranks
-
-
-def _at_least(least: int, multiple: int) -> int:
-    return -(-least // multiple) * multiple
 
 
 def _shrink_layout(c: Namespace, ranks: int) -> int:
@@ -42,7 +41,7 @@ def _shrink_layout(c: Namespace, ranks: int) -> int:
     dp, expert_dp = (min(ranks // grid, 2) for grid in _grids(c))
     for _ in range(_LONGEST_PRIME_CHAIN):
         attention, experts = _grids(c)
-        ranks = _at_least(max(attention * dp, experts * expert_dp), lcm(attention, experts))
+        ranks = at_least(max(attention * dp, experts * expert_dp), lcm(attention, experts))
         sizes = {name: getattr(c, name) for name in _SHRINKABLE}
         factors = {name: next((p for p in range(2, n) if n % p == 0), 0) for name, n in sizes.items()}
         if ranks <= COMFORTABLE_RANKS or not any(factors.values()):
@@ -74,7 +73,7 @@ def _shrink_depth(c: Namespace) -> None:
         return
     stages = c.pipeline_model_parallel_size * (c.virtual_pipeline_model_parallel_size or 1)
     counted = c.account_for_embedding_in_pipeline_split + c.account_for_loss_in_pipeline_split
-    layers = min(c.num_layers, _at_least(3 + counted, stages) - counted)
+    layers = min(c.num_layers, at_least(3 + counted, stages) - counted)
     if isinstance(pattern := c.moe_layer_freq, list):
         c.moe_layer_freq = [pattern[i * len(pattern) // layers] for i in range(layers)]
         if len(set(c.moe_layer_freq)) < len(set(pattern)):
@@ -82,28 +81,21 @@ def _shrink_depth(c: Namespace) -> None:
     c.num_layers, c.num_layers_per_virtual_pipeline_stage = layers, None
 
 
-def _shrink_attention(c: Namespace) -> None:
+def _shrink_widths(c: Namespace) -> None:
+    """Shrink what every model has."""
     tp, is_grouped = c.tensor_model_parallel_size, c.num_query_groups < c.num_attention_heads
-    groups = min(c.num_query_groups, _at_least(2, tp))
+    groups = min(c.num_query_groups, at_least(2, tp))
     groups = groups if tp % groups == 0 or groups % tp == 0 else tp
-    c.num_query_groups, c.num_attention_heads = groups, lcm(groups * (1 + is_grouped), tp)
-    c.hidden_size, c.kv_channels = _at_least(32, tp), _at_least(8, 2 * tp if groups < tp else 2)
-    c.rotary_percent = max(int(c.rotary_percent * c.kv_channels / 2), 1) * 2 / c.kv_channels + 1e-9
-    c.rotary_percent = min(c.rotary_percent, 1.0)
-    c.q_lora_rank, c.kv_lora_rank = c.q_lora_rank and _at_least(12, tp), _at_least(8, tp)
-    c.qk_head_dim, c.qk_pos_emb_head_dim, c.v_head_dim = 8, 4, 6
-    c.window_size = c.window_size and tuple(min(reach, 5) for reach in c.window_size)
+    c.num_query_groups, c.num_attention_heads = groups, lcm(2 * groups if is_grouped else groups, tp)
+    c.hidden_size, c.ffn_hidden_size = at_least(32, tp), at_least(24, tp)
+    c.kv_channels = at_least(8, 2 * tp if groups < tp else 2)
+    rotated_pairs = max(int(c.rotary_percent * c.kv_channels / 2), 1)
+    c.rotary_percent = min(2 * rotated_pairs / c.kv_channels + 1e-9, 1.0)
 
 
-def _shrink_mlps(c: Namespace) -> None:
-    tp = c.tensor_model_parallel_size
-    c.ffn_hidden_size = _at_least(24, tp)
-    if not c.num_moe_experts:
-        return
-    c.moe_ffn_hidden_size = _at_least(16, c.expert_tensor_parallel_size)
-    c.moe_shared_expert_intermediate_size = c.moe_shared_expert_intermediate_size and _at_least(8, tp)
-    if c.num_moe_experts > 16:
-        if c.moe_router_group_topk:
-            c.moe_router_num_groups, c.moe_router_group_topk = 4, min(c.moe_router_group_topk, 2)
-        c.num_moe_experts = _at_least(16, lcm(c.expert_model_parallel_size, 4))
-        c.moe_router_topk = min(c.moe_router_topk, 4)
+def _shrink_parts(c: Namespace) -> None:
+    """Each kind of part states its own small sizes. One that states none keeps those of the real run."""
+    config = GPTConfig.from_flags(vars(c), VOCABULARY)
+    for kind in dict.fromkeys(type(module) for module in outline(config).modules()):
+        if hasattr(kind, "miniature_settings"):
+            vars(c).update(kind.miniature_settings(config))

@@ -11,24 +11,20 @@ import torch
 from torch import Tensor
 
 from megatron._tools._miniature import VOCABULARY
-from megatron.core._base.options import options
+from megatron.core._base.options import defaults, options
+from megatron.core._base.roles import OF_THE_SPLIT, Role
 from megatron.core._base.sharded_module import inner
 from megatron.core._base.sharding import Sharding, placed_tensors
 from megatron.core._parallel import comm
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.model_parallel_config import ModelParallelConfig
-from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt, global_vars, initialize, training
-from megatron.training._data import splitting
+from megatron.training._data import gpt_datasets, splitting
 from megatron.training._flags import validation
 from megatron.training._flags.checkpoint import CheckpointFlags
-from megatron.training._flags.logs import LoggingConfig
 from megatron.training._flags.run import ScheduleFlags
-from megatron.training._flags.spellings import Spellings
-from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training._monitor import totals
 
 Flags = dict[str, Any]
@@ -60,14 +56,9 @@ class Comparison:
 
 def record(flags: Flags) -> list[Record]:
     """Each trial's whole tensors, from one process with no parallelism, overlap or recomputation."""
-    parallelism = _defaults(ModelParallelConfig, DistributedDataParallelConfig)
-    plain = {name: value for name, value in parallelism.items() if name != "calculate_per_token_loss"}
-    plain |= {name: value for name, value in _defaults(TransformerConfig).items() if "pipeline" in name}
-    plain |= {name: None for name in flags if name.startswith("recompute_")}
-    return [
-        {seen.name: seen.as_whole() for seen in _observe(flags | plain | _defaults(Spellings), trial)}
-        for trial in TRIALS
-    ]
+    plain = defaults(OF_THE_SPLIT, *validation.FLAG_GROUPS) | _defaults(DistributedDataParallelConfig)
+    plain["micro_batch_size"] = flags["micro_batch_size"]  # The balancing losses are taken over it.
+    return [{seen.name: seen.as_whole() for seen in _observe(flags | plain, trial)} for trial in TRIALS]
 
 
 def compare(flags: Flags, records: list[Record]) -> list[Comparison]:
@@ -159,20 +150,25 @@ def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
     """The real trainer, on random documents, at a learning rate that moves every weight visibly."""
     args = validation.read([])
     update = vars(args).update
-    update(flags, **_defaults(ScheduleFlags, CheckpointFlags, LoggingConfig, TokenizerConfig))
-    update({name: None for name in flags if name.endswith("_path")})
-    update({name: "fp32" for name in flags if name.endswith(("avg_dtype", "sq_dtype", "grads_dtype"))})
-    update(fp16=False, bf16=False, fp8=None, loss_scale=None, grad_reduce_in_bf16=False)
+    update(flags, **_defaults(ScheduleFlags, CheckpointFlags))
+    update({field.name: None for field, declared in options(*validation.FLAG_GROUPS) if declared.per_machine})
+    update(defaults({Role.PRECISION, Role.TOKENIZER, Role.OPERATION}, *validation.FLAG_GROUPS))
     update(rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False)
     update(train_iters=trial.steps, lr=_LEARNING_RATE, lr_decay_style="constant", eval_iters=0)
     update(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single")
-    update({name: "auto" for name in flags if name.endswith("_kernel")})
+    update(
+        {
+            field.name: "auto"
+            for field, declared in options(*validation.FLAG_GROUPS)
+            if "auto" in declared.choices
+        }
+    )
     update(world_size=comm.size(comm.world()))
     validation.validate(args).params_dtype = trial.dtype
     with contextlib.redirect_stdout(io.StringIO()):
-        initialize._start(args)
-    trainer = training._build_trainer(args, _gpt.model_provider, _gpt.forward_step)
-    config = _gpt._dataset_config(args, global_vars.get_tokenizer())
+        initialize.start(args)
+    trainer = training.build_trainer(args, _gpt.model_provider, _gpt.forward_step)
+    config = gpt_datasets.dataset_config(args, global_vars.get_tokenizer())
 
     def datasets(sizes: list[int]) -> list[Any]:
         return BlendedMegatronDatasetBuilder(_RandomDataset, sizes, lambda: True, config).build()

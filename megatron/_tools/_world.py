@@ -2,10 +2,9 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron.core._base.options import Config
-from megatron.training._checkpoint import saved_flags, store
+from megatron.training._checkpoint import saved_flags, sources
 from megatron.training._flags import validation
 from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training._messages import log
@@ -15,7 +14,7 @@ def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
     """Checked, with those of `tool`. They need name no tokenizer, data, learning rate or run length."""
     args = validation.read(argv, prog, tool=tool)
     if args.use_checkpoint_args:
-        if folder := _checkpoint(args):
+        if folder := sources.unverified(args):
             saved_flags.adopt(args, folder)
         else:
             log.warning("--use-checkpoint-args finds no checkpoint here, so the model is that of the flags.")
@@ -23,12 +22,4 @@ def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
         args.train_iters = 2**31
     if args.lr is None:
         args.lr = max(args.min_lr, args.lr_warmup_init)
-    return validation.validate(args, first=[tool], skip=[TokenizerConfig])
-
-
-def _checkpoint(args: Namespace) -> Path | None:
-    """The one that the run would start from. Its sums go unchecked, as that would read all of it."""
-    for root in map(Path, filter(None, (args.load, args.pretrained_checkpoint))):
-        if store.candidates(root, None)[0]:
-            return store.candidates(root, args.ckpt_step)[0][0]
-    return None
+    return validation.validate(args, validation.BuiltInModel, first=[tool], skip=[TokenizerConfig])

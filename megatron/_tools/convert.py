@@ -70,6 +70,7 @@ class ConvertConfig(Config):
     max_shard_size: float = tool_option(256, "Megabytes in each file of weights, and so in memory.", above=0)
     bf16: bool = tool_option(False, "Round the weights to bf16. Without it they keep their type.")
     fp16: bool = tool_option(False, "Round the weights to fp16.")
+    dropless: bool = tool_option(False, "Leave out --moe-expert-capacity-factor, which changes the model.")
     tokenizer_model: str | None = tool_option(
         None, "The tokenizer to store: a SentencePiece file, or a Hugging Face name or folder."
     )
@@ -162,10 +163,15 @@ def _load(flags: Namespace) -> tuple[Path, bool, Model]:
     else:
         way_out = "use --loader hf for a Hugging Face model" if has_config else "check the path"
         raise UserError(f"--load-dir {root} holds no checkpoint; {way_out}.")
-    if flags.position_embedding_type not in (None, recorded := model.args.position_embedding_type):
+    if flags.position_embedding_type not in (None, recorded := model.config.position_embedding_type):
         raise UserError(
             f"--position-embedding-type {flags.position_embedding_type}: {folder} has {recorded}."
         )
+    if flags.dropless:
+        dropless = replace(
+            model.config, moe_expert_capacity_factor=None, moe_pad_expert_input_to_capacity=False
+        )
+        model = replace(model, config=dropless)
     if given:  # The configs name the old tokenizer's special ids.
         model = replace(model, tokenizer=given, hugging_face={})
     return folder, is_hugging_face, _with_rows(model, size or model.vocab_size)

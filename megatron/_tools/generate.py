@@ -3,9 +3,10 @@
 import math
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +14,15 @@ from torch import Tensor
 from megatron.core import dist_checkpointing
 from megatron.core._base import hardware, rng
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, tool_option
+from megatron.core._base.options import Config, options, tool_option
+from megatron.core._base.roles import OF_THE_MODEL
 from megatron.core.models.gpt import GPTModel
-from megatron.training import _gpt, arguments
+from megatron.core.models.gpt._builder import build_model
+from megatron.core.models.gpt._config import GPTConfig
 from megatron.training._checkpoint import saved_flags, store
+from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags.command_line import parse
+from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training._monitor import summary
 from megatron.training.tokenizer import build_tokenizer
 
@@ -29,9 +34,7 @@ class SamplingConfig(Config):
     load: str | None = tool_option(None, "A run's --save folder, or one iter_* folder in it.", required=True)
     ckpt_step: int | None = tool_option(None, "Load this iteration instead of the latest.", min=0)
     prompt: str = tool_option("", "Text to continue. Empty: the start of a document.")
-    max_new_tokens: int = tool_option(
-        64, "Stop after this many tokens.", flags=("--max-new-tokens", "--num-tokens-to-generate"), min=1
-    )
+    max_new_tokens: int = tool_option(64, "Stop after this many tokens.", min=1)
     ignore_eod: bool = tool_option(False, "Go on past an end-of-document token.")
     temperature: float = tool_option(1.0, "Divides the logits; 0 always takes the likeliest token.", min=0)
     top_k: int = tool_option(0, "Sample among this many likeliest tokens; 0 is all.", min=0)
@@ -39,6 +42,8 @@ class SamplingConfig(Config):
         1.0, "Sample among the likeliest tokens that hold this probability.", above=0, max=1
     )
     seed: int = tool_option(1234, "The same seed gives the same text.")
+    moe_router_class: str | None = tool_option(None, "As in training, if the model has a router of your own.")
+    spec: list[str] | None = tool_option(None, "As in training, if the model has layers of your own.")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -48,23 +53,55 @@ def main(argv: Sequence[str]) -> None:
         if Path(flags.load, "config.json").is_file():
             way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
         raise UserError(f"--load {flags.load} holds no checkpoint; {way_out}.")
-    args = saved_flags.for_one_process(folder)
-    tokenizer = build_tokenizer(args)
+    state = dist_checkpointing.load_common_state_dict(folder)
+    saved = saved_flags.of_model(state, folder)
+    tokenizer = build_tokenizer(TokenizerConfig(**saved_flags.tokenizer_flags(state, folder)))
     prompt = tokenizer.tokenize(flags.prompt) or [tokenizer.eod]
-    config = arguments.core_transformer_config_from_args(args)
-    config.perform_initialization = False
-    model = _gpt.build_model(args, tokenizer.vocab_size, config).eval()
-    state = dist_checkpointing.load({"model": list(model.sharded_state_dict().values())}, folder)
+    config = _model_config(saved, flags, tokenizer.vocab_size)
+    model = build_model(config).to(hardware.accelerator()).eval()
+    _require_same_code(model, state, folder)
+    dist_checkpointing.load({"model": list(model.sharded_state_dict().values())}, folder)
     print(f"loaded {folder} (iteration {state['iteration']})")
-    print(summary.describe_model(args, [model], tokenizer.vocab_size), flush=True)
+    print(summary.describe_model(config, [model]), flush=True)
     start, produced = time.perf_counter(), []
-    for token in _sample(model, prompt, args.seq_length, flags):
+    for token in _sample(model, prompt, saved["seq_length"], flags):
         produced.append(token)
         if token == tokenizer._eod and not flags.ignore_eod:
             break
     seconds = time.perf_counter() - start
     print(f"\n{tokenizer.detokenize((prompt if flags.prompt else []) + produced)}\n")
     print(f"{len(produced)} tokens in {seconds:.2f} s: {1000 * seconds / len(produced):.1f} ms per token")
+
+
+def _model_config(saved: Mapping[str, Any], flags: Namespace, vocab_size: int) -> GPTConfig:
+    """Describe the whole model in fp32. It drops no tokens, as a capacity is meant for a training batch."""
+    model = {
+        field.name: saved[field.name] for field, o in options(GPTConfig) if saved_flags.describes_the_model(o)
+    }
+    for field, declared in options(GPTConfig):
+        if declared.names_code:
+            model[field.name] = getattr(flags, field.name)
+    if changes := saved_flags.differences({**saved, **model}, saved, OF_THE_MODEL):
+        way_out = "Give the checkpoint's values if you trust that code; a checkpoint never causes an import."
+        raise UserError(
+            "\n  ".join([f"The model differs from that in {flags.load}:", *changes.values(), way_out])
+        )
+    config = GPTConfig.from_flags(
+        model | {"moe_expert_capacity_factor": None, "make_vocab_size_divisible_by": 1}, vocab_size
+    )
+    config.perform_initialization = False
+    return config
+
+
+def _require_same_code(model: GPTModel, state: Mapping[str, Any], folder: Path) -> None:
+    if (theirs := OwnParts.in_checkpoint(state)) is None:
+        return
+    ours = OwnParts.of_model([model], saved_flags.of_model(state, folder))
+    if differing := [*theirs.code_that_is_not_in(ours), *ours.code_that_is_not_in(theirs)]:
+        raise UserError(
+            f"The model in {folder} and the one that these flags build differ in {', '.join(differing)}. "
+            "Sample it with the code that trained it."
+        )
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -57,6 +58,18 @@ def add_parameter(
     vars(module).setdefault("_shardings", {})[name] = sharding
     vars(parameter).update(_megatron_attributes(sharding))
     return parameter
+
+
+@contextmanager
+def seeded_by_place(label: str) -> Iterator[None]:
+    """Start torch's generators from the seed and the scope, so that plain modules ignore the layout."""
+    key = rng.new_key(label)
+    device = hardware.for_new_weights(use_cpu_initialization=False)
+    with ExitStack() as stack:
+        stack.enter_context(rng.seeded(torch.device("cpu"), key))
+        if device.type == "cuda":
+            stack.enter_context(rng.seeded(hardware.with_index(device), key))
+        yield
 
 
 def _megatron_attributes(sharding: Sharding) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from megatron.training._graphs.step import StepGraph, is_possible
 from megatron.training._monitor import audits, bad_steps, garbage, totals
 from megatron.training._monitor.log import Log
 from megatron.training._monitor.records import Step
+from megatron.training._position import Position
 from megatron.training.global_vars import get_timers
 from megatron.training.utils import print_rank_0
 
@@ -35,6 +36,7 @@ class Trainer:
     optimizer: Any
     scheduler: Any
     forward_step: Callable[..., Any]
+    position: Position
     flops: float = 0
     """Of the whole run so far."""
     _started: float = field(default_factory=time.monotonic)
@@ -48,10 +50,10 @@ class Trainer:
         if args.exit_signal_handler:
             earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
             stack.callback(signal.signal, signal.SIGTERM, earlier)
-        stack.enter_context(checkpointing._background_saves(args))
+        stack.enter_context(checkpointing.background_saves(args))
         log = Log(args, self.model, stack)
         if train and not args.skip_train and (reason := self._train(train, valid, log)):
-            print_rank_0(f"exiting at iteration {args.iteration}: {reason}")
+            print_rank_0(f"exiting at iteration {self.position.iteration}: {reason}")
             return
         for split, name in ((valid, "validation"), (test, "test")):
             if split and args.eval_iters:
@@ -63,7 +65,7 @@ class Trainer:
         self.optimizer.clear_grads_while_updating()
         if is_possible(args, self.forward_step, log.monitor.own_routers.classes):
             self._graph = StepGraph(args, self.model, self.optimizer, log.monitor.loads.counts)
-        first_iteration = args.iteration + 1
+        first_iteration = self.position.iteration + 1
         for iteration in range(first_iteration, args.train_iters + 1):
             try:
                 step = self.train_step(train)
@@ -85,8 +87,8 @@ class Trainer:
             with log.paused():
                 if valid and validates:
                     log.evaluation(self.evaluate(valid))
-                    args.consumed_valid_samples += args.eval_iters * args.global_batch_size
-                checkpointing._raise_if_a_save_failed()
+                    self.position.consumed_valid_samples += args.eval_iters * args.global_batch_size
+                checkpointing.raise_if_a_save_failed()
                 if saves:
                     self._save(log)
             if reason is not None and iteration < args.train_iters:
@@ -101,13 +103,13 @@ class Trainer:
     @phase("save")
     def _save(self, log: Log) -> None:
         checkpointing.save_checkpoint(
-            self.args.iteration, self.model, self.optimizer, self.scheduler, self.flops
+            self.position.iteration, self.model, self.optimizer, self.scheduler, self.flops
         )
         log.saved(self.flops)
 
     def train_step(self, data: Split) -> Step:
         args, optimizer = self.args, self.optimizer
-        batches.update_num_microbatches(args.consumed_train_samples)
+        batches.update_num_microbatches(self.position.consumed_train_samples)
         batch_size = batches.get_current_running_global_batch_size()
         for chunk in self.model:
             chunk.zero_grad_buffer()
@@ -125,11 +127,11 @@ class Trainer:
             )
         if applied:
             self.scheduler.step(increment=batch_size)
-        args.iteration += 1
-        args.consumed_train_samples += batch_size
+        self.position.iteration += 1
+        self.position.consumed_train_samples += batch_size
         return Step(
-            iteration=args.iteration,
-            consumed_samples=args.consumed_train_samples,
+            iteration=self.position.iteration,
+            consumed_samples=self.position.consumed_train_samples,
             batch_size=batch_size,
             totals=losses | totals.of_metrics(metrics),
             applied=applied,
@@ -142,7 +144,7 @@ class Trainer:
 
     def _gradients(self, data: Split, must_be_eager: bool) -> tuple[list[Any], list[Metrics]]:
         """Returns what the loss function and the routers reported."""
-        microbatches, first_sample = batches.get_num_microbatches(), self.args.consumed_train_samples
+        microbatches, first_sample = batches.get_num_microbatches(), self.position.consumed_train_samples
         if self._graph and self._graph.takes_this_step and not must_be_eager:
             results = self._graph.forward_backward(data.iterators, microbatches)
             return results.reports, results.metrics
@@ -184,7 +186,7 @@ class Trainer:
     def _reason_to_stop(self) -> str | None:
         """The same on all ranks."""
         args, minutes = self.args, self.args.exit_duration_in_mins
-        if _is_due(args.iteration, args.exit_interval):
+        if _is_due(self.position.iteration, args.exit_interval):
             return f"--exit-interval {args.exit_interval}"
         if minutes is None and not args.exit_signal_handler:
             return None

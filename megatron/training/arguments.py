@@ -1,36 +1,34 @@
 """The command line, for trainers of one's own."""
 
+import dataclasses
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.nn.functional as F
-
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config, resolve
-from megatron.core._kernels.activation import squared_relu
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.training._checkpoint import sources
-from megatron.training._flags import command_line, validation
+from megatron.training._flags import validation
 
 __all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
 
-_ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
+ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
 
 
-def parse_args(extra_args_provider: _ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Namespace:
+def parse_args(extra_args_provider: ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Namespace:
     """The process's flags, not yet checked. `extra_args_provider` adds your own to the parser it gets."""
-    args = _read(extra_args_provider, ignore_unknown_args)
-    return _checked(args) if args._line.problems else args
+    args = read(extra_args_provider, ignore_unknown_args)
+    return checked(args) if args._line.problems else args
 
 
 def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) -> Namespace:
     """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
-    return _checked(args, defaults=defaults)
+    return checked(args, defaults=defaults)
 
 
-def _read(extra_args_provider: _ExtraArgs | None, ignore_unknown_args: bool = False) -> Namespace:
+def read(extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool = False) -> Namespace:
     extra, argv = Namespace(), sys.argv[1:]
     if extra_args_provider is not None:
         parser = ArgumentParser(add_help=False, allow_abbrev=False)
@@ -50,7 +48,7 @@ def _set_unless_given(args: Namespace, values: Mapping[str, Any]) -> None:
             setattr(args, name, value)
 
 
-def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
+def checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
     """Also against the rules of `more`. Flags that are validated already face only those."""
     if not args._is_validated:
         _set_unless_given(args, defaults or {})
@@ -61,15 +59,9 @@ def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] |
 
 
 def core_transformer_config_from_args(args: Namespace, config_class: type | None = None) -> TransformerConfig:
-    is_latent = args.multi_latent_attention
-    rotary = {"rotary_base": args.rotary_base, "rotary_percent": args.rotary_percent} if is_latent else {}
-    return command_line.build(
-        MLATransformerConfig if is_latent else config_class or TransformerConfig,
-        args,
-        activation_func=F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu,
-        gated_linear_unit=args.swiglu,
-        bias_activation_fusion=args.bias_gelu_fusion,
-        params_dtype=args.params_dtype,
-        _padded_vocabulary=getattr(args, "_padded_vocabulary", None),
-        **rotary,
-    )
+    """Make the model's config. Without latent attention, `config_class` may be a subclass of your own."""
+    config = validation.model_config(args)
+    if config_class is None or config.multi_latent_attention:
+        return config
+    shared = {field.name for field in dataclasses.fields(config_class)} & vars(config).keys()
+    return config_class(**{name: getattr(config, name) for name in shared})

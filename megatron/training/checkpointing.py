@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,22 +10,20 @@ from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import RunError, UserError
-from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing._format import sharded_leaves
 from megatron.training import global_vars
-from megatron.training._checkpoint import saved_flags, sources, store, upcycling
+from megatron.training._checkpoint import same_model, saved_flags, sources, store, upcycling
 from megatron.training._checkpoint.background import Writer
-from megatron.training._checkpoint.store import warn
+from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import schedules, validation
+from megatron.training._messages import log
 from megatron.training.utils import print_rank_0
 
 __all__ = ["get_checkpoint_name", "get_checkpoint_tracker_filename", "load_checkpoint", "save_checkpoint"]
 
-_EMBEDDING = "embedding.word_embeddings.weight"
-_OPTIMIZER = "optimizer.state."
-_MASTER = _OPTIMIZER + "fp32_param."
+_MASTER = same_model.OPTIMIZER + "fp32_param."
 
 
 def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False, **_: Any) -> str:
@@ -45,7 +43,7 @@ def save_checkpoint(
     num_floating_point_operations_so_far: float = 0,
 ) -> None:
     """Save to `--save`, on all ranks. Only inside `pretrain` does `--async-save` make it return early."""
-    args, tokenizer = global_vars.get_args(), global_vars._state.get("tokenizer")
+    args, tokenizer = global_vars.get_args(), global_vars.running.get("tokenizer")
     state = {
         "iteration": iteration,
         "consumed_train_samples": args.consumed_train_samples,
@@ -55,7 +53,8 @@ def save_checkpoint(
         "args": validation.values(args),
         "vocab_size": tokenizer and tokenizer.vocab_size,
         "tokenizer": tokenizer.saved_paths if tokenizer else {},
-        "model": _weights(model),
+        "model": weights_of(model),
+        **OwnParts.of_model(model, validation.values(args)).as_state(),
     }
     if hasattr(args, "_kernels"):
         state["kernels"] = args._kernels.names
@@ -70,37 +69,37 @@ def save_checkpoint(
         )
         print_rank_0(f"successfully saved checkpoint from iteration {iteration:7d} to {folder}")
 
-    with timed(global_vars._state.get("timers"), "save-checkpoint", 0):
-        if writer := global_vars._state.get("writer"):
+    with timed(global_vars.running.get("timers"), "save-checkpoint", 0):
+        if writer := global_vars.running.get("writer"):
             writer.start(write, state)
         else:
             write(state)
 
 
 @contextmanager
-def _background_saves(args: Namespace) -> Iterator[None]:
+def background_saves(args: Namespace) -> Iterator[None]:
     """Inside, saves follow `--async-save`. Leaving waits for the last one, even if the run has failed."""
     if not (args.async_save and args.save):
         yield
         return
-    writer = global_vars._state["writer"] = Writer(args.distributed_timeout_minutes)
+    writer = global_vars.running["writer"] = Writer(args.distributed_timeout_minutes)
     try:
         yield
     except BaseException:
         try:
             writer.wait()
         except (RunError, UserError) as error:  # The run's own error is the one to raise.
-            warn(str(error))
+            log.warning(str(error))
         raise
     else:
         writer.wait()
     finally:
-        del global_vars._state["writer"]
+        del global_vars.running["writer"]
 
 
-def _raise_if_a_save_failed() -> None:
+def raise_if_a_save_failed() -> None:
     """On all ranks, once a step."""
-    if writer := global_vars._state.get("writer"):
+    if writer := global_vars.running.get("writer"):
         writer.poll()
 
 
@@ -109,18 +108,20 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
     args = global_vars.get_args()
     if (source := sources.choose(args)) is None:
         return 0, 0
-    folder, weights = source.folder, _weights(ddp_model)
+    folder, weights = source.folder, weights_of(ddp_model)
     state = dist_checkpointing.load_common_state_dict(folder)
-    with timed(global_vars._state.get("timers"), "load-checkpoint", 0):
+    own = OwnParts.of_model(ddp_model, validation.values(args))
+    with timed(global_vars.running.get("timers"), "load-checkpoint", 0):
         if not source.only_weights:
+            same_model.loadable(args, state, folder, own, weights, new_run=False)
             _resume(args, state, source, weights, optimizer, opt_param_scheduler)
             print_rank_0(f"successfully loaded checkpoint from {folder} at iteration {state['iteration']}")
             return state["iteration"], state["num_floating_point_operations_so_far"]
         if args.moe_use_upcycling:
-            _upcycle(args, state, folder, weights)
+            _upcycle(args, state, folder, own, weights)
         else:
-            _require_same_model(args, state, folder, weights, new_run=True)
-            dist_checkpointing.load({"model": weights}, folder)
+            request = same_model.loadable(args, state, folder, own, weights, new_run=True)
+            dist_checkpointing.load({"model": request}, folder)
     if optimizer is not None:
         optimizer.reload_model_params()
     verb = "upcycled" if args.moe_use_upcycling else "loaded"
@@ -128,15 +129,16 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
     return 0, 0
 
 
-def _upcycle(args: Namespace, state: dict[str, Any], folder: Path, weights: list[ShardedTensor]) -> None:
+def _upcycle(
+    args: Namespace, state: dict[str, Any], folder: Path, own: OwnParts, weights: list[ShardedTensor]
+) -> None:
     dense = saved_flags.of(state, folder)
     if problems := list(upcycling.problems(args, dense)):
         raise UserError(
             "\n  ".join([f"--moe-use-upcycling cannot start at the loss of {folder}:", *problems])
         )
     slices = dense["ffn_hidden_size"] // args.moe_ffn_hidden_size
-    request = upcycling.request(weights, slices)
-    _require_same_model(args, state, folder, request, new_run=True)
+    request = same_model.loadable(args, state, folder, own, upcycling.request(weights, slices), new_run=True)
     dist_checkpointing.load({"model": request}, folder)
     upcycling.finish(args, weights, slices)
 
@@ -150,7 +152,6 @@ def _resume(
     scheduler: Any,
 ) -> None:
     folder = source.folder
-    _require_same_model(args, state, folder, weights, new_run=False)
     saved, request = saved_flags.of(state, folder), dict[str, Any](model=weights)
     continues = optimizer is not None and (source.is_restart or not args.no_load_optim)
     if continues and "optimizer" in state:
@@ -161,7 +162,7 @@ def _resume(
             )
         request = _with_optimizer(weights, optimizer.sharded_state_dict(is_loading=True), folder)
     elif continues and (args.no_save_optim or args.no_load_optim):
-        warn(f"{folder} was saved with --no-save-optim, so the optimizer's moments restart at 0.")
+        log.warning(f"{folder} was saved with --no-save-optim, so the optimizer's moments restart at 0.")
     elif continues:
         raise UserError(f"{folder} holds only weights. Add --no-load-optim to resume, or --finetune.")
     if scheduler is not None and continues and "opt_param_scheduler" in state:
@@ -177,13 +178,20 @@ def _resume(
     if args.train_samples is not None and not args.skip_train:  # The batch size may have changed.
         left = schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
         if (last := state["iteration"] + left) != args.train_iters:
-            warn(f"With the batch sizes so far, --train-samples is reached at iteration {last:,}.")
+            log.warning(f"With the batch sizes so far, --train-samples is reached at iteration {last:,}.")
             args.train_iters = last
     if hasattr(args, "_kernels") and (change := args._kernels.changes_since(state.get("kernels", {}))):
         print_rank_0(f"note: {change}")
+    if optimizer is not None:
+        _say_what_changed(args, saved)
+
+
+def _say_what_changed(args: Namespace, saved: dict[str, Any]) -> None:
+    for change in saved_flags.changes_of_objective(validation.values(args), saved):
+        print_rank_0(f"note: {change}")
     changes = saved_flags.data_changes(args, saved)
-    if changes and optimizer is not None and args.consumed_train_samples:
-        warn(
+    if changes and args.consumed_train_samples:
+        log.warning(
             f"{'; '.join(changes)}. That can change the order of the data, so the run, which goes on from "
             f"sample {args.consumed_train_samples:,}, may repeat some samples and skip others."
         )
@@ -204,38 +212,5 @@ def _with_optimizer(weights: list[ShardedTensor], optimizer: dict[str, Any], fol
     return {"model": exact, "optimizer": optimizer}
 
 
-def _weights(model: Sequence[Any]) -> list[ShardedTensor]:
+def weights_of(model: Sequence[Any]) -> list[ShardedTensor]:
     return [tensor for chunk in model for tensor in chunk.sharded_state_dict().values()]
-
-
-def _require_same_model(
-    args: Namespace, state: Mapping[str, Any], folder: Path, weights: list[ShardedTensor], new_run: bool
-) -> None:
-    saved, shape, behaviour = saved_flags.of(state, folder), saved_flags.SHAPE, saved_flags.BEHAVIOUR
-    if new_run and args.moe_use_upcycling:
-        shape, behaviour = saved_flags.without_experts(shape), saved_flags.without_experts(behaviour)
-    problems = list(saved_flags.differences(args, saved, shape).values())
-    changes = list(saved_flags.differences(args, saved, behaviour).values())
-    ours = getattr(global_vars._state.get("tokenizer"), "vocab_size", None)
-    tensors = dist_checkpointing.load_tensors_metadata(folder)
-    rows = tensors[_EMBEDDING].shape[0] if _EMBEDDING in tensors else ours
-    if ours and (ours > rows or ours != (state["vocab_size"] or ours)):
-        theirs = state["vocab_size"] or rows
-        problems.append(f"The vocabulary has {ours} tokens now and {theirs} in the checkpoint.")
-    elif ours and ours < rows and new_run:  # Published models pad their embeddings too.
-        changes.append(f"The tokenizer has {ours} tokens, so the last of the {rows} embeddings are left out.")
-    keys = set[str]().union(*comm.all_gather_objects([tensor.key for tensor in weights], comm.world()))
-    stored = {key for key in tensors if _OPTIMIZER not in key}
-    if not problems:
-        lone = {"The model has no place for": stored - keys, "The checkpoint lacks": keys - stored}
-        problems = [f"{who} {len(them)} tensors, such as {min(them)}." for who, them in lone.items() if them]
-    if problems or (changes and not new_run):
-        way_out = "Give the checkpoint's values, or --use-checkpoint-args"
-        if args.num_moe_experts and not saved["num_moe_experts"] and not args.moe_use_upcycling:
-            way_out += "; --moe-use-upcycling makes experts of a dense model"
-        way_out += "." if problems else "; --finetune starts a new run with the new ones."
-        raise UserError(
-            "\n  ".join([f"The model differs from that in {folder}:", *problems, *changes, way_out])
-        )
-    for change in changes:
-        print_rank_0(f"note: {change}")

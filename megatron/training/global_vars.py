@@ -9,11 +9,11 @@ from megatron.core.tokenizers import MegatronTokenizer
 
 __all__ = ["get_args", "get_timers", "get_tokenizer", "set_args"]
 
-_state: dict[str, Any] = {}
+running: dict[str, Any] = {}
 
 
 def set_args(args: Namespace) -> None:
-    _state["args"] = args
+    running["args"] = args
 
 
 def get_args() -> Namespace:
@@ -30,6 +30,6 @@ def get_timers() -> Timers:
 
 
 def _get(name: str) -> Any:
-    if name not in _state:
+    if name not in running:
         raise UserError(f"The run has no {name} yet; call pretrain or initialize_megatron first.")
-    return _state[name]
+    return running[name]

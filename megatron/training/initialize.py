@@ -15,12 +15,11 @@ import torch
 import torch.distributed as dist
 
 from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
-from megatron.core._base.errors import ConfigError, UserError
-from megatron.core._base.options import Config
+from megatron.core._base.options import Config, options
 from megatron.core._kernels._adapters import apex, fp8
-from megatron.core._parallel import comm
 from megatron.core.timers import Timers
 from megatron.training import _rendezvous, arguments, global_vars
+from megatron.training._agreement import require_agreement
 from megatron.training._flags import schedules, validation
 from megatron.training._monitor import nccl
 from megatron.training._monitor.writers import missing_packages
@@ -28,19 +27,18 @@ from megatron.training.tokenizer import build_tokenizer
 
 __all__ = ["initialize_megatron"]
 
-_MAY_DIFFER_BETWEEN_MACHINES = ("_path", "_dir", "_file", "tokenizer_model", "wandb_exp_name")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _MADV_HUGEPAGE, _HUGE_HEAP_BYTES = 14, 2**30 + 2**29
 _PR_SET_PDEATHSIG = 1
 
 
 def initialize_megatron(
-    extra_args_provider: arguments._ExtraArgs | None = None,
+    extra_args_provider: arguments.ExtraArgs | None = None,
     args_defaults: Mapping[str, Any] | None = None,
     ignore_unknown_args: bool = False,
 ) -> None:
     """Read the process's flags and start its ranks. `get_args` and its like work afterwards."""
-    _start(_checked(arguments._read(extra_args_provider, ignore_unknown_args), defaults=args_defaults))
+    start(checked(arguments.read(extra_args_provider, ignore_unknown_args), defaults=args_defaults))
 
 
 def _check_devices(c: Any) -> Iterator[str]:
@@ -74,8 +72,8 @@ class _Machine(Config):
     _rules = (_check_devices, _check_outputs, missing_packages, fp8.problems, apex.problems)
 
 
-def _checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
-    return arguments._checked(args, _Machine, *more, defaults=defaults)
+def checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
+    return arguments.checked(args, _Machine, *more, defaults=defaults)
 
 
 def _end_with_torchrun() -> None:
@@ -84,22 +82,25 @@ def _end_with_torchrun() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def _start(args: Namespace) -> None:
+def start(args: Namespace) -> None:
     _end_with_torchrun()
     tokenizer = build_tokenizer(args)
-    args.padded_vocab_size = _padded_vocab_size(args, tokenizer.vocab_size)
-    args._padded_vocabulary = args.padded_vocab_size, tokenizer.vocab_size
+    args._vocab_size = tokenizer.vocab_size
+    args.padded_vocab_size = validation.model_config(args).embedding_rows
     timers = Timers(args.timing_log_level, args.timing_log_option)
-    global_vars._state.update(args=args, tokenizer=tokenizer, timers=timers)
+    global_vars.running.update(args=args, tokenizer=tokenizer, timers=timers)
     _prepare_device(args)
     if args.async_save and args.save:
         nccl.delay_abort(60 * args.distributed_timeout_minutes)
     if args.world_size > 1 and not dist.is_initialized():
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         _rendezvous.init_process_group(backend, timedelta(minutes=args.distributed_timeout_minutes))
-    flags = validation.values(args).items()
-    settings = {validation.flag_of(k): v for k, v in flags if not k.endswith(_MAY_DIFFER_BETWEEN_MACHINES)}
-    _require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
+    settings = {
+        declared.flags[0]: getattr(args, field.name)
+        for field, declared in options(*validation.FLAG_GROUPS)
+        if not declared.per_machine
+    }
+    require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         args.tensor_model_parallel_size,
@@ -115,19 +116,6 @@ def _start(args: Namespace) -> None:
     num_microbatches_calculator.destroy_num_microbatches_calculator()
     batches = schedules.batch_settings(args, args.data_parallel_size)
     num_microbatches_calculator.init_num_microbatches_calculator(**batches)
-
-
-def _padded_vocab_size(args: Namespace, tokens: int) -> int:
-    tp, given = args.tensor_model_parallel_size, args.padded_vocab_size
-    multiple = args.make_vocab_size_divisible_by * tp
-    padded = -(-tokens // multiple) * multiple
-    if given is not None and (given < tokens or given % tp):
-        problem = (
-            f"--padded-vocab-size {given} must hold the tokenizer's {tokens} tokens and be a multiple of "
-            f"--tensor-model-parallel-size {tp}; {padded} works."
-        )
-        raise ConfigError([problem])
-    return given or padded
 
 
 def _prepare_device(args: Namespace) -> None:
@@ -150,16 +138,3 @@ def _keep_freed_memory() -> None:
     if block := ctypes.c_void_p(libc.valloc(size)):
         libc.madvise(block, size, _MADV_HUGEPAGE)
         libc.free(block)
-
-
-def _require_agreement(settings: Mapping[str, Any], way_out: str) -> None:
-    """A collective. Ranks that disagree would otherwise hang, or train on silently."""
-    first, *rest = comm.all_gather_objects(dict(settings), comm.world())
-    for rank, theirs in enumerate(rest, 1):
-        differing = [name for name in first | theirs if first.get(name) != theirs.get(name)]
-        lines = [
-            f"{name} is {first.get(name)} on rank 0 and {theirs.get(name)} on rank {rank}."
-            for name in differing
-        ]
-        if lines:
-            raise UserError("\n  ".join(["The ranks disagree:", *lines, way_out]))

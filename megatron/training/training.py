@@ -29,7 +29,7 @@ from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
 from megatron.training._data import splitting
-from megatron.training._flags import command_line, schedules
+from megatron.training._flags import command_line, schedules, validation
 from megatron.training._loop import Trainer
 from megatron.training._monitor import summary
 from megatron.training._plan import out_of_memory
@@ -74,15 +74,15 @@ def _pretrain(
     model_type: ModelType,
     forward_step_func: Callable[..., Any],
     process_non_loss_data_func: None = None,
-    extra_args_provider: arguments._ExtraArgs | None = None,
+    extra_args_provider: arguments.ExtraArgs | None = None,
     args_defaults: Mapping[str, Any] | None = None,
     args: Namespace | None = None,
 ) -> None:
     if process_non_loss_data_func is not None:
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
-    args = initialize._checked(args or arguments._read(extra_args_provider), defaults=args_defaults)
+    args = initialize.checked(args or arguments.read(extra_args_provider), defaults=args_defaults)
     datasets = _seeded(args.seed)(train_valid_test_dataset_provider)
-    _run(args, datasets, model_provider, _seeded_by_sample(args, forward_step_func))
+    run(args, datasets, model_provider, _seeded_by_sample(args, forward_step_func))
 
 
 @contextmanager
@@ -124,7 +124,7 @@ def get_model(
     it takes. All ranks must call this together, as they first agree on their kernels.
     """
     args = get_args()
-    config = arguments.core_transformer_config_from_args(args)
+    config = validation.model_config(args)
     args._kernels = _kernels.choose(args, config)
     chunks = args.virtual_pipeline_model_parallel_size
     model = []
@@ -156,7 +156,7 @@ def get_model(
     return [DistributedDataParallel(get_model_config(chunk), ddp_config, chunk) for chunk in model]
 
 
-def _build_trainer(
+def build_trainer(
     args: Namespace, model_provider: Callable[..., Any], forward_step: Callable[..., Any]
 ) -> Trainer:
     model, optimizer, scheduler = get_model(model_provider, wrap_with_ddp=not args.skip_train), None, None
@@ -168,17 +168,17 @@ def _build_trainer(
     for config in map(get_model_config, model):
         config.timers, config.finalize_model_grads_func = get_timers(), finalize_model_grads
         config.grad_scale_func = optimizer and optimizer.scale_loss
-    return Trainer(args, model, optimizer, scheduler, forward_step)
+    return Trainer(args, model, optimizer, scheduler, forward_step, args._position)
 
 
-def _run(
+def run(
     args: Namespace,
     datasets: Callable[..., Any],
     model_provider: Callable[..., Any],
     forward_step: Callable[..., Any],
 ) -> None:
     owns_process_group = not dist.is_initialized()
-    initialize._start(args)
+    initialize.start(args)
     with out_of_memory.explained(args):
         _build_and_train(args, datasets, model_provider, forward_step)
     if owns_process_group and dist.is_initialized():
@@ -188,7 +188,7 @@ def _run(
 
 def _require_distinct_keys(model: list[Any]) -> None:
     """A collective. Otherwise the first save would fail, and lose all training up to it."""
-    own = [{t.key for t in checkpointing._weights([chunk]) if t.replica_id == 0} for chunk in model]
+    own = [{t.key for t in checkpointing.weights_of([chunk]) if t.replica_id == 0} for chunk in model]
     stages = itertools.chain(*comm.all_gather_objects(own, parallel_state.default_groups().pp))
     if shared := [key for key, count in Counter(itertools.chain(*stages)).items() if count > 1]:
         raise UserError(
@@ -204,11 +204,11 @@ def _build_and_train(
     forward_step: Callable[..., Any],
 ) -> None:
     with timed(get_timers(), "model-and-optimizer-setup", 0):
-        trainer = _build_trainer(args, model_provider, forward_step)
+        trainer = build_trainer(args, model_provider, forward_step)
     if args.save:
         _require_distinct_keys(trainer.model)
     print_rank_0(summary.describe(args, trainer.model))
-    args.iteration, trainer.flops = checkpointing.load_checkpoint(
+    trainer.position.iteration, trainer.flops = checkpointing.load_checkpoint(
         trainer.model, trainer.optimizer, trainer.scheduler
     )
     with timed(get_timers(), "train/valid/test-data-iterators-setup", 0):

@@ -11,9 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from megatron._tools import plan as plan_tool
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import _costs
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.training._plan import experts as planned_experts
 from support import rehearsal
 from support.ranks import launch
 
@@ -99,7 +99,7 @@ def test_the_plan_has_what_the_experts_keep(counts, model):
         --seq-length {TOKENS} --max-position-embeddings {TOKENS} --micro-batch-size 1 --vocab-size 1024
         --world-size 1 --device h100"""
     run = plan_tool.read(flags.split()).run
-    planned = planned_experts._experts(run, planned_experts.load(run, worst=False), inputs=0)
+    planned = _costs.of_experts(run.scenario)
     assert planned.kept == pytest.approx(counts[model, "triton"].kept_bytes, rel=0.002)
 
 

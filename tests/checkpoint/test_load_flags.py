@@ -6,10 +6,7 @@ import sys
 import pytest
 from saved_runs import curve, folder, iterations, write_corpus
 
-from megatron.core._base.options import options
-from megatron.core.transformer import MLATransformerConfig
-from megatron.training._checkpoint import saved_flags, store
-from megatron.training._flags.model import ModelFlags
+from megatron.training._checkpoint import store
 from megatron.training.arguments import parse_args, validate_args
 from support.trainer import MOE, pretrain_each, run_here, words
 
@@ -114,30 +111,6 @@ def test_taking_the_flags_reads_no_tensors_and_still_falls_back(tiny, tmp_path, 
     assert ".distcp" not in hashed and capsys.readouterr().err == ""
     (resumed,) = pretrain_each([flags])
     assert curve(resumed) == curve(whole)[2:] and resumed.output.count("iter_0000003 is damaged") == 1
-
-
-def test_every_model_flag_has_a_class():
-    """A new flag belongs in SHAPE or BEHAVIOUR, unless the same weights evaluate the same without it."""
-    only_training = """
-        tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size sequence_parallel
-        expert_model_parallel_size expert_tensor_parallel_size pipeline_model_parallel_layout
-        virtual_pipeline_model_parallel_size num_layers_in_first_pipeline_stage
-        num_layers_in_last_pipeline_stage account_for_embedding_in_pipeline_split
-        account_for_loss_in_pipeline_split make_vocab_size_divisible_by padded_vocab_size
-        fp16 bf16 fp8 fp32_residual_connection moe_router_dtype deterministic_mode moe_kernel
-        recompute_granularity recompute_method recompute_num_layers recompute_modules
-        moe_token_dispatcher_type init_method_std embedding_init_method_std hidden_dropout attention_dropout
-        calculate_per_token_loss mtp_loss_scaling_factor seq_length moe_input_jitter_eps moe_aux_loss_coeff
-        moe_z_loss_coeff moe_router_load_balancing_type moe_router_bias_update_rate moe_sinkhorn_tol
-        moe_sinkhorn_max_iters moe_router_force_load_balancing moe_expert_capacity_factor
-        moe_token_drop_policy moe_pad_expert_input_to_capacity moe_token_dropping
-        use_rotary_position_embeddings add_position_embedding norm_kernel
-        fp8_margin fp8_recipe fp8_amax_history_len fp8_amax_compute_algo
-    """
-    classes = [*saved_flags.SHAPE, *saved_flags.BEHAVIOUR, *saved_flags._COMPANIONS]
-    flags = {field.name for field, _ in options(ModelFlags, MLATransformerConfig)}
-    assert flags - {*classes, *only_training.split()} == set()
-    assert set(classes) <= flags and len(set(classes)) == len(classes)
 
 
 def test_bad_input_is_named(trained, tmp_path):

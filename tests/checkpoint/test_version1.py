@@ -9,11 +9,13 @@ import os
 import shutil
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from megatron._convert import native
 from megatron.core._base.errors import UserError
+from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.training._checkpoint import saved_flags
 from megatron.training.tokenizer import build_tokenizer
 from support.trainer import pretrain_each
@@ -31,8 +33,14 @@ def test_version_1_trains_on_as_it_did(tmp_path):
         assert run.column("lm loss") == pytest.approx(losses, rel=1e-5)
 
 
+def tokenizer_of(folder):
+    return build_tokenizer(
+        SimpleNamespace(**saved_flags.tokenizer_flags(load_common_state_dict(folder), folder))
+    )
+
+
 def test_version_1_has_its_tokenizer():
-    tokenizer = build_tokenizer(saved_flags.for_one_process(FROZEN / "grouped" / "iter_0000003"))
+    tokenizer = tokenizer_of(FROZEN / "grouped" / "iter_0000003")
     assert tokenizer.tokenize("the hat") == [28, 26, 7, 0, 19] and tokenizer.eod == 29
 
 
@@ -45,6 +53,6 @@ def test_its_tokenizer_sets_no_other_flag_and_names_no_outside_file(entry, tmp_p
     common = json.loads((folder / "common.json").read_text())
     common["state"]["tokenizer"] |= entry
     (folder / "common.json").write_text(json.dumps(common))
-    for load in saved_flags.for_one_process, native.load:
+    for load in tokenizer_of, native.load:
         with pytest.raises(UserError, match=f"{min(entry)} = .* may not"):
             load(folder)

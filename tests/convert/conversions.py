@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core._base.sharding import placed_tensors
-from megatron.training import _gpt, arguments
+from megatron.core.models.gpt._builder import build_model
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags import validation
 from support.trainer import run_here, words
@@ -150,7 +150,7 @@ def loaded(root, *layout):
         )
     rows = dist_checkpointing.load_tensors_metadata(folder)["embedding.word_embeddings.weight"].shape[0]
     args.padded_vocab_size = rows + rows % args.tensor_model_parallel_size
-    model = _gpt.build_model(args, rows, arguments.core_transformer_config_from_args(args)).eval()
+    model = build_model(validation.model_config(args, rows)).eval()
     dist_checkpointing.load(model.sharded_state_dict(), folder)
     return model, rows
 

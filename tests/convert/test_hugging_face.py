@@ -62,7 +62,7 @@ def test_the_flags_alone_give_the_same_family_and_model(name, imported):
 
     case = imported[name]
     flags = dist_checkpointing.load_common_state_dict(case.core / "iter_0000000")["args"]
-    config = families.fitting_config(model.settings(flags), None) | {"vocab_size": flags["vocab_size"]}
+    config = families.fitting_config(model.config_of(flags), None) | {"vocab_size": flags["vocab_size"]}
     assert config["model_type"] == name.partition("-")[0]
     config = AutoConfig.for_model(**config, bos_token_id=None, eos_token_id=None)
     assert torch.equal(

@@ -6,7 +6,7 @@ from model_runs import MLA, ROPE, SWIGLU, TINY, call, make_batch, make_config, m
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron.training._monitor.flops import flops_per_token
+from megatron.core.models.gpt._flops import flops_per_token
 
 MIXED = {
     "num_layers": 3,

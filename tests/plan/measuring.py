@@ -82,13 +82,13 @@ def by_members(work):
 
 
 def start(argv):
-    args = initialize._checked(validation.read(argv))
-    initialize._start(args)
+    args = initialize.checked(validation.read(argv))
+    initialize.start(args)
     return args
 
 
 def build(args):
-    return training._build_trainer(args, _gpt.model_provider, _gpt.forward_step)
+    return training.build_trainer(args, _gpt.model_provider, _gpt.forward_step)
 
 
 def random_data(args, chunks, device="cpu"):

@@ -6,12 +6,17 @@ import pytest
 
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import options
-from megatron.training._flags import others, validation
+from megatron.training._flags import validation
+from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
 from support.reference import outside_text
 from support.trainer import MOCK, TINY, words
 
 FIELDS = {
     flag: (field, declared) for field, declared in options(*validation.FLAG_GROUPS) for flag in declared.flags
+}
+HINTS = {flag for _, declared in options(NoEffectFlags) for flag in declared.flags}
+REFUSED = {
+    declared.flags[0]: [] if field.type is bool else ["1"] for field, declared in options(RefusedFlags)
 }
 WORDS = {
     "-": [],
@@ -64,7 +69,7 @@ def test_every_flag_is_read_with_every_listed_value():
     flags, wrong = list(listed()), []
     assert len(flags) > 280
     for flag, _, tries in flags:
-        if flag not in FIELDS and flag not in others.KINDS and flag not in others.REFUSED:
+        if flag not in FIELDS and flag not in HINTS and flag not in REFUSED:
             wrong.append(f"{flag} is unknown")
         for values in tries or []:
             wrong += validation.read([flag, *values])._line.problems
@@ -72,12 +77,12 @@ def test_every_flag_is_read_with_every_listed_value():
 
 
 def test_a_flag_that_changes_results_is_never_a_hint():
-    ignored = {flag for flag, kind, _ in listed() if kind == "S" and flag in others.KINDS}
+    ignored = {flag for flag, kind, _ in listed() if kind == "S" and flag in HINTS}
     assert ignored <= set(WITHOUT_EFFECT_BY_DESIGN)
 
 
 def test_a_choice_that_is_not_implemented_is_refused_by_name():
-    refused = [[flag] for flag in others.REFUSED]
+    refused = [[flag, *values] for flag, values in REFUSED.items()]
     for flag, _, tries in listed():
         _, declared = FIELDS.get(flag, (None, None))
         for values in (tries or [[]]) if declared else []:
@@ -87,5 +92,5 @@ def test_a_choice_that_is_not_implemented_is_refused_by_name():
                 refused.append([flag, *values])
     assert ["--optimizer", "muon"] in refused
     for given in refused:
-        with pytest.raises(ConfigError, match=re.escape(" ".join(given)) + " is not supported"):
+        with pytest.raises(ConfigError, match=re.escape(" ".join(given)) + r"(\.0)? is not supported"):
             validation.validate(validation.read([*words(TINY, MOCK), *given]))

@@ -17,6 +17,7 @@ from megatron._tools.gpu_check.runner import Setup
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import _gpt, pretrain
+from megatron.training._data import gpt_datasets
 from support import rehearsal, trainer
 from support.rehearsal import faults, graphs
 
@@ -225,7 +226,7 @@ def test_what_a_replay_would_freeze_is_refused():
 def with_an_own_forward_step(argv):
     output, sys.argv = io.StringIO(), ["script", *argv]
     with redirect_stdout(output):
-        pretrain(_gpt.datasets, _gpt.model_provider, None, lambda *inputs: _gpt.forward_step(*inputs))
+        pretrain(gpt_datasets.datasets, _gpt.model_provider, None, lambda *inputs: _gpt.forward_step(*inputs))
     return output.getvalue(), graphs.Graph.replays
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from megatron.core._base.errors import ConfigError
-from megatron.training import _gpt, initialize
+from megatron.training import initialize
+from megatron.training._data import gpt_datasets
 from megatron.training._flags import schedules, validation
 from megatron.training.arguments import core_transformer_config_from_args
 from support.trainer import MOCK, NULL_TOKENIZER, words
@@ -16,7 +17,7 @@ BASE = """--num-layers 8 --hidden-size 8192 --num-attention-heads 64 --seq-lengt
 def checked(*flags, world=1, base=(BASE, MOCK, "--train-iters 100")):
     args = validation.read(words(*base, *flags))
     args.world_size = world
-    return initialize._checked(args, _gpt.DataFiles)
+    return initialize.checked(args, gpt_datasets.DataFiles)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch import nn
 
 from megatron.core import mpu
 from megatron.core._base.errors import UserError
+from megatron.core._base.options import options
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -25,7 +26,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import _gpt, get_args, get_model, initialize_megatron, pretrain
-from megatron.training._flags import others
+from megatron.training._data import gpt_datasets
+from megatron.training._flags.no_effect import NoEffectFlags
 from megatron.training.arguments import core_transformer_config_from_args, parse_args, validate_args
 from megatron.training.utils import get_batch_on_this_cp_rank, get_batch_on_this_tp_rank
 from support import trainer
@@ -88,7 +90,7 @@ def megatrons_provider(pre_process=True, post_process=True):
 @pytest.mark.parametrize("provider", [megatrons_provider, None])
 def test_a_model_given_only_the_padded_size_still_ignores_the_padding(corpus, provider):
     flags = TINY, MOE, corpus.replace("--split 8,1,1", "")
-    parts = None, _gpt.datasets, ModelType.encoder_or_decoder, _gpt.forward_step, provider
+    parts = None, gpt_datasets.datasets, ModelType.encoder_or_decoder, _gpt.forward_step, provider
     own = run_script(2, (*flags, "--tensor-model-parallel-size 2"), *parts)
     assert own.column("lm loss") == pytest.approx(trainer.pretrain(*flags).column("lm loss"), rel=1e-5)
 
@@ -157,7 +159,7 @@ def test_a_setting_has_one_value_under_both_of_its_names(monkeypatch):
 
 
 def test_every_moe_hint_is_also_a_field_of_the_config():
-    hints = {flag[2:].replace("-", "_") for flag in others.KINDS if flag.startswith("--moe-")}
+    hints = {field.name for field, _ in options(NoEffectFlags) if field.name.startswith("moe_")}
     assert hints and hints <= {field.name for field in dataclasses.fields(TransformerConfig)}
 
 
@@ -216,7 +218,7 @@ def megatrons_step(batches, model):
 
 def test_megatrons_batch_helpers_keep_documents_apart(corpus):
     flags = TINY, corpus, "--reset-attention-mask --init-method-std 0.3 --context-parallel-size 2"
-    own = run_script(2, flags, None, _gpt.datasets, ModelType.encoder_or_decoder, megatrons_step)
+    own = run_script(2, flags, None, gpt_datasets.datasets, ModelType.encoder_or_decoder, megatrons_step)
     assert own.column("lm loss") == trainer.pretrain(*flags, ranks=2).column("lm loss")
 
 

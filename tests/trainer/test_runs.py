@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from megatron.training._data import gpt_datasets
 from support.ranks import launch
 from support.reference import cases, load_case, relative_error
 from support.trainer import MOCK, MOE, TINY, pretrain, pretrain_each, run_here, words
@@ -171,8 +172,8 @@ def token_losses(argv):
     from megatron.training import _gpt, get_model, initialize
     from megatron.training._flags import validation
 
-    initialize._start(validation.validate(validation.read(argv)))
-    dataset = _gpt.datasets([20, 0, 0])[0]
+    initialize.start(validation.validate(validation.read(argv)))
+    dataset = gpt_datasets.datasets([20, 0, 0])[0]
     sample = next(dataset[i] for i in range(len(dataset)) if dataset[i]["tokens"][0] == 7)
     model = get_model(_gpt.model_provider, wrap_with_ddp=False)[0].eval()
     return _gpt.forward_step(iter([torch.utils.data.default_collate([sample])]), model)[0][0].detach()

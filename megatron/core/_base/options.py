@@ -24,11 +24,11 @@ class Option:
     when: Callable[[Any], Any] | None = None
     """Whether a run reads the field. If not, it is never compared, and typing another value is refused."""
     tolerated: bool = False
-    """Megatron's usual command lines give it where it is not read, so there it only gets a note."""
+    """Megatron's usual command lines give it where it is not read, so that is not refused."""
     effect: Callable[[Any], Any] | None = None
     """What is compared with a checkpoint in place of the value, if several values mean the same."""
     inherited: bool = False
-    """It comes with a checkpoint's model, although it is neither shape nor behaviour."""
+    """`--use-checkpoint-args` takes it from the checkpoint only if it is not typed, whatever its role."""
     names_code: bool = False
     """Its value is imported, so it is never taken from a checkpoint."""
     per_machine: bool = False
@@ -48,6 +48,9 @@ class Option:
     unsupported: bool = False
     """Only the default is implemented. `help` is then the way out."""
 
+    def is_read(self, values: Any) -> bool:
+        return self.when is None or bool(self.when(values))
+
 
 def option(default: Any, help: str, *, role: Role, **details: Any) -> Any:
     """Declare a dataclass field that is also a command-line flag. `details` are the fields of `Option`."""
@@ -59,14 +62,26 @@ def tool_option(default: Any, help: str, **details: Any) -> Any:
     return option(default, help, role=Role.OPERATION, **details)
 
 
-@cache
+def with_default(base: type, name: str, default: Any, **changes: Any) -> Any:
+    """Declare again, with another default, an option that a subclass inherits from `base`."""
+    (inherited,) = (field for field in dataclasses.fields(base) if field.name == name)
+    declared = dataclasses.replace(inherited.metadata["option"], **changes)
+    return dataclasses.field(default=default, metadata={"option": declared})
+
+
 def options(*classes: type) -> Sequence[tuple[dataclasses.Field[Any], Option]]:
     """List each flag-bearing field of `classes` once, with `flags` filled in."""
+    return _options_of(classes)
+
+
+@cache
+def _options_of(classes: tuple[type, ...]) -> Sequence[tuple[dataclasses.Field[Any], Option]]:
     found = {}
     for field in (field for cls in classes for field in dataclasses.fields(cls)):
         if "option" in field.metadata and field.name not in found:
             declared: Option = field.metadata["option"]
-            flags = declared.flags or ("--" + field.name.replace("_", "-"),)
+            prefix = "--no-" if field.default is True else "--"
+            flags = declared.flags or (prefix + field.name.replace("_", "-"),)
             found[field.name] = field, dataclasses.replace(declared, flags=flags)
     return tuple(found.values())
 
@@ -74,6 +89,18 @@ def options(*classes: type) -> Sequence[tuple[dataclasses.Field[Any], Option]]:
 def defaults(roles: Collection[Role], *classes: type) -> dict[str, Any]:
     """Give the default of each field of `classes` that has one of `roles`."""
     return {field.name: field.default for field, declared in options(*classes) if declared.role in roles}
+
+
+def differing(
+    ours: Any, theirs: Any, roles: Collection[Role], *classes: type
+) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
+    """List the fields of `roles` that both sides read, and in which they differ in effect."""
+    for field, declared in options(*classes):
+        if declared.role not in roles or getattr(ours, field.name) == getattr(theirs, field.name):
+            continue
+        is_read = declared.is_read(ours) and declared.is_read(theirs)
+        if is_read and (declared.effect is None or declared.effect(ours) != declared.effect(theirs)):
+            yield field, declared
 
 
 class Config:

@@ -28,6 +28,8 @@ class Role(Enum):
     SPEED = "speed"
     OPERATION = "operation"
     """Logging, evaluating, saving and stopping, and the flags of the tools."""
+    SPELLING = "spelling"
+    """It stands for another flag."""
     NO_EFFECT = "no effect"
     """It is accepted for Megatron's sake. Its help is the reason why it changes nothing."""
 

@@ -1,6 +1,6 @@
 """What makes a TransformerConfig impossible. Each message names the flags, their values and a way out.
 
-The rules also run on a parsed command line, so they read only flags and `gated_linear_unit`.
+The rules also run on a parsed command line, so they read only flags.
 """
 
 from collections.abc import Callable, Iterator

@@ -20,7 +20,7 @@ from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, Norm
 from megatron.core._kernels.activation import Activation, gelu_tanh
 from megatron.core._kernels.router import Rule
 from megatron.core.transformer._features import as_list
-from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 def choose(config: TransformerConfig, request: Request) -> KernelChoice:
@@ -57,24 +57,12 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
     if not all(pattern):
         yield activation(config, config.ffn_hidden_size // tp)
     yield attention(config, tp, config.context_parallel_size)
-    for width in _norm_widths(config):
+    for width in (config.hidden_size, *config.heads.norm_widths):
         yield norm(config, width)
     yield rope(config, tp)
     if config.hidden_dropout:
         yield dropout(config)
     yield loss(config, padded_vocabulary // tp)
-
-
-def _norm_widths(config: TransformerConfig) -> Iterator[int]:
-    yield config.hidden_size
-    if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
-        if config.qk_layernorm:
-            yield from filter(None, [config.q_lora_rank, config.kv_lora_rank])
-    elif config.qk_layernorm_full_width:
-        yield config.num_attention_heads * config.kv_channels
-        yield config.num_query_groups * config.kv_channels
-    elif config.qk_layernorm:
-        yield config.kv_channels
 
 
 def activation_of(config: TransformerConfig) -> Activation:
@@ -154,16 +142,12 @@ def activation(config: TransformerConfig, ffn: int) -> Request:
 
 
 def attention(config: TransformerConfig, tp: int, cp: int) -> Request:
-    groups, key_size, value_size = config.num_query_groups, config.kv_channels, config.kv_channels
-    if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
-        groups, value_size = config.num_attention_heads, config.v_head_dim
-        key_size = config.qk_head_dim + config.qk_pos_emb_head_dim
     case = AttentionCase(
         dtype=config.params_dtype,
         heads=config.num_attention_heads // tp,
-        groups=max(groups // tp, 1),
-        key_size=key_size,
-        value_size=value_size,
+        groups=max(config.heads.groups // tp, 1),
+        key_size=config.heads.key_size,
+        value_size=config.heads.value_size,
         window=max(config.window_size[0], UNLIMITED) if config.window_size else UNLIMITED,
         context_ranks=cp,
         dropout=config.attention_dropout,
@@ -184,17 +168,12 @@ def norm(config: TransformerConfig, width: int) -> Request:
 
 
 def rope(config: TransformerConfig, tp: int) -> Request:
-    if isinstance(config, MLATransformerConfig) and config.multi_latent_attention:
-        key_heads, channels, interleaved = 1, config.qk_pos_emb_head_dim, True
-    else:
-        key_heads = max(config.num_query_groups // tp, 1)
-        channels, interleaved = config.kv_channels, config.rotary_interleaved
     case = RopeCase(
         dtype=config.params_dtype,
         heads=config.num_attention_heads // tp,
-        key_heads=key_heads,
-        channels=channels,
-        interleaved=interleaved,
+        key_heads=max(config.heads.rotated_keys // tp, 1),
+        channels=config.heads.rotated_size,
+        interleaved=config.heads.interleaved,
     )
     return Request(case, config.rope_kernel)
 

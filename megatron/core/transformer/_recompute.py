@@ -12,10 +12,14 @@ def selectively(
     config: TransformerConfig, parts: str | tuple[str, ...], function: Callable[..., Any], *inputs: Any
 ) -> Any:
     """`function(*inputs)`, recomputed if one of `parts` is among the config's selective modules."""
-    chosen = config.recompute_modules or ["core_attn"]
-    if config.recompute_granularity == "selective" and any(part in chosen for part in as_list(parts)):
+    if is_recomputed(config, parts):
         return checkpoint(function, False, *inputs)
     return function(*inputs)
+
+
+def is_recomputed(config: TransformerConfig, parts: str | tuple[str, ...]) -> bool:
+    chosen = config.recompute_modules or ["core_attn"]
+    return config.recompute_granularity == "selective" and any(part in chosen for part in as_list(parts))
 
 
 def layer_runs(config: TransformerConfig, layers: int) -> list[tuple[range, bool]]:

@@ -10,9 +10,20 @@ from megatron.core._kernels.rope import rotate
 from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    cost_of,
+    kernel,
+    transfer,
+)
+from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._features import rotates
 from megatron.core.transformer._norm import FullWidthNorm
-from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer._recompute import is_recomputed, selectively
 from megatron.core.transformer._rotary import Rotation
+from megatron.core.transformer.dot_product_attention import keeps_given_keys
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
@@ -33,6 +44,8 @@ class SelfAttentionSubmodules:
 
 class SelfAttention(MegatronModule):
     """The rows of `linear_qkv` go by query group: its query heads, its key head, its value head."""
+
+    parts_that_see_own_heads = "q_layernorm", "k_layernorm", "core_attention"
 
     def __init__(
         self,
@@ -74,7 +87,7 @@ class SelfAttention(MegatronModule):
             attention_type="self",
             pg_collection=self.pg_collection,
         )
-        self.linear_proj = _output_projection(self, submodules.linear_proj, head_size)
+        self.linear_proj = output_projection(self, submodules.linear_proj, head_size)
 
     def forward(
         self,
@@ -110,8 +123,42 @@ class SelfAttention(MegatronModule):
             query = query.chunk(sharers, dim=3)[comm.rank(tp) % sharers]
         return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
 
+    def planned_cost(self, s: Scenario) -> Cost:
+        c, unit = s.config, s.tokens * s.width
+        heads, groups = c.num_attention_heads // s.tp, max(c.num_query_groups // s.tp, 1)
+        queries, keys = heads * c.kv_channels, groups * c.kv_channels
+        whole = (c.num_attention_heads + 2 * c.num_query_groups) * c.kv_channels
+        projection, mixed = pieces.column(s, c.hidden_size, whole / s.tp), whole / s.tp
+        if s.tp > c.num_query_groups:
+            projection, mixed = chain(projection, pieces.gather(s, "tp", unit * whole)), whole
+        is_normed, is_rotated = c.qk_layernorm or c.qk_layernorm_full_width, rotates(c)
+        norms = _cost_of_head_norms(s, queries + keys).beside(unit * mixed) if is_normed else Cost()
+        core, keeps_keys = cost_of(self.core_attention, s), keeps_given_keys(s)
+        if is_recomputed(c, "core_attn"):
+            core, keeps_keys = core.recomputed(0), True
 
-def _output_projection(attention: MegatronModule, spec: Any, head_size: int) -> Any:
+        # Queries and keys are copies once they are normed or rotated. A view keeps all of the projection.
+        copies_keys = is_normed or is_rotated
+        copies_queries = copies_keys or heads > groups > 1
+        kept = queries if copies_queries else 0.0
+        if copies_keys and keeps_keys:
+            kept += keys
+        if keeps_keys or not copies_queries:
+            kept += mixed
+        rotated = queries + keys if is_rotated else 0
+        turning = kernel(unit * kept, unit * rotated, calls=16 if is_rotated else 0)
+        return chain(projection, norms, turning, core, pieces.row(s, queries))
+
+
+def _cost_of_head_norms(s: Scenario, channels: int) -> Cost:
+    if not s.config.qk_layernorm_full_width or s.tp == 1:
+        return pieces.norm(s, s.tokens * channels)
+    moments = 2 if s.config.normalization == "LayerNorm" else 1
+    means = pieces.summed(s, "tp", 2 * s.tokens * 4 * moments)
+    return chain(transfer(means, means), kernel(8 * s.tokens * channels, 16 * s.tokens * channels))
+
+
+def output_projection(attention: MegatronModule, spec: Any, head_size: int) -> Any:
     config = attention.config
     return build_module(
         spec,

@@ -1,9 +1,12 @@
 """Causal attention over this rank's heads and its part of the sequence."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from megatron.core._base.errors import UserError
+from megatron.core._kernels._attention_torch import QUERIES_PER_BLOCK
 from megatron.core._kernels._attention_types import UNLIMITED, ScoreDropout, Settings, Visibility
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.attention import GPU_KERNELS, attention
@@ -13,6 +16,14 @@ from megatron.core._parallel.packing import Boundaries
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    counted,
+    kernel,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.module import MegatronModule
@@ -94,6 +105,69 @@ class DotProductAttention(MegatronModule):
             query_positions=query_positions,
             key_positions=key_positions,
         )
+
+    def planned_cost(self, s: Scenario) -> Cost:
+        """State it without the inputs and the output, which the caller counts."""
+        key_size, value_size = s.config.heads.key_size, s.config.heads.value_size
+        heads, groups = s.config.num_attention_heads // s.tp, max(s.config.heads.groups // s.tp, 1)
+        left = _left_reach(s.config)
+        reach = s.seq_length if left < 0 else min(s.seq_length, 2 * (left + 1))
+        flops_per_key = s.tokens * heads * (key_size + value_size)
+        of_a_token = groups * (key_size + value_size) * s.width
+        own_keys = s.micro_batch_size * s.keys_in_a_row * of_a_token
+        queries, output = (s.tokens * heads * size * s.width for size in (key_size, value_size))
+
+        kept = 4 * s.tokens * heads
+        passing = 2 * output + queries + own_keys
+        if _lays_rows_end_to_end(s):
+            kept += output
+        if s.cp > 1 or _lays_rows_end_to_end(s):
+            kept += own_keys
+            passing += own_keys
+        if _is_flash(
+            s
+        ):  # Backward sums the queries' gradient in fp32, and has the keys' for each query head.
+            passing += 2 * queries + (own_keys * heads // groups if groups < heads else 0)
+        elif _is_in_blocks(s):  # Backward has four tensors of scores.
+            passing += 16 * s.micro_batch_size * heads * QUERIES_PER_BLOCK * s.keys_in_a_row
+        elif _repeats_keys(s):
+            kept += own_keys * heads // groups
+        sent = pieces.gather(s, "cp", s.tokens * s.cp * of_a_token)
+        return counted(
+            chain(sent, kernel(kept, passing, flops_per_key * reach)), flops_per_key * s.seq_length
+        )
+
+    @staticmethod
+    def miniature_settings(c: TransformerConfig) -> dict[str, Any]:
+        return {"window_size": tuple(min(reach, 5) for reach in c.window_size)} if c.window_size else {}
+
+
+def keeps_given_keys(s: Scenario) -> bool:
+    """Say whether backward keeps the caller's keys and values, and no copy of them."""
+    return s.cp == 1 and not _lays_rows_end_to_end(s) and not _repeats_keys(s)
+
+
+def _left_reach(config: TransformerConfig) -> int:
+    return config.window_size[0] if config.window_size else UNLIMITED
+
+
+def _is_flash(s: Scenario) -> bool:
+    return not s.is_cpu and s.width == 2 and s.config.attention_kernel != "torch"
+
+
+def _lays_rows_end_to_end(s: Scenario) -> bool:
+    return _is_flash(s) and s.has_documents and s.micro_batch_size > 1
+
+
+def _is_in_blocks(s: Scenario) -> bool:
+    is_plain = not s.has_documents and _left_reach(s.config) < 0 and s.cp == 1
+    return not s.is_cpu and not _is_flash(s) and not is_plain
+
+
+def _repeats_keys(s: Scenario) -> bool:
+    """Torch's memory-efficient kernel has no grouped heads."""
+    is_grouped = max(s.config.heads.groups // s.tp, 1) < s.config.num_attention_heads // s.tp
+    return is_grouped and not s.is_cpu and not _is_flash(s) and not _is_in_blocks(s)
 
 
 def _check_boundaries(boundaries: Boundaries, query: Tensor, key: Tensor, mask: Tensor | None) -> None:

@@ -10,6 +10,12 @@ from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -38,6 +44,7 @@ class MLP(MegatronModule):
         submodules = submodules or MLPSubmodules()
         width, halves = ffn_hidden_size or config.ffn_hidden_size, 1 + config.gated_linear_unit
         common = {"config": config, "bias": config.add_bias_linear, "tp_group": self.pg_collection.tp}
+        self._width = width
         self.activation = _kernel_cases.activation_of(config)
         own_width = width // comm.size(self.pg_collection.tp)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.activation(config, own_width))
@@ -63,3 +70,8 @@ class MLP(MegatronModule):
         """[s, b, h] to the same, and the bias still to be added."""
         intermediate, _ = self.linear_fc1(hidden_states)
         return self.linear_fc2(activate(intermediate, self.activation, self.kernel.name_for(intermediate)))
+
+    def planned_cost(self, s: Scenario, keeps_input: bool = True) -> Cost:
+        own, halves = self._width / s.tp, 2 if s.config.gated_linear_unit else 1
+        first = pieces.column(s, s.config.hidden_size, halves * own, keeps_input)
+        return chain(first, pieces.activation(s, s.tokens * own), pieces.row(s, own))

@@ -80,7 +80,7 @@ class Float16Module(Wrapper, MegatronModule):
         return _cast(output, self._dtype, torch.float32) if fp32_output and is_last else output
 
 
-def _rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
+def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
     """Under `prefix`, keys that begin with one of `names` begin with its value instead."""
     for theirs, ours in names.items():
         for key in [key for key in state_dict if key.startswith(prefix + theirs)]:

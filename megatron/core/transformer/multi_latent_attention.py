@@ -17,9 +17,19 @@ from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases, _rotary
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    cost_of,
+    counted,
+    kernel,
+)
+from megatron.core.transformer._costs.miniature import at_least
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import selectively
-from megatron.core.transformer.attention import _output_projection
-from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.attention import output_projection
+from megatron.core.transformer.dot_product_attention import DotProductAttention, keeps_given_keys
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
@@ -61,6 +71,7 @@ class MLASelfAttention(MegatronModule):
     """
 
     config: MLATransformerConfig
+    parts_that_see_own_heads = ("core_attention",)
 
     def __init__(
         self,
@@ -71,8 +82,11 @@ class MLASelfAttention(MegatronModule):
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
         super().__init__(config, pg_collection)
-        if not isinstance(config, MLATransformerConfig):
-            raise UserError("Multi-latent attention needs its sizes; use an MLATransformerConfig.")
+        if not isinstance(config, MLATransformerConfig) or not config.multi_latent_attention:
+            raise UserError(
+                "Multi-latent attention needs its sizes; use an MLATransformerConfig, "
+                "or give --multi-latent-attention."
+            )
         self.layer_number = layer_number
         self._build_projections(submodules)
         turning = config.qk_pos_emb_head_dim, config.rotary_percent, config.rotary_base
@@ -93,7 +107,7 @@ class MLASelfAttention(MegatronModule):
             softmax_scale=config.softmax_scale or sharpening * key_size**-0.5,
             pg_collection=self.pg_collection,
         )
-        self.linear_proj = _output_projection(self, submodules.linear_proj, config.v_head_dim)
+        self.linear_proj = output_projection(self, submodules.linear_proj, config.v_head_dim)
 
     def _build_projections(self, parts: MLASelfAttentionSubmodules) -> None:
         config, tp = self.config, self.pg_collection.tp
@@ -156,6 +170,39 @@ class MLASelfAttention(MegatronModule):
             len(x), self.pg_collection.cp, None, microbatches.current().boundaries, x.device, restart=True
         )
         return _rotary.angles(positions, self._frequencies, interleaved=True)
+
+    def planned_cost(self, s: Scenario) -> Cost:
+        c, unit = self.config, s.tokens * s.width
+        heads, key_size = c.num_attention_heads // s.tp, c.qk_head_dim + c.qk_pos_emb_head_dim
+        q_rank, compressed = c.q_lora_rank or 0, c.kv_lora_rank + c.qk_pos_emb_head_dim
+        down = pieces.linear(s, s.own_tokens, c.hidden_size, q_rank + compressed)
+        normed = s.own_tokens * (q_rank + c.kv_lora_rank)
+        norms = counted(pieces.norm(s, normed) if c.qk_layernorm else Cost(), 2 * normed)
+        expanded = heads * (c.qk_head_dim + c.v_head_dim)
+        kept = heads * key_size
+        if keeps_given_keys(s):
+            kept += heads * key_size + expanded
+        attend = chain(
+            pieces.column(s, q_rank or c.hidden_size, heads * key_size, keeps_input=bool(q_rank)),
+            pieces.column(s, c.kv_lora_rank, expanded),
+            pieces.enter_tp(s, unit * c.qk_pos_emb_head_dim),
+            kernel(unit * kept, unit * heads * key_size, calls=24),
+            cost_of(self.core_attention, s),
+        )
+        latents = s.own_tokens * s.width * (q_rank + compressed)
+        attend = pieces.selectively(s, ("core_attn", "mla_up_proj"), attend, latents)
+        return chain(down, norms, attend, pieces.row(s, heads * c.v_head_dim))
+
+    @staticmethod
+    def miniature_settings(c: MLATransformerConfig) -> dict[str, Any]:
+        tp = c.tensor_model_parallel_size
+        return {
+            "q_lora_rank": at_least(12, tp) if c.q_lora_rank else None,
+            "kv_lora_rank": at_least(8, tp),
+            "qk_head_dim": 8,
+            "qk_pos_emb_head_dim": 4,
+            "v_head_dim": 6,
+        }
 
 
 def _heads(x: Tensor, parts: list[int]) -> tuple[Tensor, ...]:

@@ -13,12 +13,21 @@ from megatron.core._parallel import comm, context_parallel, transfers
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, checkpoint
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    cost_of,
+    counted,
+    transfer,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._norm import Norm
-from megatron.core.transformer.module import MegatronModule, _rename_keys
+from megatron.core.transformer.module import MegatronModule, rename_keys
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
-from megatron.core.transformer.spec_utils import ModuleSpec, _build_part
+from megatron.core.transformer.spec_utils import ModuleSpec, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset, place_of_layer
 
 __all__ = ["MultiTokenPredictionBlock", "MultiTokenPredictionBlockSubmodules"]
 
@@ -60,9 +69,10 @@ class _Depth(MegatronModule):
             )
         earlier = get_transformer_layer_offset(config, vp_stage, comm.rank(groups.pp))
         number = config.num_layers + depth - earlier
-        self.mtp_model_layer = _build_part(
-            layer, config=config, layer_number=number, pg_collection=groups, vp_stage=vp_stage
-        )
+        with place_of_layer(config.num_layers + depth):
+            self.mtp_model_layer = build_part(
+                layer, config=config, layer_number=number, pg_collection=groups, vp_stage=vp_stage
+            )
         self.final_layernorm = Norm(config, hidden, config.layernorm_epsilon)
 
     def forward(self, hidden: Tensor, embedded: Tensor, **inputs: Any) -> Tensor:
@@ -71,8 +81,20 @@ class _Depth(MegatronModule):
         mixed = transfers.split(mixed, self.pg_collection.tp if self.config.sequence_parallel else None)
         return self.final_layernorm(self.mtp_model_layer(mixed.to(embedded.dtype), **inputs)[0])
 
+    def planned_cost(self, s: Scenario) -> Cost:
+        hidden, norm = s.config.hidden_size, pieces.stream_norm(s)
+        joined = pieces.exchanged(s, "tp", s.tokens * hidden * s.width)
+        cost = chain(
+            norm.repeated(2),
+            pieces.column(s, 2 * hidden, hidden / s.tp),
+            transfer(joined, joined if s.config.sequence_parallel else {}),
+            cost_of(self.mtp_model_layer, s),
+            counted(norm, 2 * s.tokens * 3 * hidden),
+        )
+        return cost.recomputed(2 * s.stream) if s.config.recompute_granularity == "full" else cost
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        _rename_keys(state_dict, prefix, {"transformer_layer.": "mtp_model_layer."})
+        rename_keys(state_dict, prefix, {"transformer_layer.": "mtp_model_layer."})
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
@@ -121,3 +143,7 @@ class MultiTokenPredictionBlock(MegatronModule):
         microbatch.metrics.update({(name, 0): loss for name, loss in self.losses.items()})
         weighted = losses * tokens.detach() if config.calculate_per_token_loss else losses
         return MoEAuxLossAutoScaler.apply(hidden, config.mtp_loss_scaling_factor * weighted.mean())
+
+    def planned_cost(self, s: Scenario, embedding: Cost, loss: Cost) -> Cost:
+        shifts = pieces.exchanged(s, "cp", s.tokens * s.cp * 4 * 8 + 2 * len(self.layers) * 3 * 4)
+        return chain(transfer(shifts), *(chain(embedding, cost_of(depth, s), loss) for depth in self.layers))

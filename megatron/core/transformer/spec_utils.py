@@ -29,7 +29,7 @@ def build_module(spec_or_module: Any, *args: Any, **kwargs: Any) -> Any:
     return spec.module(*args, **spec.params, **kwargs)
 
 
-def _build_part(spec: Any, **offered: Any) -> Any:
+def build_part(spec: Any, **offered: Any) -> Any:
     """Construct a part with those of the `offered` keywords that it takes."""
     cls = spec.module if isinstance(spec, ModuleSpec) else spec
     return build_module(spec, **{name: value for name, value in offered.items() if _takes(cls, name)})

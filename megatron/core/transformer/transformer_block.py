@@ -15,9 +15,13 @@ from megatron.core.tensor_parallel import checkpoint
 from megatron.core.transformer._norm import Norm
 from megatron.core.transformer._recompute import layer_runs
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.spec_utils import ModuleSpec, _build_part, build_module
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
-from megatron.core.transformer.transformer_layer import _stage, get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import (
+    get_transformer_layer_offset,
+    place_of_layer,
+    stage_number,
+)
 
 __all__ = ["TransformerBlock", "TransformerBlockSubmodules", "get_num_layers_to_build"]
 
@@ -25,7 +29,7 @@ __all__ = ["TransformerBlock", "TransformerBlockSubmodules", "get_num_layers_to_
 def get_num_layers_to_build(
     config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> int:
-    return layers_per_stage(config)[_stage(config, vp_stage, pp_rank)]
+    return layers_per_stage(config)[stage_number(config, vp_stage, pp_rank)]
 
 
 @dataclass
@@ -56,12 +60,13 @@ class TransformerBlock(MegatronModule):
         if isinstance(spec, ModuleSpec):
             spec = TransformerBlockSubmodules([spec] * get_num_layers_to_build(*stage))
         place = {"config": config, "pg_collection": self.pg_collection, "vp_stage": vp_stage}
-        self.layers = nn.ModuleList(
-            _build_part(layer, layer_number=number, **place)
-            for number, layer in enumerate(spec.layer_specs, 1)
-        )
-        for index, layer in enumerate(self.layers, get_transformer_layer_offset(*stage)):
-            vars(layer)["_key"] = str(index)
+        self.layers = nn.ModuleList()
+        earlier_layers = get_transformer_layer_offset(*stage)
+        for number, layer_spec in enumerate(spec.layer_specs, 1):
+            with place_of_layer(earlier_layers + number):
+                layer = build_part(layer_spec, layer_number=number, **place)
+            vars(layer)["_key"] = str(earlier_layers + number - 1)
+            self.layers.append(layer)
         self.final_layernorm = None
         if post_process and post_layer_norm and spec.layer_norm:
             self.final_layernorm = build_module(

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.core._base.options import option
+from megatron.core._base.options import option, with_default
 from megatron.core._base.roles import Role
 from megatron.core._initialization import InitMethod
 from megatron.core._kernels.backends import BACKENDS
@@ -44,28 +44,23 @@ def _parse_window(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _normalization(default: str) -> Any:
-    return option(default, "Kind of norm.", role=Role.SHAPE, choices=("LayerNorm", "RMSNorm"))
-
-
-def _multi_latent_attention(default: bool) -> Any:
-    return option(
-        default, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
-    )
-
-
 def _kernel(operation: str, *names: str) -> Any:
     return option("auto", f"Back end of {operation}.", role=Role.SPEED, choices=("auto", *names, "torch"))
 
 
-def _rotary_scaling_factor(default: float) -> Any:
-    return option(
-        default,
-        "YaRN: how many times longer the context is than the original.",
-        role=Role.BEHAVIOUR,
-        when=uses_yarn,
-        above=0,
-    )
+class _Heads(NamedTuple):
+    """What a kind of attention gives to the kernels of attention, RoPE and the norms."""
+
+    description: str
+    groups: int
+    key_size: int
+    value_size: int
+    rotated_keys: int
+    rotated_size: int
+    interleaved: bool
+    norm_widths: tuple[int, ...]
+    are_expanded: bool = False
+    """Whether they come from something narrower, so that computing them again saves memory."""
 
 
 @dataclass(kw_only=True)
@@ -115,7 +110,9 @@ class TransformerConfig(ModelParallelConfig):
         when=lambda c: not c.add_bias_linear,
         tolerated=True,
     )
-    normalization: str = _normalization("LayerNorm")
+    normalization: str = option(
+        "LayerNorm", "Kind of norm.", role=Role.SHAPE, choices=("LayerNorm", "RMSNorm")
+    )
     layernorm_epsilon: float = option(
         1e-5, "Epsilon of every norm.", role=Role.BEHAVIOUR, flags=("--norm-epsilon",), min=0
     )
@@ -136,7 +133,9 @@ class TransformerConfig(ModelParallelConfig):
         "Normalise the queries, and the keys, over all their heads together, as OLMoE does.",
         role=Role.SHAPE,
     )
-    multi_latent_attention: bool = _multi_latent_attention(False)
+    multi_latent_attention: bool = option(
+        False, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
+    )
     window_size: tuple[int, int] | None = option(
         None,
         "left,right: how far back and ahead a token may look; -1 is no limit. Attention stays causal.",
@@ -154,7 +153,13 @@ class TransformerConfig(ModelParallelConfig):
         when=lambda c: c.mtp_num_layers,
         min=0,
     )
-    rotary_scaling_factor: float = _rotary_scaling_factor(1.0)
+    rotary_scaling_factor: float = option(
+        1.0,
+        "YaRN: how many times longer the context is than the original.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        above=0,
+    )
     original_max_position_embeddings: int = option(
         4096,
         "YaRN: the original context.",
@@ -298,6 +303,7 @@ class TransformerConfig(ModelParallelConfig):
         "aux_loss",
         "How load is balanced; several losses may be given.",
         role=Role.BEHAVIOUR,
+        inherited=True,
         when=has_experts,
         effect=uses_sinkhorn,
         choices=(*AUX_LOSS_NAMES, "sinkhorn", "none"),
@@ -315,32 +321,42 @@ class TransformerConfig(ModelParallelConfig):
         1e-3,
         "How far the expert bias moves each step.",
         role=Role.OBJECTIVE,
-        when=lambda c: c.moe_router_enable_expert_bias,
+        when=lambda c: c.num_moe_experts and c.moe_router_enable_expert_bias,
         min=0,
     )
     moe_sinkhorn_tol: float = option(
         1e-3,
         "Sinkhorn stops once no expert's log-scale moves this much.",
         role=Role.OBJECTIVE,
-        when=uses_sinkhorn,
+        when=lambda c: c.num_moe_experts and uses_sinkhorn(c),
         min=0,
     )
     moe_sinkhorn_max_iters: int = option(
-        30, "Sinkhorn stops after this many rounds.", role=Role.OBJECTIVE, when=uses_sinkhorn, min=1
+        30,
+        "Sinkhorn stops after this many rounds.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.num_moe_experts and uses_sinkhorn(c),
+        min=1,
     )
     moe_router_force_load_balancing: bool = option(
-        False, "For benchmarks: route by random logits.", role=Role.BEHAVIOUR, when=has_experts
+        False,
+        "For benchmarks: route by random logits.",
+        role=Role.BEHAVIOUR,
+        inherited=True,
+        when=has_experts,
     )
     moe_expert_capacity_factor: float | None = option(
         None,
         "Drop an expert's tokens beyond this multiple of the mean load. Unset or negative: dropless.",
         role=Role.BEHAVIOUR,
+        inherited=True,
         when=has_experts,
     )
     moe_token_drop_policy: str = option(
         "probs",
         "Which tokens an expert keeps.",
         role=Role.BEHAVIOUR,
+        inherited=True,
         when=lambda c: c.num_moe_experts and has_capacity(c),
         choices=("probs", "position"),
     )
@@ -497,14 +513,33 @@ class TransformerConfig(ModelParallelConfig):
         """Whether each layer is an MoE layer."""
         return moe_layers(self)
 
+    @property
+    def heads(self) -> _Heads:
+        groups, size = self.num_query_groups, self.kv_channels
+        norm_widths: tuple[int, ...] = ()
+        if self.qk_layernorm_full_width:
+            norm_widths = self.num_attention_heads * size, groups * size
+        elif self.qk_layernorm:
+            norm_widths = (size,)
+        return _Heads(
+            description=f"{groups} for keys and values",
+            groups=groups,
+            key_size=size,
+            value_size=size,
+            rotated_keys=groups,
+            rotated_size=size,
+            interleaved=self.rotary_interleaved,
+            norm_widths=norm_widths,
+        )
+
 
 @dataclass(kw_only=True)
 class MLATransformerConfig(TransformerConfig):
     """Multi-latent attention."""
 
-    multi_latent_attention: bool = _multi_latent_attention(True)
-    normalization: str = _normalization("RMSNorm")
-    rotary_scaling_factor: float = _rotary_scaling_factor(40.0)
+    multi_latent_attention: bool = with_default(TransformerConfig, "multi_latent_attention", True)
+    normalization: str = with_default(TransformerConfig, "normalization", "RMSNorm")
+    rotary_scaling_factor: float = with_default(TransformerConfig, "rotary_scaling_factor", 40.0)
 
     q_lora_rank: int | None = option(
         512, "Width of the queries' latent. Unset: project directly.", role=Role.SHAPE, when=is_latent, min=1
@@ -526,3 +561,20 @@ class MLATransformerConfig(TransformerConfig):
     rotary_percent: float = 1.0
 
     _rules = (*TransformerConfig._rules, latent_attention)
+
+    @property
+    def heads(self) -> _Heads:
+        if not self.multi_latent_attention:
+            return super().heads
+        latents = tuple(rank for rank in (self.q_lora_rank, self.kv_lora_rank) if rank)
+        return _Heads(
+            description="latent attention",
+            groups=self.num_attention_heads,
+            key_size=self.qk_head_dim + self.qk_pos_emb_head_dim,
+            value_size=self.v_head_dim,
+            rotated_keys=1,
+            rotated_size=self.qk_pos_emb_head_dim,
+            interleaved=True,
+            norm_widths=latents if self.qk_layernorm else (),
+            are_expanded=True,
+        )

@@ -1,5 +1,7 @@
 """One pre-norm layer: attention, then a dense or Mixture-of-Experts MLP."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,19 +11,27 @@ from torch import Tensor
 from megatron.core import parallel_state
 from megatron.core._base import rng
 from megatron.core._base.errors import UserError
+from megatron.core._initialization import seeded_by_place
 from megatron.core._parallel import comm
 from megatron.core._parallel.pipeline_stages import layers_per_stage
 from megatron.core._step import microbatches
 from megatron.core._step.microbatches import Microbatch
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    cost_of,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._noise import HiddenDropout
 from megatron.core.transformer._norm import add_then_normalize
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._rotary import Rotation
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.module import MegatronModule, _rename_keys
+from megatron.core.transformer.module import MegatronModule, rename_keys
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.spec_utils import _build_part, build_module
+from megatron.core.transformer.spec_utils import build_module, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["TransformerLayer", "TransformerLayerSubmodules", "get_transformer_layer_offset"]
@@ -34,7 +44,7 @@ _TRANSFORMER_ENGINE_NAMES = {
 }
 
 
-def _stage(config: TransformerConfig, vp_stage: int | None, pp_rank: int | None) -> int:
+def stage_number(config: TransformerConfig, vp_stage: int | None, pp_rank: int | None) -> int:
     if vp_stage is None and (config.virtual_pipeline_model_parallel_size or 1) > 1:
         vp_stage = parallel_state.get_virtual_pipeline_model_parallel_rank()
         if vp_stage is None:
@@ -47,7 +57,14 @@ def get_transformer_layer_offset(
     config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> int:
     """How many layers come before this model chunk."""
-    return sum(layers_per_stage(config)[: _stage(config, vp_stage, pp_rank)])
+    return sum(layers_per_stage(config)[: stage_number(config, vp_stage, pp_rank)])
+
+
+@contextmanager
+def place_of_layer(number: int) -> Iterator[None]:
+    """Inside, a user's own layer starts from values that depend on its number, and not on the layout."""
+    with rng.scope(f"own layer {number}"), seeded_by_place("plain modules"):
+        yield
 
 
 @dataclass(kw_only=True)
@@ -80,10 +97,10 @@ class TransformerLayer(MegatronModule):
         place = {"config": config, "layer_number": self.layer_number, "pg_collection": groups}
         with rng.scope(f"layer {self.layer_number}"):
             self.input_layernorm = build_module(submodules.input_layernorm, **norm)
-            self.self_attention = _build_part(submodules.self_attention, **place)
+            self.self_attention = build_part(submodules.self_attention, **place)
             self.self_attention_dropout = HiddenDropout(self.hidden_dropout, groups, config)
             self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
-            self.mlp = _build_part(submodules.mlp, **place)
+            self.mlp = build_part(submodules.mlp, **place)
             self.mlp_dropout = HiddenDropout(self.hidden_dropout, groups, config)
 
     def forward(
@@ -110,8 +127,15 @@ class TransformerLayer(MegatronModule):
                 mixed = selectively(self.config, "mlp", self.mlp, normed)
             return hidden_states + self.mlp_dropout(_with_bias(*mixed)), None
 
+    def planned_cost(self, s: Scenario) -> Cost:
+        norm, dropout = pieces.stream_norm(s), pieces.dropout(s)
+        name = "moe" if isinstance(self.mlp, MoELayer) else "mlp"
+        normed = s.own_tokens * s.config.hidden_size * s.width
+        mlp = pieces.selectively(s, (name,), cost_of(self.mlp, s), normed)
+        return chain(norm, cost_of(self.self_attention, s), dropout, norm, mlp, dropout).beside(s.stream)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        _rename_keys(state_dict, prefix, _TRANSFORMER_ENGINE_NAMES)
+        rename_keys(state_dict, prefix, _TRANSFORMER_ENGINE_NAMES)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

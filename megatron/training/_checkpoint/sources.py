@@ -28,6 +28,14 @@ def adopt_if_asked(args: Namespace) -> Namespace:
     return args
 
 
+def unverified(args: Namespace) -> Path | None:
+    """Find the checkpoint that the run would start from, without reading all of it to check its sums."""
+    for root in map(Path, filter(None, (args.load, args.pretrained_checkpoint))):
+        if store.candidates(root, None)[0]:
+            return store.candidates(root, args.ckpt_step)[0][0]
+    return None
+
+
 def choose(args: Namespace) -> Source | None:
     """On all ranks. None is a start from random weights.
 

@@ -266,7 +266,3 @@ def _mismatches(folder: Path, files: dict[str, str]) -> list[str]:
         except OSError as error:
             damage.append(f"{name} is unreadable: {error.strerror}")
     return damage
-
-
-def warn(message: str) -> None:
-    log.warning(message)

@@ -40,7 +40,9 @@ def problems(args: Namespace, dense: Mapping[str, Any]) -> Iterator[str]:
     elif args.moe_router_score_function == "softmax" and args.moe_router_pre_softmax and topk < experts:
         yield f"--moe-router-pre-softmax {varying}; drop it, and use top-2 or more."
     if args.moe_expert_capacity_factor is not None:
-        yield "--moe-expert-capacity-factor would drop tokens from the MLP; add it when you resume the run."
+        yield "--moe-expert-capacity-factor would drop tokens from the MLP; add it later, with --finetune."
+    if args.moe_router_class:
+        yield "--moe-router-class may give the experts any total weight; add it later, with --finetune."
     if args.moe_router_force_load_balancing and wide != width:
         yield "--moe-router-force-load-balancing would mix the slices of the MLP at random; drop it."
 

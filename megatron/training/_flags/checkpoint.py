@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+
+
+def _folder(name: str | None) -> Path | None:
+    return None if name is None else Path(name).resolve()
 
 
 def _check_schedule_source(c: Any) -> Iterator[str]:
@@ -45,14 +50,20 @@ class CheckpointFlags(Config):
     )
     no_save_optim: bool = option(False, "Save only the weights.", role=Role.OPERATION)
     load: str | None = option(
-        None, "Folder to resume from. It may be empty only if it is also --save.", role=Role.START
+        None,
+        "Folder to resume from. It may be empty only if it is also --save.",
+        role=Role.START,
+        effect=lambda c: _folder(c.load),
     )
     ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", role=Role.START, min=0)
     exit_on_missing_checkpoint: bool = option(
         False, "Stop if there is nothing to load, even in --save.", role=Role.OPERATION
     )
     pretrained_checkpoint: str | None = option(
-        None, "Fine-tune from this folder while --load is empty.", role=Role.START
+        None,
+        "Fine-tune from this folder while --load is empty.",
+        role=Role.START,
+        effect=lambda c: _folder(c.pretrained_checkpoint),
     )
     finetune: bool = option(False, "Load only the weights, and start at iteration 0.", role=Role.START)
     no_load_optim: bool = option(False, "Resume with a fresh optimizer and schedule.", role=Role.START)

@@ -3,9 +3,10 @@
 import argparse
 import dataclasses
 import difflib
+import inspect
 import types
 import typing
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from megatron.core._base.errors import ConfigError
@@ -20,8 +21,6 @@ class CommandLine:
 
     values: argparse.Namespace
     """Every flag-bearing field of the configs, by field name."""
-    others: dict[str, list[str]]
-    """The flags of `other_flags` that were given, with their words."""
     problems: list[str]
     unreadable: set[str]
     """Fields whose words could not be read."""
@@ -49,7 +48,6 @@ def read(
     classes: Sequence[type[Config]],
     prog: str,
     description: str,
-    other_flags: Collection[str] = (),
     ignore_unknown: bool = False,
 ) -> CommandLine:
     """Convert the words of `argv` to the fields' types. `--help` prints the flags and exits."""
@@ -59,15 +57,12 @@ def read(
     splitter = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for field, declared in options(*classes):
         splitter.add_argument(*declared.flags, dest=field.name, nargs="*")
-    for flag in other_flags:
-        splitter.add_argument(flag, dest=flag, nargs="*")
     grouped, unknown = splitter.parse_known_args(argv)
     given = vars(grouped)
 
-    known = [flag for _, declared in options(*classes) for flag in declared.flags] + list(other_flags)
-    others = {flag: words for flag, words in given.items() if flag in other_flags}
+    known = [flag for _, declared in options(*classes) for flag in declared.flags]
     problems = [] if ignore_unknown else list(_unknown_flags(unknown, known))
-    line = CommandLine(argparse.Namespace(), others, problems, set(), set(given) - set(others))
+    line = CommandLine(argparse.Namespace(), problems, set(), set(given))
     for field, declared in options(*classes):
         value = field.default
         try:
@@ -145,8 +140,8 @@ def _help_parser(classes: Sequence[type[Config]], prog: str, description: str) -
 def sections(
     classes: Sequence[type[Config]],
 ) -> Iterator[tuple[str, list[tuple[dataclasses.Field[Any], Option]]]]:
-    """Each config's title, the first line of its docstring, with the flags that it adds."""
-    for count, cls in enumerate(classes):
-        earlier = {field.name for field, _ in options(*classes[:count])}
-        title = (cls.__doc__ or "").splitlines()[0].rstrip(".")
-        yield title, [(field, declared) for field, declared in options(cls) if field.name not in earlier]
+    """List each config's title, the first line of its docstring, with the flags that it introduces."""
+    left = {field.name: (field, declared) for field, declared in options(*classes)}
+    for cls in (base for group in classes for base in reversed(group.__mro__)):
+        if members := [left.pop(name) for name in inspect.get_annotations(cls) if name in left]:
+            yield (cls.__doc__ or "").splitlines()[0].rstrip("."), members

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import lcm
 from typing import Any
 
 from megatron.core._base.options import Config, option
@@ -45,10 +46,38 @@ def _check_gradient_precision(c: Any) -> Iterator[str]:
         yield "--main-grads-dtype bf16 needs --bf16; add that, or drop it."
 
 
+def _check_length(c: Any) -> Iterator[str]:
+    if c.seq_length > c.max_position_embeddings:
+        yield (
+            f"--seq-length {c.seq_length} is more than --max-position-embeddings "
+            f"{c.max_position_embeddings}; raise that."
+        )
+
+
+def check_sequence_split(c: Any) -> Iterator[str]:
+    cp, tp = c.context_parallel_size, c.tensor_model_parallel_size
+    unit, reasons = 1, []
+    if cp > 1:
+        unit = 2 * cp
+        reasons.append(f"2 x --context-parallel-size {cp}")
+    if tp > 1 and (c.sequence_parallel or c.num_moe_experts):
+        unit = lcm(unit, cp * tp)
+        reasons.append(f"--tensor-model-parallel-size {tp}")
+    if c.seq_length % unit:
+        below = c.seq_length // unit * unit
+        yield (
+            f"--seq-length {c.seq_length} cannot be split over {' and '.join(reasons)}; "
+            f"use a multiple of {unit}, such as {below or unit}."
+        )
+
+
 @dataclass(kw_only=True)
 class RunFlags(Config):
     """Run: batch, length, evaluation and exit."""
 
+    seq_length: int = option(
+        None, "Tokens in each sample.", role=Role.DATA_ORDER, inherited=True, required=True, min=1
+    )
     micro_batch_size: int = option(
         None, "Samples in one forward pass of a DP rank.", role=Role.LAYOUT, required=True, min=1
     )
@@ -102,7 +131,7 @@ class RunFlags(Config):
         False, "Number ranks with pipeline stages before DP replicas.", role=Role.LAYOUT
     )
 
-    _rules = (_check_units, _check_gradient_precision)
+    _rules = (_check_length, check_sequence_split, _check_units, _check_gradient_precision)
 
 
 @dataclass(kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any
 from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.core.models.gpt._config import spell_out
 
 
 def _check_virtual_stages(c: Any) -> Iterator[str]:
@@ -57,29 +58,12 @@ class Spellings(Config):
 
 
 def translate(args: Any) -> None:
-    """Runs before the checks, so it must bear any value."""
-    args.gated_linear_unit = args.swiglu
-    # As TransformerConfig does, since checkpoints, the planner and users' scripts read the flags instead.
-    args.num_moe_experts = args.num_moe_experts or None
-    args.mtp_num_layers = args.mtp_num_layers or None
-    if (args.moe_expert_capacity_factor or 0) < 0:
-        args.moe_expert_capacity_factor = None
-    if not args.group_query_attention:
-        args.num_query_groups = None
-    elif args.num_query_groups is None:
-        args.num_query_groups = 1
-    args.sequence_parallel &= args.tensor_model_parallel_size != 1
-    if args.rotary_seq_len_interpolation_factor == 1:
-        args.rotary_seq_len_interpolation_factor = None
-    if args.use_rotary_position_embeddings:
-        args.position_embedding_type = "rope"
+    """Put each flag into the setting that it stands for. It runs before the checks, on any values."""
+    spell_out(args)
     if args.recompute_activations or args.moe_layer_recompute:
         args.recompute_granularity = args.recompute_granularity or "selective"
     if args.moe_layer_recompute:
         args.recompute_modules = list(dict.fromkeys([*(args.recompute_modules or ["core_attn"]), "moe"]))
-    for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff"):
-        if isinstance(values := getattr(args, name), list) and len(values) == 1:
-            setattr(args, name, values[0])
     if args.virtual_pipeline_model_parallel_size is None:
         args.virtual_pipeline_model_parallel_size = _virtual_stages(args)
     if args.virtual_pipeline_model_parallel_size == 1:

@@ -7,7 +7,7 @@ from typing import Any
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 
-_NEEDS = {
+NEEDED_FLAGS = {
     "GPT2BPETokenizer": ("vocab_file", "merge_file"),
     "HuggingFaceTokenizer": ("tokenizer_model",),
     "SentencePieceTokenizer": ("tokenizer_model",),
@@ -18,9 +18,9 @@ _NEEDS = {
 
 
 def _check_sources(c: Any) -> Iterator[str]:
-    if missing := [name for name in _NEEDS[c.tokenizer_type] if getattr(c, name) is None]:
+    if missing := [name for name in NEEDED_FLAGS[c.tokenizer_type] if getattr(c, name) is None]:
         flags = " and ".join("--" + name.replace("_", "-") for name in missing)
-        fitting = [kind for kind, needs in _NEEDS.items() if all(getattr(c, name) for name in needs)]
+        fitting = [kind for kind, needs in NEEDED_FLAGS.items() if all(getattr(c, name) for name in needs)]
         other = f"; the flags given suit {', '.join(fitting)}" if fitting else ""
         yield f"--tokenizer-type {c.tokenizer_type} needs {flags}{other}."
 
@@ -30,7 +30,7 @@ class TokenizerConfig(Config):
     """Tokenizer."""
 
     tokenizer_type: str = option(
-        "GPT2BPETokenizer", "The kind of tokenizer.", role=Role.TOKENIZER, choices=tuple(_NEEDS)
+        "GPT2BPETokenizer", "The kind of tokenizer.", role=Role.TOKENIZER, choices=tuple(NEEDED_FLAGS)
     )
     tokenizer_model: str | None = option(
         None, "A SentencePiece file, or a Hugging Face name or folder.", role=Role.TOKENIZER, per_machine=True

@@ -1,5 +1,6 @@
 """From a command line to checked settings: one flat namespace, with every problem reported at once."""
 
+import dataclasses
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -9,23 +10,25 @@ from typing import Any
 
 import torch
 
-from megatron.core._base.errors import ConfigError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, options, resolve
 from megatron.core._parallel.layout import DEFAULT_ORDER, layout_problems
 from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.distributed import DistributedDataParallelConfig
-from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.models.gpt._builder import find_spec
+from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-from megatron.training._flags import command_line, others, schedules, spellings
+from megatron.core.transformer.moe._router_class import router_class
+from megatron.training._flags import command_line, schedules, spellings, unread
 from megatron.training._flags.checkpoint import CheckpointFlags
 from megatron.training._flags.data import DEFAULT_SPLIT, DataFlags
 from megatron.training._flags.diagnostics import DiagnosticsConfig
 from megatron.training._flags.graphs import GraphFlags
 from megatron.training._flags.logs import LoggingConfig
-from megatron.training._flags.model import ModelFlags
+from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
 from megatron.training._flags.run import RunFlags, ScheduleFlags
 from megatron.training._flags.tokenizer import TokenizerConfig
+from megatron.training._position import Position
 
 
 def rank_order(c: Any) -> str:
@@ -68,6 +71,30 @@ def _check_rope_type(c: Any) -> Iterator[str]:
         yield "--rope-type yarn is for --multi-latent-attention; use --position-embedding-type yarn."
 
 
+def _check_own_code(c: Any) -> Iterator[str]:
+    try:
+        if c.spec and len(c.spec) == 2:
+            find_spec(c.spec)
+        if c.num_moe_experts:
+            router_class(c)
+    except UserError as error:
+        yield str(error)
+
+
+def _check_unread(c: Any) -> Iterator[str]:
+    if not c.spec and not (
+        c.num_moe_experts and c.moe_router_class
+    ):  # A part of the user's own may read any flag.
+        yield from unread.problems(c, FLAG_GROUPS)
+
+
+@dataclass
+class BuiltInModel(Config):
+    """Rules that hold only if this library builds the model, and not a script's own function."""
+
+    _rules = (_check_own_code, _check_unread)
+
+
 @dataclass
 class _WholeRun(Config):
     """Rules that span the groups of flags."""
@@ -76,10 +103,7 @@ class _WholeRun(Config):
 
 
 FLAG_GROUPS: tuple[type[Config], ...] = (
-    ModelFlags,
-    ModelParallelConfig,
-    TransformerConfig,
-    MLATransformerConfig,
+    GPTConfig,
     DistributedDataParallelConfig,
     RunFlags,
     ScheduleFlags,
@@ -92,8 +116,11 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     GraphFlags,
     spellings.Spellings,
 )
-"""A field that several groups declare takes its default and help from the first."""
-_FLAG_OF = {field.name: declared.flags[0] for field, declared in options(*FLAG_GROUPS)}
+"""What a checkpoint records. A field that several groups declare is as the first has it."""
+ALL_GROUPS = (*FLAG_GROUPS, NoEffectFlags, RefusedFlags)
+_FLAG_OF = {field.name: declared.flags[0] for field, declared in options(*ALL_GROUPS)}
+_WITHOUT_A_FLAG = {"fp16_lm_cross_entropy": False, "yaml_cfg": None}
+"""Settings that scripts modelled on Megatron's read."""
 _DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
 FIELD_OF = {
     name: field.name
@@ -103,14 +130,22 @@ FIELD_OF = {
 """The fields that Megatron's scripts know by the name of their flag, such as `args.num_experts`."""
 
 
+_OF_THE_POSITION = {field.name for field in dataclasses.fields(Position)}
+
+
 class _Args(Namespace):
-    """Reads and writes a setting under either of its names."""
+    """Reads and writes a setting under either of its names, and shows the run's position as Megatron does."""
 
     def __getattr__(self, name: str) -> Any:
+        if name in _OF_THE_POSITION:
+            return getattr(self._position, name)
         return object.__getattribute__(self, FIELD_OF.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        vars(self)[FIELD_OF.get(name, name)] = value
+        if name in _OF_THE_POSITION:
+            setattr(self._position, name, value)
+        else:
+            vars(self)[FIELD_OF.get(name, name)] = value
 
 
 def read(
@@ -123,11 +158,12 @@ def read(
 
     `tool` has the further flags of a tool that takes the trainer's, and its docstring describes that tool.
     """
-    groups, description = ((tool, *FLAG_GROUPS), tool.__doc__ or "") if tool else (FLAG_GROUPS, _DESCRIPTION)
-    other_flags = [*others.KINDS, *others.REFUSED]
-    line = command_line.read(argv, groups, prog, description, other_flags, ignore_unknown)
-    line.problems += others.problems(line.others)
-    args = _Args(**others.as_attributes(line.others) | vars(line.values), _line=line, _is_validated=False)
+    groups, description = ((tool, *ALL_GROUPS), tool.__doc__ or "") if tool else (ALL_GROUPS, _DESCRIPTION)
+    line = command_line.read(argv, groups, prog, description, ignore_unknown)
+    line.problems += resolve(line.values, [NoEffectFlags, RefusedFlags], line.unreadable)
+    args = _Args(
+        _line=line, _is_validated=False, _position=Position(), **_WITHOUT_A_FLAG, **vars(line.values)
+    )
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
     vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
@@ -153,8 +189,7 @@ def validate(
     args.params_dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
     args.grad_reduce_in_fp32 |= args.bf16 and not args.grad_reduce_in_bf16 and args.main_grads_dtype == "fp32"
     args.check_for_nan_in_loss_and_grad &= not args.fp16 or bool(args.loss_scale)
-    args.iteration = args.consumed_train_samples = args.consumed_valid_samples = 0
-    args.recent_grad_norms = []
+    args.gated_linear_unit = args.swiglu
     if args.split is None and (args.data_path or args.data_args_path):
         args.split = DEFAULT_SPLIT
     args._is_validated = True
@@ -168,3 +203,17 @@ def values(args: Namespace) -> dict[str, Any]:
 
 def flag_of(name: str) -> str:
     return _FLAG_OF[name]
+
+
+def without_effect(args: Namespace) -> dict[str, list[str]]:
+    """List the typed flags that change nothing here, by the reason why."""
+    flags: dict[str, list[str]] = {}
+    for field, declared in options(NoEffectFlags):
+        if field.name in args._line.given:
+            flags.setdefault(declared.help, []).append(declared.flags[0])
+    return flags
+
+
+def model_config(args: Namespace, vocab_size: int | None = None) -> GPTConfig:
+    """Make the model's config from checked flags. By default its vocabulary is the running tokenizer's."""
+    return GPTConfig.from_flags(vars(args), vocab_size or getattr(args, "_vocab_size", None))

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from megatron.core._base.phases import phase
+from megatron.core.models.gpt._flops import flops_per_token
 from megatron.core.timers import format_table
 from megatron.core.transformer.moe._routing_pass import SINKHORN_METRICS
 from megatron.core.utils import get_model_config
 from megatron.training._flags import command_line, validation
 from megatron.training._flags.logs import LoggingConfig
 from megatron.training._monitor import lines, links, metrics_file, records, routers, summary, timings, totals
-from megatron.training._monitor.flops import flops_per_token
 from megatron.training._monitor.metrics_file import MetricsFile
 from megatron.training._monitor.monitor import Diagnosis, Monitor
 from megatron.training._monitor.own_names import own_names

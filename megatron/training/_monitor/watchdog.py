@@ -84,7 +84,7 @@ class Watchdog:
         self._poster = threading.Thread(target=self._keep_posting, name="watchdog-store", daemon=True)
         self._trainer_thread = threading.get_ident()
         self._nccl_errors = nccl.Errors([self._world, *vars(parallel_state.default_groups()).values()])
-        self._background_save = global_vars._state.get("writer")
+        self._background_save = global_vars.running.get("writer")
 
     def __enter__(self) -> Self:
         if self._world is not None and (ranks := comm.size(self._world)) > 1:

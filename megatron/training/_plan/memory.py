@@ -6,9 +6,9 @@ from typing import NamedTuple
 from megatron.core._kernels import _cpp
 from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags import graphs
-from megatron.training._plan import experts, pieces
-from megatron.training._plan.attention import keys_in_a_row
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
@@ -30,7 +30,7 @@ def state(run: Run, chunks: tuple[Chunk, ...]) -> State:
     if not run.args.use_distributed_optimizer:  # Then only the gradients live in the buckets.
         held = sum(weight.size for chunk in chunks for weight in run.weights(chunk))
     owned = sum(bucket.owned for bucket in buckets)
-    return State(held * run.width, padded * run.grad_width, owned * run.optimizer_width)
+    return State(held * run.width, padded * run.grad_width, owned * sum(run.optimizer_widths))
 
 
 def activations(model: Model, rank: int, lasting: State) -> int:
@@ -43,10 +43,10 @@ def activations(model: Model, rank: int, lasting: State) -> int:
         - costs[running].kept
         for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
     )
-    between_stages = run.stream * (run.pp > 1) * min(run.microbatches, 2)
+    between_stages = run.scenario.stream * (run.pp > 1) * min(run.microbatches, 2)
     together = sum if _holds_a_graph(run) else max
-    most = together([passes + between_stages, _update(run, lasting)]) + _workspace(run, rank, model.worst)
-    return int(most * (_MARGIN if model.worst and run.ep > 1 else 1))
+    most = together([passes + between_stages, _update(run, lasting)]) + _workspace(model, rank)
+    return int(most * (_MARGIN if model.scenario.worst_routing and run.ep > 1 else 1))
 
 
 def _holds_a_graph(run: Run) -> bool:
@@ -69,26 +69,26 @@ def fullest_moments(
     return {(running, counts) for running, counts in moments if sum(counts) == most}
 
 
-def _workspace(run: Run, rank: int, worst: bool) -> int:
-    """The bytes that the C++ kernels hold on to between calls. An embedding alone needs none."""
-    if not run.has_cpp or not any(chunk.layers or chunk.is_last for chunk in run.stages[rank]):
+def _workspace(model: Model, rank: int) -> int:
+    """Count the bytes that the C++ kernels hold on to between calls. An embedding alone needs none."""
+    run, s, c = model.run, model.scenario, model.run.config
+    if not s.has_cpp or not any(chunk.layers or chunk.is_last for chunk in run.stages[rank]):
         return 0
-    c, native = run.args, _cpp.extension()
-    latent = c.qk_head_dim + c.qk_pos_emb_head_dim, c.v_head_dim
-    head_sizes = latent if c.multi_latent_attention else (c.kv_channels, c.kv_channels)
-    floats = [native.attention_workspace(keys_in_a_row(run), *head_sizes, 1)]
-    if pieces.multiplies_in_cpp(run):
+    native = _cpp.extension()
+    floats = [native.attention_workspace(s.keys_in_a_row, c.heads.key_size, c.heads.value_size, 1)]
+    if pieces.multiplies_in_cpp(s):
         floats.append(native.multiply_workspace(1))
-    if "moe" in run.layers and experts.uses_cpp(run):
-        shape = c.num_moe_experts // run.ep, c.hidden_size, c.moe_ffn_hidden_size // run.etp
-        sizes = int(experts.load(run, worst).received), c.moe_router_topk, *shape, c.swiglu
+    if c.num_moe_experts and run.has_experts and moe_costs.uses_cpp(s):
+        rows, experts = int(moe_costs.load(s).received), c.num_moe_experts // run.ep
+        ffn = c.moe_ffn_hidden_size // run.etp
+        sizes = rows, c.moe_router_topk, experts, c.hidden_size, ffn, c.gated_linear_unit
         floats.append(native.experts_workspace(sizes, 1))
     return 4 * max(floats)
 
 
 def _update(run: Run, lasting: State) -> int:
     """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
-    gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in run.moment_widths)
-    owned = lasting.optimizer // max(run.optimizer_width, 1)
+    gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in run.optimizer_widths)
+    owned = lasting.optimizer // max(sum(run.optimizer_widths), 1)
     batch = min(owned, CPU_RUN if run.device.is_cpu else GPU_RUN)
     return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

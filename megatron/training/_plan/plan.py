@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import NamedTuple
 
+from megatron.core.transformer._costs.cost import CALLS, FLOPS, MOVED, Work
 from megatron.training._plan import memory, traffic
-from megatron.training._plan.costs import CALLS, FLOPS, MOVED, Work
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Run
 
@@ -66,6 +66,12 @@ class Plan:
         """The share of a step for which a stage waits for the others, if all take equally long."""
         run = self.run
         return (run.pp - 1) / (run.virtual * run.microbatches + run.pp - 1)
+
+    @property
+    def unknown_parts(self) -> list[str]:
+        """List the classes that state no cost."""
+        chunks = (chunk for stage in self.run.stages for chunk in stage)
+        return sorted({name for chunk in chunks for name in self._model.chunk(chunk).unknown})
 
     def sent(self, rank: int) -> Work:
         return traffic.of_stage(self._model, self.run.stages[rank])

@@ -2,40 +2,18 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from itertools import starmap
 from typing import Any
 
 import torch
 
-from megatron.training._flags import others
-from megatron.training._monitor.summary import _batch, _layout, _model, _row
+from megatron.core._base.options import options
+from megatron.core._base.roles import OF_THE_SPLIT
+from megatron.training._flags import description, no_effect, validation
 from megatron.training._plan import search, traffic, weights
 from megatron.training._plan.devices import GIB, USABLE
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
 
-_LAYOUT_FIELDS = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "context_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    "pipeline_model_parallel_layout",
-    "sequence_parallel",
-    "use_distributed_optimizer",
-    "micro_batch_size",
-    "recompute_granularity",
-    "recompute_method",
-    "recompute_num_layers",
-    "recompute_modules",
-)
-_EXPERT_FIELDS = "expert_model_parallel_size", "expert_tensor_parallel_size"
-_MEMORY_HINTS = (
-    "--optimizer-cpu-offload",
-    "--use-torch-fsdp2",
-    "--use-megatron-fsdp",
-    "--distribute-saved-activations",
-    "--fp8-param-gather",
-)
 _SHARES = {
     "weights": "weight_bytes",
     "gradients": "gradient_bytes",
@@ -67,7 +45,7 @@ def facts(plan: Plan) -> dict[str, Any]:
         "grads_in_fp32": run.grad_width == 4,
         "micro_batch_size": c.micro_batch_size,
         "global_batch_size": c.global_batch_size,
-        "padded_vocab_size": run.vocab_rows * run.tp,
+        "padded_vocab_size": run.config.embedding_rows,
         "peak_memory_bytes": plan.peak,
         "worst_case_peak_memory_bytes": worst,
         "usable_memory_bytes": run.device.usable_memory,
@@ -80,7 +58,8 @@ def facts(plan: Plan) -> dict[str, Any]:
         "pipeline_bubble": plan.bubble,
         "estimated_step_seconds": plan.seconds,
         "stages": stages,
-        "notes": list(_notes(run)),
+        "unknown_parts": plan.unknown_parts,
+        "notes": list(_notes(plan)),
     }
 
 
@@ -100,8 +79,13 @@ def _stages(plan: Plan) -> Iterator[dict[str, Any]]:
         }
 
 
-def _notes(run: Run) -> Iterator[str]:
-    c = run.args
+def _notes(plan: Plan) -> Iterator[str]:
+    c = plan.run.args
+    if plan.unknown_parts:
+        yield (
+            f"the cost of {', '.join(plan.unknown_parts)} is unknown: its weights are counted, but not its "
+            "activations, traffic or time"
+        )
     if c.skip_train:
         yield "this is the plan for training; with --skip-train, little but the weights is needed"
     if c.fp8:
@@ -110,14 +94,19 @@ def _notes(run: Run) -> Iterator[str]:
             f"{here}memory is counted for FP8 as Transformer Engine keeps it: each product's input and "
             "weight in FP8, until its backward pass. The time estimate is that of 16 bits"
         )
-    if ignored := [flag for flag in c._line.others if flag in _MEMORY_HINTS and flag in others.KINDS]:
+    without_effect = validation.without_effect(c)
+    if ignored := [*without_effect.get(no_effect.MEMORY, ()), *without_effect.get(no_effect.FP8, ())]:
         yield f"no effect in this trainer, so no saving is counted: {' '.join(ignored)}"
     if c.num_moe_experts and c.moe_kernel not in ("auto", "cpp", "grouped_mm"):
         yield f"--moe-kernel {c.moe_kernel} is counted as grouped_mm, whether or not this machine runs it"
 
 
 def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:
-    always = (*_LAYOUT_FIELDS, *_EXPERT_FIELDS * bool(given.args.num_moe_experts)) if whole_layout else ()
+    always = tuple(
+        field.name
+        for field, declared in options(*validation.FLAG_GROUPS)
+        if whole_layout and declared.role in OF_THE_SPLIT and declared.is_read(given.args)
+    )
     add, drop = search.flags(given, plan.run, always)
     return {
         "world_size": plan.run.args.world_size,
@@ -143,12 +132,16 @@ def describe(plan: Plan, found: dict[str, Any]) -> str:
     run, c = plan.run, plan.run.args
     counts = f"{found['parameters']:,} total, {found['active_parameters']:,} active for each token"
     if c.mtp_num_layers:
-        depth = sum(weights.count(run.inventory[part]) for part in ("mtp", run.layers[-1], "norm"))
-        counts += f"; multi-token prediction has {c.mtp_num_layers * depth:,} of the total"
+        further = weights.count(run.inventory.of_further_tokens)
+        counts += f"; multi-token prediction has {further:,} of the total"
     sent = ", ".join(f"{axis} {size(count)}" for axis, count in found["bytes_per_step"].items())
     tokens = c.global_batch_size * c.seq_length
-    head = [("model", _model(c, run.vocab_size)), ("parameters", counts), ("layout", _layout(c))]
-    head.append(("batch", _batch(c).rpartition(", ")[0]))
+    head = [
+        ("model", description.of_model(run.config)),
+        ("parameters", counts),
+        ("layout", description.of_layout(c)),
+        ("batch", description.of_batch(c)),
+    ]
     tail = [
         ("sent", f"{sent} in a step, by the busiest rank of each" if sent else "nothing"),
         ("bubble", f"{plan.bubble:.1%} of a step" if run.pp > 1 else "none, as there is no pipeline"),
@@ -156,8 +149,8 @@ def describe(plan: Plan, found: dict[str, Any]) -> str:
         *(("note", note) for note in found["notes"]),
         ("verdict", _verdict(plan, found)),
     ]
-    table = _table(found["stages"], "moe" in run.layers)
-    return "\n".join([*starmap(_row, head), *table, *starmap(_row, tail)])
+    table = _table(found["stages"], run.has_experts)
+    return "\n".join([description.rows(head), *table, description.rows(tail)])
 
 
 def _table(stages: Sequence[dict[str, Any]], follows_routing: bool) -> Iterator[str]:

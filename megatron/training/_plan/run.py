@@ -1,136 +1,131 @@
 """A run to be planned: its flags, its sizes on one rank, and what each pipeline rank holds."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import cache, cached_property
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
-
 from megatron.core._base.sharding import Sharding
-from megatron.core._kernels import _cpp
 from megatron.core._parallel.layout import Layout
 from megatron.core._parallel.pipeline_stages import layers_per_stage
-from megatron.core.transformer import TransformerConfig
-from megatron.training._flags.validation import rank_order
+from megatron.core.distributed._buckets import default_bucket_size
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.optimizer._shards import state_bytes
+from megatron.core.transformer._costs.scenario import Scenario
+from megatron.training._flags import command_line
+from megatron.training._flags.validation import model_config, rank_order
 from megatron.training._plan.devices import Device
-from megatron.training._plan.weights import Bucket, Inventory, Weight, count, fill_buckets, read_inventory
-from megatron.training.initialize import _padded_vocab_size
-
-_MOMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+from megatron.training._plan.weights import Bucket, Inventory, Weight, count, fill_buckets
 
 
 class Chunk(NamedTuple):
     """One virtual stage."""
 
-    layers: tuple[str, ...]
-    """Each is "dense" or "moe"."""
+    layers: tuple[int, ...]
+    """The kind of each, as in the `Inventory`."""
     is_first: bool
     is_last: bool
 
 
 class Run:
-    """`args` are checked flags. Tokens are those of one micro-batch, and widths are in bytes."""
+    """`args` are checked flags. Widths are in bytes."""
 
     def __init__(
         self, args: Namespace, vocab_size: int, device: Device, inventory: Inventory | None = None
     ) -> None:
-        self.args: Any = args
-        self.vocab_size, self.device = vocab_size, device
-        self.inventory = inventory or read_inventory(args, vocab_size)
-        self.tp, self.cp = tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
-        self.pp, self.ep = pp, ep = args.pipeline_model_parallel_size, args.expert_model_parallel_size
-        self.etp = etp = args.expert_tensor_parallel_size
+        self.args, self.device = args, device
+        self.config = config = model_config(args, vocab_size)
+        self.inventory = inventory or Inventory(config)
+        self.tp, self.cp = tp, cp = config.tensor_model_parallel_size, config.context_parallel_size
+        self.pp, self.ep = pp, ep = config.pipeline_model_parallel_size, config.expert_model_parallel_size
+        self.etp = etp = config.expert_tensor_parallel_size
         layout = Layout(args.world_size, tp, cp, pp, ep, etp, rank_order(args))
         self.dp = dp = layout.dp
-        self.virtual = args.virtual_pipeline_model_parallel_size or 1
+        self.virtual = config.virtual_pipeline_model_parallel_size or 1
         self.groups = {"tp": tp, "cp": cp, "tp_cp": tp * cp, "pp": pp, "embd": min(pp, 2), "dp": dp}
         self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
         self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": layout.edp}
         self.microbatches = args.global_batch_size // (args.micro_batch_size * dp)
-        self.tokens = args.seq_length * args.micro_batch_size // cp
-        self.own_tokens = self.tokens // tp if args.sequence_parallel else self.tokens
-        """Outside the tensor-parallel regions."""
-        self.width = args.params_dtype.itemsize
+        self.width = config.params_dtype.itemsize
         self.grad_width = 4 if args.grad_reduce_in_fp32 else self.width
-        self.stream_width = 4 if args.fp32_residual_connection else self.width
-        self.stream = self.own_tokens * args.hidden_size * self.stream_width
-        """The bytes of the residual stream."""
-        self.vocab_rows = _padded_vocab_size(args, vocab_size) // tp
-        self.real_vocab_rows = min(self.vocab_rows, vocab_size)
-        self.has_cpp = device.is_cpu and not _cpp.unsuitable(torch.device("cpu"), args.params_dtype)
-        self.local = cache(self._local)
+        self.scenario = Scenario(
+            config=config,
+            seq_length=args.seq_length,
+            micro_batch_size=args.micro_batch_size,
+            groups=self.groups,
+            grad_width=self.grad_width,
+            has_documents=args.reset_attention_mask or args.dataloader_inter_document_masking,
+            is_cpu=device.is_cpu,
+            is_blackwell=device.name == "b200",
+        )
+        self.layer_weights = cache(lambda kind: self._shares(self.inventory.of_layers[kind]))
 
     def changed(self, **flags: Any) -> "Run":
-        return Run(Namespace(**vars(self.args) | flags), self.vocab_size, self.device, self.inventory)
-
-    @cached_property
-    def layers(self) -> tuple[str, ...]:
-        pattern = vars(TransformerConfig)["moe_layer_pattern"].fget(self.args)
-        return tuple("moe" if is_moe else "dense" for is_moe in pattern)
+        return Run(Namespace(**vars(self.args) | flags), self.config.vocab_size, self.device, self.inventory)
 
     @cached_property
     def stages(self) -> list[tuple[Chunk, ...]]:
-        """The chunks of each pipeline rank."""
-        counts, chunks, start = layers_per_stage(self.args), [], 0
+        """List the chunks of each pipeline rank."""
+        counts, chunks, start = layers_per_stage(self.config), [], 0
         for index, layers in enumerate(counts):
-            chunks.append(Chunk(self.layers[start : start + layers], index == 0, index == len(counts) - 1))
+            kinds = self.inventory.kinds[start : start + layers]
+            chunks.append(Chunk(kinds, is_first=index == 0, is_last=index == len(counts) - 1))
             start += layers
         return [tuple(chunks[rank :: self.pp]) for rank in range(self.pp)]
 
     @property
-    def moment_widths(self) -> list[int]:
-        if self.args.optimizer == "adam":
-            return [_MOMENT_BYTES[self.args.exp_avg_dtype], _MOMENT_BYTES[self.args.exp_avg_sq_dtype]]
-        return [4] * bool(self.args.sgd_momentum)
+    def has_experts(self) -> bool:
+        return any(self.config.moe_layer_pattern)
 
-    @property
-    def optimizer_width(self) -> int:
-        """Of the moments and, for a 16-bit weight, its fp32 copy."""
-        return sum(self.moment_widths) + 4 * (self.width < 4)
-
-    def parts(self, chunk: Chunk) -> list[str]:
-        """Names in the inventory, in the model's order."""
-        depths = (self.args.mtp_num_layers or 0) * chunk.is_last
-        embeds = bool(chunk.is_first or depths)
-        has_output = chunk.is_last and (self.args.untie_embeddings_and_output_weights or not embeds)
-        return [
-            *["words", "positions"] * embeds,
-            *chunk.layers,
-            *["norm"] * chunk.is_last,
-            *["mtp", self.layers[-1], "norm"] * depths,
-            *["output"] * has_output,
-        ]
+    @cached_property
+    def optimizer_widths(self) -> list[int]:
+        """List the bytes of each kind of state for an element, with the fp32 copy of a 16-bit weight."""
+        return list(
+            state_bytes(command_line.build(OptimizerConfig, self.args), self.config.params_dtype).values()
+        )
 
     def weights(self, chunk: Chunk) -> list[Weight]:
-        tied: tuple[str, ...] = ()
-        if chunk.is_first != chunk.is_last:
-            shared = () if self.args.untie_embeddings_and_output_weights else ("words", "output")
-            tied = ("words", "positions") if self.args.mtp_num_layers else shared
-        return [weight for part in self.parts(chunk) for weight in self.local(part, part in tied)]
+        """List them in the model's order. The last stage has a copy of the embeddings that it needs."""
+        inventory, is_split = self.inventory, chunk.is_first != chunk.is_last
+        is_tied = not self.config.untie_embeddings_and_output_weights
+        embeds_again = bool(self.config.mtp_num_layers)
+        embeds = chunk.is_first or (chunk.is_last and embeds_again)
+        weights = []
+        for whole in inventory.of_embedding if embeds else ():
+            has_a_copy = is_split and (embeds_again or (is_tied and whole.is_vocabulary))
+            weights.append(self._share(whole, has_a_copy))
+        for kind in chunk.layers:
+            weights += self.layer_weights(kind)
+        if chunk.is_last:
+            weights += self._shares(inventory.of_head)
+        if chunk.is_last and is_tied and not embeds:
+            weights += [self._share(whole, True) for whole in inventory.of_embedding if whole.is_vocabulary]
+        return weights
 
-    def _local(self, part: str, is_tied: bool = False) -> list[Weight]:
-        if part in ("words", "output"):
-            size, unpadded = (
-                rows * self.args.hidden_size for rows in (self.vocab_rows, self.real_vocab_rows)
-            )
-            return [Weight(size, unpadded, False, frozenset(["embd"] * is_tied))]
-        return [self._share(whole, is_tied) for whole in self.inventory[part]]
+    def _shares(self, wholes: Sequence[Sharding]) -> list[Weight]:
+        return [self._share(whole, has_a_copy=False) for whole in wholes]
 
-    def _share(self, whole: Sharding, is_tied: bool) -> Weight:
-        size = prod(whole.shape) // prod(self.groups[split.axis] for split in whole.splits)
-        sees_own_tokens = self.args.sequence_parallel and not whole.splits
-        partial_over = [*whole.partial_over, *["tp"] * sees_own_tokens, *["embd"] * is_tied]
-        return Weight(size, size, whole.is_expert, frozenset(partial_over))
+    def _share(self, whole: Sharding, has_a_copy: bool) -> Weight:
+        partial_over = set(whole.partial_over)
+        if has_a_copy:
+            partial_over.add("embd")
+        if self.config.sequence_parallel and not whole.splits:
+            partial_over.add("tp")
+        if whole.is_vocabulary:
+            size, unpadded = (rows * self.config.hidden_size for rows in self.scenario.vocabulary_rows)
+        else:
+            size = unpadded = prod(whole.shape) // prod(self.groups[split.axis] for split in whole.splits)
+        return Weight(size, unpadded, whole.is_expert, frozenset(partial_over))
 
     def buckets(self, chunk: Chunk) -> list[Bucket]:
         dense, experts = self.groups["dp_cp"], self.groups["expt_dp"]
-        target = self.args.bucket_size or max(4_000_000 if self.device.is_cpu else 40_000_000, 10**6 * dense)
+        target = self.args.bucket_size or default_bucket_size(self.device.is_cpu, dense)
         owners = (dense, experts) if self.args.use_distributed_optimizer else (1, 1)
         return list(fill_buckets(self.weights(chunk), target, owners))
 
     def parameters(self) -> tuple[int, int]:
-        """In the whole model, and of those the ones that a token meets."""
-        parts = self.parts(Chunk(self.layers, True, True))
-        total, routed = (sum(count(self.inventory[p], only) for p in parts) for only in (False, True))
-        return total, total - routed + routed * self.args.moe_router_topk // (self.args.num_moe_experts or 1)
+        """Count those of the whole model, and of those the ones that a token meets."""
+        total, routed = count(self.inventory.everything), count(self.inventory.everything, experts_only=True)
+        chosen = routed * self.config.moe_router_topk // (self.config.num_moe_experts or 1)
+        return total, total - routed + chosen

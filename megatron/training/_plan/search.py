@@ -3,17 +3,19 @@
 import itertools
 import operator
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megatron.core._base.divisors import divisors
 from megatron.core._base.errors import ConfigError
-from megatron.core._base.options import options
+from megatron.core._base.options import defaults, options
+from megatron.core._base.roles import Role
 from megatron.core._parallel.layout import world_misfits
 from megatron.core._step.batch_schedule import BatchSchedule
-from megatron.core.transformer._config_rules import RULES
 from megatron.training._flags import schedules, validation
-from megatron.training._flags.model import ModelFlags
+from megatron.training._flags.run import check_sequence_split
+from megatron.training._flags.spellings import Spellings
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
 
@@ -23,14 +25,8 @@ Change = dict[str, Any]
 _MOST_STAGES, _MOST_DOUBLINGS = 32, 10
 _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
 _FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-_NO_RECOMPUTATION = dict.fromkeys([*_FULL, "recompute_modules"])
-_NO_SHORTHANDS: Change = {"recompute_activations": False, "moe_layer_recompute": False}
-_UNPLACED = {
-    **dict.fromkeys(["virtual_pipeline_model_parallel_size", "num_layers_per_virtual_pipeline_stage"]),
-    **dict.fromkeys(["num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"]),
-    **dict.fromkeys(["account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"], False),
-    "pipeline_model_parallel_layout": None,
-}
+_NO_RECOMPUTATION = defaults({Role.RECOMPUTATION}, *validation.FLAG_GROUPS)
+_UNPLACED = defaults({Role.PLACEMENT}, *validation.FLAG_GROUPS)
 
 
 def attempt(run: Run, change: Change) -> Run | None:
@@ -48,7 +44,7 @@ def attempt(run: Run, change: Change) -> Run | None:
     dp = c.world_size // (sizes["tp"] * sizes["cp"] * sizes["pp"])
     if c.global_batch_size % (dp * c.micro_batch_size):
         return None
-    if any(any(rule(c)) for rule in (*RULES, *ModelFlags._rules)):
+    if any(check_sequence_split(c)):
         return None
     try:
         BatchSchedule(**schedules.batch_settings(c, dp))
@@ -68,7 +64,7 @@ def largest_micro_batch(plan: Plan) -> Plan | None:
 
 def layouts(run: Run) -> list[Plan]:
     """One plan for each layout that can fit, with its best micro-batch size and recomputation."""
-    common = _UNPLACED | _NO_RECOMPUTATION | _NO_SHORTHANDS | {"micro_batch_size": 1}
+    common = _UNPLACED | _NO_RECOMPUTATION | {"micro_batch_size": 1}
     for splits_context in (run.args.seq_length > _SHORTEST_WORTH_SPLITTING, True):
         runs = (attempt(run, common | layout) for layout in _candidates(run, splits_context))
         if plans := [plan for changed in runs if changed and (plan := _tuned(changed))]:
@@ -134,8 +130,8 @@ def _uneven_layout(layers: int, depths: int, stages: int) -> str:
 def _recomputations(run: Run) -> list[Change]:
     """Each keeps less than the one before. A fused attention kernel alone is not worth running twice."""
     c = run.args
-    mlps = ["mlp"] * ("dense" in run.layers) + ["moe"] * ("moe" in run.layers)
-    choices = [["core_attn"], ["core_attn", *mlps]] if c.multi_latent_attention else [mlps]
+    mlps = sorted({"moe" if is_moe else "mlp" for is_moe in run.config.moe_layer_pattern})
+    choices = [["core_attn"], ["core_attn", *mlps]] if run.config.heads.are_expanded else [mlps]
     changes: list[Change] = [
         {"recompute_granularity": "selective", "recompute_modules": modules} for modules in choices
     ]
@@ -159,7 +155,8 @@ def _tuned(run: Run) -> Plan | None:
 
 
 def _surely_too_large(run: Run) -> bool:
-    layers = sum(run.layers.count(kind) * sum(w.size for w in run.local(kind)) for kind in ("dense", "moe"))
+    kinds = Counter(run.inventory.kinds)
+    layers = sum(count * sum(w.size for w in run.layer_weights(kind)) for kind, count in kinds.items())
     return layers / run.pp * (run.width + run.grad_width) > run.device.usable_memory
 
 
@@ -210,7 +207,7 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
         always += ("expert_tensor_parallel_size",)
     if any(old[name] != new[name] for name in _UNPLACED):
         always += ("virtual_pipeline_model_parallel_size",)
-    if any(old[name] != new[name] for name in _NO_SHORTHANDS):
+    if any(old[name] != new[name] for name in defaults({Role.RECOMPUTATION}, Spellings)):
         always += ("recompute_granularity", "recompute_modules")
     add: list[str] = []
     drop: list[str] = []

@@ -6,10 +6,10 @@ Left out are single numbers, such as the gradient's norm, and what is gathered f
 from argparse import Namespace
 from typing import NamedTuple
 
+from megatron.core.transformer._costs.cost import Work, scaled, sent, total
+from megatron.core.transformer._costs.pieces import exchanged, summed
 from megatron.training._plan import devices
-from megatron.training._plan.costs import Work, scaled, sent, total
 from megatron.training._plan.model import Model
-from megatron.training._plan.pieces import exchanged, summed
 from megatron.training._plan.run import Chunk, Run
 
 AXES = {"tp": "TP", "cp": "CP", "pp": "PP", "tp_ep": "EP", "dp_cp": "DP", "expt_dp": "expert DP"}
@@ -38,7 +38,7 @@ def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
     """Computation too."""
     passes = [work for c in map(model.chunk, chunks) for work in (c.forward, c.tail, c.backward)]
     sends = sum(2 - chunk.is_first - chunk.is_last for chunk in chunks)
-    return total(*passes, sent("pp", sends * model.run.stream, sends))
+    return total(*passes, sent("pp", sends * model.run.scenario.stream, sends))
 
 
 def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
@@ -48,14 +48,17 @@ def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     reductions = 1 if c.use_distributed_optimizer and not run.device.is_cpu else 2
     for bucket in (bucket for chunk in chunks for bucket in run.buckets(chunk)):
         each = reductions * run.grad_width + c.use_distributed_optimizer * run.width
-        works.append(exchanged(run, "expt_dp" if bucket.is_expert else "dp_cp", bucket.size * each))
+        works.append(exchanged(run.scenario, "expt_dp" if bucket.is_expert else "dp_cp", bucket.size * each))
     weights = [weight for chunk in chunks for weight in run.weights(chunk)]
     for group in ("tp", "expt_tp", "embd"):
         size = sum(weight.size for weight in weights if group in weight.partial_over)
-        works.append(summed(run, group, size * run.grad_width))
+        works.append(summed(run.scenario, group, size * run.grad_width))
     if c.moe_router_enable_expert_bias and c.num_moe_experts:
-        routers = sum(run.parts(chunk).count("moe") for chunk in chunks)
-        works.append(scaled(summed(run, "tp_dp_cp", 8 * c.num_moe_experts), routers))
+        is_moe = run.config.moe_layer_pattern
+        routers = sum(is_moe[kind] for chunk in chunks for kind in chunk.layers)
+        if chunks[-1].is_last and is_moe[-1]:
+            routers += run.config.mtp_num_layers or 0
+        works.append(scaled(summed(run.scenario, "tp_dp_cp", 8 * c.num_moe_experts), routers))
     return total(*works)
 
 

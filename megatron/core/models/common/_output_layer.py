@@ -8,12 +8,24 @@ from torch import Tensor
 from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import InitMethod, add_parameter
 from megatron.core._kernels._autograd import autocast_input
-from megatron.core._kernels.cross_entropy import linear_cross_entropy
+from megatron.core._kernels.cross_entropy import CPU_CHUNK_BYTES, GPU_CHUNK_BYTES, linear_cross_entropy
 from megatron.core._kernels.linear import linear
 from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig, _kernel_cases
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    FLOPS,
+    Cost,
+    chain,
+    counted,
+    kernel,
+    scaled,
+    total,
+    transfer,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 
 
 class OutputLayer(MegatronModule):
@@ -60,3 +72,20 @@ class OutputLayer(MegatronModule):
                 torch.arange(len(weight), device=logits.device) >= self._real_rows, -math.inf
             )
         return transfers.join(logits, tp if gather else None, dim=-1)
+
+    def planned_cost(self, s: Scenario) -> Cost:
+        """The logits become their own gradient in place. One chunk is kept, and the rest computed again."""
+        hidden, (padded_rows, real_rows) = s.config.hidden_size, s.vocabulary_rows
+        rows = real_rows if s.is_cpu else padded_rows
+        limit = CPU_CHUNK_BYTES if s.is_cpu else GPU_CHUNK_BYTES
+        chunk = min(s.tokens, max(limit // (padded_rows * s.width), 1))
+        logits, inputs, again = chunk * rows, s.tokens * hidden, 1 - chunk / s.tokens
+        passing = chunk * hidden * 4 + pieces.weight_gradient(s, rows * hidden)
+        passing += (inputs + min(chunk, s.tokens - chunk) * rows) * s.width
+        flops, sums = 2 * inputs * rows, pieces.exchanged(s, "tp", s.tp * 3 * s.tokens * 4)
+        products = kernel((inputs + logits) * s.width, passing, flops, s.tokens * rows * s.width, calls=20)
+        return chain(
+            pieces.enter_tp(s, inputs * s.width),
+            transfer(sums, scaled(total(sums, {FLOPS: flops}), again)),
+            counted(products, 2 * inputs * real_rows),
+        )

@@ -18,7 +18,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention, MLASelfAttentionSubmodules
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import _stage, get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset, stage_number
 
 __all__ = [
     "get_gpt_decoder_block_spec",
@@ -87,7 +87,10 @@ def get_gpt_mtp_block_spec(
     pp_rank: int | None = None,
 ) -> MultiTokenPredictionBlockSubmodules | None:
     """`mtp_num_layers` layers like the model's last, for the last stage. None for the other stages."""
-    if not config.mtp_num_layers or _stage(config, vp_stage, pp_rank) < len(layers_per_stage(config)) - 1:
+    if (
+        not config.mtp_num_layers
+        or stage_number(config, vp_stage, pp_rank) < len(layers_per_stage(config)) - 1
+    ):
         return None
     layers = [spec] if isinstance(spec, ModuleSpec) else spec.layer_specs
     last = layers[-1] if layers else _layer_spec(config, config.moe_layer_pattern[-1])

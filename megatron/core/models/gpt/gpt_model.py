@@ -17,11 +17,20 @@ from megatron.core._step.microbatches import Microbatch, SampleCounter
 from megatron.core.models.common._output_layer import OutputLayer
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.models.gpt._config import POSITION_EMBEDDINGS, scaling_problem
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import vocabulary_sharding
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _kernel_cases, _rotary
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    cost_of,
+)
+from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._features import is_latent
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import ModelType
@@ -34,19 +43,14 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 
 __all__ = ["GPTModel"]
 
-_POSITION_EMBEDDINGS = ("learned_absolute", "rope", "yarn", "none")
-
 
 def _check_positions(
     config: TransformerConfig, kind: str, llama3_scaling: bool, interpolation: float | None
 ) -> None:
-    if kind not in _POSITION_EMBEDDINGS:
-        raise UserError(f"--position-embedding-type {kind} is not one of {', '.join(_POSITION_EMBEDDINGS)}.")
-    if (llama3_scaling or interpolation) and (config.multi_latent_attention or kind == "yarn"):
-        raise UserError(
-            "--use-rope-scaling and --rotary-seq-len-interpolation-factor combine with neither YaRN nor "
-            "--multi-latent-attention; use --rotary-scaling-factor."
-        )
+    if kind not in POSITION_EMBEDDINGS:
+        raise UserError(f"--position-embedding-type {kind} is not one of {', '.join(POSITION_EMBEDDINGS)}.")
+    if problem := scaling_problem(is_latent(config) or kind == "yarn", llama3_scaling, interpolation):
+        raise UserError(problem)
 
 
 def _reads_boundaries(layer: torch.nn.Module) -> bool:
@@ -74,7 +78,7 @@ class GPTModel(MegatronModule):
         share_embeddings_and_output_weights: bool = False,
         position_embedding_type: str = "learned_absolute",
         rotary_percent: float = 1.0,
-        rotary_base: int = 10000,
+        rotary_base: float = 10000,
         rope_scaling: bool = False,
         rope_scaling_factor: float = 8.0,
         *,
@@ -92,6 +96,17 @@ class GPTModel(MegatronModule):
         self.parallel_output, self.position_embedding_type = parallel_output, position_embedding_type
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
         self.mtp_process = post_process and bool(config.mtp_num_layers)
+        self.built_with: dict[str, Any] = {
+            "max_position_embeddings": max_sequence_length,
+            "untie_embeddings_and_output_weights": not share_embeddings_and_output_weights,
+            "position_embedding_type": position_embedding_type,
+            "rotary_percent": vars(config)["rotary_percent"] if is_latent(config) else rotary_percent,
+            "rotary_base": vars(config)["rotary_base"] if is_latent(config) else rotary_base,
+            "use_rope_scaling": rope_scaling,
+            "rope_scaling_factor": rope_scaling_factor,
+            "rotary_seq_len_interpolation_factor": seq_len_interpolation_factor,
+        }
+        """The arguments that change the model, by the names of their flags, for checkpoints to record."""
         self._samples = SampleCounter()
         _kernel_cases.prove_together(config, vocab_size)
         if config._padded_vocabulary and config._padded_vocabulary[0] == vocab_size:
@@ -103,10 +118,16 @@ class GPTModel(MegatronModule):
                     config, *sizes, pg_collection=groups, unpadded_vocab_size=unpadded_vocab_size
                 )
         if position_embedding_type in ("rope", "yarn") and not config.multi_latent_attention:
-            turning = rotary_percent, config.rotary_interleaved, seq_len_interpolation_factor, rotary_base
-            scaling = rope_scaling, rope_scaling_factor
             self.rotary_pos_emb = rotary = RotaryEmbedding(
-                config.kv_channels, *turning, *scaling, config.use_cpu_initialization, groups.cp
+                config.kv_channels,
+                rotary_percent,
+                config.rotary_interleaved,
+                seq_len_interpolation_factor,
+                rotary_base,
+                rope_scaling,
+                rope_scaling_factor,
+                config.use_cpu_initialization,
+                groups.cp,
             )
             if position_embedding_type == "yarn":
                 rotary.inv_freq, rotary._gain = _rotary.yarn(rotary.inv_freq, rotary_base, config)
@@ -270,6 +291,13 @@ class GPTModel(MegatronModule):
             )
             inputs["rotary_pos_emb"] = self.rotary_pos_emb._rotation(positions)
         return inputs
+
+    def cost_after_the_layers(self, s: Scenario) -> Cost:
+        """State that of the last norm, multi-token prediction and the loss."""
+        loss, further = cost_of(self.output_layer, s), Cost()
+        if self.mtp_process:
+            further = cost_of(self.mtp, s, embedding=cost_of(self.embedding, s), loss=loss)
+        return chain(pieces.stream_norm(s), further, loss)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         """Megatron lists a tied output weight that does not exist as None."""

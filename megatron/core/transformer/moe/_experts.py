@@ -18,7 +18,12 @@ from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
+from megatron.core.transformer._costs.cost import (
+    Cost,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import _costs
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -88,6 +93,9 @@ class RoutedExperts(MegatronModule):
             self._recording = Recording(layer, ids, output, self._turn_to_record)
             self._turn_to_record = None
         return output
+
+    def planned_cost(self, s: Scenario) -> Cost:
+        return _costs.of_experts(s)
 
     def record_next_pass(self, turn: int) -> None:
         self._turn_to_record = turn

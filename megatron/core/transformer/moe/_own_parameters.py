@@ -1,31 +1,18 @@
-"""What makes the plain torch parameters of a user's router behave like ours in every layout."""
+"""What makes the plain torch parameters of a user's router or experts behave like ours in every layout."""
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from megatron.core._base import hardware, rng
 from megatron.core._base.sharding import Sharding
 
 
-@contextmanager
-def seeded_by_place() -> Iterator[None]:
-    """Start torch's generators from the seed and the layer, whatever else this rank has built."""
-    key = rng.new_key("own router")
-    device = hardware.for_new_weights(use_cpu_initialization=False)
-    with ExitStack() as stack:
-        stack.enter_context(rng.seeded(torch.device("cpu"), key))
-        if device.type == "cuda":
-            stack.enter_context(rng.seeded(hardware.with_index(device), key))
-        yield
-
-
-def sum_gradients_over_tp(router: nn.Module) -> None:
+def sum_gradients_over_tp(part: nn.Module) -> None:
     """Mark each whole parameter's gradient as a partial sum, since every TP rank routes other tokens."""
-    for module in router.modules():
+    for module in part.modules():
         for name, parameter in module.named_parameters(recurse=False):
             shardings = vars(module).setdefault("_shardings", {})
             sharding = shardings.get(name) or Sharding(tuple(parameter.shape))

@@ -9,11 +9,17 @@ from megatron.core._base import phases
 from megatron.core._kernels._experts_types import Assignments
 from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer._costs.cost import (
+    Cost,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe import _costs
 from megatron.core.transformer.moe._any_router import route_with
 from megatron.core.transformer.moe._experts import RoutedExperts
+from megatron.core.transformer.moe._own_parameters import sum_gradients_over_tp
 from megatron.core.transformer.moe._router_class import place_router, router_spec
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.router import TopKRouter
@@ -22,7 +28,7 @@ from megatron.core.transformer.moe.token_dispatcher import (
     MoEAllGatherTokenDispatcher,
     MoEAlltoAllTokenDispatcher,
 )
-from megatron.core.transformer.spec_utils import ModuleSpec, _build_part
+from megatron.core.transformer.spec_utils import ModuleSpec, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["MoELayer", "MoESubmodules"]
@@ -50,12 +56,13 @@ class MoELayer(MegatronModule):
         submodules, groups = submodules or MoESubmodules(), self.pg_collection
         place = {"config": config, "pg_collection": groups, "layer_number": layer_number}
         self.layer_number = layer_number
-        self.router = _build_part(router_spec(config, submodules.router), **place)
+        self.router = build_part(router_spec(config, submodules.router), **place)
         place_router(self.router, layer_number, groups)
-        self.experts = _build_part(submodules.experts, **place)
+        self.experts = build_part(submodules.experts, **place)
+        sum_gradients_over_tp(self.experts)
         self.shared_experts = None
         if config.moe_shared_expert_intermediate_size:
-            self.shared_experts = _build_part(
+            self.shared_experts = build_part(
                 submodules.shared_experts, gate=config.moe_shared_expert_gate, **place
             )
         self.num_local_experts = (config.num_moe_experts or 0) // comm.size(groups.ep)
@@ -86,6 +93,11 @@ class MoELayer(MegatronModule):
         if shared is not None:
             output = output + shared
         return output, None
+
+    def planned_cost(self, s: Scenario) -> Cost:
+        return _costs.of_block(s, self.experts, self.shared_experts)
+
+    miniature_settings = staticmethod(_costs.miniature_settings)
 
     def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         phases.switch("experts")

@@ -12,7 +12,7 @@ from megatron.core._base import hardware, rng
 from megatron.core._base.errors import UserError
 from megatron.core._base.journal import Sealed
 from megatron.core._base.sharding import Sharding
-from megatron.core._initialization import add_parameter
+from megatron.core._initialization import add_parameter, seeded_by_place
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.linear import wide_linear
@@ -100,7 +100,7 @@ class TopKRouter(MegatronModule):
             if type(self) is not cls:  # A further subclass is calling, and does this for all of them.
                 construct(self, *arguments, **keywords)
                 return
-            with _own_parameters.seeded_by_place():
+            with seeded_by_place("own router"):
                 construct(self, *arguments, **keywords)
             if "_pass" not in vars(self):
                 raise UserError(f"{cls.__name__}.__init__ must call super().__init__(config, **place).")

@@ -12,6 +12,13 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.tensor_parallel.layers import check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    chain,
+    kernel,
+)
+from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._noise import HiddenDropout
 
 __all__ = ["LanguageModelEmbedding"]
@@ -65,3 +72,10 @@ class LanguageModelEmbedding(MegatronModule):
         if self.config.fp32_residual_connection:
             hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
         return self.embedding_dropout(hidden)
+
+    def planned_cost(self, s: Scenario) -> Cost:
+        """Backward makes a gradient as large as the table, unless it can add rows to the whole step's."""
+        row, (table_rows, _) = s.config.hidden_size * s.width, s.vocabulary_rows
+        gradient_rows = s.tokens if s.grad_width >= 4 else s.tokens + table_rows
+        lookup = kernel(8 * s.tokens, gradient_rows * row)
+        return chain(lookup, pieces.leave_tp(s, s.tokens * row), pieces.dropout(s))

@@ -22,7 +22,7 @@ class RotaryEmbedding(nn.Module):
         rotary_percent: float,
         rotary_interleaved: bool = False,
         seq_len_interpolation_factor: float | None = None,
-        rotary_base: int = 10000,
+        rotary_base: float = 10000,
         rope_scaling: bool = False,
         rope_scaling_factor: float = 8.0,
         use_cpu_initialization: bool = False,

@@ -1,11 +1,17 @@
 """What one micro-batch costs one rank in a piece of the model, and how pieces add up."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from megatron.core.transformer._costs.scenario import Scenario
 
 Work = Mapping[str, float]
-"""Amounts of FLOPS, MOVED and CALLS, and of what is `sent` on each process group."""
+"""Amounts of FLOPS, MODEL_FLOPS, MOVED and CALLS, and of what is `sent` on each process group."""
 FLOPS, MOVED, CALLS = "flops", "bytes read and written", "kernel launches"
+MODEL_FLOPS = "flops that Megatron counts"
+"""Attention counts as causal whatever its window, no token as dropped, and routers not at all."""
 NOTHING: Work = {}
 
 
@@ -18,6 +24,8 @@ class Cost(NamedTuple):
     backward: Work = NOTHING
     tail: Work = NOTHING
     """The rest of forward, after the last tensor is saved. Recomputation stops short of it."""
+    unknown: frozenset[str] = frozenset()
+    """The classes of the parts that state no cost, and are left out."""
 
     def beside(self, alive: float) -> "Cost":
         """While other tensors are alive that backward does not keep."""
@@ -28,7 +36,7 @@ class Cost(NamedTuple):
             return Cost()
         forward = total(scaled(self.forward, times), scaled(self.tail, times - 1))
         kept, backward = times * self.kept, scaled(self.backward, times)
-        return Cost(kept, kept - self.kept + self.peak, forward, backward, self.tail)
+        return Cost(kept, kept - self.kept + self.peak, forward, backward, self.tail, self.unknown)
 
     def recomputed(self, inputs: float) -> "Cost":
         """Only `inputs` bytes stay, and backward first runs forward again."""
@@ -51,6 +59,27 @@ def kernel(kept: float, passing: float, flops: float = 0, weight_bytes: float = 
     return Cost(kept, kept + passing, work, scaled(work, 2))
 
 
+def counted(cost: Cost, model_flops: float) -> Cost:
+    """Add to the forward FLOPs that Megatron counts."""
+    return cost._replace(tail=total(cost.tail, {MODEL_FLOPS: model_flops}))
+
+
+def cost_of(part: Any, s: Scenario, **sizes: Any) -> Cost:
+    """Ask a part for its `planned_cost`. Of one that states none, only the weights' products are counted."""
+    if states_its_cost(part):
+        return part.planned_cost(s, **sizes)
+    weights = sum(weight.numel() for weight in part.parameters()) if isinstance(part, nn.Module) else 0
+    return counted(Cost(unknown=frozenset([type(part).__qualname__])), 2 * s.tokens * weights)
+
+
+def states_its_cost(part: Any) -> bool:
+    """A subclass with a `forward` of its own does not inherit the cost of its base's."""
+    for cls in type(part).__mro__:
+        if "planned_cost" in vars(cls) or "forward" in vars(cls):
+            return "planned_cost" in vars(cls)
+    return False
+
+
 def chain(*pieces: Cost) -> Cost:
     """One after the other. Backward frees them from the last, so each peaks on top of those before it."""
     kept = peak = 0.0
@@ -62,7 +91,9 @@ def chain(*pieces: Cost) -> Cost:
             forward += [*tail, piece.forward]
             tail = []
         tail.append(piece.tail)
-    return Cost(kept, peak, total(*forward), total(*(piece.backward for piece in pieces)), total(*tail))
+    backward = total(*(piece.backward for piece in pieces))
+    unknown = frozenset[str]().union(*(piece.unknown for piece in pieces))
+    return Cost(kept, peak, total(*forward), backward, total(*tail), unknown)
 
 
 def total(*works: Work) -> Work:

@@ -1,0 +1,118 @@
+"""The cost of the operations that all parts of a model share, and of the ring collectives."""
+
+from megatron.core._kernels import _cpp
+from megatron.core._kernels.activation import squared_relu
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    Work,
+    chain,
+    counted,
+    kernel,
+    sent,
+    transfer,
+)
+from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._recompute import is_recomputed
+
+
+def exchanged(s: Scenario, group: str, whole: float) -> Work:
+    """An all-gather to `whole` bytes, or a reduce-scatter from them."""
+    ranks = s.groups[group]
+    return sent(group, whole * (ranks - 1) / ranks)
+
+
+def summed(s: Scenario, group: str, size: float) -> Work:
+    """An all-reduce."""
+    return exchanged(s, group, 2 * size)
+
+
+def gather(s: Scenario, group: str, whole: float) -> Cost:
+    """An all-gather whose gradient is reduce-scattered, or the other way round."""
+    return transfer(exchanged(s, group, whole), exchanged(s, group, whole))
+
+
+def enter_tp(s: Scenario, whole: float) -> Cost:
+    if s.config.sequence_parallel:
+        return gather(s, "tp", whole)
+    return transfer(backward=summed(s, "tp", whole))
+
+
+def leave_tp(s: Scenario, whole: float) -> Cost:
+    return gather(s, "tp", whole) if s.config.sequence_parallel else transfer(summed(s, "tp", whole))
+
+
+def weight_gradient(s: Scenario, size: float) -> float:
+    """A product in the weights' precision, which a CPU makes before adding it to a wider gradient."""
+    rounds = s.is_cpu and s.grad_width != s.width and not multiplies_in_cpp(s)
+    return size * s.width if rounds else 0
+
+
+def multiplies_in_cpp(s: Scenario) -> bool:
+    return s.has_cpp and _cpp.multiplies_faster(s.config.params_dtype, s.tokens, s.config.hidden_size)
+
+
+def linear(s: Scenario, tokens: int, inputs: float, outputs: float, kept: float | None = None) -> Cost:
+    """It keeps its input, unless `kept` says otherwise."""
+    size = inputs * outputs
+    kept = tokens * inputs * s.width if kept is None else kept
+    passing = tokens * (inputs + outputs) * s.width + weight_gradient(s, size)
+    flops = 2 * tokens * size
+    return counted(kernel(kept, passing, flops, size * s.grad_width), flops)
+
+
+def fp8_copies(s: Scenario) -> int:
+    """Of a weight, until backward. Only Blackwell, with one scale a tensor, needs no transposed one."""
+    return 1 if s.is_blackwell and s.config.fp8_recipe in ("delayed", "tensorwise") else 2
+
+
+def _in_fp8(s: Scenario, product: Cost, inputs: float, outputs: float) -> Cost:
+    """Transformer Engine keeps a byte for each element of the whole input, and of the weight's copies."""
+    kept = (s.tokens + fp8_copies(s) * outputs) * inputs if s.config.fp8 else product.kept
+    return product._replace(kept=kept, peak=product.peak - product.kept + kept)
+
+
+def column(s: Scenario, inputs: int, outputs: float, keeps_input: bool = True) -> Cost:
+    """`outputs` is this rank's share. Of a gathered input only the own slice is kept, and gathered again."""
+    whole, own = (tokens * inputs * s.width for tokens in (s.tokens, s.own_tokens))
+    product = _in_fp8(s, linear(s, s.tokens, inputs, outputs, own * keeps_input), inputs, outputs)
+    if not s.config.sequence_parallel:
+        return chain(enter_tp(s, whole), product)
+    again = transfer(backward=exchanged(s, "tp", whole * (not s.config.fp8)))
+    return chain(enter_tp(s, whole), again, product.beside(whole + (whole if s.is_cpu else own)))
+
+
+def row(s: Scenario, inputs: float) -> Cost:
+    hidden = s.config.hidden_size
+    product = _in_fp8(s, linear(s, s.tokens, inputs, hidden), inputs, hidden)
+    return chain(product, leave_tp(s, s.tokens * hidden * s.width))
+
+
+def activation(s: Scenario, elements: float) -> Cost:
+    """For `elements` outputs."""
+    is_gated = s.config.gated_linear_unit
+    kept = 2 if is_gated else 1
+    passing = 4 if is_gated or s.config.activation_func is squared_relu else 2
+    return kernel(kept * elements * s.width, passing * elements * s.width, calls=2)
+
+
+def norm(s: Scenario, elements: float, width: int | None = None) -> Cost:
+    """One kernel, which keeps its input."""
+    size = elements * (width or s.width)
+    return kernel(size, 2 * size)
+
+
+def stream_norm(s: Scenario) -> Cost:
+    return norm(s, s.own_tokens * s.config.hidden_size, s.stream_width)
+
+
+def dropout(s: Scenario) -> Cost:
+    elements = s.own_tokens * s.config.hidden_size
+    if not s.config.hidden_dropout:
+        return Cost()
+    # It keeps a number for each row, but not as a saved tensor, so recomputation stops before it.
+    cost = kernel(8 * s.own_tokens, 2 * elements * s.width)
+    return Cost(cost.kept, backward=cost.backward, tail=cost.forward)
+
+
+def selectively(s: Scenario, parts: tuple[str, ...], cost: Cost, inputs: float) -> Cost:
+    return cost.recomputed(inputs) if is_recomputed(s.config, parts) else cost

@@ -1,0 +1,209 @@
+"""The cost of an MoE block, which follows how the routers spread the tokens."""
+
+from math import ceil, comb, lcm
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from megatron.core._kernels._adapters.fp8 import size_multiple
+from megatron.core._kernels.dispatch import Message
+from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
+from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import (
+    Cost,
+    Work,
+    chain,
+    cost_of,
+    counted,
+    kernel,
+    states_its_cost,
+    transfer,
+)
+from megatron.core.transformer._costs.miniature import at_least
+from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._features import as_list
+from megatron.core.transformer.moe._router_losses import loss_coefficients
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+
+class Load(NamedTuple):
+    """Of one rank, in one layer."""
+
+    sent: float
+    """Tokens that it sends, to itself too."""
+    received: float
+    assignments: float
+    """Pairs of a token and one of its experts."""
+
+
+def load(s: Scenario) -> Load:
+    """Balanced is what uniformly random choices give. At worst, every token makes all it can of them here."""
+    c, tokens, ranks = s.config, s.tokens // s.tp, s.groups["tp_ep"]
+    topk, local = c.moe_router_topk, _expert_count(c) // s.groups["ep"]
+    assignments = tokens * ranks * (min(topk, local) if s.worst_routing else topk / s.groups["ep"])
+    if c.moe_expert_capacity_factor is not None:
+        capacity = ceil(s.tokens * s.cp * topk / _expert_count(c) * c.moe_expert_capacity_factor)
+        assignments = min(assignments, capacity * local * ceil(ranks / s.groups["tp_cp"]))
+    if ranks == 1 or c.moe_token_dispatcher_type == "allgather":
+        return Load(tokens, tokens * ranks, assignments)
+    if s.worst_routing:
+        return Load(
+            tokens * min(topk, s.groups["ep"]) * s.groups["expt_tp"],
+            min(tokens * ranks, assignments),
+            assignments,
+        )
+    rows = min(round(tokens * _chance_of_a_visit(s)) * ranks, assignments)
+    return Load(rows, rows, assignments)
+
+
+def _chance_of_a_visit(s: Scenario) -> float:
+    """That a token chooses any of a rank's experts. It then travels there once."""
+    c = s.config
+    chosen = c.moe_router_group_topk or 1
+    groups = (c.moe_router_num_groups or 1) if c.moe_router_group_topk else 1
+    size, local, topk = _expert_count(c) // groups, _expert_count(c) // s.groups["ep"], c.moe_router_topk
+    spanned, pool = ceil(local / size), chosen * size
+    chance = 0.0
+    for open_here in range(1, min(spanned, chosen) + 1):
+        ways = comb(spanned, open_here) * comb(groups - spanned, chosen - open_here)
+        missed = comb(pool - open_here * local // spanned, topk) / comb(pool, topk)
+        chance += ways / comb(groups, chosen) * (1 - missed)
+    return chance
+
+
+def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) -> Cost:
+    c, rows = s.config, load(s)
+    row = c.hidden_size * s.width
+    whole, is_local = s.tokens * row, s.groups["tp_ep"] == 1
+    own, is_split = whole / s.tp, s.tp > 1 and not c.sequence_parallel
+    joined = pieces.exchanged(s, "tp", whole if is_split else 0)
+    router, keeps_input = _router(s)
+    keeps_input |= is_local
+    shared = Cost()
+    if shared_experts is not None:
+        has_own_input = is_split or not keeps_input
+        shared = cost_of(shared_experts, s, keeps_input=has_own_input)
+        shared = pieces.selectively(
+            s, ("shared_experts",), shared, s.own_tokens * row if has_own_input else 0
+        )
+    weights = sum(weight.numel() for weight in experts.parameters() if weight.ndim > 2)
+    model_flops = 2 * s.tokens * c.moe_router_topk * weights // _expert_count(c)
+    routed = cost_of(experts, s) if states_its_cost(experts) else Cost(unknown=cost_of(experts, s).unknown)
+    there, back = _dispatch(s, rows)
+    return chain(
+        transfer(backward=joined),
+        Cost(own if keeps_input else 0, own),
+        router,
+        there,
+        shared,
+        counted(routed, model_flops),
+        back,
+        transfer(joined),
+    )
+
+
+def miniature_settings(c: TransformerConfig) -> dict[str, Any]:
+    settings: dict[str, Any] = {"moe_ffn_hidden_size": at_least(16, c.expert_tensor_parallel_size)}
+    if _expert_count(c) > 16:
+        settings["num_moe_experts"] = at_least(16, lcm(c.expert_model_parallel_size, 4))
+        settings["moe_router_topk"] = min(c.moe_router_topk, 4)
+        if c.moe_router_group_topk:
+            settings |= {"moe_router_num_groups": 4, "moe_router_group_topk": min(c.moe_router_group_topk, 2)}
+    return settings
+
+
+def _expert_count(c: TransformerConfig) -> int:
+    assert c.num_moe_experts
+    return c.num_moe_experts
+
+
+def _score_width(s: Scenario) -> int:
+    return 8 if s.config.moe_router_dtype == "fp64" else 4
+
+
+def _fuses_router(s: Scenario) -> bool:
+    """The Triton router keeps only the logits and the choices."""
+    c = s.config
+    is_chosen = c.router_kernel == "triton" or (c.router_kernel == "auto" and not s.is_cpu)
+    suits = c.moe_router_score_function in FUSED_SCORES and c.moe_router_dtype != "fp64"
+    return is_chosen and suits and "sinkhorn" not in as_list(c.moe_router_load_balancing_type)
+
+
+def _router(s: Scenario) -> tuple[Cost, bool]:
+    """Its cost, and whether it keeps the input as given."""
+    c, tokens, wide = s.config, s.tokens // s.tp, _score_width(s)
+    experts, topk, losses = _expert_count(c), c.moe_router_topk, loss_coefficients(c)
+    width = wide if c.moe_router_dtype else s.width
+    inputs = tokens * c.hidden_size
+    copies = 2 * inputs * s.width * bool(c.moe_input_jitter_eps)
+    copies += experts * c.hidden_size * width * (width != s.width)
+    scores = tokens * experts * wide
+    if _fuses_router(s):
+        kept = tokens * experts * width
+        passing, calls = kept, 10
+    else:
+        kept = scores * (1 + bool(losses) * (1 + (c.moe_router_score_function != "softmax")))
+        passing, calls = 3 * scores, 30
+    everyone = s.tokens * s.cp
+    gathered = everyone * (experts + 1) * wide * ("sinkhorn" in as_list(c.moe_router_load_balancing_type))
+    gathered += everyone * (topk * (8 + wide) + 16) * (c.moe_expert_capacity_factor is not None)
+    sequences = s.micro_batch_size if SEQUENCE_BALANCE in losses else 1
+    sums = sequences * (2 * experts + 2) * wide * bool(losses)
+    cost = chain(
+        transfer(pieces.exchanged(s, "tp_cp", gathered + 2 * sums)),
+        transfer(pieces.summed(s, "dp", experts * wide * ("global_load_balancing_loss" in losses))),
+        kernel(copies + kept, 2 * inputs * width + passing + 3 * gathered, 2 * inputs * experts, calls=calls),
+    )
+    return cost, not c.moe_input_jitter_eps
+
+
+def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
+    """To the experts, and back."""
+    c, ranks = s.config, s.groups["tp_ep"]
+    if ranks == 1:
+        return Cost(), Cost()
+    row = c.hidden_size * s.width
+    bare_rows = pieces.gather(s, "tp_ep", rows.received * row)
+    tokens, ids = (c.hidden_size, c.params_dtype), (c.moe_router_topk, torch.int32)
+    weights = c.moe_router_topk, torch.float64 if c.moe_router_dtype == "fp64" else torch.float32
+
+    def exchange(row_bytes: int) -> Work:
+        return pieces.exchanged(s, "tp_ep", rows.received * row_bytes)
+
+    if c.moe_token_dispatcher_type == "allgather":
+        d_weights = c.moe_router_topk * _score_width(s)
+        choices = transfer(exchange(Message(weights, ids).row_bytes), exchange(d_weights))
+        return chain(choices, bare_rows), bare_rows
+    numbers = 2 + (_expert_count(c) // s.groups["ep"] if c.fp8 else 0)
+    counts = transfer(pieces.exchanged(s, "tp_ep", 8 * numbers * ranks))
+    outward, homeward = Message(tokens, weights, ids).row_bytes, Message(tokens, weights).row_bytes
+    there = transfer(exchange(outward), exchange(homeward))
+    route = 16 * rows.sent + 8 * s.tokens // s.tp
+    messages = kernel(route, (rows.sent + 2 * rows.received) * outward, calls=5)
+    results = kernel(0, (rows.sent + rows.received) * row, calls=1)
+    return chain(counts, messages, there), chain(results, bare_rows)
+
+
+def of_experts(s: Scenario) -> Cost:
+    """They keep the rows that they receive and the output of the first product, and gather rows again."""
+    c, hidden, rows = s.config, s.config.hidden_size, load(s)
+    inputs = rows.received * hidden * s.width if s.groups["tp_ep"] > 1 else 0
+    ffn, local = c.moe_ffn_hidden_size // s.groups["expt_tp"], _expert_count(c) // s.groups["ep"]
+    first, both = ((1 + c.gated_linear_unit + more) * ffn for more in (0, 1))
+    size, tokens = local * both * hidden, rows.received * hidden
+    kept = inputs + rows.assignments * first * s.width + rows.received * c.moe_router_topk * 16
+    if c.fp8:  # In place of the inputs, each product keeps its own operands in FP8.
+        padded = rows.assignments + local * size_multiple(c.fp8_recipe) / 2
+        kept = pieces.fp8_copies(s) * size + padded * (hidden + ffn + first * s.width + 12)
+    if uses_cpp(s):
+        passing = tokens * (4 + s.width + s.width * (s.width < 4)) + 4 * size * (s.grad_width < 4)
+    else:
+        around_activation = rows.assignments * (hidden + ffn * (4 + 4 * c.gated_linear_unit)) * s.width
+        around_product = (rows.assignments * (hidden + first) + local * first * hidden) * s.width
+        passing = tokens * s.width + max(around_activation, around_product)
+    return kernel(kept, passing, 2 * rows.assignments * both * hidden, size * s.grad_width, calls=20)
+
+
+def uses_cpp(s: Scenario) -> bool:
+    return s.has_cpp and s.config.moe_kernel in ("auto", "cpp") and not s.config.fp8

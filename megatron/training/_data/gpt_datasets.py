@@ -1,0 +1,122 @@
+"""The datasets of `pretrain_gpt.py`, and the checks of their files."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron.core._base.errors import ConfigError
+from megatron.core._base.options import Config
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.datasets.utils import Split, get_blend_from_list
+from megatron.training._agreement import require_agreement
+from megatron.training._flags.data import DEFAULT_SPLIT, sources
+from megatron.training.global_vars import get_args, get_tokenizer
+
+_FINGERPRINT_SAMPLES, _FINGERPRINT_BLOCKS, _BLOCK_BYTES = 16, 256, 2**16
+
+
+def datasets(sizes: list[int]) -> list[Any]:
+    args = get_args()
+    kind = MockGPTDataset if args.mock_data else GPTDataset
+    config = dataset_config(args, get_tokenizer())
+    if config.split_matrix and not args.eval_iters:  # Nothing would read their indices.
+        config.split_matrix[1:] = None, None
+    built = BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
+    fingerprints = {
+        f"the {split.name} data": _fingerprint(data) for split, data in zip(Split, built, strict=True)
+    }
+    if args.world_size > 1:
+        fingerprints["the checksum of the data's tokens"] = _checksum(_prefixes(config))
+    require_agreement(fingerprints, "Give every machine the same files.")
+    return built
+
+
+def dataset_config(args: Any, tokenizer: Any) -> GPTDatasetConfig:
+    words = (
+        Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
+    )
+    own = [
+        get_blend_from_list(paths)
+        for paths in (args.train_data_path, args.valid_data_path, args.test_data_path)
+    ]
+    return GPTDatasetConfig(
+        random_seed=args.seed,
+        sequence_length=args.seq_length,
+        blend=get_blend_from_list(words),
+        blend_per_split=own if any(own) else None,
+        split=None if any(own) else args.split or DEFAULT_SPLIT,
+        num_dataset_builder_threads=args.num_dataset_builder_threads,
+        path_to_cache=args.data_cache_path,
+        mmap_bin_files=args.mmap_bin_files,
+        tokenizer=tokenizer,
+        mid_level_dataset_surplus=args.mid_level_dataset_surplus,
+        reset_position_ids=args.reset_position_ids,
+        reset_attention_mask=args.reset_attention_mask,
+        eod_mask_loss=args.eod_mask_loss,
+        inter_document_masking=args.dataloader_inter_document_masking,
+        create_attention_mask=False,
+    )
+
+
+def _fingerprint(dataset: Any) -> str:
+    if dataset is None:
+        return "absent"
+    digest = hashlib.sha256()
+    for number in range(0, len(dataset), len(dataset) // _FINGERPRINT_SAMPLES + 1):
+        digest.update(dataset[number]["labels"].numpy().tobytes())
+    return f"{len(dataset):,} samples with checksum {digest.hexdigest()[:8]}"
+
+
+def _checksum(prefixes: list[str]) -> str:
+    """Of evenly spaced blocks, which cover all of a small corpus."""
+    digest = hashlib.sha256()
+    for path in (Path(f"{prefix}.bin") for prefix in prefixes):
+        size, blocks = path.stat().st_size, _FINGERPRINT_BLOCKS // len(prefixes) + 1
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // blocks, _BLOCK_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:8]
+
+
+def _prefixes(config: GPTDatasetConfig) -> list[str]:
+    blends = filter(None, [config.blend, *(config.blend_per_split or [])])
+    return [prefix for prefixes, _ in blends for prefix in prefixes]
+
+
+def _check_data(c: Any) -> Iterator[str]:
+    if c.dataloader_type == "external":
+        yield "--dataloader-type external is for scripts that call megatron.training.pretrain; use single."
+    if not sources(c):
+        yield "There is no data; give --data-path PREFIX (from `megatron preprocess`), or --mock-data."
+    if len(sources(c)) != 1:
+        return
+    try:
+        config = dataset_config(c, tokenizer=object())
+    except ConfigError as error:
+        yield from error.problems
+    except (OSError, UnicodeError) as error:
+        yield f"--data-args-path {c.data_args_path} cannot be read ({error}); give a text file."
+    else:
+        for prefix in _prefixes(config):
+            yield from _missing_files(prefix)
+
+
+def _missing_files(prefix: str) -> Iterator[str]:
+    if missing := [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]:
+        stem = Path(prefix.removesuffix(".bin").removesuffix(".idx"))
+        near = sorted(path for path in stem.parent.glob("*.idx") if path.name.startswith(stem.name))
+        advice = "give the --data-path that `megatron preprocess` prints, without .bin or .idx."
+        if near:
+            advice = f"did you mean {near[0].with_suffix('')}?"
+        yield f"The data path {prefix} lacks {' and '.join(missing)}; {advice}"
+
+
+@dataclass
+class DataFiles(Config):
+    """What the built-in datasets need."""
+
+    _rules = (_check_data,)

@@ -1,0 +1,84 @@
+"""A run's settings in words, as the trainer prints them at start-up, and the planner too."""
+
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+
+from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.training._flags import schedules
+
+
+def rows(named_texts: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(
+        textwrap.fill(
+            text, 160, initial_indent=f"{name + ':':<12}", subsequent_indent=" " * 12, break_on_hyphens=False
+        )
+        for name, text in named_texts
+    )
+
+
+def of_model(c: GPTConfig) -> str:
+    activation = "SwiGLU" if c.swiglu else "squared ReLU" if c.squared_relu else "GELU"
+    output = "untied" if c.untie_embeddings_and_output_weights else "tied"
+    text = (
+        f"{c.num_layers} layers, hidden size {c.hidden_size}, {c.num_attention_heads} heads "
+        f"({c.heads.description}), {activation}, {c.normalization}, {c.position_embedding_type} positions, "
+        f"vocabulary {c.vocab_size:,}, {output} output"
+    )
+    return f"{text}; layers of --spec {' '.join(c.spec)}" if c.spec else text
+
+
+def of_mlps(c: GPTConfig) -> Iterator[tuple[str, str]]:
+    moe_layers = sum(c.moe_layer_pattern)
+    if moe_layers < c.num_layers:
+        yield "dense MLP", f"width {c.ffn_hidden_size} in {c.num_layers - moe_layers} layers"
+    if not moe_layers:
+        return
+    sizes = f"top-{c.moe_router_topk} of {c.num_moe_experts}, width {c.moe_ffn_hidden_size}"
+    if c.moe_shared_expert_intermediate_size:
+        sizes += f" and {c.moe_shared_expert_intermediate_size} shared"
+    factor = c.moe_expert_capacity_factor
+    parts = [f"{sizes}, in {moe_layers} layers", _balancing(c)]
+    parts.append("dropless" if factor is None else f"capacity factor {factor}")
+    if c.moe_router_class:
+        parts.append(f"routed by {c.moe_router_class}")
+    yield "experts", "; ".join(parts)
+
+
+def _balancing(c: GPTConfig) -> str:
+    losses = zip(as_list(c.moe_router_load_balancing_type), as_list(c.moe_aux_loss_coeff), strict=True)
+    ways = [f"{kind} {coefficient}" for kind, coefficient in losses if coefficient and kind != "none"]
+    if uses_sinkhorn(c):
+        ways.append(f"Sinkhorn (at most {c.moe_sinkhorn_max_iters} rounds)")
+    if c.moe_router_enable_expert_bias:
+        ways.append("expert bias")
+    return f"balanced by {' and '.join(ways)}" if ways else "no load balancing (see --moe-aux-loss-coeff)"
+
+
+def of_layout(args: Namespace) -> str:
+    tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    ranks = "1 rank" if args.world_size == 1 else f"{args.world_size} ranks"
+    text = f"{ranks} = DP {args.data_parallel_size} x TP {tp} x CP {args.context_parallel_size} x PP {pp}"
+    if args.virtual_pipeline_model_parallel_size:
+        text += f" ({args.virtual_pipeline_model_parallel_size} virtual stages)"
+    if args.num_moe_experts:
+        ep, etp = args.expert_model_parallel_size, args.expert_tensor_parallel_size
+        text += f"; experts: EP {ep} x ETP {etp} x {args.world_size // (ep * etp * pp)} replicas"
+        if ep * etp > 1:
+            text += f", {args.moe_token_dispatcher_type} dispatcher"
+    if args.sequence_parallel:
+        text += "; sequence parallel"
+    if args.use_distributed_optimizer:
+        text += "; distributed optimizer"
+    return text
+
+
+def of_batch(args: Namespace) -> str:
+    size, first_size = args.global_batch_size, schedules.batch_schedule(args).running(0)
+    accumulated = size // (args.micro_batch_size * args.data_parallel_size)
+    factors = f"micro {args.micro_batch_size} x DP {args.data_parallel_size} x {accumulated} accumulated"
+    text = f"global {size} = {factors}"
+    if first_size != size:
+        text += f", starting from {first_size}"
+    return f"{text}; {size * args.seq_length:,} tokens a step"
