@@ -89,8 +89,8 @@ def _layer_specs(config: GPTConfig, vp_stage: int | None) -> ModuleSpec | Transf
         return found
     if not isinstance(found, TransformerBlockSubmodules):
         raise UserError(
-            f"{given} gives a {type(found).__name__}. It must give the ModuleSpec of a layer, or the "
-            "TransformerBlockSubmodules of this stage, as get_gpt_decoder_block_spec(config) does."
+            f"{given} is of the type {type(found).__name__}. It must give the ModuleSpec of a layer, or "
+            "the TransformerBlockSubmodules of this stage, as get_gpt_decoder_block_spec(config) does."
         )
     if len(found.layer_specs) != (wanted := get_num_layers_to_build(config, vp_stage)):
         raise UserError(

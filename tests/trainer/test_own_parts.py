@@ -1,0 +1,230 @@
+"""`--spec` and `--moe-router-class`: parts from outside the package, in the trainer and in every tool."""
+
+import json
+import os
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from megatron._tools import _miniature, _replay, _world
+from megatron._tools.verify_layout import VerifyFlags
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.training import _gpt, get_args, pretrain
+from megatron.training._data import gpt_datasets
+from support.own_parts import TanhExperts
+from support.ranks import launch
+from support.trainer import MOCK, MOE, TINY, pretrain_each, run_here, words
+
+TOY = "--spec support.own_parts toy_attention"
+MIXTRAL = f"""{TINY} {MOE} {MOCK} --swiglu --normalization RMSNorm --disable-bias-linear
+    --position-embedding-type rope --untie-embeddings-and-output-weights"""
+ROUTER = """
+import pathlib, torch
+from megatron.core.transformer.moe.router import TopKRouter
+pathlib.Path("imported").touch()
+class Warm(TopKRouter):
+    def __init__(self, config, **place):
+        super().__init__(config, **place)
+        self.temperature = torch.nn.Parameter(torch.ones(config.num_moe_experts))
+    def choose(self, logits):
+        weights, experts = (logits / self.temperature).softmax(-1).topk(self.topk)
+        return experts, weights
+"""
+
+
+def in_turn(commands):
+    return [run_here(words(*command)) for command in commands]
+
+
+def jobs(*commands):
+    """Any jobs of `megatron`, one after the other in a fresh process."""
+    return launch(1, in_turn, commands)[0]
+
+
+def test_a_toy_attention_trains_saves_resumes_plans_and_samples(tmp_path):
+    run, saved = ("pretrain", MIXTRAL, TOY), tmp_path / "run"
+    whole, _, resumed, usual, plan, usual_plan, sampled, described = jobs(
+        run,
+        (*run, "--exit-interval 2 --save", saved),
+        (*run, "--load", saved),
+        ("pretrain", MIXTRAL),
+        ("plan", MIXTRAL, TOY, "--world-size 1 --json"),
+        ("plan", MIXTRAL, "--world-size 1 --json"),
+        ("generate", TOY, "--max-new-tokens 3 --ignore-eod --load", saved),
+        ("describe", saved),
+    )
+    assert resumed.column("lm loss") == whole.column("lm loss")[2:] != usual.column("lm loss")[2:]
+    assert whole.column("lm loss")[-1] < whole.column("lm loss")[0]
+    planned, planned_usual = json.loads(plan.output), json.loads(usual_plan.output)
+    assert planned["unknown_parts"] == ["MeanOfThePast"] and planned_usual["unknown_parts"] == []
+    assert planned["parameters"] == planned_usual["parameters"] + 2 * (32 * 32 + 32 - 4 * 32 * 32)
+    assert f"{planned['parameters']:,} total" in whole.output
+    assert "3 tokens in" in sampled.output and TOY in described.output
+
+
+def observe(flags, records=None):
+    _replay.TRIALS = _replay.TRIALS[:1]
+    return _replay.record(flags) if records is None else _replay.compare(flags, records)
+
+
+@pytest.mark.parametrize(
+    ("spec", "layout"),
+    [
+        ("all_own", "--world-size 4 --tensor-model-parallel-size 2 --expert-model-parallel-size 2"),
+        (
+            "all_own",
+            "--world-size 4 --tensor-model-parallel-size 2 --sequence-parallel "
+            "--pipeline-model-parallel-size 2",
+        ),
+        pytest.param(
+            "all_own",
+            """--world-size 4 --context-parallel-size 2 --expert-model-parallel-size 4 --mtp-num-layers 1
+            --moe-token-dispatcher-type alltoall --use-distributed-optimizer --overlap-grad-reduce""",
+            marks=pytest.mark.more,
+        ),
+        pytest.param(
+            "toy_attention",
+            "--world-size 4 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2",
+            marks=pytest.mark.more,
+        ),
+    ],
+    ids=["TP, EP", "SP, PP", "CP, EP", "plain attention"],
+)
+def test_own_parts_train_the_same_model_in_a_layout(spec, layout):
+    argv = words(MIXTRAL, "--moe-layer-freq 2 --global-batch-size 8 --spec support.own_parts", spec, layout)
+    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
+    (records,) = launch(1, observe, flags)
+    (found,) = launch(ranks, observe, flags, records)[0]
+    assert any(name.endswith(("temperature", "mix.weight")) for name in records[0])
+    assert found.worst <= 1e-9, found.first_failure
+
+
+def test_own_experts_compute_the_weighted_sum():
+    config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2, num_moe_experts=4)
+    model_parallel_cuda_manual_seed(1)
+    layer, x = MoELayer(config, MoESubmodules(experts=TanhExperts)), torch.randn(5, 2, 8)
+    experts, tokens = layer.experts, x.flatten(0, 1)
+    of_all = torch.einsum(
+        "etf,ehf->eth", torch.einsum("th,efh->etf", tokens, experts.up).tanh(), experts.down
+    )
+    expected = torch.einsum("te,eth->th", layer.router(x)[0], of_all) * experts.for_all
+    torch.testing.assert_close(layer(x)[0].flatten(0, 1), expected, rtol=1e-5, atol=1e-9)
+
+
+def test_a_spec_that_cannot_be_used_is_named():
+    cases = {
+        "--spec support.own_parts": "give a module and a name",
+        "--spec nowhere layer": "there is no module nowhere",
+        "--spec own_parts.py layer": "without .py",
+        "--spec support.own_parts absent": "has no absent",
+        "--spec support.own_parts a_number": "of the type int",
+        "--spec support.own_parts only_attention": "MeanOfThePast'>, which is no layer",
+        "--spec support.own_parts too_few": "gives 1 layers, and this pipeline stage has 2",
+        "--spec support.own_parts usual_moe_layer --moe-layer-freq 2": "would ignore --moe-layer-freq",
+        "--spec support.own_parts usual_moe_layer --num-experts 0": "needs experts",
+        "--moe-router-class nowhere:Router": "there is no module nowhere",
+    }
+    runs = pretrain_each([(MIXTRAL, flags) for flags in cases], check=False)
+    for run, message in zip(runs, cases.values(), strict=True):
+        assert run.status and message in run.output and not run.steps, run.output
+
+
+def test_a_spec_of_the_usual_layers_changes_nothing():
+    flags = "", "--spec local", "--spec support.own_parts usual_moe_layer"
+    usual, local, given = (run.column("lm loss") for run in pretrain_each([(MIXTRAL, f) for f in flags]))
+    assert usual == local == given
+
+
+def test_a_checkpoint_records_its_router_and_never_imports_it(tmp_path):
+    (tmp_path / "mine.py").write_text(ROUTER)
+    own, run = "--moe-router-class mine:Warm", ("pretrain", MIXTRAL)
+    go_to = partial(launch, 1, in_folder, tmp_path)
+    go_to([(*run, own, "--save own --exit-interval 2"), (*run, "--save usual --exit-interval 2")])
+    (tmp_path / "imported").unlink()
+
+    (refused,) = go_to(
+        [
+            (*run, "--load own"),
+            (*run, "--load own --use-checkpoint-args"),
+            ("generate --load own",),
+            ("convert --load-dir own --saver hf --save-dir exported --verify",),
+        ]
+    )
+    assert all(job.status and "mine:Warm" in job.output for job in refused), refused
+    assert not (tmp_path / "imported").exists() and not (tmp_path / "exported").exists()
+
+    ((resumed, sampled, swapped, to_own, to_usual),) = go_to(
+        [
+            (*run, own, "--load own --use-checkpoint-args"),
+            ("generate --load own", own),
+            (*run, own, "--load usual"),
+            (*run, own, "--load usual --finetune"),
+            (*run, "--load own --finetune"),
+        ]
+    )
+    assert resumed.column("iteration") == [3, 4] and sampled.status == 0 and swapped.status
+    assert "note: --moe-router-class (moe_router_class) is mine:Warm now and None" in to_own.output
+    assert "note: The checkpoint lacks 2 tensors" in to_own.output and len(to_own.steps) == 4
+    assert "note: The model has no place for 2 tensors" in to_usual.output and len(to_usual.steps) == 4
+
+
+def in_folder(folder, commands):
+    os.chdir(folder)
+    return in_turn(commands)
+
+
+class Halved(TopKRouter):
+    def choose(self, logits):
+        experts, weights = super().choose(logits)
+        return experts, weights / 2
+
+
+def script(flags, router, rotary_base):
+    def provider(config):
+        spec = get_gpt_layer_local_spec(num_experts=4)
+        spec.submodules.mlp.submodules.router = router
+        rows = get_args().padded_vocab_size
+        return GPTModel(config, spec, rows, 16, position_embedding_type="rope", rotary_base=rotary_base)
+
+    sys.argv = ["script.py", *words(*flags)]
+    pretrain(gpt_datasets.datasets, provider, ModelType.encoder_or_decoder, _gpt.forward_step)
+
+
+def test_a_router_that_a_script_builds_in_is_recorded_too(tmp_path):
+    launch(1, script, (MIXTRAL, "--exit-interval 2 --save", tmp_path / "run"), Halved, 10000)
+    exported, resumed, sampled = jobs(
+        ("convert --saver hf --verify --load-dir", tmp_path / "run", "--save-dir", tmp_path / "hf"),
+        ("pretrain", MIXTRAL, "--load", tmp_path / "run"),
+        ("generate --load", tmp_path / "run"),
+    )
+    assert all(job.status and ":Halved" in job.output for job in (exported, resumed, sampled))
+    launch(1, script, (MIXTRAL, "--load", tmp_path / "run"), Halved, 10000)
+
+
+def test_the_export_is_the_model_that_a_script_built_and_not_that_of_its_flags(tmp_path):
+    launch(1, script, (MIXTRAL, "--save", tmp_path / "run"), TopKRouter, 500)
+    exported, resumed = jobs(
+        ("convert --saver hf --load-dir", tmp_path / "run", "--save-dir", tmp_path / "hf"),
+        ("pretrain", MIXTRAL, "--load", tmp_path / "run"),
+    )
+    assert exported.status == 0 and json.loads((tmp_path / "hf/config.json").read_text())["rope_theta"] == 500
+    assert "(rotary_base) is 10000 now and 500" in resumed.output
+
+
+def test_a_model_that_drops_tokens_is_exported_only_as_dropless(tmp_path):
+    export = "convert --saver hf --load-dir", tmp_path / "run", "--save-dir", tmp_path / "hf"
+    _, refused, asked = jobs(
+        ("pretrain", MIXTRAL, "--moe-expert-capacity-factor 1 --save", tmp_path / "run"),
+        export,
+        (*export, "--dropless"),
+    )
+    assert refused.status and "Add --dropless" in refused.output
+    assert asked.status == 0 and "MixtralForCausalLM" in asked.output
