@@ -61,6 +61,12 @@ def new_groups(partition: Sequence[Sequence[int]], timeout: timedelta, backend: 
     return group
 
 
+def destroy(group: Group) -> None:
+    """Free a group that `new_groups` made. All its ranks must call this."""
+    if group is not None:
+        dist.destroy_process_group(group)
+
+
 class Pending:
     """A collective in flight. Leave its input unchanged and its result unread until `wait`."""
 

@@ -40,3 +40,6 @@ def require(module: str, *, needed_for: str, install: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{needed_for} needs {module} ({error}). Install it with: {install}") from None
+    except Exception as error:  # A half-installed binary package fails in many ways.
+        problem = f"{needed_for} needs {module}, which fails to load ({error})"
+        raise UserError(f"{problem}. Install it again with: {install}") from error

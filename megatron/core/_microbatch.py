@@ -109,11 +109,12 @@ class SampleCounter:
     """Numbers the samples of callers who do not, in the order in which our data loader would deal them."""
 
     def __init__(self) -> None:
-        self._seen = Replayable(0)
+        self._seen = Replayable(torch.tensor(0, device="cpu"))  # Compiled code is specialised on a number.
 
     def first_sample(self, batch_size: int, dp_group: _comm.Group) -> int | Tensor:
         if (given := current().first_sample) is not None:
             return given
         ranks = _comm.size(dp_group)
         end = self._seen.advance(lambda seen: seen + batch_size * ranks)
-        return end - batch_size * (ranks - _comm.rank(dp_group))
+        first = end - batch_size * (ranks - _comm.rank(dp_group))
+        return first if torch.compiler.is_compiling() else int(first)

@@ -76,17 +76,17 @@ def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:
     return key
 
 
-def addends(shape: Sequence[int], key: int, *coordinates: Tensor) -> tuple[Tensor, Tensor]:
+def addends(shape: Sequence[int], key: int | Tensor, *coordinates: Tensor) -> tuple[Tensor, Tensor]:
     """For a kernel that does the last round of `bits`: a number for each row and each column, to add and mix.
 
     The last coordinate varies along the last dimension of `shape` only, and the others do not vary along it.
     """
     *of_rows, of_columns = coordinates
-    rows = bits(key, *of_rows) if of_rows else of_columns.new_full((), key)
+    rows = bits(key, *of_rows) if of_rows else of_columns.new_zeros(()) + key
     return rows.expand(*shape[:-1], 1).contiguous(), _steps(of_columns).expand(shape[-1]).contiguous()
 
 
-def bernoulli(probability: float, key: int, *coordinates: Tensor) -> Tensor:
+def bernoulli(probability: float, key: int | Tensor, *coordinates: Tensor) -> Tensor:
     return bits(key, *coordinates) < threshold(probability)
 
 
@@ -95,12 +95,12 @@ def threshold(probability: float) -> int:
     return min(int(probability * 2**64) - 2**63, 2**63 - 1)
 
 
-def symmetric(key: int, *coordinates: Tensor) -> Tensor:
+def symmetric(key: int | Tensor, *coordinates: Tensor) -> Tensor:
     """Uniform float64 values in the open interval (-1, 1)."""
     return (bits(key, *coordinates) >> 11).double().add_(0.5).mul_(2.0**-52)
 
 
-def normal(key: int, *coordinates: Tensor) -> Tensor:
+def normal(key: int | Tensor, *coordinates: Tensor) -> Tensor:
     """Standard normal float64 values."""
     return to_normal(symmetric(key, *coordinates))
 

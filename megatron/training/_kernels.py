@@ -67,7 +67,8 @@ class Kernels:
 
 def choose(args: Namespace, config: TransformerConfig) -> Kernels:
     """A collective. Every rank gets the same kernels."""
-    start, workload = time.monotonic(), Workload(args.seq_length, args.micro_batch_size)
+    start = time.monotonic()
+    workload = Workload(args.seq_length // args.context_parallel_size, args.micro_batch_size)
     requests = _kernel_cases.of_model(config, args.padded_vocab_size)
     decisions = decide_for_a_run(requests, _device.accelerator(), workload)
     if args.position_embedding_type not in ("rope", "yarn") and not args.multi_latent_attention:

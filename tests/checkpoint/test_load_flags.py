@@ -131,7 +131,8 @@ def test_every_model_flag_has_a_class():
         moe_z_loss_coeff moe_router_load_balancing_type moe_router_bias_update_rate moe_sinkhorn_tol
         moe_sinkhorn_max_iters moe_router_force_load_balancing moe_expert_capacity_factor
         moe_token_drop_policy moe_pad_expert_input_to_capacity moe_token_dropping
-        use_rotary_position_embeddings add_position_embedding norm_kernel
+        use_rotary_position_embeddings add_position_embedding norm_kernel router_kernel attention_kernel
+        rope_kernel activation_kernel dropout_kernel loss_kernel
         fp8_margin fp8_recipe fp8_amax_history_len fp8_amax_compute_algo
     """
     classes = [*_saved_flags.SHAPE, *_saved_flags.BEHAVIOUR, *_saved_flags._COMPANIONS]

@@ -9,11 +9,12 @@ import torch
 from staging import before, lines, records
 
 from megatron.core.transformer.moe._experts import RoutedExperts
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _loop, get_args
 from megatron.training._diagnostics import slow_steps
 from megatron.training._diagnostics.routers import CollapseWatch, collapse, health
-from support.trainer import pretrain, pretrain_each
+from support.trainer import MOCK, MOE, TINY, pretrain, pretrain_each
 
 FIELDS = ["max over mean load", "idle experts", "dropped share", "load entropy", "rank imbalance"]
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
@@ -108,3 +109,18 @@ def test_all_tokens_on_one_rank_are_logged_and_warned_of_and_nothing_piles_up(ti
     live = [int(line.split()[1]) for line in lines(run, "live")]
     # The loader may be a few batches further ahead. One tensor kept for each step would be ten more.
     assert all(late < early + 8 for early, late in zip(live[::2], live[1::2], strict=True)), live
+
+
+def watch_routing():
+    build = MoELayer.__init__
+
+    def build_and_watch(layer, *arguments, **keywords):
+        build(layer, *arguments, **keywords)
+        layer.on_routing = lambda routing, padding: print("seen", list(routing.experts.shape))
+
+    MoELayer.__init__ = build_and_watch
+
+
+def test_a_users_observer_runs_beside_the_trainers():
+    run = pretrain(TINY, MOE, MOCK, "--train-iters 1", prepare=watch_routing)
+    assert run.output.count("seen [32, 2]") == 4 and run.column("max over mean load")[0] > 1

@@ -76,7 +76,9 @@ def passes(layer, run, count=2):
     return outputs, [x.grad for x in inputs], weights
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "Qwen3" else pytest.mark.more) for name in LAYERS]
+)
 def test_a_layer_is_one_graph_with_the_same_results(name):
     (plain,), (layer,) = make_layers(LAYERS[name]), make_layers(LAYERS[name])
     if name != "defaults":
@@ -84,9 +86,8 @@ def test_a_layer_is_one_graph_with_the_same_results(name):
         give_main_grads(layer)
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
-    assert_close(passes(layer, compiled, 3), passes(plain, plain, 3), rtol=1e-4, atol=1e-4)
-    has_dropout = layer.hidden_dropout > 0  # The sample number then becomes a variable, once.
-    assert counter.frame_count == 1 + has_dropout
+    assert_close(passes(layer, compiled), passes(plain, plain), rtol=1e-4, atol=1e-4)
+    assert counter.frame_count == 1
 
 
 @pytest.mark.more
@@ -111,6 +112,19 @@ def test_all_layers_share_the_graph_and_report_under_their_own_numbers():
     assert_close(metrics[1], metrics[0])
 
 
+@pytest.mark.more
+def test_with_dropout_too_and_only_the_sample_number_needs_a_second_graph():
+    layers, counter = make_layers(LAYERS["defaults"], 3), CompileCounterWithBackend("eager")
+    x = torch.randn(8, 2, 32)
+    for first_sample in (2, 4, 6):
+        for layer in layers:
+            compiled = torch.compile(layer, fullgraph=True, backend=counter)
+            outputs = [run(x, microbatch=Microbatch(first_sample))[0] for run in (compiled, layer)]
+            assert_close(*outputs)
+    assert counter.frame_count == 2
+
+
+@pytest.mark.more
 def test_recomputation_around_a_compiled_layer():
     (plain,), (layer,) = make_layers(LAYERS["defaults"]), make_layers(LAYERS["defaults"])
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")

@@ -4,6 +4,7 @@ import itertools
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 from planted_kernels import replace_forward
 
@@ -82,3 +83,17 @@ def test_a_resume_says_when_its_kernels_differ(tmp_path):
     )
     assert "the kernels differ" not in same.output
     assert "the last bits may too (experts: torch, was grouped_mm)" in other.output
+
+
+def without_room():
+    from megatron.core._kernels._proof import audit
+
+    def reference(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    audit.reference = reference
+
+
+def test_an_audit_that_does_not_fit_is_skipped(capfd):
+    run = pretrain(*RUN, "--kernel-audit-interval 2", prepare=without_room)
+    assert len(run.steps) == 6 and "audit was skipped" in run.output + capfd.readouterr().err

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,8 +14,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from planted_kernels import OTHER_MACHINE
 
+from megatron.core import _comm
 from megatron.core._errors import UserError
-from megatron.core._kernels._proof import choice, prover
+from megatron.core._kernels._proof import cache, choice, prover
+from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.choice import Request, decide_for_a_run
 from megatron.core._kernels._proof.experts import ExpertsCase
@@ -224,3 +227,38 @@ def test_a_layer_built_on_meta_and_given_its_weights_chooses_like_any_other():
     layer.load_state_dict(plain.state_dict(), assign=True)
     assert layer(x)[0].equal(plain(x)[0])
     assert layer.experts.kernel.name_for(x) == "cpp"
+
+
+def groups_of_gloo():
+    made, new_groups = [], _comm.new_groups
+    _comm.new_groups = lambda *arguments, **keywords: (
+        made.append(new_groups(*arguments, **keywords)) or made[-1]
+    )
+    backends, _comm.destroy = [], lambda group: backends.append(dist.get_backend(group))
+    decide("torch")
+    return len(made), backends
+
+
+def test_the_ranks_agree_over_nccl_and_free_that_group():
+    assert rehearsal.launch(2, groups_of_gloo) == [(1, ["nccl"])] * 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("CC", "no-such-compiler"), ("TRITON_INTERPRET", "yes"), ("PATH", "")]
+)
+def test_a_verdict_does_not_hold_with_another_toolchain(monkeypatch, variable, value):
+    monkeypatch.setattr(cache._device, "card", lambda device: "a card")
+    monkeypatch.setattr(
+        shutil, "which", lambda name, which=shutil.which: None if name == "clang" else which(name)
+    )
+    before = cache.place(CASE, "triton", torch.device("cuda"), Workload())
+    monkeypatch.setenv(variable, value)
+    assert cache.place(CASE, "triton", torch.device("cuda"), Workload()) != before
+
+
+def test_a_library_that_fails_at_import_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").write_text("raise RuntimeError('built for another torch')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(cache._device, "capability", lambda device: (8, 0))
+    case = AttentionCase(dtype=torch.bfloat16, heads=2, groups=2, key_size=64, value_size=64)
+    assert "built for another torch" in case.obstacle("flash_attn_2", torch.device("cuda"))

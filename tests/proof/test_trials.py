@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from megatron.core._kernels._experts_torch import GroupedMmGemms, TorchExperts
-from megatron.core._kernels._proof.case import Case, Workload
-from megatron.core._kernels._proof.comparison import fault
+from megatron.core._kernels._proof.case import Case, Trial, Workload
+from megatron.core._kernels._proof.comparison import fault, fault_in
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.loss import LossCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
@@ -106,3 +106,15 @@ def test_a_fault_in_another_operation_is_found(monkeypatch, case, module, functi
     assert fault(case, "triton", CPU, Workload(4, 2)) is None
     monkeypatch.setattr(kernels, function, lambda *arguments: scaled(true(*arguments)))
     assert "is off by" in fault(case, "triton", CPU, Workload(4, 2))
+
+
+def test_an_output_must_repeat_even_where_the_gradients_need_not():
+    def trial(unsteady):
+        runs = itertools.count()
+        exact = {"output": torch.ones(4), "gradient of input": torch.ones(4)}
+        return Trial(
+            "a case", lambda _: exact | {unsteady: exact[unsteady] + 1e-6 * next(runs)}, exact.copy, False
+        )
+
+    assert fault_in(trial("gradient of input"), "cudnn", torch.float32) is None
+    assert "output differs between two runs" in fault_in(trial("output"), "cudnn", torch.float32)

@@ -48,7 +48,7 @@ def attend_on_all_ranks():
         bf16=True,
         params_dtype=torch.bfloat16,
     )
-    decide_for_a_run([_kernel_cases.attention(config, 1, ranks)], device, Workload(LENGTH, ROWS))
+    decide_for_a_run([_kernel_cases.attention(config, 1, ranks)], device, Workload(LENGTH // ranks, ROWS))
     module = DotProductAttention(config, 1)
     for name, cuts in CUTS.items():
         *heads, grad = (_context_parallel.own_tokens(x, 0, cp).to(device) for x in inputs())

@@ -114,6 +114,17 @@ def test_a_layout_has_the_references_losses_and_gradients(layout, text, tmp_path
 
 
 @more
+def test_so_has_the_kernel_that_wide_experts_get(text, tmp_path):
+    flags = f"{text} {FIXED_ROUTES}"
+    got = rehearsed(tmp_path / "rehearsed", flags, f"{EP} alltoall --moe-kernel triton_grouped_mm", ranks=2)
+    assert (
+        "experts: triton_grouped_mm" in " ".join(got.run.output.split()) and got.run.launches["_weight_grad"]
+    )
+    found = distance(got, reference(tmp_path / "reference", flags))
+    assert found.is_within(ROUNDING), found
+
+
+@more
 @pytest.mark.parametrize("layout", ["one rank", "TP and SP", "EP by all-to-all"])
 def test_so_it_has_with_the_routers_own_choices(layout, text, tmp_path):
     found = compare(layout, tmp_path, text, COMPARABLE)

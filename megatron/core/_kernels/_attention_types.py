@@ -63,8 +63,9 @@ class ScoreDropout:
     """On the CPU the mask is keyed by sample, head and both positions. A GPU's kernels draw their own."""
 
     probability: float
-    key: int
-    first_sample: int
+    key: int | Tensor
+    first_sample: int | Tensor
+    """In compiled code, these two are scalars on the host, until an operator has unpacked them."""
     first_head: int
     context_rank: int
     query_positions: Tensor
@@ -72,14 +73,18 @@ class ScoreDropout:
 
     def coordinates(self, rows: int, heads: int) -> list[Tensor]:
         """Of the scores, [b, heads, queries, keys]."""
-        origin = self.first_sample, self.first_head, 0, 0
+        origin = int(self.first_sample), self.first_head, 0, 0
         samples, head_numbers, _, _ = _rng.grid(origin, (rows, heads, 0, 0), self.key_positions.device)
         return [samples, head_numbers, self.query_positions[:, None], self.key_positions]
 
     @property
     def seed(self) -> int:
         """For a kernel that draws from torch's generator. Its masks repeat, but differ between layouts."""
-        return _rng.derive_key(self.key, self.first_sample, self.first_head, self.context_rank)
+        return _rng.derive_key(int(self.key), int(self.first_sample), self.first_head, self.context_rank)
+
+
+def _on_the_host(number: int | Tensor) -> Tensor:
+    return number if isinstance(number, Tensor) else torch.full((), number, dtype=torch.int64, device="cpu")
 
 
 def seeded_for(dropout: ScoreDropout | None, device: torch.device) -> AbstractContextManager:
@@ -97,7 +102,7 @@ class Settings:
     def flatten(self) -> tuple[list[Tensor | None], list[int], list[float]]:
         """As an operator can take them."""
         seen, spans, dropout = self.visibility, self.visibility.spans, self.dropout
-        tensors = [seen.hidden, seen.own_keys, None, None, None, None]
+        tensors = [seen.hidden, seen.own_keys, None, None, None, None, None]
         integers = [int(self.deterministic), seen.left, seen.right, 0]
         reals = [self.scale]
         if spans is not None:
@@ -105,22 +110,21 @@ class Settings:
             integers[3] = spans.rows
         if dropout is not None:
             tensors[4:6] = dropout.query_positions, dropout.key_positions
-            # An operator's integers have fewer than 64 bits.
-            integers += [dropout.key >> 32, dropout.key & 0xFFFFFFFF]
-            integers += [dropout.first_sample, dropout.first_head, dropout.context_rank]
+            tensors[6] = torch.stack([_on_the_host(dropout.key), _on_the_host(dropout.first_sample)])
+            integers += [dropout.first_head, dropout.context_rank]
             reals.append(dropout.probability)
         return tensors, integers, reals
 
     @staticmethod
     def unflatten(tensors: list[Tensor | None], integers: list[int], reals: list[float]) -> "Settings":
-        hidden, own_keys, offsets, sizes, query_positions, key_positions = tensors
+        hidden, own_keys, offsets, sizes, query_positions, key_positions, key_and_sample = tensors
         deterministic, left, right, rows = integers[:4]
         spans = dropout = None
         if offsets is not None and sizes is not None:
             spans = Spans(offsets, sizes, rows)
-        if query_positions is not None and key_positions is not None:
-            high, low, sample, head, rank = integers[4:]
-            key = high << 32 | low
+        if query_positions is not None and key_positions is not None and key_and_sample is not None:
+            key, sample = key_and_sample.tolist()
+            head, rank = integers[4:]
             dropout = ScoreDropout(reals[1], key, sample, head, rank, query_positions, key_positions)
         return Settings(
             reals[0], Visibility(left, right, spans, hidden, own_keys), dropout, bool(deterministic)

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.core import _device
 from megatron.core._kernels._experts_types import ExpertGradients, Gemms, Layer
 from megatron.core._kernels.activation import Activation
 from megatron.core._kernels.product import add_product
@@ -201,8 +202,12 @@ class GroupedMmGemms:
         return F.grouped_mm(grad, weights, offs=ends)
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-        """Torch can neither accumulate nor widen. A GPU that skips empty groups fails this kernel's proof."""
-        total += F.grouped_mm(grad.T, rows, offs=ends)
+        """Torch can neither accumulate nor widen."""
+        product = F.grouped_mm(grad.T, rows, offs=ends)
+        if product.is_cuda and _device.capability(product.device)[0] > 9:
+            idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # Blackwell leaves their results unwritten.
+            product.masked_fill_(idle[:, None, None], 0)
+        total += product
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:

@@ -17,7 +17,8 @@ from megatron.core._kernels._optional import triton_kernels
 @dataclass(frozen=True)
 class Dropout:
     probability: float
-    key: int
+    key: int | Tensor
+    """A tensor is a scalar on the host."""
     coordinates: Sequence[Tensor]
     """Together they broadcast to the shape of the input. The last alone varies along its last dimension."""
     origin: tuple[int, ...] = ()
@@ -31,7 +32,8 @@ class Dropout:
             of_rows, of_columns = _rng.addends(x.shape, self.key, *self.coordinates)
         else:
             return self.reference(x)
-        return _Drop.apply(x, of_rows, of_columns, kernel, self.probability, self.key)
+        key = torch.as_tensor(self.key, device="cpu")
+        return _Drop.apply(x, of_rows, of_columns, kernel, self.probability, key)
 
     def reference(self, x: Tensor) -> Tensor:
         dropped = _rng.bernoulli(self.probability, self.key, *self.coordinates)
@@ -47,7 +49,7 @@ class _Drop(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, of_rows: Tensor, of_columns: Tensor, kernel: str, probability: float, key: int
+        ctx: Any, x: Tensor, of_rows: Tensor, of_columns: Tensor, kernel: str, probability: float, key: Tensor
     ) -> Tensor:
         ctx.of_rows, ctx.of_columns = of_rows, of_columns  # Not saved, so that recomputation stops sooner.
         ctx.kernel, ctx.probability, ctx.key = kernel, probability, key
@@ -62,11 +64,11 @@ class _Drop(torch.autograd.Function):
 
 @operator(lambda x, *_: x.new_empty(x.shape))
 def _dropout(
-    x: Tensor, of_rows: Tensor, of_columns: Tensor, kernel: str, probability: float, key: int
+    x: Tensor, of_rows: Tensor, of_columns: Tensor, kernel: str, probability: float, key: Tensor
 ) -> Tensor:
     of_rows, of_columns = of_rows.contiguous(), of_columns.contiguous()
     if kernel == "triton":
-        return triton_kernels("dropout").drop(x, of_rows, of_columns, probability, key)
+        return triton_kernels("dropout").drop(x, of_rows, of_columns, probability, int(key))
     result, width = x.new_empty(x.shape), x.shape[-1]
     mask = of_rows, of_columns, _rng.threshold(probability), 1 - probability
     _cpp.run("dropout", mask, _cpp.rows(x.contiguous()), _cpp.rows(result), x.numel() // width, width)

@@ -15,9 +15,15 @@ class TokenNoise:
     """A key, and the global coordinates of the elements of a [s, b, channels] activation."""
 
     def __init__(self, label: str, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
-        self.key = _rng.new_key(label)
+        self._key = _rng.new_key(label)
+        self._key_for_the_compiler = torch.tensor(self._key, device="cpu")
         self._dp, self._cp, self._tp = groups.dp, groups.cp, groups.tp if sequence_parallel else None
         self._samples = _microbatch.SampleCounter()
+
+    @property
+    def key(self) -> int | Tensor:
+        """Compiled code would be specialised on a number, and need a graph for each layer."""
+        return self._key_for_the_compiler if torch.compiler.is_compiling() else self._key
 
     def positions(self, x: Tensor) -> Tensor:
         return _context_parallel.positions(

@@ -83,7 +83,9 @@ class DotProductAttention(MegatronModule):
             if visibility.spans is not None:
                 key_positions = boundaries.key_places
         first_sample = self._noise.first_sample(query.shape[1])
-        assert not isinstance(first_sample, Tensor), "A CUDA graph would repeat its masks."
+        assert not isinstance(_microbatch.current().first_sample, Tensor), (
+            "A CUDA graph would repeat its masks."
+        )
         return ScoreDropout(
             self.config.attention_dropout,
             self._noise.key,

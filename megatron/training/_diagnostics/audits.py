@@ -1,8 +1,11 @@
 """Now and then, one layer's experts are compared with the reference on a real micro-batch."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from megatron.core import _comm
 from megatron.core._errors import RunError
@@ -38,7 +41,7 @@ def begin(args: Namespace, model: Sequence[Any]) -> RoutedExperts | None:
 
 def finish(args: Namespace, layer: RoutedExperts | None) -> None:
     """A collective."""
-    problems = _comm.all_gather_objects(None if layer is None else layer.audit(), _comm.world())
+    problems = _comm.all_gather_objects(None if layer is None else _problem(layer), _comm.world())
     for rank, problem in enumerate(problems):
         if problem:
             raise KernelMismatchError(
@@ -47,3 +50,14 @@ def finish(args: Namespace, layer: RoutedExperts | None) -> None:
                 "The step was not applied. Check that GPU with `megatron gpu-check`, or go on with another "
                 "--moe-kernel."
             )
+
+
+def _problem(layer: RoutedExperts) -> str | None:
+    """A check must not end a run that would have fitted without it."""
+    try:
+        return layer.audit()
+    except torch.OutOfMemoryError:
+        logging.getLogger("megatron").warning(
+            "The experts' audit was skipped, as its reference does not fit."
+        )
+        return None

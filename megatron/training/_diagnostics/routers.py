@@ -38,7 +38,9 @@ class LoadCounter:
             and 0 < (layer.layer_number or 0) <= rows
         ]
         for layer in self._layers:
-            layer.on_routing = partial(self._count, layer.router, self.counts[(layer.layer_number or 0) - 1])
+            layer.count_routing = partial(
+                self._count, layer.router, self.counts[(layer.layer_number or 0) - 1]
+            )
 
     def take(self) -> Tensor:
         """[layers, 1 + experts]: dropped choices, then each expert's tokens, since the last call."""
@@ -48,7 +50,7 @@ class LoadCounter:
 
     def close(self) -> None:
         for layer in self._layers:
-            layer.on_routing = None
+            layer.count_routing = None
 
     def _count(self, router: torch.nn.Module, row: Tensor, routing: Routing, padding: Tensor | None) -> None:
         if router.training and not is_recomputing():

@@ -31,18 +31,28 @@ def in_random_order(operator, args, kwargs):
     return operator(*args, **kwargs)
 
 
+def _turns(operator, target, length):
+    """A card rounds after every addition. A CPU would add 16-bit values up in fp32, where no order shows."""
+    order = shuffled(length)
+    adds = operator.overloadpacket.__name__.rstrip("_").endswith("_add")
+    return order.split(1) if adds and target.is_floating_point() and target.itemsize == 2 else [order]
+
+
 def _slices(operator, target, dim, index, source, *rest, **kwargs):
-    if index.ndim and source.ndim and source.shape[dim] == len(index):
-        order = shuffled(len(index))
-        index, source = index[order], source.index_select(dim, order)
-    return operator(target, dim, index, source, *rest, **kwargs)
+    if not (index.ndim and source.ndim and source.shape[dim] == len(index)):
+        return operator(target, dim, index, source, *rest, **kwargs)
+    for turn in _turns(operator, target, len(index)):
+        target = operator(target, dim, index[turn], source.index_select(dim, turn), *rest, **kwargs)
+    return target
 
 
 def _elements(operator, target, dim, index, source, *rest, **kwargs):
-    if torch.is_tensor(source) and index.ndim and index.numel():
-        order = shuffled(index.shape[dim])
-        index, source = index.index_select(dim, order), source.index_select(dim, order)
-    return operator(target, dim, index, source, *rest, **kwargs)
+    if not (torch.is_tensor(source) and index.ndim and index.numel()):
+        return operator(target, dim, index, source, *rest, **kwargs)
+    for turn in _turns(operator, target, index.shape[dim]):
+        some = index.index_select(dim, turn), source.index_select(dim, turn)
+        target = operator(target, dim, *some, *rest, **kwargs)
+    return target
 
 
 def _put(operator, target, index, source, *rest, **kwargs):

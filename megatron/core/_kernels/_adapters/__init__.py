@@ -15,10 +15,7 @@ DEVICE_TYPE = "cuda"
 
 def load(module: str, needed_for: str, install: str, device: torch.device) -> ModuleType:
     """The library's module, or a `UserError` that says why it cannot work on `device`."""
-    try:
-        loaded = require(module, needed_for=needed_for, install=install)
-    except (OSError, RuntimeError) as error:  # How a half-installed binary package fails.
-        raise UserError(f"{needed_for} needs {module}, which fails to load ({error}). {install}") from None
+    loaded = require(module, needed_for=needed_for, install=install)
     if device.type != DEVICE_TYPE:
         raise UserError(f"{needed_for} needs a GPU, since {module} does not run on {device.type}")
     return loaded

@@ -81,7 +81,7 @@ class AttentionCase(Case):
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
         ranks = self.context_ranks
-        length = workload.length + (-workload.length % (2 * ranks) if ranks > 1 else 0)
+        length = (workload.length + workload.length % 2) * ranks if ranks > 1 else workload.length
         whole_rows = _boundaries.of_sequences((0, length), ranks, 0, device) if ranks > 1 else None
         starts = _document_starts(workload.batch, length)
         documents = _boundaries.of_documents(starts, ranks, ranks - 1, device)

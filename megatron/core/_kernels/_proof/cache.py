@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import shutil
+import sysconfig
 import uuid
 from contextlib import suppress
 from functools import cache
@@ -42,7 +44,7 @@ def folder() -> Path:
 
 def machine(device: torch.device) -> str:
     """Equal for two processes if a proof in one holds for the other."""
-    return f"{_device.card(device)}; {_software()}"
+    return f"{_device.card(device)}; {_software()}; {_surroundings()}"
 
 
 def place(case: Case, kernel: str, device: torch.device, workload: Workload) -> Path:
@@ -69,6 +71,20 @@ def write(place: Path, verdict: Verdict) -> None:
         draft.replace(place.with_suffix(".failed" if verdict.problem else ".passed"))
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _surroundings() -> str:
+    """What else decides whether a kernel compiles and what runs. Containers often share a home folder."""
+    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    triton_home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    compiled = Path(os.environ.get("TRITON_CACHE_DIR") or Path(triton_home, ".triton", "cache")).absolute()
+    can_keep = os.access(next(filter(os.path.exists, [compiled, *compiled.parents])), os.W_OK)
+    try:
+        cudnn = str(torch.backends.cudnn.version())
+    except RuntimeError as error:  # It does not suit this torch.
+        cudnn = str(error)
+    return json.dumps([compiler, has_headers, can_keep, os.environ.get("TRITON_INTERPRET"), cudnn])
 
 
 @cache

@@ -19,7 +19,7 @@ Expected = Results | Iterable[tuple[str, Tensor]]
 
 
 class Workload(NamedTuple):
-    """One micro-batch, before it is split over ranks. The default is for when batches are unknown."""
+    """A context-parallel rank's part of a micro-batch. The default is for when batches are unknown."""
 
     length: int = 2048
     batch: int = 1
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     expected: Callable[[], Expected]
     """The same, from plain torch in at least fp32."""
     repeats: bool = True
-    """Whether a second run must give the same bits."""
+    """Whether a second run must give the gradients the same bits, as it must the output."""
     inputs: Sequence[Tensor] = ()
     """If a CUDA graph may hold the trial: inputs whose dim 0 can be reversed in place before a replay."""
 

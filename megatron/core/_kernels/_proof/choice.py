@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
@@ -61,7 +62,8 @@ _decided: dict[tuple[Request, torch.device], Decision] = {}
 
 def decide_for_a_run(requests: Sequence[Request], device: torch.device, workload: Workload) -> list[Decision]:
     """A collective of all ranks, before they build their models, whose modules then find these decisions."""
-    decisions = _decide(requests, device, workload, _patient_group(len(requests), device))
+    with _patient_group(len(requests), device) as group:
+        decisions = _decide(requests, device, workload, group)
     for decision in decisions:
         decision.is_for_a_run = True
         decision.require()
@@ -76,12 +78,19 @@ def decide_here(requests: Sequence[Request], device: torch.device) -> list[Decis
     return [_decided[request, device] for request in requests]
 
 
-def _patient_group(requests: int, device: torch.device) -> _comm.Group:
-    """The ranks wait for the proofs in a group of their own, whose timeout allows for them."""
-    if device.type == "cpu" or _comm.size(_comm.world()) == 1:
-        return _comm.world()
+@contextmanager
+def _patient_group(requests: int, device: torch.device) -> Iterator[_comm.Group]:
+    """The ranks wait for the proofs in a group of their own, whose timeout allows for them.
+
+    It has the back end of the others, since gloo often cannot connect machines that NCCL can.
+    """
+    if device.type != "cuda" or _comm.size(_comm.world()) == 1:
+        yield _comm.world()
+        return
     longest_round = timedelta(seconds=3 * prover.seconds_allowed() * (requests + 1))
-    return _comm.new_groups([_comm.members(_comm.world())], longest_round, backend="gloo")
+    group = _comm.new_groups([_comm.members(_comm.world())], longest_round)
+    yield group
+    _comm.destroy(group)  # Its buffers are on the GPU.
 
 
 def _decide(

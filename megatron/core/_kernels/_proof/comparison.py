@@ -27,13 +27,15 @@ def fault(case: Case, kernel: str, device: torch.device, workload: Workload) -> 
 
 def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
     if not trial.repeats:  # In deterministic mode, torch would not run the kernel that is meant.
-        return disagreement(trial.run(kernel), trial.expected(), dtype)
-    with _fresh_memory_is_nan():
         results = trial.run(kernel)
+    else:
+        with _fresh_memory_is_nan():
+            results = trial.run(kernel)
     if problem := disagreement(results, trial.expected(), dtype):
         return problem
     for name, again in trial.run(kernel).items():
-        if not torch.equal(again, results[name]):
+        must_repeat = trial.repeats or name == "output"  # Recomputation relies on that.
+        if must_repeat and not torch.equal(again, results[name]):
             return f"its {name} differs between two runs"
     return None
 

@@ -17,6 +17,8 @@ from megatron.core._kernels.backends import load_backend
 _WIDEST_TO_FUSE = 1024
 """Up to this width, the passes that fusion saves are expected to outweigh a library's faster main loop."""
 _TILE_ROWS = 128
+_REFERENCE_ROWS = 1024
+"""At a time, so that its fp32 intermediates do not grow with the micro-batch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,15 +127,19 @@ def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[
     output, d_tokens = (torch.zeros_like(tokens, dtype=probs.dtype) for _ in range(2))
     d_probs = torch.zeros_like(probs)
     for expert in range(len(weights.w1)):
-        token, slot = torch.where(expert_ids == expert)
         own = {name: widened(w[expert]) for name, w in weights._asdict().items() if w is not None}
-        inputs = {"tokens": widened(tokens[token]), "probs": probs[token, slot]} | own
-        results = with_gradients(one_expert, inputs, {"output": grad[token]})
-        output.index_put_((token,), results["output"], accumulate=True)
-        d_tokens.index_put_((token,), results["gradient of tokens"], accumulate=True)
-        d_probs[token, slot] = results["gradient of probs"]
-        for name in own:
-            yield f"gradient of {name} of expert {expert}", results[f"gradient of {name}"]
+        d_own = {name: torch.zeros_like(weight) for name, weight in own.items()}
+        for pairs in (expert_ids == expert).nonzero().split(_REFERENCE_ROWS):
+            token, slot = pairs.unbind(1)
+            inputs = {"tokens": widened(tokens[token]), "probs": probs[token, slot]} | own
+            results = with_gradients(one_expert, inputs, {"output": grad[token]})
+            output.index_put_((token,), results["output"], accumulate=True)
+            d_tokens.index_put_((token,), results["gradient of tokens"], accumulate=True)
+            d_probs[token, slot] = results["gradient of probs"]
+            for name, total in d_own.items():
+                total += results.pop(f"gradient of {name}")
+        for name, total in d_own.items():
+            yield f"gradient of {name} of expert {expert}", total
     yield from {"output": output, "gradient of tokens": d_tokens, "gradient of probs": d_probs}.items()
 
 

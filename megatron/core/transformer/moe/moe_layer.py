@@ -63,6 +63,8 @@ class MoELayer(MegatronModule):
         self.token_dispatcher = dispatcher(count, self.local_expert_indices, config, groups)
         self.on_routing: Callable[[Routing, Tensor | None], None] | None = None
         """Shown the choices that the experts get, and the padding mask [s, b], in every forward pass."""
+        self.count_routing: Callable[[Routing, Tensor | None], None] | None = None
+        """The same, for the trainer's own use."""
 
     def forward(self, hidden_states: Tensor, *, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
@@ -72,8 +74,9 @@ class MoELayer(MegatronModule):
         padding = None if padding_mask is None else _transfers.split(padding_mask.t(), copies)
         with _phases.phase("router"):
             routing = route_with(self.router, hidden, padding, self.config, self.pg_collection.tp_ep)
-            if self.on_routing is not None:
-                self.on_routing(routing, padding)
+            for observer in (self.count_routing, self.on_routing):
+                if observer is not None:
+                    observer(routing, padding)
         with _phases.phase("dispatch"):
             finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
         shared = None
