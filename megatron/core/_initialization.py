@@ -81,9 +81,8 @@ def _fill(weight: Tensor, sharding: Sharding, init: InitMethod, key: int) -> Non
                 block.copy_(values.float())  # So that a float64 model starts from the same weights.
         elif sharding.is_expert:
             for expert, matrix in enumerate(part, piece.offset[0]):
-                matrix.copy_(
-                    _whole(sharding.shape[1:], init, rng.derive_key(key, expert))[piece.in_whole[1:]]
-                )
+                whole = _whole(sharding.shape[1:], init, rng.derive_key(key, expert))
+                matrix.copy_(whole[piece.in_whole[1:]])
         else:
             part.copy_(_whole(sharding.shape, init, key)[piece.in_whole])
 
@@ -96,11 +95,13 @@ def _blocks(part: Tensor, offset: tuple[int, ...]) -> Iterator[tuple[Tensor, tup
     dim = next(dim for dim, length in enumerate(part.shape) if length > 1)
     first, second = part.chunk(2, dim)
     yield from _blocks(first, offset)
-    yield from _blocks(second, (*offset[:dim], offset[dim] + first.shape[dim], *offset[dim + 1 :]))
+    second_offset = list(offset)
+    second_offset[dim] += first.shape[dim]
+    yield from _blocks(second, tuple(second_offset))
 
 
 def _whole(shape: tuple[int, ...], init: InitMethod, key: int) -> Tensor:
-    """A user's init method can only be run on the whole matrix."""
+    """Run a user's init method, which only works on the whole matrix."""
     whole = torch.zeros(shape, dtype=torch.float32, device="cpu")
     with rng.borrowed_generator(whole.device) as generator:
         generator.manual_seed(key)

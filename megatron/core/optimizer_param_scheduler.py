@@ -62,14 +62,20 @@ class OptimizerParamScheduler:
         lr_wsd_decay_style: str | None = None,
     ) -> None:
         self.optimizer = optimizer
-        self.init_lr, self.max_lr, self.min_lr = init_lr, max_lr, min_lr
-        self.lr_warmup_steps, self.lr_decay_steps = lr_warmup_steps, lr_decay_steps
+        self.init_lr = init_lr
+        self.max_lr = max_lr
+        self.min_lr = min_lr
+        self.lr_warmup_steps = lr_warmup_steps
+        self.lr_decay_steps = lr_decay_steps
         self.lr_decay_style = lr_decay_style
-        self.start_wd, self.end_wd = start_wd, end_wd
-        self.wd_incr_steps, self.wd_incr_style = wd_incr_steps, wd_incr_style
+        self.start_wd = start_wd
+        self.end_wd = end_wd
+        self.wd_incr_steps = wd_incr_steps
+        self.wd_incr_style = wd_incr_style
         self.use_checkpoint_opt_param_scheduler = use_checkpoint_opt_param_scheduler
         self.override_opt_param_scheduler = override_opt_param_scheduler
-        self.wsd_decay_steps, self.lr_wsd_decay_style = wsd_decay_steps, lr_wsd_decay_style
+        self.wsd_decay_steps = wsd_decay_steps
+        self.lr_wsd_decay_style = lr_wsd_decay_style
         self.num_steps = 0
         if problems := list(_problems(self.state_dict())):
             raise ConfigError(problems)
@@ -77,7 +83,8 @@ class OptimizerParamScheduler:
 
     def get_lr(self, param_group: Mapping[str, Any]) -> float:
         """The group's learning rate now, before its `lr_mult`."""
-        high, low = param_group.get("max_lr", self.max_lr), param_group.get("min_lr", self.min_lr)
+        high = param_group.get("max_lr", self.max_lr)
+        low = param_group.get("min_lr", self.min_lr)
         now, warmup, end = self.num_steps, self.lr_warmup_steps, self.lr_decay_steps
         if warmup > 0 and now <= warmup:
             return self.init_lr + (high - self.init_lr) * now / warmup
@@ -91,7 +98,10 @@ class OptimizerParamScheduler:
         if curve == "WSD":
             assert self.wsd_decay_steps is not None and self.lr_wsd_decay_style is not None
             start, curve = end - self.wsd_decay_steps, self.lr_wsd_decay_style
-        return high if now <= start else low + (high - low) * _CURVES[curve]((now - start) / (end - start))
+        if now <= start:
+            return high
+        done = (now - start) / (end - start)
+        return low + (high - low) * _CURVES[curve](done)
 
     def get_wd(self) -> float:
         """The weight decay now, before a group's `wd_mult`."""

@@ -26,7 +26,7 @@ class PackedSeqParams:
     max_seqlen_kv: int | None = None
 
     def cuts(self, length: int) -> tuple[int, ...]:
-        """Tokens past the last sequence, up to `length`, count as one more."""
+        """Return where the sequences begin and end. Tokens past the last, up to `length`, are one more."""
         given = self._given_boundaries
         if given[0] != 0 or given[-1] > length or sorted(given) != given:
             raise UserError(f"cu_seqlens {given} must rise from 0 to at most the row's {length} tokens.")

@@ -81,8 +81,11 @@ def initialize_model_parallel(
     """
     if is_initialized():
         raise UserError("Model parallelism is already initialized; call destroy_model_parallel() first.")
-    world, pp = comm.size(comm.world()), pipeline_model_parallel_size
-    tp, cp, ep = tensor_model_parallel_size, context_parallel_size, expert_model_parallel_size
+    world = comm.size(comm.world())
+    tp = tensor_model_parallel_size
+    cp = context_parallel_size
+    pp = pipeline_model_parallel_size
+    ep = expert_model_parallel_size
     chunks = virtual_pipeline_model_parallel_size
     problems = list(layout_problems(world, tp, cp, pp, ep, expert_tensor_parallel_size, order))
     problems += [
@@ -100,7 +103,8 @@ def initialize_model_parallel(
     layout = Layout(world, tp, cp, pp, ep, expert_tensor_parallel_size, order)
     timeout = timedelta(minutes=distributed_timeout_minutes)
     ProcessGroupCollection.default = ProcessGroupCollection.from_layout(layout, timeout)
-    _virtual.size, _virtual.rank = chunks, None if chunks is None else 0
+    _virtual.size = chunks
+    _virtual.rank = None if chunks is None else 0
 
 
 def destroy_model_parallel() -> None:
@@ -230,6 +234,7 @@ def is_pipeline_last_stage(ignore_virtual: bool = True, vp_stage: int | None = N
 
 
 def _is_stage(end: int, ignore_virtual: bool, vp_stage: int | None) -> bool:
+    """Say whether this is the stage at `end`, which is 0 or -1."""
     chunk = _virtual.rank if vp_stage is None else vp_stage
     if not ignore_virtual and _virtual.size is not None and chunk != end % _virtual.size:
         return False
@@ -241,9 +246,12 @@ class RankGenerator:
 
     def __init__(self, tp: int, ep: int, dp: int, pp: int, cp: int, order: str, rank_offset: int = 0) -> None:
         self.tp, self.ep, self.dp, self.pp, self.cp = tp, ep, dp, pp, cp
-        self.world_size, self.rank_offset = tp * ep * dp * pp * cp, rank_offset
-        sizes, named = {"tp": tp, "ep": ep, "dp": dp, "pp": pp, "cp": cp}, set(order.lower().split("-"))
-        if not {axis for axis, size in sizes.items() if size > 1} <= named <= set(sizes):
+        self.world_size = tp * ep * dp * pp * cp
+        self.rank_offset = rank_offset
+        sizes = {"tp": tp, "ep": ep, "dp": dp, "pp": pp, "cp": cp}
+        in_use = {axis for axis, size in sizes.items() if size > 1}
+        named = set(order.lower().split("-"))
+        if not in_use <= named <= set(sizes):
             raise UserError(
                 f"The rank order {order!r} must name each axis in use, as {DEFAULT_ORDER!r} does."
             )

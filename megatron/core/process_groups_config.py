@@ -76,12 +76,13 @@ class ProcessGroupCollection:
         return cls(**vars(cls.default)) if cls.default else cls()
 
     def replica(self, sharding: Sharding, count_data_parallel: bool = True) -> int:
-        """0 on exactly one of the ranks that hold the same part of a tensor."""
+        """Return a number that is 0 on exactly one of the ranks that hold the same part of a tensor."""
         tensor_axis = "expt_tp" if sharding.is_expert else "tp"
         is_split = any(split.axis == tensor_axis for split in sharding.splits)
         tensor_rank = 0 if is_split else comm.rank(getattr(self, tensor_axis))
         data_rank = comm.rank(self.data_parallel_group(sharding)) if count_data_parallel else 0
-        return tensor_rank + data_rank + (sharding.copy_of is not None)
+        stage_rank = 0 if sharding.copy_of is None else 1
+        return tensor_rank + data_rank + stage_rank
 
     def data_parallel_group(self, sharding: Sharding) -> Group:
         """The ranks that hold the same part of a tensor and see other tokens."""

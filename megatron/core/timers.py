@@ -102,7 +102,8 @@ class Timers:
     def __call__(self, name: str, log_level: int | None = None) -> Timer:
         """The timer `name`. A new one measures only if `log_level` (2 if None) is within the chosen level."""
         if name not in self._timers:
-            if (_MAX_LEVEL if log_level is None else log_level) > self._log_level:
+            level = _MAX_LEVEL if log_level is None else log_level
+            if level > self._log_level:
                 return self._idle
             self._timers[name] = Timer(name)
         return self._timers[name]
@@ -131,8 +132,10 @@ class Timers:
         barrier: bool = False,
     ) -> None:
         """Print the table on `rank`, by default the last."""
-        table, world = self.get_all_timers_string(names, normalizer, reset, barrier), comm.world()
-        if table and comm.rank(world) == (comm.size(world) - 1 if rank is None else rank):
+        table = self.get_all_timers_string(names, normalizer, reset, barrier)
+        if rank is None:
+            rank = comm.size(comm.world()) - 1
+        if table and comm.rank(comm.world()) == rank:
             print(table, flush=True)
 
     def seconds_by_rank(
@@ -156,8 +159,10 @@ def format_table(seconds: Mapping[str, list[float]], option: str) -> str:
     for name, times in seconds.items():
         ms = {rank: 1000 * time for rank, time in enumerate(times) if time > 0}
         if option == "all":
-            lines += [f"  {name}:", *(f"     rank {rank:2d}: {time:.2f}" for rank, time in ms.items())]
+            lines.append(f"  {name}:")
+            lines += [f"     rank {rank:2d}: {time:.2f}" for rank, time in ms.items()]
         else:
             low, high = f"{min(ms.values()):.2f}", f"{max(ms.values()):.2f}"
-            lines.append(f"    {name + ' ':.<48}: {high if option == 'max' else f'({low}, {high})'}")
+            shown = high if option == "max" else f"({low}, {high})"
+            lines.append(f"    {name + ' ':.<48}: {shown}")
     return "\n".join(lines)

@@ -44,6 +44,21 @@ class Lap:
     """The numbers of the collectives that were launched, by group."""
 
 
+class _Open(NamedTuple):
+    place: Place
+    annotation: Any = None
+    """Its range in torch's profiler, if one is open."""
+
+
+class _Stamp(NamedTuple):
+    """The moment at which the rank came to a place."""
+
+    time: Any
+    """Seconds, or on a GPU an event."""
+    place: Place
+    lap: Lap
+
+
 class Recorder:
     """Follows the thread that made it, and the threads in which autograd runs that one's backward passes."""
 
@@ -52,12 +67,13 @@ class Recorder:
         """How often the place has changed."""
         self.annotates = False
         """Whether phases also become ranges of torch's profiler."""
-        self._thread, self._on_gpu = get_ident(), torch.cuda.is_initialized()
-        self._stack: list[tuple[Place, Any]] = [(Place(), None)]
+        self._thread = get_ident()
+        self._on_gpu = torch.cuda.is_initialized()
+        self._stack = [_Open(Place())]
         self._launched: Counter[Hashable] = Counter()
         self._launched_earlier: Counter[Hashable] = Counter()
         self._lap = Lap()
-        self._stamps: deque[tuple[Any, Place, Lap]] = deque()
+        self._stamps: deque[_Stamp] = deque()
         self._stamp()
 
     @contextmanager
@@ -84,44 +100,60 @@ class Recorder:
         """Turn stamps into seconds: all of them, or those that the device has passed."""
         stamps = self._stamps
         if wait and self._on_gpu:
-            stamps[-1][0].synchronize()
+            stamps[-1].time.synchronize()
         for _ in range(len(stamps) - 1):
-            (start, place, lap), end = stamps[0], stamps[1][0]
-            if self._on_gpu and not end.query():
+            start, end = stamps[0], stamps[1]
+            if self._is_ahead_of_device(end):
                 break
-            lap.seconds[place] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            seconds = start.time.elapsed_time(end.time) / 1000 if self._on_gpu else end.time - start.time
+            start.lap.seconds[start.place] += seconds
             stamps.popleft()
 
     def place(self) -> Place:
-        """Where the device is, which the host may be far ahead of. Any thread may ask."""
+        """Return where the device is, which the host may be far ahead of. Any thread may ask."""
         stamps = list(self._stamps)
-        passed = bisect_left(stamps, True, key=lambda stamp: self._on_gpu and not stamp[0].query())
-        return stamps[max(passed - 1, 0)][1]
+        passed = bisect_left(stamps, True, key=self._is_ahead_of_device)
+        return stamps[max(passed - 1, 0)].place
 
     def host_place(self) -> Place:
-        """Where the host is. Any thread may ask, and it makes no CUDA call."""
-        return self._stack[-1][0]
+        """Return where the host is. Any thread may ask, and it makes no CUDA call."""
+        return self._stack[-1].place
+
+    def _is_ahead_of_device(self, stamp: _Stamp) -> bool:
+        return self._on_gpu and not stamp.time.query()
+
+    def _innermost_phase(self) -> str | None:
+        path = self.host_place().path
+        return path[-1] if path else None
 
     def _enter(self, name: str | None, call: Call | None = None) -> int:
-        path = self._stack[-1][0].path + ((name,) if name else ())
-        label = self.annotates and (name or (call and call.name))
-        self._stack.append((Place(path, call), label and torch.profiler.record_function(label).__enter__()))
+        """Open a phase or a collective, and return the depth at which to `_leave` it."""
+        path = self.host_place().path
+        label = call.name if call else None
+        if name:
+            path = (*path, name)
+            label = name
+        annotation = None
+        if self.annotates and label:
+            annotation = torch.profiler.record_function(label).__enter__()
+        self._stack.append(_Open(Place(path, call), annotation))
         self._stamp()
         return len(self._stack) - 1
 
     def _leave(self, depth: int) -> None:
         for _ in range(len(self._stack) - depth):
-            if annotation := self._stack.pop()[1]:
+            if annotation := self._stack.pop().annotation:
                 annotation.__exit__(None, None, None)
         self._stamp()
 
     def _leave_if_in(self, name: str) -> None:
-        if self._stack[-1][0].path[-1:] == (name,):
+        if self._innermost_phase() == name:
             self._leave(len(self._stack) - 1)
 
     def _stamp(self) -> None:
         self.moves += 1
-        self._stamps.append((event() if self._on_gpu else perf_counter(), self._stack[-1][0], self._lap))
+        now = event() if self._on_gpu else perf_counter()
+        self._stamps.append(_Stamp(now, self.host_place(), self._lap))
 
 
 _recorder: Recorder | None = None
@@ -129,6 +161,7 @@ _autograd = ModuleTracker()
 
 
 def _mine() -> Recorder | None:
+    """Return the active recorder, if it follows this thread."""
     if torch.compiler.is_compiling():  # A compiled layer's time belongs to the phase around it.
         return None
     return _recorder if _recorder and (_recorder._thread == get_ident() or _autograd.is_bw) else None
@@ -170,7 +203,7 @@ def phase(name: str | None, call: Call | None = None) -> Iterator[None]:
 
 def current() -> str | None:
     recorder = _mine()
-    return recorder._stack[-1][0].path[-1] if recorder and recorder._stack[-1][0].path else None
+    return recorder._innermost_phase() if recorder else None
 
 
 def switch(name: str) -> None:
@@ -200,6 +233,11 @@ def launch(name: str, group: Hashable) -> Call:
 
 
 def _on_collection(stage: str, _: Any) -> None:
-    """Also sees collections that a script asks for in the middle of a step."""
-    if recorder := _mine():
-        recorder._enter("garbage") if stage == "start" else recorder._leave_if_in("garbage")
+    """Time a garbage collection, also one that a script asks for in the middle of a step."""
+    recorder = _mine()
+    if recorder is None:
+        return
+    if stage == "start":
+        recorder._enter("garbage")
+    else:
+        recorder._leave_if_in("garbage")

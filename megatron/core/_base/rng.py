@@ -59,10 +59,11 @@ def derive_key(*parts: int | str) -> int:
 
 def grid(origin: Sequence[int], shape: Sequence[int], device: torch.device) -> list[Tensor]:
     """The coordinates of a box of `shape` that starts at `origin`: one broadcastable tensor per dimension."""
-    return [
-        torch.arange(start, start + length, device=device).view(-1, *[1] * (len(shape) - dim - 1))
-        for dim, (start, length) in enumerate(zip(origin, shape, strict=True))
-    ]
+    coordinates = []
+    for dim, (start, length) in enumerate(zip(origin, shape, strict=True)):
+        later_dims = (1,) * (len(shape) - dim - 1)
+        coordinates.append(torch.arange(start, start + length, device=device).view(-1, *later_dims))
+    return coordinates
 
 
 def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:

@@ -34,7 +34,10 @@ class Piece:
 
     @property
     def in_whole(self) -> tuple[slice, ...]:
-        return tuple(slice(o, o + s.stop - s.start) for o, s in zip(self.offset, self.local, strict=True))
+        return tuple(
+            slice(start, start + run.stop - run.start)
+            for start, run in zip(self.offset, self.local, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ class Sharding:
         return self.shape[dim] + (self.padding_rows if dim == 0 else 0)
 
     def _runs(self, dim: int) -> Iterator[tuple[int, slice]]:
-        split = next((split for split in self.splits if split.dim == dim), Split("", dim, 0, 1))
+        """Yield each run of `dim` that this rank holds: its start in the whole, and its local slice."""
+        unsplit = Split("", dim, index=0, parts=1)
+        split = next((split for split in self.splits if split.dim == dim), unsplit)
         run = self._padded(dim) // (split.segments * split.parts)
         for segment in range(split.segments):
             start = (segment * split.parts + split.index) * run

@@ -1,7 +1,7 @@
 """Every collective the library makes. A group of None, or of one rank, makes none.
 
 `start_x` launches a collective and returns at once; `x` also waits for it. Gathers, scatters and
-all-to-alls work on dim 0. The differentiable forms are in `_transfers`.
+all-to-alls work on dim 0. The differentiable forms are in `transfers`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -67,7 +67,9 @@ class Pending:
     def __init__(
         self, result: Callable[[], Any], call: phases.Call | None = None, works: Sequence[Any] = ()
     ) -> None:
-        self._result, self._call, self._works = result, call, list(works)
+        self._result = result
+        self._call = call
+        self._works = list(works)
 
     def wait(self) -> Any:
         """The result. The wait is bounded by the group's timeout."""
@@ -114,8 +116,10 @@ def start_all_to_all(tensor: Tensor, send_rows: list[int], receive_rows: list[in
     if size(group) == 1:
         return Pending(lambda: tensor)
     received = tensor.new_empty(sum(receive_rows), *tensor.shape[1:])
-    arguments = received, tensor.contiguous(), receive_rows, send_rows
-    return _start("all-to-all", group, lambda: received, dist.all_to_all_single, *arguments)
+    sent = tensor.contiguous()
+    return _start(
+        "all-to-all", group, lambda: received, dist.all_to_all_single, received, sent, receive_rows, send_rows
+    )
 
 
 def start_point_to_point(sends: dict[int, Tensor], receives: dict[int, Tensor], group: Group) -> Pending:
@@ -160,6 +164,7 @@ def all_gather_objects(value: Any, group: Group) -> list[Any]:
 def _start(
     name: str, group: Group, result: Callable[[], Any], collective: Callable[..., Any], *arguments: Any
 ) -> Pending:
+    """Launch `collective(*arguments)`. `result` gives what `wait` returns once it is over."""
     if size(group) == 1:
         return Pending(result)
     with _collective(call := phases.launch(name, group)):

@@ -50,7 +50,8 @@ def positions(
         return torch.arange(first, first + local_length, device=device)
     if boundaries is None:
         boundaries = whole_rows(local_length * comm.size(tp), cp, device)
-    return (boundaries.places if restart else boundaries.positions).narrow(0, first, local_length)
+    of_cp_rank = boundaries.places if restart else boundaries.positions
+    return of_cp_rank.narrow(0, first, local_length)
 
 
 def shifts(tensor: Tensor, count: int, cp: Group, boundaries: Boundaries | None) -> list[Tensor]:

@@ -30,19 +30,22 @@ class DocumentMask(Tensor):
         rows, length = starts.shape
         shape = rows, 1, sum(map(len, context_parallel.chunks(length, cp))), length
         mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
-        mask._starts, mask._cp, mask._dense = starts.cpu().numpy().astype(np.int64), cp, None
+        mask._starts = starts.cpu().numpy().astype(np.int64)
+        mask._cp = cp
+        mask._dense = None
         return mask
 
     def boundaries(self, cp: Group) -> Boundaries | None:
         """What the mask says, for a model on `cp`. None if only its values can say it."""
-        place = comm.size(cp), comm.rank(cp)
-        if self._dense is not None or place != (comm.size(self._cp), comm.rank(self._cp)):
+        ranks, rank = comm.size(cp), comm.rank(cp)
+        has_these_rows = ranks == comm.size(self._cp) and rank == comm.rank(self._cp)
+        if self._dense is not None or not has_these_rows:
             return None
         begins_here = self._starts == np.arange(self._starts.shape[1])
         continues = np.diff(self._starts, prepend=0) == 0
         if not (begins_here | continues).all():
             return None
-        return packing.of_documents(self._starts, *place, self.device)
+        return packing.of_documents(self._starts, ranks, rank, self.device)
 
     def own_rows(self, cp: Group) -> Tensor:
         """Those of this context-parallel rank's queries."""
@@ -55,7 +58,9 @@ class DocumentMask(Tensor):
             starts = torch.from_numpy(self._starts).to(self.device, non_blocking=True)
             keys = torch.arange(starts.shape[1], device=self.device)
             queries = context_parallel.own_tokens(keys, 0, self._cp)
-            self._dense = ((keys > queries[:, None]) | (keys < starts[:, queries, None]))[:, None]
+            is_later = keys > queries[:, None]
+            is_before_document = keys < starts[:, queries, None]
+            self._dense = (is_later | is_before_document)[:, None]
         return self._dense
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from math import lcm, log, prod
+from math import ceil, lcm, log, prod
 
 from megatron.core._base.divisors import divisors
 from megatron.core._base.errors import ConfigError
@@ -36,9 +36,12 @@ class Layout:
     ) -> None:
         if problems := list(layout_problems(world, tp, cp, pp, ep, etp, order)):
             raise ConfigError(problems)
-        self.world, self.order = world, order
-        self.tp, self.cp, self.pp, self.ep, self.etp = tp, cp, pp, ep, etp or tp
-        self.dp, self.edp = world // (tp * cp * pp), world // (self.etp * ep * pp)
+        self.world = world
+        self.order = order
+        self.tp, self.cp, self.pp, self.ep = tp, cp, pp, ep
+        self.etp = etp or tp
+        self.dp = world // (tp * cp * pp)
+        self.edp = world // (self.etp * ep * pp)
 
     def ranks(self, *axes: str) -> list[list[int]]:
         """Every group that spans `axes`, which must all belong to one grid."""
@@ -56,10 +59,14 @@ def partition(grid: Mapping[str, int], axes: Collection[str]) -> list[list[int]]
     """The groups of ranks that differ only along `axes`. `grid` lists sizes, fastest axis first."""
     if not set(axes) <= set(grid):
         raise ValueError(f"{', '.join(axes)} are not all axes of the grid ({', '.join(grid)})")
-    members, firsts, stride = [0], [0], 1
+    members = [0]  # The ranks of the group that has rank 0.
+    firsts = [0]  # The lowest rank of each group.
+    stride = 1
     for axis, size in grid.items():
-        offsets = members if axis in axes else firsts
-        offsets[:] = [index * stride + offset for index in range(size) for offset in offsets]
+        if axis in axes:
+            members = [index * stride + member for index in range(size) for member in members]
+        else:
+            firsts = [index * stride + first for index in range(size) for first in firsts]
         stride *= size
     return [[first + member for member in members] for first in firsts]
 
@@ -74,27 +81,35 @@ def layout_problems(
     order: str = DEFAULT_ORDER,
 ) -> Iterator[str]:
     """Why these sizes do not fit `world` ranks, with the nearest ones that do."""
-    sizes = {"tp": tp, "cp": cp, "pp": pp, "ep": ep} | ({} if etp is None else {"etp": etp})
+    sizes = {"tp": tp, "cp": cp, "pp": pp, "ep": ep}
+    if etp is not None:
+        sizes["etp"] = etp
     named = {"world size": world} | {_FLAGS[axis]: size for axis, size in sizes.items()}
     if small := [f"{name} {size}" for name, size in named.items() if size < 1]:
         yield from (f"{setting} is out of range; it must be at least 1." for setting in small)
         return
-    axes, known = order.lower().split("-"), DEFAULT_ORDER.split("-")
-    needed = {axis for axis in known if sizes.get(axis, 1) > 1} | ({"tp"} if (etp or 1) > 1 else set())
-    if len(set(axes)) < len(axes) or not needed <= set(axes) <= set(known):
+    if not _names_each_axis_once(order, sizes):
         yield f"The rank order {order!r} must name each axis in use once, as {DEFAULT_ORDER!r} does."
     elif misfits := list(world_misfits(world, sizes, order)):
         ways = _nearest(world, sizes, order)
-        enough = lcm(tp * cp, (etp or tp) * ep) * pp
-        enough *= -(-world // enough)
+        smallest_world = lcm(tp * cp, (etp or tp) * ep) * pp
+        enough = ceil(world / smallest_world) * smallest_world
         if not any(world_misfits(enough, sizes, order)):
             ways.append(f"these sizes on {enough} ranks")
         yield f"{'; and '.join(misfits)}. Nearest layouts that work: {'; '.join(ways)}."
 
 
+def _names_each_axis_once(order: str, sizes: dict[str, int]) -> bool:
+    axes = order.lower().split("-")
+    in_use = {"tp" if axis == "etp" else axis for axis, size in sizes.items() if size > 1}
+    return len(set(axes)) == len(axes) and in_use <= set(axes) <= set(DEFAULT_ORDER.split("-"))
+
+
 def world_misfits(world: int, given: dict[str, int], order: str) -> Iterator[str]:
+    """Yield the ways in which the two grids of the `given` sizes fail to cover `world` ranks alike."""
     sizes = {"etp": given["tp"]} | given
-    strides = set()
+    faster_than_pp = list(itertools.takewhile(lambda axis: axis != "pp", full_order(order)))
+    stage_strides = []  # In each grid that fits, the distance between a rank and its next stage.
     for names in (_ATTENTION_AXES, _EXPERT_AXES):
         model = [axis for axis in names.values() if axis in sizes]
         replicas, spare = divmod(world, prod(sizes[axis] for axis in model))
@@ -103,9 +118,10 @@ def world_misfits(world: int, given: dict[str, int], order: str) -> Iterator[str
             # Experts that only inherit a misfit of tp or pp are not a second mistake.
             if names is _ATTENTION_AXES or sizes["ep"] > 1 or sizes["etp"] != sizes["tp"]:
                 yield f"{factors} does not divide the world size {world}"
-        faster = itertools.takewhile("pp".__ne__, full_order(order))
-        strides.add(0 if spare else prod(sizes.get(names[a], replicas) for a in faster if a in names))
-    if sizes["pp"] > 1 and len(strides) > 1 and all(strides):
+        else:
+            faster = [names[axis] for axis in faster_than_pp if axis in names]
+            stage_strides.append(prod(sizes.get(axis, replicas) for axis in faster))
+    if sizes["pp"] > 1 and len(set(stage_strides)) > 1:
         flags = " ".join(f"{_FLAGS[axis]} {size}" for axis, size in given.items())
         yield (
             f"{flags} at world size {world} puts a rank's attention and experts on different pipeline "

@@ -86,7 +86,7 @@ def _describe(
     own_keys = (chunk_keys.cumsum() - chunk_keys)[chunk_of_query] + places
     first_keys = own_keys - np.minimum(places, positions - starts[:, positions])
 
-    held = [_ranges(*_chunks(cuts, ranks, other)[:2])[0] for other in range(ranks)]
+    held = [_positions_of_rank(cuts, ranks, other) for other in range(ranks)]
     gathered = np.empty(cuts[-1], np.int64)
     gathered[np.concatenate(held)] = np.arange(cuts[-1])
     return Boundaries(
@@ -100,12 +100,19 @@ def _describe(
     )
 
 
+def _positions_of_rank(cuts: np.ndarray, ranks: int, rank: int) -> np.ndarray:
+    chunk_starts, chunk_ends, _ = _chunks(cuts, ranks, rank)
+    positions, _ = _ranges(chunk_starts, chunk_ends)
+    return positions
+
+
 def _chunks(cuts: np.ndarray, ranks: int, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The start, the end and the sequence of each chunk that `rank` holds."""
     lengths, sequences = np.diff(cuts), np.arange(len(cuts) - 1)
     if ranks == 1:
         return cuts[:-1], cuts[1:], sequences
-    chunk_size(int(lengths[np.argmax(lengths % (2 * ranks))]), ranks)
+    least_divisible = int(lengths[np.argmax(lengths % (2 * ranks))])
+    chunk_size(least_divisible, ranks)  # Raises the error, if any length does not divide.
     sizes = lengths[:, None] // (2 * ranks)
     starts = cuts[:-1, None] + sizes * [rank, 2 * ranks - 1 - rank]
     return starts.ravel(), (starts + sizes).ravel(), sequences.repeat(2)
@@ -139,6 +146,7 @@ def _spans(first_keys: np.ndarray, own_keys: np.ndarray, device: torch.device) -
 
 
 def _upload(values: np.ndarray, device: torch.device) -> Tensor:
-    """From pageable memory, a long copy would make the host wait for the GPU's queue."""
     on_host = torch.from_numpy(values)
-    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+    if device.type == "cuda":  # From pageable memory, a long copy makes the host wait for the GPU's queue.
+        on_host = on_host.pin_memory()
+    return on_host.to(device, non_blocking=True)

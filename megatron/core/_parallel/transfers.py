@@ -51,7 +51,8 @@ def _blocking(tensor: Tensor, group: Group, forward: Start, backward: Start, dim
         return tensor
     if dim == 0:
         return Transfer(tensor, group, forward, backward).wait()
-    return Transfer(tensor.movedim(dim, 0), group, forward, backward).wait().movedim(0, dim).contiguous()
+    result = Transfer(tensor.movedim(dim, 0), group, forward, backward).wait()
+    return result.movedim(0, dim).contiguous()
 
 
 def _keep(tensor: Tensor, _: Group) -> Pending:

@@ -66,17 +66,21 @@ class BatchSchedule:
 
     def iterations_for(self, samples: int, consumed: int = 0) -> int:
         """The most whole steps that `samples` are enough for, of which `consumed` are gone already."""
-        return self._advance(inf, max(samples, consumed), consumed)[0]
+        iterations, _ = self._advance(consumed, max_samples=max(samples, consumed))
+        return iterations
 
     def samples_for(self, iterations: int, consumed: int = 0) -> int:
         """The total that `consumed` samples grow to in `iterations` more steps."""
-        return self._advance(iterations, inf, consumed)[1]
+        _, samples = self._advance(consumed, max_iterations=iterations)
+        return samples
 
     @property
     def _unit(self) -> int:
         return self.micro_batch_size * self.data_parallel_size
 
-    def _advance(self, max_iterations: float, max_samples: float, consumed: int) -> tuple[int, int]:
+    def _advance(
+        self, consumed: int, max_iterations: float = inf, max_samples: float = inf
+    ) -> tuple[int, int]:
         """Steps taken and samples consumed when the next step would pass either limit."""
         iterations = 0
         for end in [*self._starts[1:], inf]:
@@ -105,14 +109,19 @@ class BatchSchedule:
                     yield f"--step-batch-size-schedule sets every batch size; remove it or {flag} {other}."
 
     def _check_sizes(self, source: str) -> None:
-        unit, rounding = self._unit, self.decrease_batch_size_if_needed
-        misfits = [n for n in dict.fromkeys(self._sizes.values()) if n < unit or (n % unit and not rounding)]
+        unit = self._unit
+        sizes = dict.fromkeys(self._sizes.values())
+        if self.decrease_batch_size_if_needed:
+            misfits = [size for size in sizes if size < unit]
+        else:
+            misfits = [size for size in sizes if size < unit or size % unit]
         if not misfits:
             return
-        ways = [
-            f"for {size} use {' or '.join(str(n * unit) for n in (size // unit, size // unit + 1) if n)}"
-            for size in misfits[:4]
-        ]
+        ways = []
+        for size in misfits[:4]:
+            below = size - size % unit
+            nearest = f"{below} or {below + unit}" if below else str(unit)
+            ways.append(f"for {size} use {nearest}")
         if len(misfits) > len(ways):
             ways.append(f"likewise for {len(misfits) - len(ways)} more")
         if self.rampup_batch_size is not None:
@@ -155,7 +164,8 @@ def _stepped(source: str, schedule: str, tokens_per_sample: int) -> dict[int, in
     for word in schedule.replace(",", " ").split():
         if not (match := re.fullmatch(f"{_NUMBER}:{_NUMBER}", word.upper())):
             raise ConfigError([f'{source}: {word} is not THRESHOLD:SIZE, as in "0:768 250B:1536".'])
-        threshold, size = (int(float(match[i]) * _SUFFIXES[match[i + 1]]) for i in (1, 3))
+        threshold = int(float(match[1]) * _SUFFIXES[match[2]])
+        size = int(float(match[3]) * _SUFFIXES[match[4]])
         entries.append((threshold // tokens_per_sample, size))
     entries.sort()
     if not entries or entries[0][0] != 0:

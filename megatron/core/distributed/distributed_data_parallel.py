@@ -25,7 +25,7 @@ __all__ = ["DistributedDataParallel"]
 
 
 class DistributedDataParallel(Wrapper):
-    """Gradients go to each parameter's `main_grad`. Move and cast the model before wrapping it.
+    """Sends gradients to each parameter's `main_grad`. Move and cast the model before wrapping it.
 
     Dense gradients are summed over `dp_cp` and expert gradients over `expt_dp`. Both are then divided by
     the size of `dp_cp`, since an expert has already seen the tokens of its whole expert-parallel group.
@@ -86,7 +86,7 @@ class DistributedDataParallel(Wrapper):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes inside only accumulate. With overlap, all but a step's last belong here."""
+        """Let the backward passes inside only accumulate. With overlap, all but a step's last belong here."""
         earlier, self._syncing = self._syncing, False
         try:
             yield
@@ -94,7 +94,7 @@ class DistributedDataParallel(Wrapper):
             self._syncing = earlier
 
     def renew_gradient_hooks(self) -> None:
-        """Autograd accumulates on the stream that is current here. A capture needs that to be its own."""
+        """Make autograd accumulate on the stream that is current now, as a capture needs it to."""
         for hook in self._hooks:
             hook.remove()
         self._accumulators, self._hooks = [], []
@@ -121,10 +121,9 @@ class DistributedDataParallel(Wrapper):
 
     def finish_grad_sync(self) -> None:
         self.start_grad_sync()
+        scale = 1 if self.config.calculate_per_token_loss else 1 / comm.size(self.pg_collection.dp_cp)
         for bucket in self.buckets:
-            bucket.finish_reduction(
-                1 if self.config.calculate_per_token_loss else 1 / comm.size(self.pg_collection.dp_cp)
-            )
+            bucket.finish_reduction(scale)
         self.grads_are_final = True
         self.show_grads()
 
@@ -141,7 +140,7 @@ class DistributedDataParallel(Wrapper):
             self.finish_param_sync()
 
     def finish_param_sync(self) -> None:
-        """With overlap, call this before reading a weight other than through forward or `state_dict`."""
+        """Wait for the weights. With overlap, only forward and `state_dict` do that by themselves."""
         _finish_gathers(self.buckets)
 
     def broadcast_params(self) -> None:
@@ -151,23 +150,28 @@ class DistributedDataParallel(Wrapper):
             comm.broadcast(placed.tensor.detach(), self.pg_collection.data_parallel_group(placed.sharding))
 
     def close_step(self, taken: bool) -> None:
-        """Called by the optimizer once it has decided."""
-        for buffer, earlier in () if taken else self.undo:
-            buffer.copy_(earlier)
-        self.undo, self.grads_are_final = [], True
+        """Take note of the optimizer's decision. A skipped step restores the routers' buffers."""
+        if not taken:
+            for buffer, earlier in self.undo:
+                buffer.copy_(earlier)
+        self.undo = []
+        self.grads_are_final = True
 
     @property
     def _serves_torch_optimizer(self) -> bool:
         return not (self.has_megatron_optimizer or self.ddp_config.use_distributed_optimizer)
 
     def show_grads(self) -> None:
-        """Each `.grad` is `main_grad` itself, or a copy if their dtypes differ."""
+        """Give torch's optimizers each `main_grad` as `.grad`: itself, or a copy if their dtypes differ."""
         if self.grads_are_final and self._serves_torch_optimizer:
             for parameter in (member.tensor for bucket in self.buckets for member in bucket.members):
                 parameter.grad = vars(parameter)["main_grad"].to(parameter.dtype)
 
     def _on_gradient(self, member: Placed, bucket: Bucket, *_: Any) -> None:
-        """Runs once per backward pass, also when a kernel wrote `main_grad` and gave autograd nothing."""
+        """Add a new gradient to `main_grad`, and start reducing the buckets that are complete.
+
+        It runs once per backward pass, also when a kernel wrote `main_grad` and gave autograd nothing.
+        """
         if bucket.is_reducing:
             raise UserError(
                 "A gradient arrived after its reduction began; run all but the last backward under no_sync()."
@@ -191,7 +195,7 @@ class DistributedDataParallel(Wrapper):
 
 
 def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> None:
-    """Such a parameter would be taken for a copy, and be reduced, clipped and saved wrongly."""
+    """Refuse a parameter that would be taken for a copy, and so be reduced, clipped and saved wrongly."""
     marks, sharding = vars(placed.tensor), placed.sharding
     if marks.get("tensor_model_parallel") and not sharding.splits and comm.size(groups.tp) > 1:
         raise UserError(
@@ -210,18 +214,19 @@ def _finish_gathers(buckets: list[Bucket], *_: Any) -> None:
 
 
 def _units(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Modules, each with the weights that it may read.
+    """Yield modules, each with the weights that it may read.
 
     Any module might read its children's weights without calling them. Only our own stacks of layers are
     known not to, except for an embedding that the output layer shares.
     """
     is_ours = type(module).forward.__module__.startswith("megatron.core.")
-    if isinstance(module, nn.ModuleList) or (
-        is_ours and any(isinstance(m, nn.ModuleList) for m in module.modules())
-    ):
-        embedding = getattr(module, "embedding", None)
-        yield module, [*module.parameters(recurse=False), *(embedding.parameters() if embedding else ())]
-        for child in module.children():
-            yield from _units(child)
-    else:
+    holds_a_stack = is_ours and any(isinstance(part, nn.ModuleList) for part in module.modules())
+    if not (isinstance(module, nn.ModuleList) or holds_a_stack):
         yield module, list(module.parameters())
+        return
+    weights = list(module.parameters(recurse=False))
+    if embedding := getattr(module, "embedding", None):
+        weights += embedding.parameters()
+    yield module, weights
+    for child in module.children():
+        yield from _units(child)

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron.core._base.sharding import Placed
 from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 __all__ = ["finalize_model_grads"]
@@ -30,34 +31,48 @@ def finalize_model_grads(
     With `num_tokens`, this rank's count of them, gradients are divided by the count of all ranks. If the
     optimizer then skips the step, it takes the change to the expert biases back.
     """
-    groups, timers = pg_collection or model[0].pg_collection, model[0].config.timers
-    with timed(timers, "all-grads-sync", 1):
+    groups = pg_collection or model[0].pg_collection
+    config = model[0].config
+    with timed(config.timers, "all-grads-sync", 1):
         for chunk in model:
             chunk.start_grad_sync()
         for chunk in model:
             chunk.finish_grad_sync()
+
     members = [member for chunk in model for bucket in chunk.buckets for member in bucket.members]
     for axis, timer in _PARTIAL_SUMS.items():
-        with timed(timers, timer, 1):
-            partial = [m.tensor.main_grad for m in members if _is_partial(m, axis, model[0].config)]
+        with timed(config.timers, timer, 1):
+            partial = [member.tensor.main_grad for member in members if _is_partial(member, axis, config)]
             _sum(partial, getattr(groups, axis))
+
     for chunk in model:
         routers = [module for module in chunk.modules() if hasattr(module, "end_step")]
-        chunk.undo = [(buffer, buffer.clone()) for r in routers for buffer in r.buffers(recurse=False)]
+        buffers = [buffer for router in routers for buffer in router.buffers(recurse=False)]
+        chunk.undo = [(buffer, buffer.clone()) for buffer in buffers]
         for router in routers:
             router.end_step()
         chunk.show_grads()
+
     if num_tokens is not None:
-        total = num_tokens.clone()
-        for group, op in ((groups.pp, "max"), (groups.dp_cp, "sum")):
-            if comm.size(group) > 1:  # A caller may have counted on the host.
-                total = comm.all_reduce(total.to(comm.device(group)), group, op)
+        total = _all_tokens(num_tokens, groups)
         for chunk in model:
             chunk.scale_gradients(1 / total.clamp(min=1).double())
 
 
-def _is_partial(member: Placed, axis: str, config: Any) -> bool:
-    """A user's own parameter says so as in Megatron, by its `sequence_parallel` attribute."""
+def _all_tokens(own: Tensor, groups: ProcessGroupCollection) -> Tensor:
+    """Count the tokens of all ranks. Of a pipeline's stages, only the last has counted them."""
+    total = own.clone()
+    for group, op in ((groups.pp, "max"), (groups.dp_cp, "sum")):
+        if comm.size(group) > 1:  # A caller may have counted on the host.
+            total = comm.all_reduce(total.to(comm.device(group)), group, op)
+    return total
+
+
+def _is_partial(member: Placed, axis: str, config: ModelParallelConfig) -> bool:
+    """Say whether the gradient is only a partial sum over `axis`.
+
+    A user's own parameter says so as in Megatron, by its `sequence_parallel` attribute.
+    """
     is_marked = axis == "tp" and getattr(member.tensor, "sequence_parallel", False)
     return axis in member.sharding.partial_over or (is_marked and config.sequence_parallel)
 

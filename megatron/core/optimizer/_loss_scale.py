@@ -10,7 +10,8 @@ class LossScale:
     def __init__(self, config: OptimizerConfig) -> None:
         self._config = config
         self.is_dynamic = config.fp16 and config.loss_scale is None
-        self.scale = float(config.initial_loss_scale if self.is_dynamic else config.loss_scale or 1)
+        fixed_scale = config.loss_scale or 1
+        self.scale = float(config.initial_loss_scale if self.is_dynamic else fixed_scale)
         self.growth_tracker = 0
         """Steps since the last overflow or doubling."""
         self.hysteresis_tracker = config.hysteresis
@@ -20,19 +21,24 @@ class LossScale:
         if not self.is_dynamic:
             return
         if overflowed:
-            self.growth_tracker, self.hysteresis_tracker = 0, self.hysteresis_tracker - 1
+            self.growth_tracker = 0
+            self.hysteresis_tracker -= 1
             if self.hysteresis_tracker <= 0:
                 self.scale = max(self.scale / 2, self._config.min_loss_scale)
         else:
             self.growth_tracker += 1
             if self.growth_tracker >= self._config.loss_scale_window:
-                self.growth_tracker, self.hysteresis_tracker = 0, self._config.hysteresis
+                self.growth_tracker = 0
+                self.hysteresis_tracker = self._config.hysteresis
                 self.scale *= 2
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty for a fixed scale, which is a setting rather than state."""
-        names = ("scale", "growth_tracker", "hysteresis_tracker") if self.is_dynamic else ()
-        return {name: getattr(self, name) for name in names}
+        """Return the state. A fixed scale has none, as it is a setting."""
+        if not self.is_dynamic:
+            return {}
+        return {name: getattr(self, name) for name in ("scale", "growth_tracker", "hysteresis_tracker")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self.state_dict() if name in state})
+        for name in self.state_dict():
+            if name in state:
+                setattr(self, name, state[name])

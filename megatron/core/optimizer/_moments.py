@@ -8,13 +8,13 @@ _LARGEST_SCALED = 2.0**15 - 16
 
 
 class Moment:
-    """Read and written by runs, always the same ones."""
+    """Holds one kind of state of one shard. It is read and written by runs, always the same ones."""
 
     def __init__(self, data: Tensor) -> None:
         self._data = data
 
     def read(self, run: slice) -> Tensor:
-        """The stored values themselves, unless they have 16 bits."""
+        """Return the stored values themselves, or an fp32 copy if they have 16 bits."""
         return self._data[run].to(torch.promote_types(self._data.dtype, torch.float32))
 
     def write(self, run: slice, values: Tensor) -> None:

@@ -32,7 +32,7 @@ def _in_cpp(tensor: Tensor) -> Tensor:
 
 
 def _by_rows(tensor: Tensor) -> Tensor:
-    """On CPUs torch sums in one run, which in fp32 loses the fourth digit at ten million elements."""
+    """Sum row by row. Torch's one run on a CPU loses the fourth digit of fp32 at ten million elements."""
     whole = len(tensor) - len(tensor) % _ROW
     blocks = [*tensor[:whole].view(-1, _ROW).split(_BLOCK // _ROW), tensor[None, whole:]]
     dtype = torch.promote_types(tensor.dtype, torch.float32)

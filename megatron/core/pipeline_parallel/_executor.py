@@ -13,6 +13,7 @@ from megatron.core import parallel_state
 from megatron.core._base.errors import UserError
 from megatron.core._step.microbatches import Microbatch
 from megatron.core._step.timing import timed
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.pipeline_parallel._links import Links
 from megatron.core.pipeline_parallel._objective import Objective
 from megatron.core.pipeline_parallel._program import Exchange, Wait, program
@@ -29,7 +30,7 @@ class Chunk:
 
 @dataclass
 class Executor:
-    config: Any
+    config: ModelParallelConfig
     schedule: Schedule
     chunks: list[Chunk]
     forward_step: Callable[[Any, Any], tuple[Any, Any]]
@@ -43,42 +44,48 @@ class Executor:
     )
 
     def run(self, rank: int) -> list[Any]:
-        """The reports of the loss function, if this rank has the last stage."""
+        """Run the rank's program. Return the loss function's reports, if the rank has the last stage."""
         for step in program(self.schedule, rank):
             if isinstance(step, Exchange):
                 self.links.start(step)
             elif isinstance(step, Wait):
                 self.links.finish_oldest()
+            elif step.is_backward:
+                with self._on_chunk(step, timer="backward-compute"):
+                    self._backward(step)
             else:
-                with self._on_chunk(step) as chunk:
-                    (self._backward if step.is_backward else self._forward)(step, chunk)
+                with self._on_chunk(step, timer="forward-compute") as chunk:
+                    self._forward(step, chunk)
         return self._reports
 
     @contextmanager
-    def _on_chunk(self, work: Pass) -> Iterator[Chunk]:
-        """`no_sync` covers forward too, which is when torch's own DistributedDataParallel looks at it."""
-        schedule, index = self.schedule, work.stage // self.schedule.ranks
+    def _on_chunk(self, work: Pass, timer: str) -> Iterator[Chunk]:
+        """Make the pass's chunk the current one, and hold back its gradients until the last micro-batch.
+
+        `no_sync` covers forward too, which is when torch's own DistributedDataParallel looks at it.
+        """
+        schedule = self.schedule
+        index = work.stage // schedule.ranks
+        chunk = self.chunks[index]
         accumulates = not schedule.forward_only and work.microbatch < schedule.microbatches - 1
         earlier = parallel_state.get_virtual_pipeline_model_parallel_rank()
-        parallel_state.set_virtual_pipeline_model_parallel_rank(index if schedule.chunks > 1 else earlier)
+        if schedule.chunks > 1:
+            parallel_state.set_virtual_pipeline_model_parallel_rank(index)
         try:
-            with (
-                timed(self.config.timers, "backward-compute" if work.is_backward else "forward-compute", 2),
-                self.chunks[index].no_sync() if accumulates else nullcontext(),
-            ):
-                yield self.chunks[index]
+            with timed(self.config.timers, timer, 2), chunk.no_sync() if accumulates else nullcontext():
+                yield chunk
         finally:
             parallel_state.set_virtual_pipeline_model_parallel_rank(earlier)
 
     def _forward(self, work: Pass, chunk: Chunk) -> None:
-        trains, config = not self.schedule.forward_only, self.config
+        trains = not self.schedule.forward_only
         received = self.links.take(work)
         if received is not None:
-            get_attr_wrapped_model(chunk.model, "set_input_tensor")([received.requires_grad_(trains)])
-        device = self.objective.device
-        autocast = torch.autocast(device.type, config.autocast_dtype) if config.enable_autocast else None
-        with self.microbatch(work.microbatch).active(), nullcontext() if trains else torch.no_grad():
-            with autocast or nullcontext():
+            set_input_tensor = get_attr_wrapped_model(chunk.model, "set_input_tensor")
+            set_input_tensor([received.requires_grad_(trains)])
+        grad_mode = nullcontext() if trains else torch.no_grad()
+        with self.microbatch(work.microbatch).active(), grad_mode:
+            with self._autocast():
                 output, loss_func = self.forward_step(chunk.data_iterator, chunk.model)
             root: Tensor | GradientEdge | None
             if work.stage == self.schedule.last_stage:
@@ -90,17 +97,30 @@ class Executor:
         if trains:
             self._awaiting_backward[work._replace(is_backward=True)] = received, root
 
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if not self.config.enable_autocast:
+            return nullcontext()
+        return torch.autocast(self.objective.device.type, self.config.autocast_dtype)
+
     def _loss(self, output: Any, loss_func: Any) -> Tensor | None:
-        if self.collect_non_loss_data or (loss_func is None and self.schedule.forward_only):
-            self._reports.append(output if loss_func is None else loss_func(output, non_loss_data=True))
+        """Keep the micro-batch's report, and return what to backpropagate, if anything."""
+        if loss_func is None and self.schedule.forward_only:
+            self._reports.append(output)
+            return None
+        if self.collect_non_loss_data:
+            self._reports.append(loss_func(output, non_loss_data=True))
             return None
         result = loss_func(output)
         if not isinstance(result, tuple | list) or len(result) not in (2, 3):
             raise UserError("loss_func must return (loss, report) or (loss_sum, num_tokens, report).")
-        self._reports.append(result[-1])
-        return None if self.schedule.forward_only else self.objective.weigh(*result[:-1])
+        loss, report = result[0], result[-1]
+        tokens = result[1] if len(result) == 3 else None
+        self._reports.append(report)
+        if self.schedule.forward_only:
+            return None
+        return self.objective.weigh(loss, tokens)
 
-    def _backward(self, work: Pass, _: Chunk) -> None:
+    def _backward(self, work: Pass) -> None:
         received, root = self._awaiting_backward.pop(work)
         gradient = self.links.take(work)
         if root is not None:

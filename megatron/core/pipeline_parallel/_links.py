@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.pipeline_parallel._program import Exchange
 from megatron.core.pipeline_parallel._tables import Pass, Schedule
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -18,30 +19,48 @@ _introduced: WeakSet[Any] = WeakSet()
 
 
 def activation_shape(
-    config: Any, groups: ProcessGroupCollection, length: int, rows: int
+    config: ModelParallelConfig, groups: ProcessGroupCollection, length: int, rows: int
 ) -> tuple[int, ...] | None:
-    """Of what one stage hands to the next, and of its gradient. None if it varies, or nothing is sent."""
+    """Return the shape of what one stage hands to the next. It is None if it varies, or nothing is sent."""
     if config.variable_seq_lengths or comm.size(groups.pp) == 1:
         return None
-    shares = comm.size(groups.cp) * (comm.size(groups.tp) if config.sequence_parallel else 1)
-    return length // shares, rows, config.hidden_size
+    shares = comm.size(groups.cp)
+    if config.sequence_parallel:
+        shares *= comm.size(groups.tp)
+    hidden_size = config.hidden_size  # type: ignore[attr-defined]  # A pipelined model's config adds it.
+    return length // shares, rows, hidden_size
 
 
-def activation_dtype(config: Any) -> torch.dtype:
-    half = torch.float16 if config.fp16 else torch.bfloat16 if config.bf16 else None
-    dtype = config.pipeline_dtype or half or config.params_dtype
-    wide = getattr(config, "fp32_residual_connection", False)
-    return torch.promote_types(dtype, torch.float32) if wide else dtype
+def activation_dtype(config: ModelParallelConfig) -> torch.dtype:
+    if config.pipeline_dtype:
+        dtype = config.pipeline_dtype
+    elif config.fp16:
+        dtype = torch.float16
+    elif config.bf16:
+        dtype = torch.bfloat16
+    else:
+        dtype = config.params_dtype
+    if getattr(config, "fp32_residual_connection", False):
+        return torch.promote_types(dtype, torch.float32)
+    return dtype
 
 
 class Links:
     """Tensors are filed under the pass that they feed. With `shape=None`, the sender announces each shape."""
 
     def __init__(
-        self, config: Any, group: comm.Group, schedule: Schedule, shape: tuple[int, ...] | None
+        self,
+        config: ModelParallelConfig,
+        group: comm.Group,
+        schedule: Schedule,
+        shape: tuple[int, ...] | None,
     ) -> None:
-        self._group, self._schedule, self._shape, self._timers = group, schedule, shape, config.timers
-        self._dtype, self._device = activation_dtype(config), comm.device(group)
+        self._group = group
+        self._schedule = schedule
+        self._shape = shape
+        self._timers = config.timers
+        self._dtype = activation_dtype(config)
+        self._device = comm.device(group)
         self._outbox: dict[Pass, Tensor] = {}
         self._inbox: dict[Pass, Tensor] = {}
         self._gradient_shapes: dict[Pass, tuple[int, ...]] = {}
@@ -50,7 +69,7 @@ class Links:
             self._introduce()
 
     def _introduce(self) -> None:
-        """NCCL needs all of a group's ranks in its first collective, and an exchange has only some."""
+        """Check that the ranks agree, in a collective of them all: NCCL needs that before any exchange."""
         settings = comm.all_gather_objects(f"{self._schedule}, {self._shape}, {self._dtype}", self._group)
         if len(set(settings)) > 1:
             raise UserError(
@@ -73,7 +92,7 @@ class Links:
         self._outbox[consumer] = result.detach()
 
     def _check(self, work: Pass, output: Any) -> None:
-        """The receiver would take any bytes for what it expects."""
+        """Check a stage's output, since the receiver would take any bytes for what it expects."""
         returned = f"Pipeline stage {work.stage} returned"
         if not isinstance(output, Tensor) or output.ndim != 3:
             found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
@@ -92,17 +111,25 @@ class Links:
     def start(self, exchange: Exchange) -> None:
         with timed(self._timers, _timer_name(exchange), 2):
             sends = {peer: self._outbox.pop(work) for peer, work in exchange.sends.items()}
-            shapes, batches = self._announce(exchange, sends) if self._shape is None else ({}, [])
+            batches: list[comm.Pending] = []
+            if self._shape is None:
+                shapes, batches = self._announce(exchange, sends)
+            else:
+                shapes = dict.fromkeys(exchange.receives, self._shape)
             receives = {}
             for peer, work in exchange.receives.items():
-                shape = self._gradient_shapes.pop(work) if work.is_backward else self._shape or shapes[peer]
+                shape = self._gradient_shapes.pop(work) if work.is_backward else shapes[peer]
                 receives[peer] = torch.empty(shape, dtype=self._dtype, device=self._device)
-            self._open.append((exchange, [*batches, comm.start_point_to_point(sends, receives, self._group)]))
+            batches.append(comm.start_point_to_point(sends, receives, self._group))
+            self._open.append((exchange, batches))
 
     def _announce(
         self, exchange: Exchange, sends: dict[int, Tensor]
     ) -> tuple[dict[int, tuple[int, ...]], list[comm.Pending]]:
-        """Swap the shapes of activations. That of a gradient is known from the forward pass."""
+        """Swap the shapes of activations. Return those heard, by peer, and any transfer that is still open.
+
+        The shape of a gradient is known from the forward pass.
+        """
         told = {
             peer: torch.tensor(sends[peer].shape, device=self._device)
             for peer, work in exchange.sends.items()
@@ -113,13 +140,15 @@ class Links:
             for peer, work in exchange.receives.items()
             if not work.is_backward
         }
-        if not asked:
-            return {}, [comm.start_point_to_point(told, {}, self._group)] if told else []
-        heard = comm.start_point_to_point(told, asked, self._group).wait()
-        return {peer: tuple(shape.tolist()) for peer, shape in heard.items()}, []
+        if asked:
+            heard = comm.start_point_to_point(told, asked, self._group).wait()
+            return {peer: tuple(shape.tolist()) for peer, shape in heard.items()}, []
+        if told:
+            return {}, [comm.start_point_to_point(told, {}, self._group)]
+        return {}, []
 
     def finish_oldest(self) -> None:
-        """This also lets go of what was sent."""
+        """Wait for the oldest open exchange, and let go of what it sent."""
         exchange, batches = self._open.popleft()
         with timed(self._timers, _timer_name(exchange), 2):
             for batch in batches:

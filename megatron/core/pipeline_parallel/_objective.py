@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 
@@ -18,9 +19,14 @@ class Objective:
     """
 
     def __init__(
-        self, config: Any, groups: ProcessGroupCollection, microbatches: int, device: torch.device
+        self,
+        config: ModelParallelConfig,
+        groups: ProcessGroupCollection,
+        microbatches: int,
+        device: torch.device,
     ) -> None:
-        self._cp, self._per_token = groups.cp, config.calculate_per_token_loss
+        self._cp = groups.cp
+        self._per_token = config.calculate_per_token_loss
         self._scale = config.grad_scale_func or (lambda loss: loss)
         self._weight = 1.0 if self._per_token else comm.size(groups.cp) / microbatches
         self.device = device

@@ -13,6 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 from megatron.core.pipeline_parallel._tables import Pass, Schedule
 
+_FORWARD_TICKS = 1
+_BACKWARD_TICKS = 2
 _MAX_OPEN_EXCHANGES = 2
 """While computing. It keeps a rank that only sends from piling up its outputs."""
 
@@ -33,26 +35,34 @@ Step: TypeAlias = Pass | Exchange | Wait
 
 @lru_cache(maxsize=16)
 def program(schedule: Schedule, rank: int) -> tuple[Step, ...]:
+    """List the rank's steps. It waits for an exchange as late as the next pass's input allows."""
     steps: list[Step] = []
     started = finished = 0
     arrives_with: dict[Pass, int] = {}
     for tick in _timeline(schedule):
         if work := tick.get(rank):
             needed = max(finished, arrives_with.pop(work, 0), started - _MAX_OPEN_EXCHANGES)
-            steps += [*[Wait()] * (needed - finished), work]
+            steps.extend(Wait() for _ in range(finished, needed))
+            steps.append(work)
             finished = needed
         exchange = _exchange(schedule, rank, tick)
         if exchange.sends or exchange.receives:
             steps.append(exchange)
             started += 1
             arrives_with |= dict.fromkeys(exchange.receives.values(), started)
-    return (*steps, *[Wait()] * (started - finished))
+    steps.extend(Wait() for _ in range(finished, started))
+    return tuple(steps)
 
 
 def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
-    """A rank ends one pass in a tick, so even a peer that is both next and previous sends only once."""
-    exchange, ranks = Exchange({}, {}), schedule.ranks
-    for sender in sorted({(rank - 1) % ranks, rank, (rank + 1) % ranks} & tick.keys()):
+    """Collect what the rank sends and receives at the end of a tick.
+
+    A rank ends one pass in a tick, so even a peer that is both next and previous sends only once.
+    """
+    exchange = Exchange(sends={}, receives={})
+    ranks = schedule.ranks
+    neighbourhood = {(rank - 1) % ranks, rank, (rank + 1) % ranks}
+    for sender in sorted(neighbourhood & tick.keys()):
         if consumer := schedule.consumer(tick[sender]):
             if sender == rank:
                 exchange.sends[consumer.stage % ranks] = consumer
@@ -62,17 +72,18 @@ def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
 
 
 def _timeline(schedule: Schedule) -> Iterator[dict[int, Pass]]:
-    """For each tick, the passes that end, by rank. A rank idles while its next pass has no input."""
+    """Yield the passes that end in each tick, by rank. A rank idles while its next pass has no input."""
     tables = [schedule.table(rank) for rank in range(schedule.ranks)]
     heads = [next(table, None) for table in tables]
     spent = [0] * schedule.ranks
     delivered: set[Pass | None] = set()
-    for _ in range(3 * schedule.ranks * schedule.chunks * schedule.microbatches):
+    round_trips = schedule.ranks * schedule.chunks * schedule.microbatches
+    for _ in range((_FORWARD_TICKS + _BACKWARD_TICKS) * round_trips):
         tick = {}
         for rank, work in enumerate(heads):
             if work and (work in delivered or schedule.source(work) is None):
                 spent[rank] += 1
-                if spent[rank] == 1 + work.is_backward:
+                if spent[rank] == (_BACKWARD_TICKS if work.is_backward else _FORWARD_TICKS):
                     tick[rank] = work
         for rank, work in tick.items():
             delivered.discard(work)

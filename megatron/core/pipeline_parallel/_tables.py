@@ -43,18 +43,19 @@ class Schedule(NamedTuple):
             if index < len(slots):
                 chunk, microbatch = slots[index]
                 if microbatch < self.microbatches:
-                    yield Pass(False, chunk * ranks + rank, microbatch)
+                    yield Pass(is_backward=False, stage=chunk * ranks + rank, microbatch=microbatch)
             if index >= lead and not self.forward_only:
                 chunk, microbatch = slots[index - lead]
                 if microbatch < self.microbatches:
-                    yield Pass(True, (chunks - 1 - chunk) * ranks + rank, microbatch)
+                    mirrored = chunks - 1 - chunk
+                    yield Pass(is_backward=True, stage=mirrored * ranks + rank, microbatch=microbatch)
 
     def consumer(self, producer: Pass) -> Pass | None:
         """The pass on a neighbouring stage that takes the result of `producer`."""
         stage = producer.stage + (-1 if producer.is_backward else 1)
-        return (
-            Pass(producer.is_backward, stage, producer.microbatch) if 0 <= stage <= self.last_stage else None
-        )
+        if not 0 <= stage <= self.last_stage:
+            return None
+        return Pass(producer.is_backward, stage, producer.microbatch)
 
     def source(self, consumer: Pass) -> int | None:
         """The stage that sends `consumer` its input."""

@@ -12,6 +12,7 @@ from megatron.core._base.journal import Journal
 from megatron.core._parallel import comm
 from megatron.core._step.microbatches import Metrics, Microbatch
 from megatron.core._step.timing import timed
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.pipeline_parallel._executor import Chunk, Executor
 from megatron.core.pipeline_parallel._links import Links, activation_shape
 from megatron.core.pipeline_parallel._objective import Objective
@@ -25,7 +26,7 @@ __all__ = ["get_forward_backward_func"]
 def get_forward_backward_func(
     pp_size: int | None = None, vp_size: int | None = None
 ) -> Callable[..., list[Any]]:
-    """One function serves every layout: the pipeline group and the model's chunks give the schedule."""
+    """Return the one function for every layout. The pipeline group and the chunks give it its schedule."""
     return _forward_backward
 
 
@@ -58,7 +59,8 @@ def _forward_backward(
     schedule = Schedule(comm.size(groups.pp), len(models), num_microbatches, bool(forward_only))
     _check_arguments(config, schedule, collect_non_loss_data, others)
     chunks = _chunks(config, models, data_iterator)
-    device = next((p.device for m in models for p in m.parameters()), comm.device(groups.pp))
+    parameters = (parameter for chunk in models for parameter in chunk.parameters())
+    device = next((parameter.device for parameter in parameters), comm.device(groups.pp))
     objective = Objective(config, groups, num_microbatches, device)
     aux_loss_scale = None if forward_only else objective.aux_loss_scale()
     reported: list[Journal] = [Journal() for _ in range(num_microbatches)]
@@ -88,7 +90,7 @@ def _groups_of(model: Any) -> ProcessGroupCollection:
 
 
 def _check_arguments(
-    config: Any, schedule: Schedule, collect_non_loss_data: bool, others: dict[str, Any]
+    config: ModelParallelConfig, schedule: Schedule, collect_non_loss_data: bool, others: dict[str, Any]
 ) -> None:
     if refused := [name for name, value in others.items() if value is not None and value is not False]:
         raise UserError(f"The forward-backward function does not support {', '.join(refused)}; leave it out.")
@@ -107,7 +109,7 @@ def _check_arguments(
         )
 
 
-def _chunks(config: Any, models: list[Any], data_iterator: Any) -> list[Chunk]:
+def _chunks(config: ModelParallelConfig, models: list[Any], data_iterator: Any) -> list[Chunk]:
     if data_iterator is None:
         data_iterator = [None] * len(models)
     iterators = data_iterator if isinstance(data_iterator, list | tuple) else [data_iterator]
@@ -119,4 +121,7 @@ def _chunks(config: Any, models: list[Any], data_iterator: Any) -> list[Chunk]:
             raise UserError(
                 f"{name} has {len(given)} entries for {len(models)} model chunks; give a list with one each."
             )
-    return [Chunk(*parts) for parts in zip(models, iterators, no_syncs, strict=True)]
+    return [
+        Chunk(model, iterator, no_sync)
+        for model, iterator, no_sync in zip(models, iterators, no_syncs, strict=True)
+    ]

@@ -36,7 +36,7 @@ def _refuse_expert(is_expert: bool) -> None:
 
 
 def check_ids(ids: Tensor, limit: int, kind: str, table: str) -> None:
-    """An id that no rank holds would train on zeros. A GPU checks without waiting, so cannot name the id."""
+    """Refuse an id that no rank holds, which would train on zeros. A GPU does not wait to name the id."""
     outside = (ids < 0) | (ids >= limit)
     if not ids.is_cpu:
         torch._assert_async(~outside.any(), f"A {kind} is outside the {table} of {limit}.")
@@ -53,11 +53,12 @@ def _split(shape: tuple[int, ...], dim: int, group: Group, segments: int = 1) ->
             f"A width of {shape[dim] // segments} cannot be split over {comm.size(group)} tensor-parallel "
             "ranks; use a multiple of that."
         )
-    return Sharding(shape, (Split("tp", dim, comm.rank(group), comm.size(group), segments),))
+    split = Split("tp", dim, index=comm.rank(group), parts=comm.size(group), segments=segments)
+    return Sharding(shape, (split,))
 
 
 def vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group: Group) -> Sharding:
-    """Of a [rows, width] table whose rows from `unpadded_rows` on are padding."""
+    """Split a [rows, width] table over the group. Its rows from `unpadded_rows` on are padding."""
     real = rows if unpadded_rows is None else unpadded_rows
     if not 0 < real <= rows:
         raise UserError(f"The vocabulary has {real} tokens, so its padded size cannot be {rows}; raise that.")
@@ -90,8 +91,11 @@ class ColumnParallelLinear(ShardedModule):
     ) -> None:
         super().__init__()
         _refuse_expert(is_expert)
-        self.config, self.input_size, self.output_size = config, input_size, output_size
-        self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
+        self.config = config
+        self.input_size = input_size
+        self.output_size = output_size
+        self.gather_output = gather_output
+        self.skip_bias_add = skip_bias_add
         self.sequence_parallel = config.sequence_parallel
         self.tp_group = _resolve_group(tp_group, config)
         sharding = _split((output_size, input_size), 0, self.tp_group, stride)
@@ -102,9 +106,8 @@ class ColumnParallelLinear(ShardedModule):
         if not skip_weight_param_allocation:
             self.weight = add_parameter(self, "weight", sharding, init_method, config, "column_linear")
         if bias:
-            self.bias = add_parameter(
-                self, "bias", _split((output_size,), 0, self.tp_group, stride), 0.0, config
-            )
+            bias_sharding = _split((output_size,), 0, self.tp_group, stride)
+            self.bias = add_parameter(self, "bias", bias_sharding, 0.0, config)
 
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
@@ -113,11 +116,12 @@ class ColumnParallelLinear(ShardedModule):
         weight = self.weight if weight is None else weight
         if weight is None:
             raise UserError("This layer was built with skip_weight_param_allocation; pass `weight`.")
-        added, skipped = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        output = self._linear(input_, weight, added, self.tp_group, self.sequence_parallel)
-        if self.gather_output if runtime_gather_output is None else runtime_gather_output:
+        added_bias = None if self.skip_bias_add else self.bias
+        output = self._linear(input_, weight, added_bias, self.tp_group, self.sequence_parallel)
+        gathers = self.gather_output if runtime_gather_output is None else runtime_gather_output
+        if gathers:
             output = transfers.join(output, self.tp_group, dim=-1)
-        return output, skipped
+        return output, self.bias if self.skip_bias_add else None
 
 
 class RowParallelLinear(ShardedModule):
@@ -142,15 +146,19 @@ class RowParallelLinear(ShardedModule):
     ) -> None:
         super().__init__()
         _refuse_expert(is_expert)
-        self.config, self.input_size, self.output_size = config, input_size, output_size
-        self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
+        self.config = config
+        self.input_size = input_size
+        self.output_size = output_size
+        self.input_is_parallel = input_is_parallel
+        self.skip_bias_add = skip_bias_add
         self.sequence_parallel = config.sequence_parallel
         self.tp_group = _resolve_group(tp_group, config)
         sharding = _split((output_size, input_size), 1, self.tp_group)
         self.input_size_per_partition = sharding.local_shape[1]
         self._linear = choose_linear(config, sharding.local_shape)
         self.weight = add_parameter(self, "weight", sharding, init_method, config, "row_linear")
-        replicated = Sharding((output_size,), partial_over=("tp",) * config.sequence_parallel)
+        # Under sequence parallelism, each rank's bias sees only its own tokens.
+        replicated = Sharding((output_size,), partial_over=("tp",) if config.sequence_parallel else ())
         self.bias = add_parameter(self, "bias", replicated, 0.0, config) if bias else None
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -159,7 +167,9 @@ class RowParallelLinear(ShardedModule):
             input_ = transfers.split(input_, self.tp_group, dim=-1)
         reduce = transfers.reduce_scatter if self.sequence_parallel else transfers.total
         output = reduce(self._linear(input_, self.weight, None), self.tp_group)
-        return (output, self.bias) if self.skip_bias_add or self.bias is None else (output + self.bias, None)
+        if self.skip_bias_add or self.bias is None:
+            return output, self.bias
+        return output + self.bias, None
 
 
 class VocabParallelEmbedding(ShardedModule):

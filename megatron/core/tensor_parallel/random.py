@@ -71,12 +71,11 @@ def model_parallel_cuda_manual_seed(seed: int) -> None:
     rng.set_seed(seed)
     _tracker.reset()
     _tracker.add("data-parallel-rng", seed)
-    _tracker.add("model-parallel-rng", seed + 2718 + parallel_state.get_tensor_model_parallel_rank())
-    ep, etp = (
-        parallel_state.get_expert_model_parallel_rank(),
-        parallel_state.get_expert_tensor_parallel_rank(),
-    )
-    _tracker.add("expert-parallel-rng", seed + 1024 + 100 * ep + etp)
+    tp_rank = parallel_state.get_tensor_model_parallel_rank()
+    ep_rank = parallel_state.get_expert_model_parallel_rank()
+    etp_rank = parallel_state.get_expert_tensor_parallel_rank()
+    _tracker.add("model-parallel-rng", seed + 2718 + tp_rank)
+    _tracker.add("expert-parallel-rng", seed + 1024 + 100 * ep_rank + etp_rank)
 
 
 def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool, *args: Any) -> Any:

@@ -13,7 +13,7 @@ _YOUNG, _ALL = 1, 2
 
 @contextmanager
 def scheduled(args: Namespace) -> Iterator[None]:
-    """What exists by now is set aside, so that a full collection need not walk through all of torch."""
+    """Leave collecting to `collect`, and set aside what exists, so that it never walks all of torch."""
     was_enabled = gc.isenabled()
     gc.collect(_ALL if args.load or args.pretrained_checkpoint else _YOUNG)
     gc.freeze()
@@ -28,10 +28,13 @@ def scheduled(args: Namespace) -> Iterator[None]:
 
 @phase("garbage")
 def collect(args: Namespace, before_evaluation: bool) -> None:
-    """After each step."""
-    interval = args.manual_gc_interval or (0 if args.manual_gc else _DEFAULT_INTERVAL)
-    is_due = interval and args.iteration % interval == 0
-    if is_due or (before_evaluation and args.manual_gc and args.manual_gc_eval):
+    """Collect after a step: everything if that is due, else the young objects unless `--manual-gc`."""
+    interval = args.manual_gc_interval
+    if not interval and not args.manual_gc:
+        interval = _DEFAULT_INTERVAL
+    is_due = bool(interval) and args.iteration % interval == 0
+    is_for_evaluation = before_evaluation and args.manual_gc and args.manual_gc_eval
+    if is_due or is_for_evaluation:
         gc.collect()
     elif not args.manual_gc:
         gc.collect(_YOUNG)

@@ -34,9 +34,10 @@ class Profiler:
             self._recorder.annotates = True
 
     def close(self) -> None:
-        args, trace, self._trace = self._args, self._trace, None
+        args, trace = self._args, self._trace
         if trace is None:
             return
+        self._trace = None
         self._recorder.annotates = False
         trace.stop()
         path = Path(args.tensorboard_dir or args.save or ".", f"rank{args.rank}.pt.trace.json")

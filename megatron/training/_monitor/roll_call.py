@@ -66,7 +66,10 @@ class RollCall:
     """One rank's side. All ranks must have made theirs before any asks: reading an absent key blocks."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: int, judge: Judge) -> None:
-        self._store, self._rank, self._ranks, self._judge = store, rank, ranks, judge
+        self._store = store
+        self._rank = rank
+        self._ranks = ranks
+        self._judge = judge
         self.post(State())
         if rank == 0:
             store.set(_READER, json.dumps([0, 0]))
@@ -79,7 +82,8 @@ class RollCall:
         """Yields whenever a tick should pass. Returns None if one reader after another falls silent."""
         claim = self._store.get(_READER).decode()
         first_turn = json.loads(claim)[0]
-        is_vacant = self._posted()[0] >= first_turn
+        answered_turn, _ = self._posted()
+        is_vacant = answered_turn >= first_turn
         if is_vacant:
             first_turn += 1
         for _ in range(_MOST_READERS):

@@ -31,7 +31,9 @@ def alarm(earlier: Sequence[np.ndarray], step: np.ndarray) -> str | None:
 
 
 def _cause(extra: np.ndarray, excess: float) -> str:
-    working, phases = extra[..., WORKING], list(PHASES.values())
+    """Say where the `excess` seconds went, from each rank's `extra` seconds [ranks, phases, kinds]."""
+    working = extra[..., WORKING]
+    phases = list(PHASES.values())
     rank = working.sum(1).argmax()
     if working[rank].sum() < max(excess / 4, extra[..., MOVING].sum(1).max()):
         blocked = (extra[..., WAITING] + extra[..., MOVING]).mean(0)

@@ -77,17 +77,17 @@ def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
         for (_, call), seconds in lap.seconds.items():
             if call and call.number in spent.get(call.group, ()):
                 spent[call.group][call.number] += seconds
-    minima = [
-        comm.start_all_reduce(torch.tensor([*own.values()], device=comm.device(group)), group, "min")
+    minima = {
+        group: comm.start_all_reduce(
+            torch.tensor(list(own.values()), device=comm.device(group)), group, "min"
+        )
         for group, own in spent.items()
-    ]
-    return {
-        group: {
-            number: min(least / (mine or 1), 1)
-            for (number, mine), least in zip(own.items(), pending.wait().tolist(), strict=True)
-        }
-        for (group, own), pending in zip(spent.items(), minima, strict=True)
     }
+    shares = {}
+    for group, own in spent.items():
+        least = dict(zip(own, minima[group].wait().tolist(), strict=True))
+        shares[group] = {number: min(least[number] / (seconds or 1), 1) for number, seconds in own.items()}
+    return shares
 
 
 def as_timers(table: np.ndarray) -> dict[str, list[float]]:

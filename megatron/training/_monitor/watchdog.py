@@ -39,6 +39,9 @@ _HEARING_SECONDS = 3 * _TICK
 """For the others to fetch an answer, before rank 0 takes the store with it."""
 _LONGEST_ROLL_CALL_TICKS = 240
 _MOST_PLACES = 32
+_AFTER_A_STEP = {"evaluation", "save"}
+_COUNTED_ALREADY = {"evaluation", "save", "logging", "garbage"}
+"""In these phases `args.iteration` includes the step that they belong to."""
 
 
 def verdict(states: Sequence[State], silent: Collection[int]) -> str:
@@ -49,7 +52,10 @@ def verdict(states: Sequence[State], silent: Collection[int]) -> str:
     elif busy:
         rank = next((rank for rank in busy if states[rank].ended), busy[0])
         alike = [other for other in busy if states[other].where == states[rank].where]
-        headline = f"{rank_names(alike)} {'' if states[rank].ended else 'is stuck '}{states[rank].where}."
+        if states[rank].ended:
+            headline = f"{rank_names(alike)} {states[rank].where}."
+        else:
+            headline = f"{rank_names(alike)} is stuck {states[rank].where}."
     else:
         headline = "Every rank waits for another: a link is down, or they disagree on what to exchange."
     ranks_at = defaultdict(list)
@@ -63,18 +69,25 @@ def verdict(states: Sequence[State], silent: Collection[int]) -> str:
 
 
 def _seconds_until_report(args: Namespace) -> float:
-    """Unasked, the watchdog only speaks up, early enough to have done so when the collectives time out."""
+    """Return how long a standstill may last. By default it is reported before the collectives time out."""
+    if args.hang_timeout_seconds:
+        return args.hang_timeout_seconds
     timeout = 60 * args.distributed_timeout_minutes
-    return args.hang_timeout_seconds or max(min(0.9 * timeout, timeout - 2 * _ROLL_CALL_SECONDS), timeout / 2)
+    in_good_time = min(0.9 * timeout, timeout - 2 * _ROLL_CALL_SECONDS)
+    return max(in_good_time, timeout / 2)
 
 
 class Watchdog:
     """Every rank enters it. Progress is any rank's moving on to another phase or collective."""
 
     def __init__(self, args: Namespace, recorder: Recorder) -> None:
-        self._args, self._recorder, self._world = args, recorder, comm.world()
+        self._args = args
+        self._recorder = recorder
+        self._world = comm.world()
         self._seconds = _seconds_until_report(args)
-        self._state, self._moves, self._observed_at = State(), 0, time.monotonic()
+        self._state = State()
+        self._moves = 0
+        self._observed_at = time.monotonic()
         self._device_place: tuple[int, Place] | None = None
         """Where the GPU was found, and the recorder's moves at the time."""
         self._question: Future[Answer | None] | None = None
@@ -119,7 +132,8 @@ class Watchdog:
         """Tell the others of an error. Returns who is at fault if it is a collective's."""
         if not self._poster.ident:
             return None
-        lost_contact, found = isinstance(error, comm.CollectiveError), None
+        lost_contact = isinstance(error, comm.CollectiveError)
+        found = None
         if error is not None:
             text = str(error).partition(". " if lost_contact else "\n")[0][:200]
             self._end(f"has ended ({type(error).__name__}: {text})", waits=lost_contact)
@@ -131,7 +145,8 @@ class Watchdog:
         return found
 
     def _watch(self) -> None:
-        reported_at, has_seen_sigterm = None, False
+        reported_at = None
+        has_seen_sigterm = False
         while not self._stop_watching.wait(_TICK):
             self._observe()
             if failure := self._nccl_errors.first():
@@ -139,17 +154,19 @@ class Watchdog:
             elif not has_seen_sigterm and self._sigterm.has_come():
                 has_seen_sigterm = True
                 self._on_sigterm()
-            elif self._state.idle >= self._seconds and self._moves != reported_at and self._on_standstill():
-                reported_at = self._moves
+            elif self._state.idle >= self._seconds and self._moves != reported_at:
+                is_a_hang = self._on_standstill()
+                if is_a_hang:
+                    reported_at = self._moves
 
     def _on_standstill(self) -> bool:
-        """Returns whether it is a hang, which takes every rank's standing still."""
+        """Report a hang, and return whether it is one. That takes every rank's standing still."""
         answer = self._roll_call()
         if self._state.idle < self._seconds or (answer and answer.least_idle < self._seconds):
             return False
-        speaks = answer is None or (
-            not answer.is_reported and answer.first_running in (None, self._args.rank)
-        )
+        speaks = True
+        if answer is not None:
+            speaks = not answer.is_reported and answer.first_running in (None, self._args.rank)
         if speaks:
             _say(f"hang: no progress for {self._seconds:g} s. {self._explain(answer)}")
         if self._args.hang_timeout_seconds:
@@ -168,7 +185,7 @@ class Watchdog:
         os._exit(1)
 
     def _on_sigterm(self) -> None:
-        """It may mean that a rank has died, or just that the job's time is up."""
+        """Find out whether the signal means that a rank has died, or just that the job's time is up."""
         answer = self._raise_alarm()
         if self._stop_watching.is_set():  # The main thread is leaving, with an account of its own.
             return
@@ -194,8 +211,10 @@ class Watchdog:
         self._state = replace(self._state, has_reported=True)
 
     def _linger(self, seconds: float) -> None:
-        """torchrun ends all ranks with the first, and rank 0 may take the store with it."""
-        for _ in range(round(seconds / _TICK) if self._poster.ident else 0):
+        """Stay a while: torchrun ends all ranks with the first, and rank 0 may take the store with it."""
+        if not self._poster.ident:
+            return
+        for _ in range(round(seconds / _TICK)):
             if self._stop_watching.wait(_TICK):
                 break
             self._observe()
@@ -213,18 +232,19 @@ class Watchdog:
             self._background_save.join()
 
     def _observe(self) -> None:
-        """A long gap counts as a short one, so that a job that was suspended as a whole has not hung."""
-        earlier, moves, now = self._state, self._recorder.moves, time.monotonic()
+        """Bring this rank's state up to date.
+
+        A long gap counts as a short one, so that a job that was suspended as a whole has not hung.
+        """
+        earlier = self._state
         if earlier.ended:
             return
-        idle = earlier.idle + min(now - self._observed_at, 2 * _TICK) if moves == self._moves else 0
+        moves, now = self._recorder.moves, time.monotonic()
+        gap = min(now - self._observed_at, 2 * _TICK)
+        idle = earlier.idle + gap if moves == self._moves else 0
         self._moves, self._observed_at = moves, now
-        found = self._device_place
-        place = found[1] if found and found[0] == moves else self._recorder.host_place()
-        where = f"in {PHASES.get(phase_of(place), 'evaluation')}"
-        where += (
-            f" {'after' if {'evaluation', 'save'} & {*place.path} else 'of'} step {self._step(place.path)}"
-        )
+        place = self._place(moves)
+        where = self._describe(place)
         if place.call:
             where = f"waiting {where} ({place.call.name} among {comm.size(place.call.group)} ranks)"
         elif idle and (frame := sys._current_frames().get(self._trainer_thread)):
@@ -245,14 +265,26 @@ class Watchdog:
                     long_past.synchronize()
                     self._device_place = self._recorder.moves, self._recorder.place()
 
-    def _step(self, path: tuple[str, ...]) -> int:
-        return self._args.iteration + (not {"evaluation", "save", "logging", "garbage"} & {*path})
+    def _place(self, moves: int) -> Place:
+        """Return the GPU's place if it was found since the host last moved, or else the host's."""
+        if found := self._device_place:
+            moves_then, place = found
+            if moves_then == moves:
+                return place
+        return self._recorder.host_place()
+
+    def _describe(self, place: Place) -> str:
+        step = self._args.iteration
+        if _COUNTED_ALREADY.isdisjoint(place.path):
+            step += 1
+        relation = "of" if _AFTER_A_STEP.isdisjoint(place.path) else "after"
+        return f"in {PHASES.get(phase_of(place), 'evaluation')} {relation} step {step}"
 
     def _end(self, how: str, waits: bool = False) -> None:
         self._state = replace(self._state, where=how, waits=waits, ended=True)
 
     def _roll_call(self) -> Answer | None:
-        """None if the store does not answer."""
+        """Ask after all ranks. The result is None if the store does not answer."""
         if not self._poster.ident:
             return Answer.of([self._state], set(), verdict)
         question = self._question = Future()
