@@ -150,7 +150,8 @@ def _sound(records: Sequence[Record], pairs: Sequence[_Pair]) -> list[_Pair]:
 
 def _fastest(records: Sequence[Record], correct: Sequence[str]) -> str | None:
     """By the geometric mean of the gains over the eager baseline."""
-    gains = {b: [r["gain"] for r in records if r.get("backend") == b and "gain" in r] for b in correct}
+    timed = [record for record in records if "gain" in record]
+    gains = {name: [record["gain"] for record in timed if record.get("backend") == name] for name in correct}
     most = max(map(len, gains.values()), default=0)
     means = {backend: geometric_mean(each) for backend, each in gains.items() if each and len(each) == most}
     return max(means, key=means.__getitem__, default=None)

@@ -146,8 +146,10 @@ def memcheck(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
         capture_output=True,
         text=True,
     )
-    failure = {"problem": "see the JSON file", "traceback": (done.stdout + done.stderr)[-4000:]}
-    yield {"ok": done.returncode == 0, "sanitizer": tool or "none"} | (failure if done.returncode else {})
+    record: Record = {"ok": done.returncode == 0, "sanitizer": tool or "none"}
+    if done.returncode:
+        record |= {"problem": "see the JSON file", "traceback": (done.stdout + done.stderr)[-4000:]}
+    yield record
 
 
 def _under_the_sanitizer(device: str, operation: str, backend: str) -> None:

@@ -48,7 +48,9 @@ class Runner:
 
     def __init__(self, output: Path, seconds: float, patience: float) -> None:
         self.records: list[Record] = []
-        self._output, self._patience, self._deadline = output, patience, time.monotonic() + seconds
+        self._output = output
+        self._patience = patience
+        self._deadline = time.monotonic() + seconds
         self._context = multiprocessing.get_context("forkserver")
         self._save()
 
@@ -69,7 +71,8 @@ class Runner:
         finally:
             for task in running:
                 _stop(task)
-        for labels in [*(task.labels for task in running), *(labels for _, labels in waiting)]:
+        unfinished = [task.labels for task in running] + [labels for _, labels in waiting]
+        for labels in unfinished:
             self.add(name, labels | {"skipped": "the time is up; --minutes gives more"})
 
     def add(self, stage: str, record: Record) -> None:
@@ -82,7 +85,8 @@ class Runner:
         process = self._context.Process(target=_work, args=(setup, task, writer), daemon=True)
         process.start()
         writer.close()
-        return _Running(task[1], process, reader, time.monotonic())
+        _, labels = task
+        return _Running(labels, process, reader, time.monotonic())
 
     def _has_ended(self, stage: str, task: _Running) -> bool:
         """Also notes the task's next record, if one has come."""
@@ -124,8 +128,9 @@ def _work(setup: Setup, task: Task, results: Connection) -> None:
         os.environ["MEGATRON_PROOF_CACHE"] = os.path.join(setup.folder, "proofs")
         os.environ["TRITON_CACHE_DIR"] = os.path.join(setup.folder, "triton")
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
+    function, arguments = task
     try:
-        for record in task[0](setup, **task[1]):
+        for record in function(setup, **arguments):
             results.send(record)
     except torch.OutOfMemoryError:
         results.send({"skipped": "it does not fit this GPU's memory"})

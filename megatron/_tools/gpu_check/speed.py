@@ -20,7 +20,7 @@ from megatron.core._base import hardware
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.comparison import disagreement
 from megatron.core._kernels._proof.experts import ExpertsCase
-from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.activation import Activation, input_width
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core.timers import Timer
 
@@ -118,19 +118,21 @@ class _Layer:
         self.probs, ids = (normal(tokens, experts) + self.bias).softmax(1).topk(topk)
         self.ids = ids.sort(0).values if shape.grouped else ids
         self.tokens, self.grad = normal(2, tokens, hidden, dtype=torch.bfloat16)
-        self.router, *self.weights = (
-            normal(size, dtype=torch.bfloat16).mul_(size[-1] ** -0.5).requires_grad_()
-            for size in (
-                (experts, hidden),
-                (experts, ffn * (1 + shape.gated), hidden),
-                (experts, hidden, ffn),
-            )
-        )
-        for weight in () if shape.as_published else self.weights:
-            vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
+
+        def new_weight(*size: int) -> Tensor:
+            return normal(size, dtype=torch.bfloat16).mul_(size[-1] ** -0.5).requires_grad_()
+
+        self.router = new_weight(experts, hidden)
+        w1 = new_weight(experts, input_width(ffn, shape.gated), hidden)
+        self.weights = [w1, new_weight(experts, hidden, ffn)]
+        if not shape.as_published:
+            for weight in self.weights:
+                vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
 
     def step(self, backend: str) -> dict[str, Tensor]:
-        x, probs, ids = self.tokens.detach().requires_grad_(), self.probs.detach().requires_grad_(), self.ids
+        x = self.tokens.detach().requires_grad_()
+        probs = self.probs.detach().requires_grad_()
+        ids = self.ids
         if self.shape.as_published:
             logits, ids = (F.linear(x, self.router).float() + self.bias).topk(self.shape.topk)
             probs = logits.softmax(1)
@@ -148,7 +150,8 @@ class _Layer:
     def _eager(self, x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
         experts, order = ids.flatten().sort(stable=True)
         each = torch.arange(self.shape.experts, device=x.device)
-        ends, token = torch.searchsorted(experts, each, right=True, out_int32=True), order // self.shape.topk
+        ends = torch.searchsorted(experts, each, right=True, out_int32=True)
+        token = order // self.shape.topk
         pre = F.grouped_mm(
             x if self.shape.grouped else x.index_select(0, token), self.weights[0].mT, offs=ends
         )
@@ -176,7 +179,8 @@ def layers(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
 
 def _against_eager(setup: Setup, layer: _Layer, backend: str) -> Record:
     shape = layer.shape
-    flops = 6 * (2 + shape.gated) * shape.tokens * shape.topk * shape.hidden * shape.ffn
+    matrices = 3 if shape.gated else 2
+    flops = 6 * matrices * shape.tokens * shape.topk * shape.hidden * shape.ffn
     seconds = _medians(setup, {name: partial(layer.step, name) for name in ("eager", backend)})
     results, kernels = _profiled(setup, partial(layer.step, backend))
     problem = disagreement(results, {"output": layer.step("torch")["output"].float()}, torch.bfloat16)
@@ -218,9 +222,12 @@ def tiles(setup: Setup) -> Iterator[Record]:
         return trial.run(backend)
 
     others = [(kernel, tile) for tile in _OTHER_TILES for kernel in usual if usual[kernel] != tile]
-    for kernel, tile in others[: 1 if setup.toy else None]:
+    if setup.toy:
+        others = others[:1]
+    for kernel, tile in others:
         backend = "triton" if kernel == "weight_grad" else "triton_fused"
-        record, other = {"case": kernel, "tile": tile}, partial(run, backend, {kernel: module.Tile(*tile)})
+        record = {"case": kernel, "tile": tile}
+        other = partial(run, backend, {kernel: module.Tile(*tile)})
         try:
             problem = disagreement(other(), trial.expected(), torch.bfloat16)
         except too_large:

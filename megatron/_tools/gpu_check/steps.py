@@ -37,7 +37,19 @@ class _Model(NamedTuple):
     steps: int = 30
 
 
-_TOY = _Model(1, 16, 2, 1, 16, 3, 2, 64, 4, 1, 2)
+_TOY = _Model(
+    layers=1,
+    hidden=16,
+    heads=2,
+    groups=1,
+    ffn=16,
+    experts=3,
+    topk=2,
+    vocabulary=64,
+    length=4,
+    batch=1,
+    steps=2,
+)
 _LOSS_TOLERANCE = 0.02
 
 
@@ -117,7 +129,10 @@ def in_a_graph(setup: Setup, case: str) -> Iterator[Record]:
         return
     log = _on_random_tokens(setup, "--cuda-graph-impl", "local", "--cuda-graph-warmup-steps", "0")
     if refusal := re.search(r"no CUDA graph, as .*", log):
-        yield {"ok": False, "problem": refusal[0]} if setup.device.type == "cuda" else {"skipped": refusal[0]}
+        if setup.device.type == "cuda":
+            yield {"ok": False, "problem": refusal[0]}
+        else:
+            yield {"skipped": refusal[0]}
         return
     record = _speed(setup, _seconds(log))
     gain = {"over eager steps": record["tokens/s"] / eager["tokens/s"]}
@@ -173,7 +188,8 @@ def hugging_face(setup: Setup, case: str) -> Iterator[Record]:
         yield {"skipped": "transformers is not installed"}
         return
     m, model = _model(setup), _mixtral(_model(setup), setup.device)
-    optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    seconds = []
     for tokens in torch.randint(m.vocabulary, (m.steps, m.batch, m.length), device=setup.device):
         start = time.perf_counter()
         model(input_ids=tokens, labels=tokens).loss.backward()

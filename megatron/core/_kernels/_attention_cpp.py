@@ -56,7 +56,9 @@ def _by_row_and_head(x: Tensor) -> tuple:
 
 
 def _parts(query: Tensor, key: Tensor) -> int:
-    (queries, rows, heads, _), groups = query.shape, key.shape[2]
+    """Count the parts into which each key head's queries are split."""
+    queries, rows, heads, _ = query.shape
+    groups = key.shape[2]
     blocks = heads // groups * queries // _QUERIES_PER_BLOCK
     return max(1, min(_LEAST_TASKS // (rows * groups), blocks))
 
@@ -70,7 +72,7 @@ def _run(kernel: str, heads: Heads, settings: Settings, attended: Attended, *mor
     peaks, shares = attended.statistics.contiguous()
 
     firsts, ends = settings.visibility.key_ranges(queries, keys, query.device)
-    ranges = firsts, ends, _row_stride(firsts)
+    key_ranges = firsts, ends, _row_stride(firsts)
     mask: tuple = None, 0
     if (hidden := settings.visibility.hidden) is not None:
         mask = hidden.mT.contiguous(), _row_stride(hidden)
@@ -79,10 +81,11 @@ def _run(kernel: str, heads: Heads, settings: Settings, attended: Attended, *mor
         addends = rng.addends((rows, count, queries, keys), dropout.key, *dropout.coordinates(rows, count))
         drops = *addends, rng.threshold(dropout.probability), 1 - dropout.probability
 
-    described = *sizes, settings.scale, *tensors, peaks, shares, *ranges, *mask, drops
+    # One flat tuple, in the order in which csrc/cpu/module.cpp reads it.
+    described = *sizes, settings.scale, *tensors, peaks, shares, *key_ranges, *mask, drops
     _cpp.run(kernel, described, *more, workspace=_cpp.workspace_for("attention", keys, key_size, value_size))
 
 
 def _row_stride(x: Tensor) -> int:
-    """Of a contiguous tensor. A single row serves all samples."""
+    """Return the stride of a contiguous tensor's rows. It is 0 for a single row, which serves all samples."""
     return 0 if len(x) == 1 else x.numel() // len(x)

@@ -84,7 +84,8 @@ class FlashKernel:
 
 
 def _call(heads: Heads, settings: Settings) -> FlashCall:
-    spans, query_offsets, key_offsets = settings.visibility.spans, None, None
+    spans = settings.visibility.spans
+    query_offsets = key_offsets = None
     most_queries, most_keys = len(heads.query), len(heads.key)
     if spans is not None:
         count, most_queries, most_keys = spans.sizes.tolist()
@@ -114,7 +115,7 @@ def _unfold(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """Torch checks only the last stride. Any other misalignment would be an illegal access."""
+    """Copy `x` if it is misaligned, which would be an illegal access: torch checks only the last stride."""
     steps = x.storage_offset(), *x.stride()[:-1]
     if x.stride(-1) == 1 and 0 not in x.stride() and all(step % _ALIGNMENT == 0 for step in steps):
         return x
@@ -138,9 +139,9 @@ class TorchFlash(FlashKernel):
             window_size_left=call.left,
             window_size_right=0,
         )
-        return Attended(
-            output, log_sums, random_state.view(torch.int64) if call.dropout else no_random_state(output)
-        )
+        if not call.dropout:
+            return Attended(output, log_sums, no_random_state(output))
+        return Attended(output, log_sums, random_state.view(torch.int64))
 
     def differentiate(self, heads: Heads, call: FlashCall, attended: Attended, grad: Tensor) -> Heads:
         random_state = attended.random_state.view(torch.uint64)
@@ -169,7 +170,7 @@ class TorchFlash(FlashKernel):
 
 @contextmanager
 def _in_fixed_order() -> Iterator[None]:
-    """Torch's kernel has no argument for this. It reads the global setting, in its strict form."""
+    """Turn on torch's strict deterministic mode, since its kernel has no argument for that."""
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True)

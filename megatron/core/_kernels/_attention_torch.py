@@ -99,7 +99,8 @@ def _drop(weights: Tensor, block: _Block, settings: Settings) -> Tensor:
 
 
 def _blocks(heads: Heads, settings: Settings) -> Iterator[_Block]:
-    (queries, rows, count, _), keys, device = heads.query.shape, len(heads.key), heads.query.device
+    queries, rows, count, _ = heads.query.shape
+    keys, device = len(heads.key), heads.query.device
     seen, dropout = settings.visibility, settings.dropout
     firsts, ends = seen.key_ranges(queries, keys, device)
     numbers = torch.arange(keys, dtype=torch.int32, device=device)
@@ -112,8 +113,9 @@ def _blocks(heads: Heads, settings: Settings) -> Iterator[_Block]:
         dropped = None
         if dropout is not None:
             samples, head_numbers, positions, key_positions = dropout.coordinates(rows, count)
-            coordinates = samples, head_numbers, positions[own], key_positions[reach]
-            dropped = rng.bernoulli(dropout.probability, dropout.key, *coordinates)
+            dropped = rng.bernoulli(
+                dropout.probability, dropout.key, samples, head_numbers, positions[own], key_positions[reach]
+            )
         yield _Block(own, reach, hidden, dropped)
 
 
@@ -139,7 +141,8 @@ def suits_sdpa(heads: Heads, settings: Settings) -> bool:
     query, key, value = heads
     seen = settings.visibility
     is_whole_mask = seen.hidden is not None and seen.left == seen.right == UNLIMITED
-    if not is_whole_mask and not (seen.is_plain and len(query) == len(key)):
+    is_plain_square = seen.is_plain and len(query) == len(key)
+    if not (is_whole_mask or is_plain_square):
         return False
     if query.is_cpu:
         return settings.dropout is None and value.shape[3] == key.shape[3]
@@ -171,7 +174,7 @@ def sdpa(heads: Heads, settings: Settings) -> Tensor:
 
 
 def _plain_backends(query: Tensor) -> AbstractContextManager:
-    """cuDNN builds a plan for every new length, and it or flash may have failed its proof on this card."""
+    """Keep torch from cuDNN, which plans anew for each length, and flash, which may have failed its proof."""
     if query.is_cpu:
         return nullcontext()
     return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

@@ -122,9 +122,8 @@ class Settings:
             high, low, sample, head, rank = integers[4:]
             key = high << 32 | low
             dropout = ScoreDropout(reals[1], key, sample, head, rank, query_positions, key_positions)
-        return Settings(
-            reals[0], Visibility(left, right, spans, hidden, own_keys), dropout, bool(deterministic)
-        )
+        visibility = Visibility(left, right, spans, hidden, own_keys)
+        return Settings(reals[0], visibility, dropout, bool(deterministic))
 
 
 class Heads(NamedTuple):

@@ -26,7 +26,7 @@ _per_thread = threading.local()
 def extension() -> Any:
     install = "pip install . (in the checkout)"
     module = require("megatron._cpu_kernels", needed_for="it", install=install)
-    if getattr(module, "interface", int)() != _INTERFACE:
+    if not hasattr(module, "interface") or module.interface() != _INTERFACE:
         raise UserError(f"{module.__file__} was built from other sources. Rebuild it with: {install}")
     return module
 
@@ -52,14 +52,13 @@ def _serves(dtype: torch.dtype) -> bool:
 
 def takes(first: Tensor, *others: Tensor) -> bool:
     """Whether the C++ can work on these tensors: one dtype, real memory, and none of them empty."""
-    return (
-        first.is_cpu
-        and _serves(first.dtype)
-        and all(
-            type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype == first.dtype and x.numel() > 0
-            for x in (first, *others)
-        )
-    )
+    if not first.is_cpu or not _serves(first.dtype):
+        return False
+    return all(_has_cpu_memory(x) and x.dtype == first.dtype for x in (first, *others))
+
+
+def _has_cpu_memory(x: Tensor) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.numel() > 0
 
 
 def run(kernel: str, *arguments: Any, workspace: int = 0) -> Any:
@@ -83,7 +82,9 @@ def strided(x: Tensor) -> tuple:
 
 def rows(x: Tensor | None) -> tuple:
     """A contiguous tensor, as the matrix of its last dimension's rows."""
-    return (None, 0, 0) if x is None or not x.numel() else (x, _DTYPES.index(x.dtype), x.shape[-1])
+    if x is None or x.numel() == 0:
+        return None, 0, 0
+    return x, _DTYPES.index(x.dtype), x.shape[-1]
 
 
 @cache
@@ -93,7 +94,7 @@ def instruction_set() -> str:
 
 
 def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
-    """Than torch, for a result of this shape.
+    """Say whether the C++ is faster than torch, for a result of this shape.
 
     Torch is slow in 16 bits, unless the CPU has bf16 instructions. In fp32 it is level, except on x86 where
     one tile spans the result's width and every thread gets a whole tile: the large operand is then read once.
@@ -105,7 +106,7 @@ def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:
-    """For a buffer not yet written, on any device. A CPU touches huge pages ten times as fast."""
+    """Ask for huge pages for an unwritten buffer, if it is on a CPU, which touches them ten times as fast."""
     if takes(fresh):
         extension().prefer_huge_pages(fresh, fresh.nbytes)
     return fresh
@@ -135,7 +136,8 @@ class CppExperts:
         pair, ends = expert_ids.new_empty(expert_ids.numel()), expert_ids.new_empty(experts)
         extension().plan(expert_ids, len(pair), experts, pair, ends)
         count = int(ends[-1]) if assignments is None else assignments
-        saved = pair[:count], ends, on_huge_pages(layer.tokens.new_empty(count if for_backward else 0, width))
+        pre = on_huge_pages(layer.tokens.new_empty(count if for_backward else 0, width))
+        saved = pair[:count], ends, pre
         output = torch.empty_like(layer.tokens, dtype=torch.float32)
         _run_experts("experts", layer, saved, rows(output))
         return output.to(layer.tokens.dtype), saved
@@ -148,10 +150,11 @@ class CppExperts:
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
     ) -> tuple[Tensor, Tensor]:
-        d_tokens, d_probs = torch.empty_like(layer.tokens, dtype=torch.float32), torch.zeros_like(layer.probs)
+        d_tokens = torch.empty_like(layer.tokens, dtype=torch.float32)
+        d_probs = torch.zeros_like(layer.probs)
         sums = [total if total is None else total.float().contiguous() for total in into]
-        gradients = rows(grad), rows(d_tokens), d_probs, tuple(map(rows, sums))
-        _run_experts("experts_backward", layer, saved, *gradients)
+        d_weights = tuple(map(rows, sums))
+        _run_experts("experts_backward", layer, saved, rows(grad), rows(d_tokens), d_probs, d_weights)
         for total, summed in zip(into, sums, strict=True):
             if total is not None and summed is not None and summed is not total:
                 total.copy_(summed)
@@ -160,15 +163,15 @@ class CppExperts:
 
 def _run_experts(kernel: str, layer: Layer, saved: Sequence[Tensor], *arguments: Any) -> None:
     sizes = *layer.probs.shape, *layer.weights.w2.shape, layer.activation.gated
-    inputs = rows(layer.tokens), layer.probs, tuple(map(rows, layer.weights))
+    weights = tuple(map(rows, layer.weights))
     pair, ends, pre = saved
     function = list(FUNCTIONS.values()).index(layer.activation.function)
-    described = sizes, function, *inputs, pair, ends, rows(pre)
+    described = sizes, function, rows(layer.tokens), layer.probs, weights, pair, ends, rows(pre)
     run(kernel, described, *arguments, workspace=workspace_for("experts", sizes))
 
 
 def _workspace(floats: int) -> Tensor:
-    """Kept between calls and shared by all layers: fresh pages would cost a tenth of a small layer's time."""
+    """Return the scratch memory that all layers share: fresh pages cost a tenth of a small layer's time."""
     if not hasattr(_per_thread, "workspace") or len(_per_thread.workspace) < floats:
         _per_thread.workspace = ()  # Free the old one first.
         _per_thread.workspace = torch.empty(floats, dtype=torch.float32, device="cpu")

@@ -76,7 +76,17 @@ def _run(
     # Temporaries may die once the kernel is queued: torch reuses memory only in the order of its stream.
     workspace = a.new_empty(_native().WORKSPACE_BYTES, dtype=torch.uint8)
     a, b = aligned(a), aligned(b)
-    addresses = (tensor.data_ptr() for tensor in (a, b, d, ends))
     with torch.cuda.device(a.device):  # The module selects the device; this restores the caller's.
-        queue = a.get_device(), torch.cuda.current_stream().cuda_stream, workspace.data_ptr()
-        kernel(*addresses, experts, len(a), outputs, inputs, *queue)
+        kernel(
+            a.data_ptr(),
+            b.data_ptr(),
+            d.data_ptr(),
+            ends.data_ptr(),
+            experts,
+            len(a),
+            outputs,
+            inputs,
+            a.get_device(),
+            torch.cuda.current_stream().cuda_stream,
+            workspace.data_ptr(),
+        )

@@ -38,7 +38,8 @@ def padded_experts(
     assert isinstance(steps, TorchExperts)
     tokens, probs, (w1, w2, b1, b2), activation = layer
     if isinstance(assignments, list):
-        plan, loads = steps.plan(expert_ids, len(w1), sum(assignments)), np.array(assignments)
+        plan = steps.plan(expert_ids, len(w1), sum(assignments))
+        loads = np.array(assignments)
     else:
         plan = steps.plan(expert_ids, len(w1), assignments)
         loads = np.diff(plan.ends.tolist(), prepend=0)  # The host waits for the device here.

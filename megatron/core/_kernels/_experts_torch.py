@@ -73,12 +73,12 @@ class TorchExperts:
         return self.combine(rows, plan), (pre, *plan)
 
     def saved_like(self, layer: Layer, assignments: int, for_backward: bool) -> list[Tensor]:
-        (experts, width, _), new = layer.weights.w1.shape, layer.tokens.new_empty
-        pair, row = (
-            new(assignments + 1, dtype=self.index_dtype),
-            new(layer.probs.shape, dtype=self.index_dtype),
-        )
-        return [new(assignments + 1, width), pair, row, new(experts, dtype=torch.int32)]
+        experts, width, _ = layer.weights.w1.shape
+        pre = layer.tokens.new_empty(assignments + 1, width)
+        pair = pre.new_empty(assignments + 1, dtype=self.index_dtype)
+        row = pre.new_empty(layer.probs.shape, dtype=self.index_dtype)
+        ends = pre.new_empty(experts, dtype=torch.int32)
+        return [pre, pair, row, ends]
 
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
@@ -98,7 +98,8 @@ class TorchExperts:
         if into.b1 is not None:
             self._bias_grad(into.b1, d_pre, torch.ones_like(scale), plan)
         d_scale[-1].zero_()
-        return self.combine(self.gemms.input_grad(d_pre, w1, plan.ends), plan), d_scale.flatten()[plan.row]
+        d_tokens = self.combine(self.gemms.input_grad(d_pre, w1, plan.ends), plan)
+        return d_tokens, d_scale.flatten()[plan.row]
 
     def up(self, layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
         """H and s A."""
@@ -201,7 +202,7 @@ class GroupedMmGemms:
         return F.grouped_mm(grad, weights, offs=ends)
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-        """Torch can neither accumulate nor widen. A GPU that skips empty groups fails this kernel's proof."""
+        # Torch can neither accumulate nor widen. A GPU that skips empty groups fails this kernel's proof.
         total += F.grouped_mm(grad.T, rows, offs=ends)
 
 

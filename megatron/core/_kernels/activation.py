@@ -79,17 +79,28 @@ class Activation:
             with torch.enable_grad():
                 x = x.detach().requires_grad_()
                 return torch.autograd.grad(self(x), x, grad)[0]
-        d_x, times_slope = x.new_empty(x.shape), _TIMES_SLOPE[self.name]
+        d_x = x.new_empty(x.shape)
+        times_slope = _TIMES_SLOPE[self.name]
         if not self.gated:
             return times_slope(grad, x, d_x)
-        (gate, up), (d_gate, d_up) = x.chunk(2, dim=-1), d_x.chunk(2, dim=-1)
+        gate, up = x.chunk(2, dim=-1)
+        d_gate, d_up = d_x.chunk(2, dim=-1)
         times_slope(grad * up, gate, d_gate)
         torch.mul(self.function(gate), grad, out=d_up)
         return d_x
 
 
+def input_width(ffn: int, gated: bool) -> int:
+    """Return the width before an activation whose output is `ffn` wide."""
+    return 2 * ffn if gated else ffn
+
+
+def output_width(width: int, gated: bool) -> int:
+    return width // 2 if gated else width
+
+
 def activate(x: Tensor, activation: Activation, kernel: str) -> Tensor:
-    """`activation(x)`. Triton, and SwiGLU in any case, keep only `x` for backward, which is a third less."""
+    """Return `activation(x)`. Triton and SwiGLU keep only `x` for backward, which is a third less."""
     if kernel == "triton" or (activation.gated and activation.name == "silu"):
         return _Activate.apply(x, kernel, activation.name, activation.gated)
     return activation(x)
@@ -110,7 +121,7 @@ class _Activate(torch.autograd.Function):
         return _activation_backward(x, grad, ctx.kernel, ctx.function, ctx.gated), None, None, None
 
 
-@operator(lambda x, kernel, function, gated: x.new_empty(*x.shape[:-1], x.shape[-1] // (1 + gated)))
+@operator(lambda x, kernel, function, gated: x.new_empty(*x.shape[:-1], output_width(x.shape[-1], gated)))
 def _activation(x: Tensor, kernel: str, function: str, gated: bool) -> Tensor:
     activation = Activation(FUNCTIONS[function], gated)
     if kernel == "triton":

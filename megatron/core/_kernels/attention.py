@@ -36,7 +36,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, settings: Settings, ker
     kernel = _suitable(kernel, heads, settings)
     if kernel == "torch" and suits_sdpa(heads, settings):
         return sdpa(heads, settings)
-    return _attend(kernel, heads, settings)[0]
+    output, _ = _attend(kernel, heads, settings)
+    return output
 
 
 def attention_and_log_sum_exp(
@@ -46,12 +47,15 @@ def attention_and_log_sum_exp(
     heads = _checked(query, key, value, settings)
     kernel = _suitable(kernel, heads, settings)
     output, statistics = _attend(kernel, heads, settings)
-    return output, _attention_cpp.log_sum_exp(statistics, settings.scale) if kernel == "cpp" else statistics
+    if kernel == "cpp":
+        return output, _attention_cpp.log_sum_exp(statistics, settings.scale)
+    return output, statistics
 
 
 def _checked(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Heads:
-    """The kernels take shapes on trust."""
-    (queries, rows, heads, size), (keys, _, groups, _) = query.shape, key.shape
+    """Check the shapes, which the kernels take on trust, and cast the heads as autocast asks."""
+    queries, rows, heads, size = query.shape
+    keys, _, groups, _ = key.shape
     if key.shape != (keys, rows, groups, size) or value.shape[:3] != key.shape[:3] or heads % groups:
         shapes = ", ".join(str(list(x.shape)) for x in (query, key, value))
         raise ValueError(f"Queries, keys and values of shapes {shapes} do not belong together.")
@@ -66,6 +70,7 @@ def _checked(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> H
 
 
 def _suitable(kernel: str, heads: Heads, settings: Settings) -> str:
+    """Return `kernel` if it can take this call, or else the next that can."""
     if kernel == "cpp":
         return "cpp" if _attention_cpp.suits_cpp(heads, settings) else "torch"
     widest = max(heads.key.shape[3], heads.value.shape[3])
@@ -87,14 +92,15 @@ def _suitable(kernel: str, heads: Heads, settings: Settings) -> str:
 def _attend(kernel: str, heads: Heads, settings: Settings) -> tuple[Tensor, Tensor]:
     spans = settings.visibility.spans
     if kernel not in GPU_KERNELS or spans is None or spans.rows == 1:
-        return _Attention.apply(*heads, settings, kernel)
+        return _Attention.apply(heads.query, heads.key, heads.value, settings, kernel)
     # Rows with documents of their own must lie end to end. This is the only case that copies the heads.
     one_row = dataclasses.replace(settings.visibility, spans=dataclasses.replace(spans, rows=1))
-    end_to_end = [x.transpose(0, 1).flatten(0, 1)[:, None] for x in heads]
+    query, key, value = (x.transpose(0, 1).flatten(0, 1)[:, None] for x in heads)
     settings = dataclasses.replace(settings, visibility=one_row)
-    output, log_sums = _Attention.apply(*end_to_end, settings, kernel)
+    output, log_sums = _Attention.apply(query, key, value, settings, kernel)
     by_row = spans.rows, len(heads.query)
-    output, log_sums = output.squeeze(1).unflatten(0, by_row), log_sums[0].unflatten(1, by_row)
+    output = output.squeeze(1).unflatten(0, by_row)
+    log_sums = log_sums[0].unflatten(1, by_row)
     return output.transpose(0, 1), log_sums.transpose(0, 1)
 
 
@@ -116,10 +122,13 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None, None
-        saved = list(ctx.saved_tensors)
-        heads, attended, tensors = saved[:3], saved[3:6], saved[6:]
-        gradients = _attention_backward(ctx.kernel, heads, attended, grad, tensors, ctx.integers, ctx.reals)
-        return *gradients, None, None
+        query, key, value, output, statistics, random_state, *tensors = ctx.saved_tensors
+        heads = [query, key, value]
+        attended = [output, statistics, random_state]
+        d_query, d_key, d_value = _attention_backward(
+            ctx.kernel, heads, attended, grad, tensors, ctx.integers, ctx.reals
+        )
+        return d_query, d_key, d_value, None, None
 
 
 def _fake_attention(kernel: str, heads: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:

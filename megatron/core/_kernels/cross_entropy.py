@@ -72,14 +72,14 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _chunk_tokens(hidden: Tensor, weight: Tensor) -> int:
-    """The same on every rank of the group."""
+    """Count the tokens of a chunk. The result is the same on every rank of the group."""
     limit = CPU_CHUNK_BYTES if hidden.is_cpu else GPU_CHUNK_BYTES
     tokens = limit // (len(weight) * hidden.itemsize)
     return max(1, tokens if tokens < _ALIGNMENT else tokens - tokens % _ALIGNMENT)
 
 
 def _multiplied_rows(weight: Tensor, valid: int) -> Tensor:
-    """A CPU leaves out what it can of the padding. On GPUs all ranks keep the one shape that was proved."""
+    """Leave out what a CPU can of the padding. On GPUs all ranks keep the one shape that was proved."""
     matrix = weight[: math.ceil(valid / _ALIGNMENT) * _ALIGNMENT] if weight.is_cpu else weight
     if valid < len(matrix):  # No checkpoint fills the padding, and a NaN there would outlast its factor of 0.
         matrix.data[valid:].nan_to_num_(0, 0, 0)
@@ -138,7 +138,8 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary)
 def _chunk(hidden: Tensor, labels: Tensor, matrix: Tensor, vocabulary: _Vocabulary) -> tuple[Tensor, Tensor]:
     """The loss of some tokens, and its gradient with respect to their logits."""
     buffer = product_into(_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))), hidden, matrix.T)
-    return _loss_and_gradient_(buffer, labels, vocabulary)[0], buffer
+    loss, _ = _loss_and_gradient_(buffer, labels, vocabulary)
+    return loss, buffer
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -147,10 +148,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.size, ctx.vocabulary = _chunk_tokens(hidden, weight), vocabulary
         ctx.weight = weight  # A saved tensor can come back as a copy that lacks `main_grad`.
         matrix = _multiplied_rows(weight, vocabulary.valid).to(hidden.dtype)
-        first, *rest = zip(hidden.split(ctx.size), labels.split(ctx.size), strict=True)
-        with no_autocast(hidden):
-            others = [_chunk(*chunk, matrix, vocabulary)[0] for chunk in rest]
-            loss, kept = _chunk(*first, matrix, vocabulary)
+        (first_hidden, first_labels), *rest = zip(hidden.split(ctx.size), labels.split(ctx.size), strict=True)
+        with no_autocast(hidden):  # The chunk that is kept comes last, so that no two are alive at once.
+            others = [
+                _chunk(its_hidden, its_labels, matrix, vocabulary)[0] for its_hidden, its_labels in rest
+            ]
+            loss, kept = _chunk(first_hidden, first_labels, matrix, vocabulary)
         ctx.save_for_backward(hidden, weight, labels, kept)
         return torch.cat([loss, *others])
 
@@ -164,7 +167,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         with no_autocast(hidden):  # `grad` scales the two [T, h] operands, not the [T, V] one.
             for first in range(0, len(hidden), ctx.size):
                 some = slice(first, first + ctx.size)
-                d_logits = _chunk(hidden[some], labels[some], matrix, ctx.vocabulary)[1] if first else kept
+                if first == 0:
+                    d_logits = kept
+                else:
+                    d_logits = _chunk(hidden[some], labels[some], matrix, ctx.vocabulary)[1]
                 if d_hidden is not None:
                     product_into(d_hidden[some], d_logits, matrix).mul_(grad[some, None])
                 if d_weight is not None:

@@ -80,7 +80,8 @@ class TorchRoute:
         self._tokens = len(expert_ids)
         places = (expert_ids.T // ranks.local_experts).add_(1)
         table = torch.zeros(1 + ranks.owners, self._tokens, dtype=torch.int32, device=places.device)
-        choices = ranks.by_rank(table.scatter_add_(0, places, table.new_ones(()).expand_as(places))[1:])
+        table.scatter_add_(0, places, table.new_ones(()).expand_as(places))
+        choices = ranks.by_rank(table[1:])  # Row 0 has counted those that go nowhere.
         self._visits = choices > 0
         self.counts = torch.stack([self._visits.sum(1), choices.sum(1)], dim=1)
 

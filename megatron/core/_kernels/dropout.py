@@ -67,7 +67,8 @@ def _dropout(
     of_rows, of_columns = of_rows.contiguous(), of_columns.contiguous()
     if kernel == "triton":
         return triton_kernels("dropout").drop(x, of_rows, of_columns, probability, key)
-    result, width = x.new_empty(x.shape), x.shape[-1]
+    result = x.new_empty(x.shape)
+    width = x.shape[-1]
     mask = of_rows, of_columns, rng.threshold(probability), 1 - probability
     _cpp.run("dropout", mask, _cpp.rows(x.contiguous()), _cpp.rows(result), x.numel() // width, width)
     return result

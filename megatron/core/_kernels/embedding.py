@@ -11,7 +11,7 @@ from megatron.core._kernels._autograd import gradient_buffer
 
 
 def embedding(ids: Tensor, table: Tensor) -> Tensor:
-    """The gradient's rows are added straight into a `main_grad` of at least 32 bits, in a fixed order."""
+    """Look up rows. Their gradient goes straight into a `main_grad` of 32 bits or more, in a fixed order."""
     if hasattr(table, "main_grad") and table.main_grad.itemsize >= 4:
         return _Embedding.apply(ids, table)
     return F.embedding(ids, table)
@@ -27,7 +27,8 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        (ids,), total = ctx.saved_tensors, gradient_buffer(ctx.table)
+        (ids,) = ctx.saved_tensors
+        total = gradient_buffer(ctx.table)
         rows = grad.reshape(-1, total.shape[1]).to(total.dtype)
         if total.is_cpu:
             total.index_add_(0, ids.flatten(), rows)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels._operator import operator
-from megatron.core._kernels.activation import FUNCTIONS, Activation
+from megatron.core._kernels.activation import FUNCTIONS, Activation, input_width
 from megatron.core._kernels.backends import load_backend
 
 __all__ = ["ExpertWeights", "routed_experts"]
@@ -39,7 +39,7 @@ def routed_experts(
 def checked_layer(
     tokens: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, activation: Activation
 ) -> Layer:
-    """With the tokens and probs as the kernels take them. The weights are not cast."""
+    """Check the shapes, and cast the tokens and probs as the kernels take them. The weights are not cast."""
     _check_shapes(tokens, expert_ids, probs, weights, activation)
     tokens = autocast_input(tokens)
     probs = probs.to(torch.promote_types(tokens.dtype, torch.float32))
@@ -56,9 +56,9 @@ class _Call(NamedTuple):
 def _check_shapes(
     tokens: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, activation: Activation
 ) -> None:
-    """Native back ends take these sizes on trust."""
+    """Check the sizes that native back ends take on trust."""
     experts, hidden, ffn = weights.w2.shape
-    width = 2 * ffn if activation.gated else ffn
+    width = input_width(ffn, activation.gated)
     slots = len(tokens), expert_ids.shape[-1]
     for name, tensor, shape in (
         ("tokens", tokens, (len(tokens), hidden)),
@@ -102,9 +102,8 @@ class _RoutedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, probs, w1, w2, b1, b2, *saved = ctx.saved_tensors
         wanted = zip(ctx.weights, ctx.needs_input_grad[4:], strict=True)
-        into = ExpertGradients(
-            *[gradient_buffer(w) if w is not None and needed else None for w, needed in wanted]
-        )
+        buffers = [gradient_buffer(w) if w is not None and needed else None for w, needed in wanted]
+        into = ExpertGradients(*buffers)
         if saved:
             layer = _layer(tokens, probs, (w1, w2, b1, b2), ctx.call.activation)
             with no_autocast(tokens):
@@ -116,7 +115,7 @@ class _RoutedExperts(torch.autograd.Function):
 
 
 def _is_traced(call: _Call) -> bool:
-    """An operator takes its activation by name, so a user's own function ends the graph."""
+    """Say whether the call goes through the operators. They cannot take a user's own activation."""
     return torch.compiler.is_compiling() and call.activation.name is not None
 
 
@@ -125,7 +124,8 @@ def _forward(
 ) -> tuple[Tensor, list[Tensor]]:
     if _is_traced(call):
         most = expert_ids.numel() if call.assignments is None else call.assignments
-        output, *saved = _experts(*_flattened(call, layer), expert_ids, most, for_backward)
+        backend, function, gated, tensors = _flattened(call, layer)
+        output, *saved = _experts(backend, function, gated, tensors, expert_ids, most, for_backward)
         return output, saved
     output, kept = load_backend(call.backend).forward(layer, expert_ids, call.assignments, for_backward)
     return output, list(kept)
@@ -135,7 +135,10 @@ def _backward(
     call: _Call, layer: Layer, saved: list[Tensor], grad: Tensor, into: ExpertGradients
 ) -> tuple[Tensor, Tensor]:
     if _is_traced(call):
-        return _experts_backward(*_flattened(call, layer), saved, grad, *into)
+        backend, function, gated, tensors = _flattened(call, layer)
+        return _experts_backward(
+            backend, function, gated, tensors, saved, grad, into.w1, into.w2, into.b1, into.b2
+        )
     return load_backend(call.backend).backward(layer, saved, grad, into)
 
 

@@ -47,7 +47,8 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.bias, ctx.group, ctx.gather_input = weight, bias, group, gather_input
-        output = _affine_as(x.dtype, comm.all_gather(x, group if gather_input else None), weight, bias)
+        whole_x = comm.all_gather(x, group) if gather_input else x
+        output = _affine_as(x.dtype, whole_x, weight, bias)
         return output.detach()  # Not a view in autograd's eyes, so callers may modify it in place.
 
     @staticmethod
@@ -60,7 +61,8 @@ class _Linear(torch.autograd.Function):
         d_x = d_weight = None
         if needs_x:
             reduce = comm.start_reduce_scatter if ctx.gather_input else comm.start_all_reduce
-            d_x = reduce(product(rows, weight.to(rows.dtype)).view(*grad.shape[:-1], x.shape[-1]), ctx.group)
+            shape = *grad.shape[:-1], x.shape[-1]
+            d_x = reduce(product(rows, weight.to(rows.dtype)).view(shape), ctx.group)
         if needs_weight:
             d_weight = gradient_buffer(ctx.weight)
             add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
@@ -105,5 +107,5 @@ def _bias_gradient(bias: Tensor, rows: Tensor) -> Tensor | None:
 
 @operator(no_result, mutates=("total",))
 def _add_row_sum(total: Tensor, rows: Tensor) -> None:
-    """A CPU would first copy all rows into the wider dtype, so it rounds the sum to theirs."""
+    """Add the rows to `total`. A CPU rounds their sum to their dtype, or it would first widen them all."""
     total += rows.sum(0, dtype=None if rows.is_cpu else torch.promote_types(total.dtype, rows.dtype))

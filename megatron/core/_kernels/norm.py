@@ -27,14 +27,15 @@ class NormWeights(NamedTuple):
 
 
 def normalize(x: Tensor, weights: NormWeights, kernel: str = "cpp") -> Tensor:
-    """The result has the dtype of the gain."""
-    return add_and_normalize(x, None, weights, kernel)[1]
+    """Return the norm of `x`, in the dtype of the gain."""
+    _, normed = add_and_normalize(x, None, weights, kernel)
+    return normed
 
 
 def add_and_normalize(
     stream: Tensor, branch: Tensor | None, weights: NormWeights, kernel: str = "cpp"
 ) -> tuple[Tensor, Tensor]:
-    """`stream + branch` and its norm. Going on with the returned sum spares backward an addition too."""
+    """Return `stream + branch` and its norm. Going on with this sum spares backward an addition too."""
     gain, bias, eps, zero_centered = weights
     fits = stream.numel() > 0 and gain.shape == stream.shape[-1:]
     if kernel == "triton" and fits:
@@ -57,10 +58,16 @@ def add_and_normalize(
 class _TritonNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor, branch: Tensor | None, gain: Tensor, bias: Tensor | None, *settings: Any
+        ctx: Any,
+        stream: Tensor,
+        branch: Tensor | None,
+        gain: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        zero_centered: bool,
     ) -> tuple[Tensor, Tensor]:
-        eps, ctx.zero_centered = settings
-        total, normed, scales = _triton_norm(stream, branch, gain, bias, eps, ctx.zero_centered)
+        ctx.zero_centered = zero_centered
+        total, normed, scales = _triton_norm(stream, branch, gain, bias, eps, zero_centered)
         x = stream if branch is None else total
         ctx.save_for_backward(x, gain, scales)
         ctx.gain, ctx.bias, ctx.has_branch = gain, bias, branch is not None
@@ -93,7 +100,9 @@ def _new_scales(x: Tensor) -> Tensor:
 def _triton_norm(
     x: Tensor, branch: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float, zero_centered: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    total, bias = _new_total(x, branch), None if bias is None else bias.contiguous()
+    total = _new_total(x, branch)
+    if bias is not None:
+        bias = bias.contiguous()
     kernels = triton_kernels("norm")
     normed, scales = kernels.forward(x, branch, total, gain.contiguous(), bias, eps, int(zero_centered))
     return total, normed, scales
@@ -132,8 +141,8 @@ class _CppRmsNorm(torch.autograd.Function):
 @operator(lambda x, *_: (x.new_empty(x.shape), _new_scales(x)))
 def _cpp_rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     normed, scales = x.new_empty(x.shape), _new_scales(x)
-    inputs = _cpp.rows(x.contiguous()), scales.numel(), len(gain), gain.float().contiguous()
-    _cpp.run("rms_norm", *inputs, eps, _cpp.rows(normed), scales)
+    x, gain = x.contiguous(), gain.float().contiguous()
+    _cpp.run("rms_norm", _cpp.rows(x), scales.numel(), len(gain), gain, eps, _cpp.rows(normed), scales)
     return normed, scales
 
 
@@ -142,6 +151,16 @@ def _cpp_rms_norm_backward(x: Tensor, gain: Tensor, scales: Tensor, grad: Tensor
     x, gain, scales, grad = (tensor.contiguous() for tensor in (x, gain, scales, grad))
     parts = min(_MOST_PARTS, -(-scales.numel() // 32))
     d_x, d_gains = x.new_empty(x.shape), scales.new_empty(parts, len(gain))
-    inputs = _cpp.rows(x), scales.numel(), len(gain), gain.float(), scales, _cpp.rows(grad)
-    _cpp.run("rms_norm_backward", *inputs, _cpp.rows(d_x), d_gains, parts)
+    _cpp.run(
+        "rms_norm_backward",
+        _cpp.rows(x),
+        scales.numel(),
+        len(gain),
+        gain.float(),
+        scales,
+        _cpp.rows(grad),
+        _cpp.rows(d_x),
+        d_gains,
+        parts,
+    )
     return d_x, d_gains.sum(0).to(gain.dtype)

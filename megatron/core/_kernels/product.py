@@ -15,6 +15,7 @@ from megatron.core._kernels import _cpp
 from megatron.core._kernels._operator import no_result, operator
 
 _NN, _NT, _TN = range(3)
+"""As in BLAS: whether the left and the right operand are stored as they are (N) or transposed (T)."""
 
 
 @operator(lambda left, right: left.new_empty(left.shape[0], right.shape[1]))
@@ -25,7 +26,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """out = left @ right. `out` is contiguous."""
     if _suits_cpp(left, right):
-        return _multiply(out, left, right, False)
+        return _multiply(out, left, right, accumulate=False)
     return torch.mm(left, right, out=out)
 
 
@@ -33,7 +34,7 @@ def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right. If `total` is fp32, a GPU does not round the product to 16 bits first."""
     if _suits_cpp(left, right) and _cpp.takes(total) and total.is_contiguous():
-        _multiply(total, left, right, True)
+        _multiply(total, left, right, accumulate=True)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
     elif total.dtype == torch.float32 and left.itemsize == 2 and _accumulates_wide(total.device):
@@ -50,7 +51,7 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     result = x.new_empty(*x.shape[:-1], len(weight))
     if bias is not None:
         result.copy_(bias)
-    _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.T, bias is not None)
+    _multiply(result.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight.T, accumulate=bias is not None)
     return result
 
 
@@ -60,8 +61,8 @@ def _accumulates_wide(device: torch.device) -> bool:
 
 
 def _suits_cpp(left: Tensor, right: Tensor) -> bool:
-    shape = prod(left.shape[:-1]), right.shape[1]
-    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, *shape)
+    rows, columns = prod(left.shape[:-1]), right.shape[1]
+    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, rows, columns)
 
 
 def _multiply(total: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> Tensor:
@@ -70,8 +71,10 @@ def _multiply(total: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> T
         raise ValueError(f"{list(left.shape)} times {list(right.shape)} is not {[m, n]}")
     if left.stride(1) != 1:
         form, left = _TN, left.T
+    elif right.stride(1) != 1:
+        form, right = _NT, right.T
     else:
-        form, right = (_NN, right) if right.stride(1) == 1 else (_NT, right.T)
+        form = _NN
     matrices = (_cpp.strided(_cpp.with_contiguous_rows(x)) for x in (left, right, total))
     _cpp.run("multiply", (form, *matrices, m, n, k, accumulate), workspace=_cpp.workspace_for("multiply"))
     return total

@@ -63,6 +63,7 @@ def _rope(x: Tensor, angles: Tensor, kernel: str, interleaved: bool, gain: float
         return triton_kernels("rope").turn(x, angles, interleaved, gain, -gain if backwards else gain)
     result = x.new_empty(x.shape)
     rotation = angles.contiguous(), angles.shape[-1] // 2, interleaved, gain, backwards
-    tensors = _cpp.strided(_cpp.with_contiguous_rows(x)), _cpp.strided(result)
-    _cpp.run("rotate", rotation, *tensors, *x.shape, workspace=_cpp.workspace_for("rotate", x.shape[3]))
+    source, target = _cpp.strided(_cpp.with_contiguous_rows(x)), _cpp.strided(result)
+    workspace = _cpp.workspace_for("rotate", x.shape[3])
+    _cpp.run("rotate", rotation, source, target, *x.shape, workspace=workspace)
     return result

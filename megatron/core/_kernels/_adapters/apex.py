@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -27,7 +27,12 @@ def _optimizers(device: torch.device) -> ModuleType:
     return load("amp_C", "--adam-kernel apex", _INSTALL, device)
 
 
-def problems(c: Any) -> Iterator[str]:
+class _Flags(Protocol):
+    norm_kernel: str
+    adam_kernel: str
+
+
+def problems(c: _Flags) -> Iterator[str]:
     """Why the flags that ask for apex cannot be followed on this machine."""
     for kernel, library in ((c.norm_kernel, load_norms), (c.adam_kernel, _optimizers)):
         try:

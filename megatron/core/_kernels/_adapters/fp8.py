@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,23 @@ _RECIPES = {
 _inside = ContextVar("inside_fp8_scope", default=False)
 
 
+class Fp8Config(Protocol):
+    """The fields of `TransformerConfig` that FP8 reads."""
+
+    fp8: str | None
+    fp8_recipe: str
+    fp8_margin: int
+    fp8_amax_history_len: int
+    fp8_amax_compute_algo: str
+    params_dtype: torch.dtype
+    moe_kernel: str
+    recompute_granularity: str | None
+    recompute_modules: list[str] | None
+
+
 class _Settings(NamedTuple):
+    """Those that make a recipe, as a key for caches."""
+
     fp8: str
     fp8_recipe: str
     fp8_margin: int
@@ -44,7 +60,7 @@ class _Settings(NamedTuple):
     fp8_amax_compute_algo: str
 
     @classmethod
-    def of(cls, config: Any) -> "_Settings":
+    def of(cls, config: "Fp8Config | _Settings") -> "_Settings":
         return cls._make(getattr(config, name) for name in cls._fields)
 
     @property
@@ -57,11 +73,11 @@ def size_multiple(recipe: str) -> int:
     return 32 if recipe == "mxfp8" else 16
 
 
-def _engine(config: Any, part: str = "pytorch") -> ModuleType:
+def _engine(config: Fp8Config | _Settings, part: str = "pytorch") -> ModuleType:
     return load_engine(part, f"--fp8-format {config.fp8}", hardware.accelerator())
 
 
-def problems(c: Any) -> Iterator[str]:
+def problems(c: Fp8Config) -> Iterator[str]:
     """Why a config cannot train in FP8 on this machine."""
     if not c.fp8:
         return
@@ -73,38 +89,46 @@ def problems(c: Any) -> Iterator[str]:
     if c.fp8_recipe not in _RECIPES:
         yield f"--fp8-recipe {c.fp8_recipe} is not supported; choose from {', '.join(_RECIPES)}."
         return
-    available, reason = getattr(engine, _RECIPES[c.fp8_recipe][1])(return_reason=True)
+    _, is_available = _RECIPES[c.fp8_recipe]
+    available, reason = getattr(engine, is_available)(return_reason=True)
     if not available:
         yield f"--fp8-format {c.fp8} with --fp8-recipe {c.fp8_recipe} cannot run on this GPU: {reason}"
     if c.moe_kernel not in ("auto", "transformer_engine"):
         yield f"--moe-kernel {c.moe_kernel} cannot compute in --fp8-format {c.fp8}; remove one of the two."
-    parts = set(c.recompute_modules or ()) - {"core_attn"}
-    repeats_products = c.recompute_granularity == "full" or (c.recompute_granularity and parts)
-    if c.fp8_recipe == "delayed" and repeats_products:
+    if c.fp8_recipe == "delayed" and _recomputes_products(c):
         yield (
             "--fp8-recipe delayed changes its scales between a forward pass and its recomputation. Use "
             "--fp8-recipe tensorwise, or recompute only core_attn."
         )
 
 
+def _recomputes_products(config: Fp8Config) -> bool:
+    if not config.recompute_granularity:
+        return False
+    parts = set(config.recompute_modules or ()) - {"core_attn"}
+    return config.recompute_granularity == "full" or bool(parts)
+
+
 @cache
 def _recipe(settings: _Settings) -> Any:
     recipes = _engine(settings, "common.recipe")
-    details = {
-        "margin": settings.fp8_margin,
-        "amax_history_len": settings.fp8_amax_history_len,
-        "amax_compute_algo": settings.fp8_amax_compute_algo,
-        "reduce_amax": False,
-    }
-    return getattr(recipes, _RECIPES[settings.fp8_recipe][0])(
-        fp8_format=recipes.Format[settings.fp8.upper()],
-        **(details if settings.fp8_recipe == "delayed" else {}),
+    class_name, _ = _RECIPES[settings.fp8_recipe]
+    recipe = getattr(recipes, class_name)
+    fp8_format = recipes.Format[settings.fp8.upper()]
+    if settings.fp8_recipe != "delayed":
+        return recipe(fp8_format=fp8_format)
+    return recipe(
+        fp8_format=fp8_format,
+        margin=settings.fp8_margin,
+        amax_history_len=settings.fp8_amax_history_len,
+        amax_compute_algo=settings.fp8_amax_compute_algo,
+        reduce_amax=False,
     )
 
 
 @contextmanager
-def scope(config: Any) -> Iterator[None]:
-    """One forward pass. The delayed recipe moves the history of all layers on when the outermost ends."""
+def scope(config: Fp8Config | _Settings) -> Iterator[None]:
+    """Enclose one forward pass. The delayed recipe moves all layers' history on when the outermost ends."""
     if not config.fp8 or _inside.get():
         yield
         return
@@ -148,7 +172,7 @@ class _Product:
             return torch.func.functional_call(self._layer, lent, inputs, tie_weights=False)
 
 
-def _checked_settings(config: Any) -> _Settings:
+def _checked_settings(config: Fp8Config) -> _Settings:
     if found := list(problems(config)):
         raise ConfigError(found)
     settings = _Settings.of(config)
@@ -180,14 +204,14 @@ def _check(settings: _Settings, device: torch.device) -> None:
 class Fp8Linear:
     """`_kernels.linear.linear` for one weight."""
 
-    def __init__(self, config: Any, shape: Sequence[int]) -> None:
+    def __init__(self, config: Fp8Config, shape: Sequence[int]) -> None:
         self._settings = _checked_settings(config)
         self._product = _Product(self._settings, shape, config.params_dtype)
 
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group = None, gather: bool = False
     ) -> Tensor:
-        x = (transfers.all_gather if gather else transfers.share)(x, group)
+        x = transfers.all_gather(x, group) if gather else transfers.share(x, group)
         rows = x.reshape(-1, x.shape[-1])
         if padding := -len(rows) % self._settings.multiple:
             output = self._product(F.pad(rows, (0, 0, 0, padding)), weight)[: len(rows)]
@@ -200,7 +224,7 @@ class Fp8Linear:
 class Fp8Experts:
     """`routed_experts` for one layer. `backend` supplies only the steps between the products."""
 
-    def __init__(self, config: Any, first: Sequence[int], second: Sequence[int]) -> None:
+    def __init__(self, config: Fp8Config, first: Sequence[int], second: Sequence[int]) -> None:
         settings = _checked_settings(config)
         up, down = (_Product(settings, shape, config.params_dtype) for shape in (first, second))
         self._products = Products(up, down, settings.multiple)

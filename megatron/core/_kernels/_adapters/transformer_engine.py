@@ -35,8 +35,9 @@ class TransformerEngineGemms:
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
         counts, sums = row_counts(ends), aligned(total)
         outputs = [matrix for matrix, count in zip(sums, counts, strict=True) if count]
-        parts = _groups(rows, counts), _groups(grad, counts)
-        _multiply(*parts, outputs, layout="NT", grad=True, accumulate=True)
+        _multiply(
+            _groups(rows, counts), _groups(grad, counts), outputs, layout="NT", grad=True, accumulate=True
+        )
         if sums is not total:
             total.copy_(sums)
 

@@ -82,8 +82,11 @@ class AttentionCase(Case):
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
         ranks = self.context_ranks
-        length = workload.length + (-workload.length % (2 * ranks) if ranks > 1 else 0)
-        whole_rows = packing.of_sequences((0, length), ranks, 0, device) if ranks > 1 else None
+        length = workload.length
+        whole_rows = None
+        if ranks > 1:
+            length += -length % (2 * ranks)
+            whole_rows = packing.of_sequences((0, length), ranks, 0, device)
         starts = _document_starts(workload.batch, length)
         documents = packing.of_documents(starts, ranks, ranks - 1, device)
         for name, boundaries in ("whole rows", whole_rows), ("documents", documents):
@@ -99,7 +102,15 @@ class AttentionCase(Case):
         if self.dropout:
             inputs = self._inputs(self.value_size, self.value_size, workload.batch, device)
             positions = torch.arange(self.value_size, device=device)
-            dropout = ScoreDropout(self.dropout, 7, 0, 0, 0, positions, positions)
+            dropout = ScoreDropout(
+                self.dropout,
+                key=7,
+                first_sample=0,
+                first_head=0,
+                context_rank=0,
+                query_positions=positions,
+                key_positions=positions,
+            )
             settings = Settings(self.key_size**-0.5, Visibility(), dropout, self.deterministic)
             trial = _DropoutTrial(inputs, settings, self.dropout)
             yield Trial("dropout", trial.run, trial.expected, repeats=self.deterministic)

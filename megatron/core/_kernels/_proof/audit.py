@@ -31,7 +31,8 @@ class Recording:
         self._grad: Tensor | None = None
         self._before: dict[str, Tensor] = {}
         # fp16 gradients underflow by design, and rounding may flip a slope that jumps.
-        if output.grad_fn and tokens.dtype != torch.float16 and activation.name not in ("relu", None):
+        checks_backward = tokens.dtype != torch.float16 and activation.name not in ("relu", None)
+        if output.grad_fn and checks_backward:
             output.grad_fn.register_prehook(self._before_backward)
             output.grad_fn.register_hook(self._after_backward)
 
@@ -58,9 +59,8 @@ class Recording:
         samples = {}
         for name, weight in ("gradient of w1", weights.w1), ("gradient of w2", weights.w2):
             if (total := getattr(weight, "main_grad", None)) is not None:
-                samples[name] = (
-                    total[:, self._rows(total.shape[1])].to(torch.float32, copy=True).flatten(0, 1)
-                )
+                rows = total[:, self._rows(total.shape[1])]
+                samples[name] = rows.to(torch.float32, copy=True).flatten(0, 1)
         return samples
 
     def _before_backward(self, grads: tuple[Tensor, ...]) -> None:

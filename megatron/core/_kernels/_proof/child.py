@@ -15,13 +15,14 @@ import torch
 from megatron.core._base import hardware
 from megatron.core._kernels._proof.cache import Verdict
 from megatron.core._kernels._proof.case import Case, Workload
-from megatron.core._kernels._proof.comparison import fault
+from megatron.core._kernels._proof.comparison import as_refusal, fault
 
 _LONGEST_REASON = 200
 
 
 def main() -> None:
-    request, answers = json.load(sys.stdin), Connection(int(sys.argv[1]), readable=False)
+    request = json.load(sys.stdin)
+    answers = Connection(int(sys.argv[1]), readable=False)
     lifetime = math.ceil(2 * request["seconds"])  # The parent kills it sooner, unless the parent has gone.
     signal.alarm(lifetime)
     device, workload = torch.device(request["device"]), Workload(*request["workload"])
@@ -43,7 +44,7 @@ def _judge(case: Case, kernel: str, device: torch.device, workload: Workload) ->
     except Exception as error:  # Such as a missing compiler, which the user may yet install.
         reason = " ".join(str(error).split())[:_LONGEST_REASON]
         return Verdict(f"it failed with {type(error).__name__}: {reason}", lasts=False)
-    return Verdict(problem and f"it is wrong on this machine: {problem}", lasts=True)
+    return Verdict(as_refusal(problem), lasts=True)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ class Decision:
 
     def require(self) -> str:
         if self.kernel is None:
-            flag, (refusal,) = self.request.case.flag, self.refusals
+            flag = self.request.case.flag
+            (refusal,) = self.refusals
             raise UserError(
                 f"{flag} {refusal.kernel} cannot be used: {refusal.reason}. {flag} auto picks one that can."
             )
@@ -78,7 +79,7 @@ def decide_here(requests: Sequence[Request], device: torch.device) -> list[Decis
 
 
 def _patient_group(requests: int, device: torch.device) -> comm.Group:
-    """The ranks wait for the proofs in a group of their own, whose timeout allows for them."""
+    """Make the group in which the ranks wait for the proofs, with a timeout that allows for them."""
     if device.type == "cpu" or comm.size(comm.world()) == 1:
         return comm.world()
     longest_round = timedelta(seconds=3 * prover.seconds_allowed() * (requests + 1))
@@ -88,12 +89,14 @@ def _patient_group(requests: int, device: torch.device) -> comm.Group:
 def _decide(
     requests: Sequence[Request], device: torch.device, workload: Workload, group: comm.Group
 ) -> list[Decision]:
-    """Each round tries the best remaining candidate of every open decision. Time never enters the choice."""
+    """Try, round by round, the best remaining candidate of every open decision. Time plays no part."""
     decisions = [Decision(request) for request in requests]
     own_order = [case.candidates(device) if asked == "auto" else [asked] for case, asked in requests]
     introductions = comm.all_gather_objects((_site(device), own_order), group)
-    sites, order = [site for site, _ in introductions], introductions[0][1]
-    proves = sites.index(sites[comm.rank(group)]) == comm.rank(group)
+    sites = [site for site, _ in introductions]
+    _, order = introductions[0]  # All follow the first rank's.
+    rank = comm.rank(group)
+    proves = rank == sites.index(sites[rank])  # The first rank of each site.
     for place in range(_MOST_CANDIDATES):
         pending = [
             (decision, Job(decision.request.case, candidates[place]))
@@ -108,7 +111,7 @@ def _decide(
 
 
 def _site(device: torch.device) -> str:
-    """Of the ranks that share it, one proves for all."""
+    """Name this machine and its kind of card. Of the ranks that share both, one proves for all."""
     return socket.gethostname() + (cache.machine(device) if device.type == "cuda" else "")
 
 
@@ -150,8 +153,7 @@ def _first_problem(by_rank: Sequence[str | None]) -> str | None:
 
 
 def _needs_proof(kernel: str, device: torch.device) -> bool:
-    """Meta tensors have no values to get wrong."""
-    if kernel == "torch" or device.type == "meta":
+    if kernel == "torch" or device.type == "meta":  # Meta tensors have no values to get wrong.
         return False
     return device.type != "cpu" or kernel not in _SEEN_RIGHT_ON_CPUS
 
@@ -193,14 +195,15 @@ class KernelChoice(Follower):
         return Request(dataclasses.replace(self._case, dtype=dtype), self._asked)
 
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """A named kernel that cannot be used fails only in forward, since the module may yet move on."""
-        self._case, self._device = dataclasses.replace(self._case, dtype=dtype), hardware.with_index(device)
+        """Decide for a new device and dtype. A named kernel fails only in forward: the module may move on."""
+        self._case = dataclasses.replace(self._case, dtype=dtype)
+        self._device = hardware.with_index(device)
         dtypes = self._dtypes_to_expect()
         decisions = decide_here([self._request(each) for each in dtypes], self._device)
         self._names = {each: decision.kernel for each, decision in zip(dtypes, decisions, strict=True)}
 
     def _dtypes_to_expect(self) -> Sequence[torch.dtype]:
-        """Under autocast, a module's inputs have another dtype than its weights."""
+        """List the dtypes that inputs may have. Under autocast they differ from that of the weights."""
         dtype = self._case.dtype
         if self._device.type == "meta":
             return []

@@ -25,6 +25,11 @@ def fault(case: Case, kernel: str, device: torch.device, workload: Workload) -> 
     return None
 
 
+def as_refusal(found: str | None) -> str | None:
+    """Word a `fault`, if there is one, as the reason for passing a kernel over."""
+    return None if found is None else f"it is wrong on this machine: {found}"
+
+
 def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
     if not trial.repeats:  # In deterministic mode, torch would not run the kernel that is meant.
         return disagreement(trial.run(kernel), trial.expected(), dtype)
@@ -76,7 +81,7 @@ def aside(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _fresh_memory_is_nan() -> Iterator[None]:
-    """Torch's deterministic mode fills what `empty` returns, so an element that is never written shows."""
+    """Have torch's deterministic mode fill what `empty` returns, so that an unwritten element shows."""
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)

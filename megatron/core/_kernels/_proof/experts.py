@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron.core._base import hardware
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
-from megatron.core._kernels.activation import FUNCTIONS, Activation
+from megatron.core._kernels.activation import FUNCTIONS, Activation, input_width
 from megatron.core._kernels.backends import load_backend
 
 _WIDEST_TO_FUSE = 1024
@@ -62,7 +62,8 @@ class ExpertsCase(Case):
 
     def random_weights(self, device: torch.device) -> ExpertWeights:
         """With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope."""
-        width, step = self.ffn * (1 + self.gated), 2.0 ** -(self.hidden.bit_length() // 2)
+        width = input_width(self.ffn, self.gated)
+        step = 2.0 ** -(self.hidden.bit_length() // 2)
         w1 = _small_integers((self.experts, width, self.hidden), device, self.dtype, seed=1).mul_(step)
         w2 = normal((self.experts, self.hidden, self.ffn), device, self.dtype, seed=2).mul_(self.ffn**-0.5)
         if not self.bias:
@@ -89,7 +90,8 @@ class ExpertInputs:
 
     @classmethod
     def make(cls, expert_ids: Tensor, weights: ExpertWeights, activation: Activation) -> "ExpertInputs":
-        device, dtype, shape = expert_ids.device, weights.w2.dtype, (len(expert_ids), weights.w2.shape[1])
+        device, dtype = expert_ids.device, weights.w2.dtype
+        shape = len(expert_ids), weights.w2.shape[1]
         probs = widened(normal(expert_ids.shape, device, dtype, seed=5)).sigmoid()
         layer = Layer(_small_integers(shape, device, dtype, seed=6), probs, weights, activation)
         return cls(layer, expert_ids, normal(shape, device, dtype, seed=7))
@@ -118,8 +120,9 @@ def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[
     """Each expert's weight gradients in turn, then the output and the gradients of the tokens and probs."""
     tokens, probs, weights, activation = layer
 
-    def one_expert(x: Tensor, s: Tensor, w1: Tensor, w2: Tensor, *biases: Tensor) -> Tensor:
-        b1, b2 = biases or (None, None)
+    def one_expert(
+        x: Tensor, s: Tensor, w1: Tensor, w2: Tensor, b1: Tensor | None = None, b2: Tensor | None = None
+    ) -> Tensor:
         return s[:, None] * F.linear(activation(F.linear(x, w1, b1)), w2, b2)
 
     output, d_tokens = (torch.zeros_like(tokens, dtype=probs.dtype) for _ in range(2))
@@ -134,7 +137,9 @@ def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[
         d_probs[token, slot] = results["gradient of probs"]
         for name in own:
             yield f"gradient of {name} of expert {expert}", results[f"gradient of {name}"]
-    yield from {"output": output, "gradient of tokens": d_tokens, "gradient of probs": d_probs}.items()
+    yield "output", output
+    yield "gradient of tokens", d_tokens
+    yield "gradient of probs", d_probs
 
 
 def ids_for(sizes: Sequence[int], topk: int, device: torch.device) -> Tensor:

@@ -21,7 +21,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof import cache
 from megatron.core._kernels._proof.cache import Verdict
 from megatron.core._kernels._proof.case import Case, Workload
-from megatron.core._kernels._proof.comparison import fault
+from megatron.core._kernels._proof.comparison import as_refusal, fault
 
 # Not `multiprocessing`, which would run the user's script again in the child.
 CHILD = [sys.executable, "-P", "-m", f"{__package__}.child"]
@@ -52,7 +52,7 @@ def prove(jobs: Sequence[Job], device: torch.device, workload: Workload) -> list
     """Whether each kernel is right on this device."""
     if device.type == "cpu":  # There is no context to spoil, and only a kernel asked for by name comes here.
         faults = [fault(job.case, job.kernel, device, workload) for job in jobs]
-        return [Outcome(found and f"it is wrong on this machine: {found}") for found in faults]
+        return [Outcome(as_refusal(found)) for found in faults]
     places = {job: cache.place(job.case, job.kernel, device, workload) for job in jobs}
     outcomes = {}
     for job, place in places.items():
@@ -94,7 +94,7 @@ def _ask_a_child(jobs: Sequence[Job], device: torch.device, workload: Workload) 
         try:
             if _listen(answers, seconds) is None:
                 problem = f"the process for its proof did not start ({_end(child, output, seconds)})"
-                yield from [Verdict(problem, lasts=False)] * len(jobs)
+                yield from (Verdict(problem, lasts=False) for _ in jobs)
                 return
             for _ in jobs:
                 if (answer := _listen(answers, seconds)) is None:

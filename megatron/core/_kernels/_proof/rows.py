@@ -12,7 +12,7 @@ from megatron.core._base import rng
 from megatron.core._kernels._adapters import apex
 from megatron.core._kernels._optional import triton_kernels
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
-from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activation, activate
+from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activation, activate, input_width
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.norm import NormWeights, add_and_normalize, normalize
 from megatron.core._kernels.rope import rotate
@@ -53,12 +53,14 @@ class NormCase(Case):
         return super().unsuitable(kernel, device)
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
-        shape, names = (workload.tokens + 1, self.width), ["gain", "bias"] if self.has_bias else ["gain"]
+        shape = workload.tokens + 1, self.width
+        names = ["gain", "bias"] if self.has_bias else ["gain"]
         weights = {name: normal([self.width], device, self.dtype, seed) for seed, name in enumerate(names)}
         for dtype in dict.fromkeys([self.dtype, torch.float32 if self.fp32_input else self.dtype]):
             x, branch, d_total, d_normed = (normal(shape, device, dtype, seed) for seed in range(2, 6))
             yield _trial("a norm alone", self._alone, {"input": x + 0.5} | weights, {"output": d_normed})
-            inputs, upstream = {"input": x, "branch": branch} | weights, {"sum": d_total, "output": d_normed}
+            inputs = {"input": x, "branch": branch} | weights
+            upstream = {"sum": d_total, "output": d_normed}
             yield _trial("a residual sum and its norm", self._after_a_sum, inputs, upstream)
 
     def _alone(self, x: Tensor, gain: Tensor, bias: Tensor | None = None, *, kernel: str) -> Tensor:
@@ -127,7 +129,7 @@ class ActivationCase(Case):
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
         activation = Activation(FUNCTIONS[self.function] if self.function else torch.tanh, self.gated)
-        x = normal((workload.tokens + 1, self.ffn * (1 + self.gated)), device, self.dtype, seed=0)
+        x = normal((workload.tokens + 1, input_width(self.ffn, self.gated)), device, self.dtype, seed=0)
         grad = normal((len(x), self.ffn), device, self.dtype, seed=1)
         yield _trial(
             "a micro-batch", partial(activate, activation=activation), {"input": x}, {"output": grad}

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from megatron.core._kernels._triton.common import activate, constants, read, write
 from megatron.core._kernels._triton.rows import own_tile, row_tiles
-from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.activation import Activation, output_width
 
 
 def value(pre: Tensor, activation: Activation) -> Tensor:
-    ffn = pre.shape[-1] // (1 + activation.gated)
+    ffn = output_width(pre.shape[-1], activation.gated)
     result, rows = pre.new_empty(*pre.shape[:-1], ffn), pre.shape[:-1].numel()
     grid, tile = row_tiles(rows, ffn)
     _value[grid](pre, result, rows, ffn, **constants(activation), **tile)

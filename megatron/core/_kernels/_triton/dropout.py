@@ -7,13 +7,18 @@ from torch import Tensor
 from megatron.core._base import rng
 from megatron.core._kernels._triton.common import read, write
 
+_TILE_ROWS, _TILE_COLUMNS = 4, 512
+
 
 def drop(x: Tensor, of_rows: Tensor, of_columns: Tensor, probability: float, key: int) -> Tensor:
     """`of_rows` [n, rows] has each row's coordinates, and `of_columns` the last coordinate."""
-    result, rows, width = x.new_empty(x.shape), of_rows[0].numel(), x.shape[-1]
-    grid = triton.cdiv(rows, 4), triton.cdiv(width, 512)
-    numbers = rows, key, rng.threshold(probability), 1 - probability
-    _dropout[grid](x.contiguous(), of_rows, of_columns, result, *numbers, len(of_rows), width, 4, 512)
+    result = x.new_empty(x.shape)
+    rows, width = of_rows[0].numel(), x.shape[-1]
+    grid = triton.cdiv(rows, _TILE_ROWS), triton.cdiv(width, _TILE_COLUMNS)
+    _dropout[grid](
+        x.contiguous(), of_rows, of_columns, result, rows, key, rng.threshold(probability), 1 - probability,
+        len(of_rows), width, _TILE_ROWS, _TILE_COLUMNS,
+    )  # fmt: skip
     return result
 
 

@@ -24,8 +24,10 @@ def up(layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     (experts, hidden, ffn), rows = w2.shape, len(plan.pair)
     pre, scaled = w1.new_empty(rows, w1.shape[1]), w1.new_empty(rows, ffn)
     grid, keywords = row_launch("up", w1, rows, experts, ffn)
-    tensors = layer.tokens, w1, b1, scale, plan.pair, plan.ends, pre, scaled
-    _up[grid](*tensors, plan.row.shape[1], hidden, ffn, **constants(layer.activation), **keywords)
+    _up[grid](
+        layer.tokens, w1, b1, scale, plan.pair, plan.ends, pre, scaled,
+        plan.row.shape[1], hidden, ffn, **constants(layer.activation), **keywords,
+    )  # fmt: skip
     return pre, scaled
 
 
@@ -69,8 +71,10 @@ def down_grad(
     grid, keywords = row_launch("down_grad", w2, rows, experts, ffn)
     scaled, d_pre = pre.new_empty(rows, ffn), torch.empty_like(pre)
     shares = scale.new_empty(rows, triton.cdiv(ffn, keywords["COLUMNS"]))
-    tensors = grad, w2, pre, scale, plan.pair, plan.ends, scaled, d_pre, shares
-    _down_grad[grid](*tensors, plan.row.shape[1], hidden, ffn, **constants(layer.activation), **keywords)
+    _down_grad[grid](
+        grad, w2, pre, scale, plan.pair, plan.ends, scaled, d_pre, shares,
+        plan.row.shape[1], hidden, ffn, **constants(layer.activation), **keywords,
+    )  # fmt: skip
     return scaled, d_pre, shares.sum(1, keepdim=True)
 
 

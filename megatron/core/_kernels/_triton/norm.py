@@ -41,10 +41,11 @@ def forward(
     """The norm of x + branch, and each row's scale. The sum goes to `total` if there is a branch."""
     rows, sizes = _matrix(x), _sizes(x.shape[-1])
     normed, scales = gain.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    added = (None, None) if branch is None else (branch.contiguous(), total)
+    addend = None if branch is None else branch.contiguous()
+    sums = None if branch is None else total
     grid = (triton.cdiv(len(rows), sizes["ROWS"]),)
     _normalize[grid](
-        rows, *added, gain, bias, normed, scales, len(rows), rows.stride(0), eps, offset, **sizes
+        rows, addend, sums, gain, bias, normed, scales, len(rows), rows.stride(0), eps, offset, **sizes
     )
     return normed, scales
 
@@ -92,9 +93,13 @@ def backward(
     parts = min(triton.cdiv(len(rows), sizes["ROWS"]), _MOST_PARTS)
     totals = [d_gain] if d_bias is None else [d_gain, d_bias]
     d_x, shares = x.new_empty(x.shape), scales.new_empty(len(totals), parts, len(gain))
-    gradients = grad.contiguous(), None if passing is None else passing.contiguous(), d_x, shares
-    numbers = len(rows), rows.stride(0), offset, d_bias is not None
-    _normalize_backward[(parts,)](rows, scales, gain, *gradients, *numbers, **sizes)
+    if passing is not None:
+        passing = passing.contiguous()
+    centers = d_bias is not None
+    _normalize_backward[(parts,)](
+        rows, scales, gain, grad.contiguous(), passing, d_x, shares, len(rows), rows.stride(0),
+        offset, centers, **sizes,
+    )  # fmt: skip
     for total, own in zip(totals, shares, strict=True):
         _add_parts[(triton.cdiv(len(gain), 32),)](own, total, parts, total.stride(0), len(gain), 64, 32)
     return d_x

@@ -12,7 +12,8 @@ _BLOCK = 128
 
 def plan(expert_ids: Tensor, experts: int, assignments: int | None) -> Plan:
     pairs = expert_ids.numel()
-    blocks, spare = triton.cdiv(pairs, _BLOCK), pairs if assignments is None else assignments
+    blocks = triton.cdiv(pairs, _BLOCK)
+    spare = pairs if assignments is None else assignments
     counts = expert_ids.new_zeros(experts, blocks, dtype=torch.int32)
     _count[(blocks,)](expert_ids, counts, pairs, experts, _BLOCK)
     ends = counts.flatten().cumsum(0, dtype=torch.int32)

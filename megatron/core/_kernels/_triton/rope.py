@@ -9,12 +9,16 @@ from megatron.core._kernels._triton.common import read, write
 
 def turn(x: Tensor, angles: Tensor, interleaved: bool, cos_gain: float, sin_gain: float) -> Tensor:
     angles = angles.contiguous().expand(*x.shape[:2], 1, -1)
-    (length, batch, heads, channels), turned = x.shape, angles.shape[-1]
-    result, pairs = x.new_empty(x.shape), triton.next_power_of_2(turned // 2)
+    length, batch, heads, channels = x.shape
+    turned = angles.shape[-1]
+    pairs, rest = triton.next_power_of_2(turned // 2), triton.next_power_of_2(channels - turned)
     at_once = min(triton.next_power_of_2(heads), 32)
-    sizes = heads, channels, turned, interleaved, at_once, pairs, triton.next_power_of_2(channels - turned)
-    numbers = batch, *x.stride(), *angles.stride()[:2], float(cos_gain), float(sin_gain)
-    _rotate[(length * batch, triton.cdiv(heads, at_once))](x, angles, result, *numbers, *sizes)
+    result = x.new_empty(x.shape)
+    _rotate[(length * batch, triton.cdiv(heads, at_once))](
+        x, angles, result, batch, *x.stride(),
+        angles.stride(0), angles.stride(1), float(cos_gain), float(sin_gain),
+        heads, channels, turned, interleaved, at_once, pairs, rest,
+    )  # fmt: skip
     return result
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron.core._kernels._experts_torch import Plan
 from megatron.core._kernels._triton.common import activate, activation_backward, constants, read, write
-from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.activation import Activation, output_width
 
 _TILE = 4096
 
@@ -46,7 +46,7 @@ def _gather(
 
 
 def act(pre: Tensor, scale: Tensor, activation: Activation, ends: Tensor) -> Tensor:
-    scaled = pre.new_empty(len(pre), pre.shape[1] // (1 + activation.gated))
+    scaled = pre.new_empty(len(pre), output_width(pre.shape[1], activation.gated))
     grid, tile = row_tiles(*scaled.shape)
     _act[grid](pre, scale, ends, scaled, len(ends), scaled.shape[1], **constants(activation), **tile)
     return scaled
