@@ -60,7 +60,7 @@ def add_parameter(
 
 
 def _megatron_attributes(sharding: Sharding) -> dict[str, Any]:
-    """What other trainers read off a Megatron parameter."""
+    """Return what other trainers read off a Megatron parameter."""
     split = next((split for split in sharding.splits if split.axis in ("tp", "expt_tp")), None)
     return {
         "tensor_model_parallel": split is not None,
@@ -88,7 +88,7 @@ def _fill(weight: Tensor, sharding: Sharding, init: InitMethod, key: int) -> Non
 
 
 def _blocks(part: Tensor, offset: tuple[int, ...]) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-    """Views of `part` small enough for the hash's temporaries to stay in cache."""
+    """Yield views of `part` small enough for the hash's temporaries to stay in cache."""
     if part.numel() <= _BLOCK_ELEMENTS.get(part.device.type, math.inf):
         yield part, offset
         return

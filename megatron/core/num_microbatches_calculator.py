@@ -74,7 +74,7 @@ def get_current_global_batch_size() -> int:
 
 
 def get_current_running_global_batch_size() -> int:
-    """The global batch size after `decrease_batch_size_if_needed` has rounded it down."""
+    """Return the global batch size after `decrease_batch_size_if_needed` has rounded it down."""
     return _schedule().running(_calculator.consumed)
 
 

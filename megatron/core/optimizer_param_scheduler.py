@@ -82,7 +82,7 @@ class OptimizerParamScheduler:
         self.step(0)
 
     def get_lr(self, param_group: Mapping[str, Any]) -> float:
-        """The group's learning rate now, before its `lr_mult`."""
+        """Return the group's learning rate now, before its `lr_mult`."""
         high = param_group.get("max_lr", self.max_lr)
         low = param_group.get("min_lr", self.min_lr)
         now, warmup, end = self.num_steps, self.lr_warmup_steps, self.lr_decay_steps
@@ -104,7 +104,7 @@ class OptimizerParamScheduler:
         return low + (high - low) * _CURVES[curve](done)
 
     def get_wd(self) -> float:
-        """The weight decay now, before a group's `wd_mult`."""
+        """Return the weight decay now, before a group's `wd_mult`."""
         if self.wd_incr_style == "constant" or self.num_steps >= self.wd_incr_steps:
             return self.end_wd
         done = 1 - _CURVES[self.wd_incr_style](self.num_steps / self.wd_incr_steps)

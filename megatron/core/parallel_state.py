@@ -120,7 +120,7 @@ model_parallel_is_initialized = is_initialized
 
 
 def default_groups() -> ProcessGroupCollection:
-    """What a module uses when it is given `pg_collection=None`."""
+    """Return the groups that a module uses when it is given `pg_collection=None`."""
     return ProcessGroupCollection.default or ProcessGroupCollection()
 
 
@@ -184,7 +184,7 @@ def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
 
 
 def _global_rank(group: Group, index: int) -> int:
-    """The world rank of the group's member `index`, counted cyclically."""
+    """Return the world rank of the group's member `index`, counted cyclically."""
     return comm.members(group)[index % comm.size(group)]
 
 
@@ -259,7 +259,7 @@ class RankGenerator:
         self.order = "-".join(self._grid)
 
     def get_ranks(self, token: str) -> list[list[int]]:
-        """Every group that spans the axes in `token`, such as "tp-dp"."""
+        """List every group that spans the axes in `token`, such as "tp-dp"."""
         groups = partition(self._grid, token.split("-"))
         return [[self.rank_offset + rank for rank in group] for group in groups]
 
@@ -272,7 +272,7 @@ def create_group(
     use_local_synchronization: bool = False,
     group_desc: str | None = None,
 ) -> Group:
-    """`torch.distributed.new_group`, or None in a process without `torch.distributed`."""
+    """Call `torch.distributed.new_group`, or return None in a process without `torch.distributed`."""
     if not dist.is_initialized():
         return None
     return dist.new_group(ranks, timeout, backend, pg_options, use_local_synchronization, group_desc)

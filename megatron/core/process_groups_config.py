@@ -63,7 +63,7 @@ class ProcessGroupCollection:
 
     @classmethod
     def use_mpu_process_groups(cls, required_pgs: Iterable[str] | None = None) -> "ProcessGroupCollection":
-        """A copy of the groups made by `initialize_model_parallel`; all None before that call.
+        """Return a copy of the groups made by `initialize_model_parallel`; all None before that call.
 
         Every field is filled whatever `required_pgs` names, since a field left at None would silently
         skip its collectives.
@@ -85,11 +85,11 @@ class ProcessGroupCollection:
         return tensor_rank + data_rank + stage_rank
 
     def data_parallel_group(self, sharding: Sharding) -> Group:
-        """The ranks that hold the same part of a tensor and see other tokens."""
+        """Return the ranks that hold the same part of a tensor and see other tokens."""
         return self.expt_dp if sharding.is_expert else self.dp_cp
 
     def __deepcopy__(self, _: object) -> "ProcessGroupCollection":
-        """A copied model runs on the same groups."""
+        """Return these very groups, so that a copied model runs on them."""
         return self
 
     @classmethod

@@ -35,7 +35,7 @@ class Timer:
         self._unread: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
     def start(self, barrier: bool = False) -> None:
-        """With `barrier`, first wait for all ranks."""
+        """Start a span. With `barrier`, first wait for all ranks."""
         if self._started is not None:
             raise RuntimeError(f"The timer {self.name} is already running.")
         if barrier:
@@ -60,7 +60,7 @@ class Timer:
         self._unread.clear()
 
     def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
-        """Seconds since the last reset. A running timer counts up to now and keeps running."""
+        """Return seconds since the last reset. A running timer counts up to now and keeps running."""
         running = self._started is not None
         if running:
             self.stop(barrier)
@@ -100,7 +100,10 @@ class Timers:
         self._idle = _IdleTimer("idle")
 
     def __call__(self, name: str, log_level: int | None = None) -> Timer:
-        """The timer `name`. A new one measures only if `log_level` (2 if None) is within the chosen level."""
+        """Return the timer `name`.
+
+        A new one measures only if `log_level` (2 if None) is within the chosen level.
+        """
         if name not in self._timers:
             level = _MAX_LEVEL if log_level is None else log_level
             if level > self._log_level:
@@ -115,7 +118,7 @@ class Timers:
         reset: bool = True,
         barrier: bool = False,
     ) -> str | None:
-        """A table of milliseconds divided by `normalizer`, or None if no rank measured anything."""
+        """Return a table of milliseconds divided by `normalizer`, or None if no rank measured anything."""
         if barrier:
             comm.barrier(comm.world())
         if names is None:
@@ -141,7 +144,7 @@ class Timers:
     def seconds_by_rank(
         self, names: Sequence[str], normalizer: float = 1.0, reset: bool = True
     ) -> dict[str, list[float]]:
-        """Each rank's seconds over `normalizer`, in one all-gather. Drops names that no rank measured."""
+        """Gather each rank's seconds over `normalizer`, and drop the names that no rank measured."""
         if normalizer <= 0:
             raise UserError(f"normalizer {normalizer} is out of range; it must be above 0.")
         if not names:

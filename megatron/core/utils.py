@@ -32,7 +32,7 @@ def scaled_init_method_normal(sigma: float, num_layers: int) -> InitMethod:
 
 
 def _wrappers(model: Any) -> list[Any]:
-    """`model`, its `.module`, and so on inwards."""
+    """List `model`, its `.module`, and so on inwards."""
     chain = [model]
     for _ in range(_MAX_WRAPPERS):
         if hasattr(chain[-1], "module"):
@@ -41,14 +41,14 @@ def _wrappers(model: Any) -> list[Any]:
 
 
 def unwrap_model(model: Any) -> Any:
-    """The model inside its wrappers. A list gives a list."""
+    """Return the model inside its wrappers. A list gives a list."""
     return [unwrap_model(chunk) for chunk in model] if isinstance(model, list) else _wrappers(model)[-1]
 
 
 def get_attr_wrapped_model(
     model: Any, attr: str, allow_none: bool = True, return_model_obj: bool = False
 ) -> Any:
-    """The attribute of the outermost wrapper that has it, or with `return_model_obj` that wrapper."""
+    """Return the attribute of the outermost wrapper that has it, or with `return_model_obj` that wrapper."""
     for layer in _wrappers(model):
         if hasattr(layer, attr) and (allow_none or getattr(layer, attr) is not None):
             return layer if return_model_obj else getattr(layer, attr)
@@ -60,7 +60,7 @@ def get_model_config(model: Any) -> Any:
 
 
 def get_batch_on_this_cp_rank(batch: dict[str, Tensor | None], cp_group: Group = None) -> dict[str, Any]:
-    """This context-parallel rank's tokens of each [b, s] tensor, and its rows of the `attention_mask`.
+    """Keep this context-parallel rank's tokens of each [b, s] tensor, and its rows of `attention_mask`.
 
     Anything else stays whole, such as a blend's `dataset_id`, which has one value for each sample.
     """

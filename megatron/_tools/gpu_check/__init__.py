@@ -85,7 +85,7 @@ def _check_kernels(runner: Runner, setup: Setup, pairs: Sequence[_Pair]) -> None
 
 
 def _time_and_tune(runner: Runner, setup: Setup, pairs: Sequence[_Pair]) -> str | None:
-    """Returns the fastest back end of the experts."""
+    """Time the back ends of the experts, try other tiles, and return the fastest back end."""
     experts = _of_experts(pairs)
     _on_each(runner, setup, "compiling", speed.prepare, experts, _AT_ONCE)
     runner.stage("ceilings", setup, [(speed.ceilings, {})])
@@ -117,7 +117,7 @@ def _conclude(records: Sequence[Record], flags: Namespace, fastest: str | None) 
 def _on_each(
     runner: Runner, setup: Setup, stage: str, work: _Work, pairs: Sequence[_Pair], at_once: int = 1
 ) -> None:
-    """A process for each back end that is still sound. Those that `auto` took come first."""
+    """Run `work` in a process for each back end that is still sound, first those that `auto` took."""
     chosen = _chosen(runner.records).items()
     in_order = sorted(_sound(runner.records, pairs), key=lambda pair: pair not in chosen)
     tasks: list[Task] = [(work, {"operation": operation, "backend": name}) for operation, name in in_order]
@@ -137,19 +137,19 @@ def _named(works: dict[str, _Work]) -> list[Task]:
 
 
 def _chosen(records: Sequence[Record]) -> dict[str, str]:
-    """What `auto` took for each operation of the main job."""
+    """Return what `auto` took for each operation of the main job."""
     return {record["operation"]: record["backend"] for record in records if "chosen" in record}
 
 
 def _sound(records: Sequence[Record], pairs: Sequence[_Pair]) -> list[_Pair]:
-    """The operations' back ends that suit this machine and have failed nothing so far."""
+    """List the operations' back ends that suit this machine and have failed nothing so far."""
     blamed = [record for record in records if record.get("ok") is False or "unsuitable" in record]
     out = {(record.get("operation"), record.get("backend")) for record in blamed}
     return [pair for pair in pairs if pair not in out]
 
 
 def _fastest(records: Sequence[Record], correct: Sequence[str]) -> str | None:
-    """By the geometric mean of the gains over the eager baseline."""
+    """Name the fastest back end, by the geometric mean of its gains over the eager baseline."""
     timed = [record for record in records if "gain" in record]
     gains = {name: [record["gain"] for record in timed if record.get("backend") == name] for name in correct}
     most = max(map(len, gains.values()), default=0)

@@ -28,7 +28,7 @@ _WORKLOAD, _TOY_WORKLOAD = Workload(520, 2), Workload(4, 2)
 
 
 def _configs(setup: Setup) -> list[TransformerConfig]:
-    """Between them they use every operation, in both 16-bit dtypes."""
+    """Return configs that between them use every operation, in both 16-bit dtypes."""
     hidden, ffn = _TOY_WIDTHS if setup.toy else _RAGGED_WIDTHS
     shared: dict[str, Any] = {
         "num_layers": 1,
@@ -69,7 +69,7 @@ def cases(setup: Setup, operation: str | None = None) -> list[Case]:
 
 
 def back_ends(setup: Setup) -> list[tuple[str, str]]:
-    """Each operation with every back end that its flag can name."""
+    """List each operation with every back end that its flag can name."""
     choices = {declared.flags[0]: declared.choices for _, declared in options(TransformerConfig)}
     pairs = []
     for case in cases(setup):
@@ -105,7 +105,10 @@ def trials(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
 
 
 def replay(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
-    """A kernel that makes the host wait cannot be captured. That is no fault, as training needs no graph."""
+    """Replay a back end in a CUDA graph.
+
+    A kernel that makes the host wait cannot be captured. That is no fault, as training needs no graph.
+    """
     if setup.device.type != "cuda":
         yield {"skipped": "it needs a GPU"}
         return
@@ -120,7 +123,7 @@ def replay(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
 
 
 def large(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
-    """The experts' rows are the one buffer whose offsets can need 64 bits."""
+    """Try the experts on over 2^31 elements. Theirs is the one buffer whose offsets can need 64 bits."""
     hidden, ffn = _TOY_WIDTHS if setup.toy else _WIDE_WIDTHS
     small = _suitable(setup, operation, backend)[0]
     assert isinstance(small, ExpertsCase)
@@ -131,7 +134,7 @@ def large(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
 
 
 def memcheck(setup: Setup, operation: str, backend: str) -> Iterator[Record]:
-    """NVIDIA's sanitizer sees a stray access only if every tensor has an allocation of its own."""
+    """Run the trials under NVIDIA's sanitizer, which needs every tensor in an allocation of its own."""
     places = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
     tool = None if setup.toy else shutil.which("compute-sanitizer", path=places)
     if tool is None and not setup.toy:

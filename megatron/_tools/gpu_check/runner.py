@@ -55,7 +55,7 @@ class Runner:
         self._save()
 
     def stage(self, name: str, setup: Setup, tasks: Sequence[Task], at_once: int = 1) -> None:
-        """Several tasks may run `at_once` where starting and compiling take most of their time."""
+        """Run the tasks, several `at_once` where starting and compiling take most of their time."""
         print(f"\n{name}", flush=True)
         waiting, running = deque(tasks), list[_Running]()
         try:
@@ -89,7 +89,7 @@ class Runner:
         return _Running(labels, process, reader, time.monotonic())
 
     def _has_ended(self, stage: str, task: _Running) -> bool:
-        """Also notes the task's next record, if one has come."""
+        """Note the task's next record, if one has come, and say whether the task has ended."""
         if not task.results.poll():
             has_hung = time.monotonic() - task.last_heard >= self._patience
             if has_hung:
@@ -108,7 +108,7 @@ class Runner:
         return record is None
 
     def _save(self) -> None:
-        """Whole or not at all, since the machine may be taken away at any moment."""
+        """Write the records whole or not at all, since the machine may be taken away at any moment."""
         draft = self._output.with_name(f"{self._output.name}.part")
         draft.write_text(json.dumps(self.records, indent=1) + "\n")
         draft.replace(self._output)

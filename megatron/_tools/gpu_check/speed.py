@@ -74,7 +74,7 @@ def shapes(setup: Setup) -> dict[str, Shape]:
 
 
 def _medians(setup: Setup, contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Seconds, by CUDA events. The contenders take turns, so that a drifting clock reaches all alike."""
+    """Time the contenders by CUDA events. They take turns, so that a drifting clock reaches all alike."""
     timer, seconds = Timer("layer"), {name: list[float]() for name in contenders}
     warm_up, repeats = (0, 1) if setup.toy else (2, 20)
     for _ in range(warm_up + repeats):
@@ -196,7 +196,7 @@ def _against_eager(setup: Setup, layer: _Layer, backend: str) -> Record:
 
 
 def _profiled(setup: Setup, work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
-    """The result, and the milliseconds in each of the GPU's kernels."""
+    """Return the result, and the milliseconds in each of the GPU's kernels."""
     activity = ProfilerActivity.CPU if setup.toy else ProfilerActivity.CUDA
     with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
         result = work()
@@ -206,7 +206,7 @@ def _profiled(setup: Setup, work: Callable[[], Any]) -> tuple[Any, dict[str, flo
 
 
 def tiles(setup: Setup) -> Iterator[Record]:
-    """The whole layer, with one kernel's tile changed at a time, against the tiles in use."""
+    """Time the whole layer, with one kernel's tile changed at a time, against the tiles in use."""
     sizes = _TOY_SHAPES["toy shard"] if setup.toy else _SHAPES["OLMoE"]
     if sizes.case.obstacle("triton_fused", setup.device):
         yield {"skipped": "Triton cannot run here"}

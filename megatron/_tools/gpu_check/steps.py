@@ -58,7 +58,7 @@ def _model(setup: Setup) -> _Model:
 
 
 def _run(m: _Model, *more: str) -> str:
-    """The log. No flag names a kernel, unless one of `more` does."""
+    """Train, and return the log. No flag names a kernel, unless one of `more` does."""
     flags = f"""
         --num-layers {m.layers} --hidden-size {m.hidden} --num-attention-heads {m.heads}
         --group-query-attention --num-query-groups {m.groups} --ffn-hidden-size {m.ffn} --swiglu
@@ -79,7 +79,7 @@ def _losses(log: str) -> list[float]:
 
 
 def _speed(setup: Setup, seconds: list[float]) -> Record:
-    """Over the second half of the steps."""
+    """Report the speed over the second half of the steps."""
     m = _model(setup)
     return {
         "tokens/s": m.batch * m.length / median(seconds[len(seconds) // 2 :]),
@@ -88,7 +88,7 @@ def _speed(setup: Setup, seconds: list[float]) -> Record:
 
 
 def choice(setup: Setup, case: str) -> Iterator[Record]:
-    """What `auto` takes with empty caches. A start with no steps, so that a bad step cannot hide this."""
+    """Report what `auto` takes with empty caches, in a start with no steps that could hide it."""
     _run(_model(setup)._replace(layers=1, steps=0), "--mock-data")
     kernels = get_args()._kernels
     yield {"proof, seconds": kernels.seconds, "target": None if setup.toy else 60}
@@ -101,7 +101,7 @@ def choice(setup: Setup, case: str) -> Iterator[Record]:
 
 
 def _on_random_tokens(setup: Setup, *flags: str) -> str:
-    """The log of the whole model on uniformly random tokens, like the peer's."""
+    """Return the log of the whole model on uniformly random tokens, like the peer's."""
     m, prefix = _model(setup), Path(setup.folder, "tokens")
     builder, random = IndexedDatasetBuilder(f"{prefix}.bin", np.int32), np.random.default_rng(0)
     for _ in range(m.batch * (m.steps + 1)):
@@ -123,7 +123,7 @@ def main_job(setup: Setup, case: str, backend: str = "auto") -> Iterator[Record]
 
 
 def in_a_graph(setup: Setup, case: str) -> Iterator[Record]:
-    """The main job again, with its passes replayed."""
+    """Run the main job again, with its passes replayed."""
     if not (eager := _kept(setup, "auto")):
         yield {"skipped": "the main job did not finish"}
         return
@@ -140,7 +140,7 @@ def in_a_graph(setup: Setup, case: str) -> Iterator[Record]:
 
 
 def _keep(setup: Setup, name: str, value: Any) -> None:
-    """For a later task."""
+    """Keep a value for a later task."""
     Path(setup.folder, f"{name}.json").write_text(json.dumps(value))
 
 
@@ -150,7 +150,7 @@ def _kept(setup: Setup, name: str) -> Any:
 
 
 def _counting(setup: Setup, *flags: str) -> str:
-    """The log of one layer that learns to count, on one NCCL rank."""
+    """Return the log of one layer that learns to count, on one NCCL rank."""
     if not dist.is_initialized():
         backend = "nccl" if setup.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -165,7 +165,7 @@ def _compared(losses: list[float], expected: list[float]) -> Record:
 
 
 def against_torch(setup: Setup, case: str) -> Iterator[Record]:
-    """The losses with default flags, against those with the reference of every operation."""
+    """Compare the losses with default flags against those with the reference of every operation."""
     flags = [
         declared.flags[0] for field, declared in options(TransformerConfig) if field.name.endswith("_kernel")
     ]
@@ -183,7 +183,10 @@ def resumed(setup: Setup, case: str) -> Iterator[Record]:
 
 
 def hugging_face(setup: Setup, case: str) -> Iterator[Record]:
-    """Its defaults, all in bf16 with fused AdamW. It keeps no fp32 weights or gradients, as we do."""
+    """Time Hugging Face's defaults, all in bf16 with fused AdamW.
+
+    It keeps no fp32 weights or gradients, as we do.
+    """
     if find_spec("transformers") is None:
         yield {"skipped": "transformers is not installed"}
         return

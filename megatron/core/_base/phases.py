@@ -88,7 +88,7 @@ class Recorder:
             _recorder = None
 
     def end_lap(self) -> Lap:
-        """Its seconds are complete after `read(wait=True)`."""
+        """Start a new lap and return the last, whose seconds are complete after `read(wait=True)`."""
         lap, self._lap = self._lap, Lap()
         lap.calls = {group: range(self._launched_earlier[group], n) for group, n in self._launched.items()}
         self._launched_earlier = self._launched.copy()
@@ -169,7 +169,7 @@ def _mine() -> Recorder | None:
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """Nothing inside is recorded. An event in a CUDA graph could not be timed."""
+    """Record nothing inside the block. An event in a CUDA graph could not be timed."""
     global _recorder
     earlier, _recorder = _recorder, None
     try:
@@ -179,7 +179,7 @@ def suspended() -> Iterator[None]:
 
 
 def event() -> torch.cuda.Event:
-    """Now, on the current stream."""
+    """Record an event now, on the current stream."""
     now = torch.cuda.Event(enable_timing=True)
     now.record()
     return now
@@ -187,7 +187,7 @@ def event() -> torch.cuda.Event:
 
 @contextmanager
 def phase(name: str | None, call: Call | None = None) -> Iterator[None]:
-    """The block's time, less that of the phases inside it, belongs to `name`, or to `call` within it."""
+    """Give the block's time, less that of the phases inside it, to `name`, or to `call` within it."""
     recorder = _mine() if name or call else None
     if recorder is None:
         yield
@@ -214,7 +214,7 @@ def switch(name: str) -> None:
 
 
 def in_backward(name: str, output: Tensor, input: Tensor) -> None:
-    """Backward is in phase `name` from `output` to `input`, which nothing else may use."""
+    """Put backward in phase `name` from `output` to `input`, which nothing else may use."""
     if (recorder := _mine()) and output.grad_fn and input.grad_fn:
 
         def enter(_: Any) -> None:

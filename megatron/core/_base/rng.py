@@ -37,7 +37,7 @@ def set_seed(seed: int) -> None:
 
 @contextmanager
 def scope(name: str) -> Iterator[None]:
-    """Keys issued inside depend on `name` and the seed, not on what else this rank has built."""
+    """Make the keys issued inside depend on `name` and the seed, not on what else this rank has built."""
     token = _scope.set(_Scope(_root.seed, name))
     try:
         yield
@@ -46,7 +46,7 @@ def scope(name: str) -> Iterator[None]:
 
 
 def new_key(label: str) -> int:
-    """A key for one weight or one dropout site. Each request in a scope gets a different one."""
+    """Issue a key for one weight or one dropout site. Each request in a scope gets a different one."""
     current = _scope.get()
     current.issued[label] += 1
     return derive_key(current.seed, current.name, label, current.issued[label])
@@ -58,7 +58,7 @@ def derive_key(*parts: int | str) -> int:
 
 
 def grid(origin: Sequence[int], shape: Sequence[int], device: torch.device) -> list[Tensor]:
-    """The coordinates of a box of `shape` that starts at `origin`: one broadcastable tensor per dimension."""
+    """Return the coordinates of a box of `shape` at `origin`: a broadcastable tensor for each dimension."""
     coordinates = []
     for dim, (start, length) in enumerate(zip(origin, shape, strict=True)):
         later_dims = (1,) * (len(shape) - dim - 1)
@@ -67,7 +67,7 @@ def grid(origin: Sequence[int], shape: Sequence[int], device: torch.device) -> l
 
 
 def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:
-    """64 random bits, as int64, at each point of the broadcast `coordinates`.
+    """Draw 64 random bits, as int64, at each point of the broadcast `coordinates`.
 
     Coordinate c selects output c of the SplitMix64 stream seeded by the key and the earlier coordinates.
     """
@@ -78,7 +78,7 @@ def bits(key: int | Tensor, *coordinates: Tensor) -> Tensor:
 
 
 def addends(shape: Sequence[int], key: int, *coordinates: Tensor) -> tuple[Tensor, Tensor]:
-    """For a kernel that does the last round of `bits`: a number for each row and each column, to add and mix.
+    """Return a number for each row and each column, which a kernel adds and mixes to finish `bits`.
 
     The last coordinate varies along the last dimension of `shape` only, and the others do not vary along it.
     """
@@ -92,28 +92,28 @@ def bernoulli(probability: float, key: int, *coordinates: Tensor) -> Tensor:
 
 
 def threshold(probability: float) -> int:
-    """What `bits` fall below with this probability."""
+    """Return what `bits` fall below with this probability."""
     return min(int(probability * 2**64) - 2**63, 2**63 - 1)
 
 
 def symmetric(key: int, *coordinates: Tensor) -> Tensor:
-    """Uniform float64 values in the open interval (-1, 1)."""
+    """Draw uniform float64 values in the open interval (-1, 1)."""
     return (bits(key, *coordinates) >> 11).double().add_(0.5).mul_(2.0**-52)
 
 
 def normal(key: int, *coordinates: Tensor) -> Tensor:
-    """Standard normal float64 values."""
+    """Draw standard normal float64 values."""
     return to_normal(symmetric(key, *coordinates))
 
 
 def to_normal(uniform: Tensor) -> Tensor:
-    """In place, from the values of `symmetric`."""
+    """Turn the values of `symmetric` into normal ones, in place."""
     return uniform.erfinv_().mul_(math.sqrt(2))
 
 
 @contextmanager
 def borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
-    """Torch's generator, for code that can draw from no other. Its state is put back afterwards."""
+    """Borrow torch's generator, for code that can draw from no other. Its state is put back afterwards."""
     is_cuda = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index or 0] if is_cuda else torch.default_generator
     state = generator.get_state()
@@ -125,7 +125,7 @@ def borrowed_generator(device: torch.device) -> Iterator[torch.Generator]:
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Inside, torch's generator starts from `seed`."""
+    """Start torch's generator from `seed`, for the block only."""
     with borrowed_generator(device) as generator:
         generator.manual_seed(seed)
         yield

@@ -62,18 +62,18 @@ class Sharding:
         return tuple(self._padded(dim) // parts.get(dim, 1) for dim in range(len(self.shape)))
 
     def pieces(self) -> Iterator[Piece]:
-        """The boxes of the whole tensor that this rank holds."""
+        """Yield the boxes of the whole tensor that this rank holds."""
         for runs in itertools.product(*(self._runs(dim) for dim in range(len(self.shape)))):
             yield Piece(tuple(start for start, _ in runs), tuple(local for _, local in runs))
 
     def is_whole(self, tensor: Tensor) -> bool:
-        """Whether `tensor` has the whole shape. A padded vocabulary may come with any padding."""
+        """Say whether `tensor` has the whole shape. A padded vocabulary may come with any padding."""
         if self.padding_rows and tensor.ndim == len(self.shape):
             return tensor[: self.shape[0]].shape == self.shape
         return tensor.shape == self.shape
 
     def local_part(self, whole: Tensor) -> Tensor:
-        """What this rank holds of `whole`."""
+        """Return what this rank holds of `whole`."""
         local = whole.new_zeros(self.local_shape)
         for piece in self.pieces():
             local[piece.local] = whole[piece.in_whole]
@@ -106,7 +106,7 @@ class Placed:
 
 
 def placed_tensors(root: nn.Module) -> Iterator[Placed]:
-    """Each parameter and persistent buffer under `root`, once.
+    """Yield each parameter and persistent buffer under `root`, once.
 
     A module lists its split tensors in a `_shardings` table; the rest are whole on every rank. Its
     `_key`, if it has one, replaces its own name in keys.

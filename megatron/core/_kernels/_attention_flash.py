@@ -53,7 +53,7 @@ class FlashKernel:
         raise NotImplementedError
 
     def widths(self, key_size: int, value_size: int) -> tuple[int, int]:
-        """To which keys and values are padded."""
+        """Return the widths to which keys and values are padded."""
         width = -(-max(key_size, value_size) // _ALIGNMENT) * _ALIGNMENT
         return width, width
 

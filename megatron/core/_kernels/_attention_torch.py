@@ -73,7 +73,7 @@ def _by_row_and_head(x: Tensor) -> Tensor:
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
-    """[b, heads, n, m] to [b, groups, n x the heads of a group, m]."""
+    """Map [b, heads, n, m] to [b, groups, n x the heads of a group, m]."""
     return x.unflatten(1, (groups, x.shape[1] // groups)).flatten(2, 3)
 
 
@@ -88,7 +88,7 @@ def _scores(query: Tensor, key: Tensor, block: _Block, scale: float) -> Tensor:
 
 
 def _weights(scores: Tensor, log_sums: Tensor) -> Tensor:
-    """In place. A query that sees nothing gets zeros."""
+    """Turn scores into weights, in place. A query that sees nothing gets zeros."""
     return scores.sub_(log_sums.masked_fill(log_sums.isneginf(), 0)[..., None]).exp_()
 
 
@@ -120,7 +120,7 @@ def _blocks(heads: Heads, settings: Settings) -> Iterator[_Block]:
 
 
 def _reach(queries: slice, surplus_keys: int, settings: Settings) -> slice:
-    """The keys that these queries may see, from shapes alone: the device is never read."""
+    """Return the keys that these queries may see, from shapes alone: the device is never read."""
     seen = settings.visibility
     if seen.own_keys is not None:
         return slice(None)
@@ -132,12 +132,12 @@ def _reach(queries: slice, surplus_keys: int, settings: Settings) -> slice:
 
 
 def _outside(keys: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:
-    """[b or 1, 1, queries, keys]."""
+    """Mark the keys outside each query's range, as [b or 1, 1, queries, keys]."""
     return ((keys < firsts[..., None]) | (keys >= ends[..., None]))[:, None]
 
 
 def suits_sdpa(heads: Heads, settings: Settings) -> bool:
-    """Whether torch's own fused attention can do this without storing the scores or making a mask."""
+    """Say whether torch's own fused attention can do this without storing the scores or making a mask."""
     query, key, value = heads
     seen = settings.visibility
     is_whole_mask = seen.hidden is not None and seen.left == seen.right == UNLIMITED

@@ -33,7 +33,7 @@ class Visibility:
         return self.left == UNLIMITED and self.right == 0 and self.spans is None and self.hidden is None
 
     def key_ranges(self, queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The first key that each query sees, and the one after its last: each int32 [b or 1, queries]."""
+        """Return each query's first key, and the one after its last: each int32 [b or 1, queries]."""
         if self.spans is not None:
             firsts, own = _own_spans(self.spans, queries, keys)
         else:
@@ -48,7 +48,7 @@ class Visibility:
 
 
 def _own_spans(spans: Spans, queries: int, keys: int) -> tuple[Tensor, Tensor]:
-    """The first key of each query's span, and its own key."""
+    """Return the first key of each query's span, and its own key."""
     query_offsets, key_offsets = spans.offsets
     numbers = torch.arange(spans.rows * queries, dtype=torch.int32, device=key_offsets.device)
     numbers = numbers.view(spans.rows, queries)
@@ -71,14 +71,14 @@ class ScoreDropout:
     key_positions: Tensor
 
     def coordinates(self, rows: int, heads: int) -> list[Tensor]:
-        """Of the scores, [b, heads, queries, keys]."""
+        """Return the coordinates of the scores, [b, heads, queries, keys]."""
         origin = self.first_sample, self.first_head, 0, 0
         samples, head_numbers, _, _ = rng.grid(origin, (rows, heads, 0, 0), self.key_positions.device)
         return [samples, head_numbers, self.query_positions[:, None], self.key_positions]
 
     @property
     def seed(self) -> int:
-        """For a kernel that draws from torch's generator. Its masks repeat, but differ between layouts."""
+        """Seed a kernel that draws from torch's generator. Its masks repeat, but differ between layouts."""
         return rng.derive_key(self.key, self.first_sample, self.first_head, self.context_rank)
 
 
@@ -95,7 +95,7 @@ class Settings:
     """Add up the queries' gradient in a fixed order, even if torch has not been told to."""
 
     def flatten(self) -> tuple[list[Tensor | None], list[int], list[float]]:
-        """As an operator can take them."""
+        """Return the settings as tensors, integers and reals, which an operator can take."""
         seen, spans, dropout = self.visibility, self.visibility.spans, self.dropout
         tensors = [seen.hidden, seen.own_keys, None, None, None, None]
         integers = [int(self.deterministic), seen.left, seen.right, 0]

@@ -11,7 +11,7 @@ def _autocasting(x: Tensor) -> bool:
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    """`x` in the dtype that a matrix product would use here."""
+    """Return `x` in the dtype that a matrix product would use here."""
     if _autocasting(x) and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
@@ -22,7 +22,7 @@ def no_autocast(x: Tensor) -> AbstractContextManager:
 
 
 def gradient_buffer(weight: Tensor) -> Tensor:
-    """Where to add the gradient of `weight`: its `main_grad` if it has one, else fresh zeros."""
+    """Return where to add the gradient of `weight`: its `main_grad` if it has one, else fresh zeros."""
     main_grad = getattr(weight, "main_grad", None)
     if main_grad is None:
         return weight.new_zeros(weight.shape)
@@ -32,5 +32,5 @@ def gradient_buffer(weight: Tensor) -> Tensor:
 
 
 def for_autograd(weight: Tensor | None, buffer: Tensor | None) -> Tensor | None:
-    """What backward returns for a weight once its `gradient_buffer` is filled."""
+    """Return what backward returns for a weight once its `gradient_buffer` is filled."""
     return None if getattr(weight, "main_grad", None) is not None else buffer

@@ -33,7 +33,7 @@ def extension() -> Any:
 
 @cache
 def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the C++ cannot work on such tensors, or None if it can."""
+    """Say why the C++ cannot work on such tensors, or None if it can."""
     if device.type != "cpu":
         return f"it runs on the CPU, not on {device.type}"
     if dtype not in _DTYPES:
@@ -51,7 +51,7 @@ def _serves(dtype: torch.dtype) -> bool:
 
 
 def takes(first: Tensor, *others: Tensor) -> bool:
-    """Whether the C++ can work on these tensors: one dtype, real memory, and none of them empty."""
+    """Say whether the C++ can work on these tensors: one dtype, real memory, and none of them empty."""
     if not first.is_cpu or not _serves(first.dtype):
         return False
     return all(_has_cpu_memory(x) and x.dtype == first.dtype for x in (first, *others))
@@ -76,12 +76,12 @@ def with_contiguous_rows(x: Tensor) -> Tensor:
 
 
 def strided(x: Tensor) -> tuple:
-    """A tensor of two or four dimensions, the last of them contiguous, as the C++ takes it."""
+    """Describe a tensor of two or four dimensions, the last of them contiguous, to the C++."""
     return x, _DTYPES.index(x.dtype), *x.stride()[:-1]
 
 
 def rows(x: Tensor | None) -> tuple:
-    """A contiguous tensor, as the matrix of its last dimension's rows."""
+    """Describe a contiguous tensor to the C++, as the matrix of its last dimension's rows."""
     if x is None or x.numel() == 0:
         return None, 0, 0
     return x, _DTYPES.index(x.dtype), x.shape[-1]
@@ -89,7 +89,7 @@ def rows(x: Tensor | None) -> tuple:
 
 @cache
 def instruction_set() -> str:
-    """The best that this CPU has: avx512, avx2 or baseline."""
+    """Name the best instructions that this CPU has: avx512, avx2 or baseline."""
     return extension().instruction_sets()[0]
 
 

@@ -13,12 +13,12 @@ _ALIGNMENT = 16  # Bytes; TMA asks it of addresses and row strides.
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is a slice of a flat buffer that starts at an odd place."""
+    """Return `tensor`, or a copy if it is a slice of a flat buffer that starts at an odd place."""
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 
 def unaligned_widths(hidden: int, ffn: int) -> str | None:
-    """Why rows of 16-bit values would not be aligned, or None if they are."""
+    """Say why rows of 16-bit values would not be aligned, or None if they are."""
     if hidden % 8 or ffn % 8 or not (hidden and ffn):
         return f"the hidden size ({hidden}) and the experts' ffn size ({ffn}) must be multiples of 8"
     return None

@@ -33,7 +33,7 @@ class Products(NamedTuple):
 def padded_experts(
     layer: Layer, expert_ids: Tensor, assignments: Assignments, backend: str, products: Products
 ) -> Tensor:
-    """`routed_experts` for at least one token. `backend` supplies all but the products."""
+    """Compute `routed_experts` for at least one token. `backend` supplies all but the products."""
     steps = load_backend(backend)
     assert isinstance(steps, TorchExperts)
     tokens, probs, (w1, w2, b1, b2), activation = layer
@@ -56,7 +56,7 @@ def padded_experts(
 
 
 def _with_bias(rows: Tensor, bias: Tensor, scale: Tensor | None, plan: Plan, multiple: int) -> Tensor:
-    """rows + scale bias[expert]. Each block of `multiple` rows has one expert, so one bias serves it."""
+    """Compute rows + scale bias[expert]. Each block of `multiple` rows has one expert, and so one bias."""
     blocks = rows.unflatten(0, (-1, multiple))
     wide = bias.to(torch.promote_types(bias.dtype, torch.float32))  # The blocks' gradients are summed in it.
     of_block = wide[plan.experts()[::multiple], None].to(rows.dtype)
@@ -66,7 +66,7 @@ def _with_bias(rows: Tensor, bias: Tensor, scale: Tensor | None, plan: Plan, mul
 
 
 def _padded(plan: Plan, loads: np.ndarray, multiple: int) -> tuple[Plan, list[int]]:
-    """The plan with padding, and each expert's rows in it.
+    """Return the plan with padding, and each expert's rows in it.
 
     The spare row, to which the invalid pairs point, becomes the last expert's last row of padding.
     """
@@ -83,7 +83,7 @@ def _padded(plan: Plan, loads: np.ndarray, multiple: int) -> tuple[Plan, list[in
 
 
 def _uploaded(arrays: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:
-    """As int32, in one copy that the host does not wait for. Each starts at a multiple of 16 bytes."""
+    """Upload int32 arrays in one copy that the host does not wait for, each aligned to 16 bytes."""
     parts = [np.pad(array, (0, -len(array) % 4)) for array in arrays]
     joined = torch.from_numpy(np.concatenate(parts, dtype=np.int32))
     if device.type == "cuda":

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     """[E] int32: one past each expert's last row."""
 
     def experts(self) -> Tensor:
-        """[R]: the expert of each row."""
+        """Return the expert of each row, as [R]."""
         rows = torch.arange(len(self.pair), dtype=torch.int32, device=self.ends.device)
         return torch.searchsorted(self.ends, rows, right=True).clamp_(max=len(self.ends) - 1)
 
@@ -102,7 +102,7 @@ class TorchExperts:
         return d_tokens, d_scale.flatten()[plan.row]
 
     def up(self, layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-        """H and s A."""
+        """Compute H and s A."""
         pre = self.gemms.forward(self.gather(layer.tokens, plan), layer.weights.w1, plan.ends)
         if layer.weights.b1 is not None:
             pre += layer.weights.b1[plan.experts()]
@@ -111,7 +111,7 @@ class TorchExperts:
     def down_grad(
         self, layer: Layer, pre: Tensor, scale: Tensor, grad: Tensor, d_w2: Tensor | None, plan: Plan
     ) -> tuple[Tensor, Tensor]:
-        """dH and <Z, A>. Adds to `d_w2`."""
+        """Compute dH and <Z, A>, and add to `d_w2`."""
         d_rows = self.gather(grad, plan)
         z = self.gemms.input_grad(d_rows, layer.weights.w2, plan.ends)
         scaled, d_pre, d_scale = self.dact(pre, scale, z, layer.activation, plan.ends)
@@ -123,7 +123,7 @@ class TorchExperts:
         self.gemms.weight_grad(d_w1, d_pre, self.gather(tokens, plan), plan.ends)
 
     def _bias_grad(self, total: Tensor, rows: Tensor, scale: Tensor, plan: Plan) -> None:
-        """total[e] += the sum of scale * rows over expert e. A GEMM, since `index_add_` uses atomics."""
+        """Add the sum of scale * rows over expert e to total[e], by a GEMM: `index_add_` uses atomics."""
         columns = scale.to(rows.dtype).repeat(1, _ALIGNMENT // rows.itemsize)
         sums = total.new_zeros(*total.shape, columns.shape[1])
         self.gemms.weight_grad(sums, rows, columns, plan.ends)
@@ -140,17 +140,17 @@ class TorchExperts:
         return Plan(F.pad(pair[:spare], (0, 1)), torch.where(valid, row, spare).view_as(expert_ids), ends)
 
     def gather(self, tokens: Tensor, plan: Plan) -> Tensor:
-        """[T, h] to [R, h]."""
+        """Give each row its token: [T, h] to [R, h]."""
         return tokens.index_select(0, plan.pair // plan.row.shape[1])
 
     def act(self, pre: Tensor, scale: Tensor, activation: Activation, ends: Tensor) -> Tensor:
-        """s A"""
+        """Compute s A."""
         return activation.value(pre).mul_(scale)
 
     def dact(
         self, pre: Tensor, scale: Tensor, z: Tensor, activation: Activation, ends: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """s A, dH and <Z, A>. Overwrites `z`."""
+        """Compute s A, dH and <Z, A>, overwriting `z`."""
         active = activation.value(pre)
         terms = z.to(scale.dtype) * active if z.dtype == torch.float16 else z * active  # fp16 would overflow.
         d_scale = terms.sum(1, keepdim=True, dtype=scale.dtype)
@@ -158,7 +158,7 @@ class TorchExperts:
         return active.mul_(scale), activation.gradient(pre, z.mul_(scale)), d_scale
 
     def combine(self, rows: Tensor, plan: Plan) -> Tensor:
-        """[R, h] to [T, h]: each token sums its rows in slot order, with no atomics and no [T, k, h] copy."""
+        """Sum each token's rows in slot order, with no atomics and no [T, k, h] copy: [R, h] to [T, h]."""
         return F.embedding_bag(plan.row, rows, mode="sum", padding_idx=len(rows) - 1)
 
 

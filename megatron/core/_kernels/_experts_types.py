@@ -45,15 +45,15 @@ class Backend(Protocol):
     def unsuitable(
         self, device: torch.device, dtype: torch.dtype, activation: Activation, hidden: int, ffn: int
     ) -> str | None:
-        """Why this back end cannot run such a layer, or None if it can."""
+        """Say why this back end cannot run such a layer, or None if it can."""
 
     def forward(
         self, layer: Layer, expert_ids: Tensor, assignments: int | None, for_backward: bool
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The output, and what `backward` needs: the plan and the first GEMM's output."""
+        """Return the output, and what `backward` needs: the plan and the first GEMM's output."""
 
     def saved_like(self, layer: Layer, assignments: int, for_backward: bool) -> list[Tensor]:
-        """Empty tensors like those that `forward` saves, for `torch.compile`."""
+        """Return empty tensors like those that `forward` saves, for `torch.compile`."""
 
     def backward(
         self, layer: Layer, saved: Sequence[Tensor], grad: Tensor, into: ExpertGradients
@@ -70,16 +70,16 @@ class Gemms(Protocol):
     """
 
     def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
-        """Why these products cannot serve such a layer, or None if they can."""
+        """Say why these products cannot serve such a layer, or None if they can."""
 
     def forward(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """rows weights[e]': [R, out] from [R, in] and [E, out, in]."""
+        """Compute rows weights[e]': [R, out] from [R, in] and [E, out, in]."""
 
     def input_grad(self, grad: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """grad weights[e]: [R, in] from [R, out] and [E, out, in]."""
+        """Compute grad weights[e]: [R, in] from [R, out] and [E, out, in]."""
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
-        """total[e] += grad' rows: [E, out, in] from [R, out] and [R, in].
+        """Add grad' rows to total[e]: [E, out, in] from [R, out] and [R, in].
 
         `total` is fp32 or has the operands' dtype. For a bias, `in` is only 16 bytes wide.
         """

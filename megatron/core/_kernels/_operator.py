@@ -37,10 +37,10 @@ def operator(
 
 
 def no_result(*_: Any) -> None:
-    """The `fake` of an operator that only writes to its arguments."""
+    """Serve as the `fake` of an operator that only writes to its arguments."""
 
 
 def constant(function: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    """Do what `torch.compiler.assume_constant_result` does, without a second to import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

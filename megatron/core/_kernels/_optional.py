@@ -5,5 +5,5 @@ from types import ModuleType
 
 
 def triton_kernels(module: str = "") -> ModuleType:
-    """A module of `_triton`, or that package itself. Without Triton, a `UserError` says how to get it."""
+    """Import a module of `_triton`, or that package. Without Triton, a `UserError` says how to get it."""
     return import_module(f"{__package__}._triton.{module}".rstrip("."))

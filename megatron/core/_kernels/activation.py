@@ -51,21 +51,21 @@ class Activation:
 
     @property
     def name(self) -> str | None:
-        """None for a function of the user's own."""
+        """Name the function, or return None for one of the user's own."""
         for name, function in FUNCTIONS.items():
             if function is self.function:
                 return name
         return None
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[..., f] to [..., f]; if gated, [..., 2f] with the gate half first."""
+        """Map [..., f] to [..., f]; if gated, [..., 2f] with the gate half first."""
         if not self.gated:
             return self.function(x)
         gate, up = x.chunk(2, dim=-1)
         return self.function(gate) * up
 
     def value(self, x: Tensor) -> Tensor:
-        """The same with no gradient, in one new tensor."""
+        """Compute the activation with no gradient, in one new tensor."""
         if self.name is None:  # It might return its argument.
             return self(x).clone(memory_format=torch.contiguous_format)
         if not self.gated:
@@ -74,7 +74,7 @@ class Activation:
         return self.function(gate).mul_(up)
 
     def gradient(self, x: Tensor, grad: Tensor) -> Tensor:
-        """That of `x`. Both halves are written where they belong, so nothing is joined afterwards."""
+        """Return the gradient of `x`. Both halves are written in place, so nothing is joined afterwards."""
         if self.name is None:
             with torch.enable_grad():
                 x = x.detach().requires_grad_()

@@ -28,8 +28,9 @@ GPU_KERNELS = "flash_attn_3", "cudnn", "flash_attn_2", "flash"
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, settings: Settings, kernel: str) -> Tensor:
-    """`query` is [queries, b, heads, d]; `key` is [keys, b, groups, d], and `value` too but of any width.
+    """Let each query attend to the keys that `settings` show it.
 
+    `query` is [queries, b, heads, d]; `key` is [keys, b, groups, d], and `value` too but of any width.
     The result is [queries, b, heads, that width]. What `kernel` cannot take goes to the next that can.
     """
     heads = _checked(query, key, value, settings)
@@ -43,7 +44,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, settings: Settings, ker
 def attention_and_log_sum_exp(
     query: Tensor, key: Tensor, value: Tensor, settings: Settings, kernel: str
 ) -> tuple[Tensor, Tensor]:
-    """`attention`, and the log-sum-exp of each row of scores: [b, heads, queries], without a gradient."""
+    """Compute `attention`, and without a gradient each row's log-sum-exp: [b, heads, queries]."""
     heads = _checked(query, key, value, settings)
     kernel = _suitable(kernel, heads, settings)
     output, statistics = _attend(kernel, heads, settings)

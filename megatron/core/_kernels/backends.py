@@ -31,5 +31,5 @@ def load_backend(name: str) -> Backend:
 
 
 def uses_triton(backend: str) -> bool:
-    """For the steps between the products."""
+    """Say whether Triton runs the steps between the products."""
     return _BACKENDS[backend][0].startswith("_triton")

@@ -44,7 +44,7 @@ def linear_cross_entropy(
     group: Group = None,
     kernel: str = "cpp",
 ) -> Tensor:
-    """The loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
+    """Compute the loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
 
     `weight` is this rank's slice of a vocabulary split over `group`, from id `first_row` on. Its rows from
     `valid_rows` on are padding. The gradient of `hidden` is this rank's partial sum. That of `weight` goes to
@@ -60,8 +60,9 @@ def linear_cross_entropy(
 def cross_entropy(
     logits: Tensor, labels: Tensor, first_row: int = 0, group: Group = None, label_smoothing: float = 0.0
 ) -> Tensor:
-    """The loss [T], in at least fp32, of `logits` [T, V]: one of `group`'s equal slices, from `first_row` on.
+    """Compute the loss [T], in at least fp32, of `logits` [T, V].
 
+    They are one of `group`'s equal slices, from `first_row` on.
     As in Megatron, `label_smoothing` is the probability shared among the wrong labels only.
     """
     return _CrossEntropy.apply(logits, labels - first_row, group, label_smoothing)
@@ -87,7 +88,7 @@ def _multiplied_rows(weight: Tensor, valid: int) -> Tensor:
 
 
 def _softmax_(logits: Tensor, kernel: str) -> Tensor:
-    """Replace each row by its softmax. Returns [T, 2]: its peak, and its sum of exp(logit - peak).
+    """Replace each row by its softmax. Return [T, 2]: its peak, and its sum of exp(logit - peak).
 
     A row of -inf becomes zeros, with a finite peak and a sum of 0.
     """
@@ -136,7 +137,7 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary)
 
 
 def _chunk(hidden: Tensor, labels: Tensor, matrix: Tensor, vocabulary: _Vocabulary) -> tuple[Tensor, Tensor]:
-    """The loss of some tokens, and its gradient with respect to their logits."""
+    """Compute the loss of some tokens, and its gradient with respect to their logits."""
     buffer = product_into(_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))), hidden, matrix.T)
     loss, _ = _loss_and_gradient_(buffer, labels, vocabulary)
     return loss, buffer

@@ -34,7 +34,7 @@ class ExpertRanks:
         return self.owners * self.sharers
 
     def by_rank(self, by_owner: Tensor) -> Tensor:
-        """[owners, n] to [ranks, n]."""
+        """Map [owners, n] to [ranks, n]."""
         if self.sharers == 1:
             return by_owner
         if self.sharers_adjoin:
@@ -60,7 +60,7 @@ class Message:
         return torch.empty(rows, self.row_bytes // _WORD.itemsize, dtype=_WORD, device=device)
 
     def fields(self, message: Tensor) -> list[Tensor]:
-        """Views of the matrices in `message`."""
+        """List views of the matrices in `message`."""
         return [message.view(dtype)[:, columns] for dtype, columns in self._places]
 
     def of(self, *matrices: Tensor) -> Tensor:
@@ -94,23 +94,23 @@ class TorchRoute:
         self._starts = torch.searchsorted(sorted_tokens, tokens)
 
     def gather(self, tokens: Tensor) -> Tensor:
-        """[T, n] to [rows, n]."""
+        """Give each row its token: [T, n] to [rows, n]."""
         return tokens.index_select(0, self._token_of_row)
 
     def combine(self, rows: Tensor) -> Tensor:
-        """[rows, n] to [T, n]."""
+        """Sum each token's rows: [rows, n] to [T, n]."""
         return F.embedding_bag(self._rows_by_token, rows, self._starts, mode="sum")
 
     def pack(self, layout: Message, matrices: Sequence[Tensor]) -> Tensor:
-        """A message of `matrices` as they are."""
+        """Build a message of `matrices` as they are."""
         return layout.of(*matrices)
 
     def pack_tokens(self, layout: Message, matrices: Sequence[Tensor]) -> Tensor:
-        """A message of the rows of `matrices`, which have one for each token."""
+        """Build a message of the rows of `matrices`, which have one for each token."""
         return self.gather(layout.of(*matrices))
 
     def unpack(self, layout: Message, message: Tensor, first_expert: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Contiguous rows, weights and int64 expert numbers, the last counted from `first_expert`."""
+        """Return contiguous rows, weights and int64 expert numbers, the last counted from `first_expert`."""
         rows, probs, expert_ids = layout.fields(message)
         dense = torch.contiguous_format
         local_ids = expert_ids.long().sub_(first_expert)

@@ -25,7 +25,7 @@ def routed_experts(
     backend: str,
     assignments: int | None = None,
 ) -> Tensor:
-    """The sum over slots of probs x expert(token): [T, h] from tokens [T, h], ids and probs [T, k].
+    """Compute the sum over slots of probs x expert(token): [T, h] from tokens [T, h], ids and probs [T, k].
 
     An id outside 0..E-1 adds nothing, and its prob gets a zero gradient. `assignments` is the exact number
     of the other pairs, if the caller knows it; it spares a GPU buffers of T x k rows. The gradient of a
@@ -143,7 +143,7 @@ def _backward(
 
 
 def _flattened(call: _Call, layer: Layer) -> tuple[str, str, bool, list[Tensor | None]]:
-    """The first arguments of the two operators."""
+    """Return the first arguments of the two operators."""
     tensors = [layer.tokens, layer.probs, *layer.weights]
     return call.backend, call.activation.name or "", call.activation.gated, tensors
 

@@ -1,13 +1,13 @@
 """A linear layer whose input may be shared by a tensor-parallel group."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core._kernels._adapters.fp8 import Fp8Linear
+from megatron.core._kernels._adapters.fp8 import Fp8Config, Fp8Linear
 from megatron.core._kernels._autograd import (
     autocast_input,
     for_autograd,
@@ -22,7 +22,7 @@ from megatron.core._parallel import comm
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group = None, gather_input: bool = False
 ) -> Tensor:
-    """x @ weight' + bias, where each rank of `group` has other rows of `weight`.
+    """Compute x @ weight' + bias, where each rank of `group` has other rows of `weight`.
 
     The ranks hold the same `x` or, with `gather_input`, slices of its dim 0; only the slice is saved. The
     input gradient is reduced over `group` while the weight gradient is computed, into `main_grad` if any.
@@ -31,13 +31,18 @@ def linear(
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """x @ weight' + bias, computed in `dtype` whatever autocast says. It saves no wider copy of `x`."""
+    """Compute x @ weight' + bias, computed in `dtype` whatever autocast says.
+
+    It saves no wider copy of `x`.
+    """
     return _WideLinear.apply(x if dtype.itemsize > x.itemsize else x.to(dtype), weight, bias, dtype)
 
 
-def choose_linear(config: Any, shape: Sequence[int]) -> Callable[..., Tensor]:
-    """`linear`, or its FP8 form, for one weight. A plain `ModelParallelConfig` has no `fp8`."""
-    return Fp8Linear(config, shape) if getattr(config, "fp8", None) else linear
+def choose_linear(config: object, shape: Sequence[int]) -> Callable[..., Tensor]:
+    """Choose `linear`, or its FP8 form, for one weight. A plain `ModelParallelConfig` has no `fp8`."""
+    if getattr(config, "fp8", None):
+        return Fp8Linear(cast(Fp8Config, config), shape)
+    return linear
 
 
 class _Linear(torch.autograd.Function):

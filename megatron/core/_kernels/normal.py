@@ -11,7 +11,7 @@ from megatron.core._kernels import _cpp
 
 
 def normal(key: int, origin: Sequence[int], shape: Sequence[int], device: torch.device) -> Tensor:
-    """`rng.normal` over a box, bit for bit."""
+    """Compute `rng.normal` over a box, bit for bit."""
     coordinates = rng.grid(origin, shape, device)
     has_cpp = _cpp.takes(torch.empty(1, dtype=torch.float32, device=device))
     if not has_cpp or math.prod(shape) == 0:

@@ -24,7 +24,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """out = left @ right. `out` is contiguous."""
+    """Write left @ right into `out`, which is contiguous."""
     if _suits_cpp(left, right):
         return _multiply(out, left, right, accumulate=False)
     return torch.mm(left, right, out=out)
@@ -32,7 +32,7 @@ def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 @operator(no_result, mutates=("total",))
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right. If `total` is fp32, a GPU does not round the product to 16 bits first."""
+    """Add left @ right to `total`. If that is fp32, a GPU does not round the product to 16 bits first."""
     if _suits_cpp(left, right) and _cpp.takes(total) and total.is_contiguous():
         _multiply(total, left, right, accumulate=True)
     elif total.dtype == left.dtype:
@@ -45,7 +45,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @operator(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, without a gradient."""
+    """Compute `F.linear`, without a gradient."""
     if not _suits_cpp(x, weight.T):
         return F.linear(x, weight, bias).contiguous()
     result = x.new_empty(*x.shape[:-1], len(weight))
@@ -56,7 +56,7 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _accumulates_wide(device: torch.device) -> bool:
-    """Whether torch multiplies 16-bit matrices into an fp32 one there. Meta tensors stand for a GPU's."""
+    """Say whether torch multiplies 16-bit matrices into an fp32 one there. Meta stands for a GPU."""
     return device.type == "meta" or (device.type == "cuda" and hardware.capability(device) >= (8, 0))
 
 

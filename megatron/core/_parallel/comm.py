@@ -42,12 +42,12 @@ def rank(group: Group) -> int:
 
 
 def members(group: Group) -> list[int]:
-    """The group's ranks in the world."""
+    """List the group's ranks in the world."""
     return [rank(world())] if group is None else dist.get_process_group_ranks(group)
 
 
 def device(group: Group) -> torch.device:
-    """Where a tensor has to live to take part in the group's collectives."""
+    """Return where a tensor has to live to take part in the group's collectives."""
     if group is not None and "nccl" in dist.get_backend(group):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
@@ -72,7 +72,7 @@ class Pending:
         self._works = list(works)
 
     def wait(self) -> Any:
-        """The result. The wait is bounded by the group's timeout."""
+        """Wait for the result, for at most the group's timeout, and return it."""
         works, self._works = self._works, []
         if self._call and works:
             with _collective(self._call):
@@ -82,13 +82,13 @@ class Pending:
 
 
 def start_all_reduce(tensor: Tensor, group: Group, op: str = "sum") -> Pending:
-    """In place."""
+    """Start reducing `tensor` in place."""
     _require_contiguous(tensor)
     return _start("all-reduce", group, lambda: tensor, dist.all_reduce, tensor, _OPS[op])
 
 
 def start_all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Pending:
-    """`tensor` may be this rank's slice of `out`."""
+    """Start joining the ranks' tensors. `tensor` may be this rank's slice of `out`."""
     if size(group) == 1:
         return Pending(lambda: tensor)
     gathered = tensor.new_empty(size(group) * len(tensor), *tensor.shape[1:]) if out is None else out
@@ -96,7 +96,10 @@ def start_all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) ->
 
 
 def start_reduce_scatter(tensor: Tensor, group: Group, in_place: bool = False) -> Pending:
-    """`in_place` leaves the result in this rank's slice of `tensor`, and the other slices undefined."""
+    """Start summing the ranks' tensors, of which each rank gets a slice.
+
+    `in_place` leaves the result in this rank's slice of `tensor`, and the other slices undefined.
+    """
     if size(group) == 1:
         return Pending(lambda: tensor)
     parts = tensor.contiguous().unflatten(0, (size(group), -1))
@@ -123,7 +126,7 @@ def start_all_to_all(tensor: Tensor, send_rows: list[int], receive_rows: list[in
 
 
 def start_point_to_point(sends: dict[int, Tensor], receives: dict[int, Tensor], group: Group) -> Pending:
-    """One batch of transfers, each keyed by the peer's rank in `group`. The result is `receives`."""
+    """Launch one batch of transfers, each keyed by the peer's rank in `group`. The result is `receives`."""
     peers = members(group)
     operations = [dist.P2POp(dist.isend, t.contiguous(), peers[peer], group) for peer, t in sends.items()]
     operations += [dist.P2POp(dist.irecv, t, peers[peer], group) for peer, t in receives.items()]
@@ -153,7 +156,7 @@ def all_gather(tensor: Tensor, group: Group) -> Tensor:
 
 
 def all_gather_objects(value: Any, group: Group) -> list[Any]:
-    """Every rank's `value`. For set-up and reports, not for the step itself."""
+    """Gather every rank's `value`. This is for set-up and reports, not for the step itself."""
     values = [value] * size(group)
     if size(group) > 1:
         with _collective(phases.launch("all-gather", group)):

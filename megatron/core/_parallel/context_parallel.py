@@ -13,7 +13,7 @@ from megatron.core._parallel.packing import Boundaries
 
 
 def chunks(length: int, cp: Group) -> list[range]:
-    """The runs of positions that this rank holds of a sequence of `length`."""
+    """List the runs of positions that this rank holds of a sequence of `length`."""
     ranks, rank = comm.size(cp), comm.rank(cp)
     if ranks == 1:
         return [range(length)]
@@ -22,14 +22,14 @@ def chunks(length: int, cp: Group) -> list[range]:
 
 
 def own_tokens(tensor: Tensor, dim: int, cp: Group) -> Tensor:
-    """This rank's part of a tensor that has the whole sequence on `dim`."""
+    """Return this rank's part of a tensor that has the whole sequence on `dim`."""
     if comm.size(cp) == 1:
         return tensor
     return torch.cat([tensor.narrow(dim, run.start, len(run)) for run in chunks(tensor.shape[dim], cp)], dim)
 
 
 def whole_rows(local_length: int, cp: Group, device: torch.device) -> Boundaries:
-    """The boundaries of rows that each hold one sequence."""
+    """Return the boundaries of rows that each hold one sequence."""
     return packing.of_whole_rows(local_length * comm.size(cp), comm.size(cp), comm.rank(cp), device)
 
 
@@ -41,7 +41,7 @@ def positions(
     device: torch.device,
     restart: bool = False,
 ) -> Tensor:
-    """The global positions of this rank's tokens. `tp` is None unless the sequence is split over it.
+    """Return the global positions of this rank's tokens. `tp` is None unless the sequence is split over it.
 
     Packed sequences, between `boundaries`, are each cut on their own; `restart` counts from 0 in each.
     """
@@ -55,7 +55,7 @@ def positions(
 
 
 def shifts(tensor: Tensor, count: int, cp: Group, boundaries: Boundaries | None) -> list[Tensor]:
-    """This rank's tokens, on dim 0, replaced by those 1 to `count` places on. Past a sequence's end: zeros.
+    """Shift this rank's tokens, on dim 0, by 1 to `count` places. Past a sequence's end come zeros.
 
     One all-gather on `cp`, of whole tensors: this is for ids and masks, not activations.
     """

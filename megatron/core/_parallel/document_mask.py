@@ -26,7 +26,10 @@ class DocumentMask(Tensor):
 
     @staticmethod
     def __new__(cls: type, starts: Tensor, cp: Group, device: torch.device) -> "DocumentMask":
-        """`starts` [b, s] has the position at which each token's document begins. Give it on the host."""
+        """Make the mask of this rank's queries.
+
+        `starts` [b, s] has the position at which each token's document begins. Give it on the host.
+        """
         rows, length = starts.shape
         shape = rows, 1, sum(map(len, context_parallel.chunks(length, cp))), length
         mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
@@ -36,7 +39,7 @@ class DocumentMask(Tensor):
         return mask
 
     def boundaries(self, cp: Group) -> Boundaries | None:
-        """What the mask says, for a model on `cp`. None if only its values can say it."""
+        """Describe the mask for a model on `cp`, or return None if only its values can."""
         ranks, rank = comm.size(cp), comm.rank(cp)
         has_these_rows = ranks == comm.size(self._cp) and rank == comm.rank(self._cp)
         if self._dense is not None or not has_these_rows:
@@ -48,7 +51,7 @@ class DocumentMask(Tensor):
         return packing.of_documents(self._starts, ranks, rank, self.device)
 
     def own_rows(self, cp: Group) -> Tensor:
-        """Those of this context-parallel rank's queries."""
+        """Return the rows of this context-parallel rank's queries."""
         if self._dense is not None or comm.size(self._cp) > 1:
             return context_parallel.own_tokens(self.dense(), 2, cp)
         return DocumentMask(torch.from_numpy(self._starts), cp, self.device)

@@ -44,19 +44,19 @@ class Layout:
         self.edp = world // (self.etp * ep * pp)
 
     def ranks(self, *axes: str) -> list[list[int]]:
-        """Every group that spans `axes`, which must all belong to one grid."""
+        """List every group that spans `axes`, which must all belong to one grid."""
         names = _ATTENTION_AXES if set(axes) <= set(_ATTENTION_AXES.values()) else _EXPERT_AXES
         grid = [names[axis] for axis in full_order(self.order) if axis in names]
         return partition({axis: getattr(self, axis) for axis in grid}, axes)
 
 
 def full_order(order: str) -> list[str]:
-    """The axes of `order`, then those it leaves out."""
+    """List the axes of `order`, then those it leaves out."""
     return list(dict.fromkeys(f"{order.lower()}-{DEFAULT_ORDER}".split("-")))
 
 
 def partition(grid: Mapping[str, int], axes: Collection[str]) -> list[list[int]]:
-    """The groups of ranks that differ only along `axes`. `grid` lists sizes, fastest axis first."""
+    """List the groups of ranks that differ only along `axes`. `grid` lists sizes, fastest axis first."""
     if not set(axes) <= set(grid):
         raise ValueError(f"{', '.join(axes)} are not all axes of the grid ({', '.join(grid)})")
     members = [0]  # The ranks of the group that has rank 0.
@@ -80,7 +80,7 @@ def layout_problems(
     etp: int | None = None,
     order: str = DEFAULT_ORDER,
 ) -> Iterator[str]:
-    """Why these sizes do not fit `world` ranks, with the nearest ones that do."""
+    """Say why these sizes do not fit `world` ranks, with the nearest ones that do."""
     sizes = {"tp": tp, "cp": cp, "pp": pp, "ep": ep}
     if etp is not None:
         sizes["etp"] = etp
@@ -130,7 +130,7 @@ def world_misfits(world: int, given: dict[str, int], order: str) -> Iterator[str
 
 
 def _nearest(world: int, sizes: dict[str, int], order: str) -> list[str]:
-    """Up to three layouts that fit, each as the flags to change, with as few changes as possible."""
+    """List up to three layouts that fit, each as the flags to change, with as few changes as possible."""
     options = divisors(world)
     candidates = [{1, *sorted(options, key=lambda d: abs(log(d / size)))[:4]} for size in sizes.values()]
     fitting = []

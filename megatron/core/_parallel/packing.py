@@ -47,26 +47,26 @@ class Boundaries:
 
 
 def of_sequences(cuts: Sequence[int], ranks: int, rank: int, device: torch.device) -> Boundaries:
-    """For rows that all hold packed sequences between `cuts`, which rise from 0 to the row's length."""
+    """Describe rows that all hold packed sequences between `cuts`, which rise from 0 to their length."""
     if cuts[0] != 0 or (np.diff(cuts) < 0).any():
         raise UserError(f"cu_seqlens {list(cuts)} must rise from 0.")
     return _describe(np.unique(cuts), np.zeros((1, cuts[-1]), np.int64), ranks, rank, device)
 
 
 def of_documents(starts: np.ndarray, ranks: int, rank: int, device: torch.device) -> Boundaries:
-    """For rows of one sequence each. `starts` [b, s] says where each token's document begins."""
+    """Describe rows of one sequence each. `starts` [b, s] says where each token's document begins."""
     return _describe(np.array([0, starts.shape[1]]), starts, ranks, rank, device)
 
 
 @lru_cache(maxsize=8)
 def of_whole_rows(length: int, ranks: int, rank: int, device: torch.device) -> Boundaries:
-    """The same tensors every time, so that a step uploads nothing."""
+    """Describe rows of one document each, by the same tensors every time, so a step uploads nothing."""
     with torch.inference_mode(False):
         return of_sequences((0, length), ranks, rank, device)
 
 
 def chunk_size(length: int, ranks: int) -> int:
-    """Of the 2 x `ranks` chunks of a sequence."""
+    """Return the length of each of the 2 x `ranks` chunks of a sequence."""
     if length % (2 * ranks):
         raise UserError(
             f"A sequence of {length} cannot be cut into 2 x {ranks} context-parallel chunks; pad it."
@@ -107,7 +107,7 @@ def _positions_of_rank(cuts: np.ndarray, ranks: int, rank: int) -> np.ndarray:
 
 
 def _chunks(cuts: np.ndarray, ranks: int, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The start, the end and the sequence of each chunk that `rank` holds."""
+    """Return the start, the end and the sequence of each chunk that `rank` holds."""
     lengths, sequences = np.diff(cuts), np.arange(len(cuts) - 1)
     if ranks == 1:
         return cuts[:-1], cuts[1:], sequences
@@ -119,14 +119,14 @@ def _chunks(cuts: np.ndarray, ranks: int, rank: int) -> tuple[np.ndarray, np.nda
 
 
 def _ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of all these ranges, one range after another, and the range that each comes from."""
+    """Return the numbers of all these ranges, one range after another, and the range that each comes from."""
     lengths = ends - starts
     source = np.arange(len(lengths)).repeat(lengths)
     return np.arange(len(source)) + (ends - lengths.cumsum())[source], source
 
 
 def _spans(first_keys: np.ndarray, own_keys: np.ndarray, device: torch.device) -> Spans:
-    """Query i of row r sees the keys from `first_keys[r, i]` to `own_keys[i]`."""
+    """Find the spans in which query i of row r sees the keys from `first_keys[r, i]` to `own_keys[i]`."""
     rows, queries = first_keys.shape
     earlier_rows = np.arange(rows)[:, None] * (own_keys[-1] + 1)
     firsts, ends = (first_keys + earlier_rows).ravel(), (own_keys + 1 + earlier_rows).ravel()

@@ -75,7 +75,7 @@ def _evenly(layers: int, ranks: int, chunks: int, embedding: bool, loss: bool) -
 
 
 def layout_stages(layout: str | list[list[str]]) -> list[str]:
-    """One string of letters per stage: "Et|(tt|)*2L" gives Et, tt, tt, L."""
+    """List one string of letters per stage: "Et|(tt|)*2L" gives Et, tt, tt, L."""
     if not isinstance(layout, str):
         return ["".join(_NAMES.get(name, "?") for name in stage) for stage in layout]
     text = re.sub(r"[,\s'\"\\]", "", layout)

@@ -17,32 +17,32 @@ Start: TypeAlias = Callable[..., Pending]
 
 
 def share(tensor: Tensor, group: Group) -> Tensor:
-    """The ranks use the same value differently: unchanged, and the gradient is summed."""
+    """Pass on a value that the ranks then use differently: its gradient is summed."""
     return _blocking(tensor, group, _keep, _sum)
 
 
 def total(tensor: Tensor, group: Group) -> Tensor:
-    """The sum, which the ranks then use alike: the gradient is unchanged."""
+    """Sum a value that the ranks then use alike: its gradient is unchanged."""
     return _blocking(tensor, group, _sum, _keep)
 
 
 def split(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
-    """This rank's slice of a value that all ranks hold."""
+    """Keep this rank's slice of a value that all ranks hold."""
     return _blocking(tensor, group, _own_slice, comm.start_all_gather, dim)
 
 
 def join(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
-    """All slices, which the ranks then use alike: the gradient is sliced."""
+    """Join slices that the ranks then use alike: the gradient is sliced."""
     return _blocking(tensor, group, comm.start_all_gather, _own_slice, dim)
 
 
 def all_gather(tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
-    """All slices, which the ranks then use differently: the gradient is reduce-scattered."""
+    """Join slices that the ranks then use differently: the gradient is reduce-scattered."""
     return _blocking(tensor, group, comm.start_all_gather, comm.start_reduce_scatter, dim)
 
 
 def reduce_scatter(tensor: Tensor, group: Group) -> Tensor:
-    """This rank's slice of the sum."""
+    """Sum over the ranks, and keep this rank's slice."""
     return _blocking(tensor, group, comm.start_reduce_scatter, comm.start_all_gather)
 
 
@@ -106,7 +106,7 @@ class _Route:
     pending: Pending | None = None
 
     def depart(self, start: Start, tensors: tuple[Tensor, ...]) -> Tensor:
-        """An empty tensor, which only links the two ends in the autograd graph."""
+        """Start the collective. The result is empty, and only links the two ends in the autograd graph."""
         with phases.phase(self.phase):
             self.pending = start(*(tensor.detach() for tensor in tensors), self.group)
         return tensors[0].new_empty(0)

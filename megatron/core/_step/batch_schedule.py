@@ -48,29 +48,29 @@ class BatchSchedule:
         self._check_sizes(source)
 
     def nominal(self, consumed: int) -> int:
-        """The size asked for, of the step that starts after `consumed` samples."""
+        """Return the size asked for, of the step that starts after `consumed` samples."""
         return self._sizes[self._starts[bisect_right(self._starts, consumed) - 1]]
 
     def microbatches(self, consumed: int) -> int:
-        """How many microbatches each data-parallel rank runs in that step."""
+        """Count how many microbatches each data-parallel rank runs in that step."""
         return self.nominal(consumed) // self._unit
 
     def running(self, consumed: int) -> int:
-        """The samples which that step consumes."""
+        """Count the samples which that step consumes."""
         return self.microbatches(consumed) * self._unit
 
     @property
     def final(self) -> int:
-        """The running size once the schedule has ended."""
+        """Return the running size once the schedule has ended."""
         return self.running(self._starts[-1])
 
     def iterations_for(self, samples: int, consumed: int = 0) -> int:
-        """The most whole steps that `samples` are enough for, of which `consumed` are gone already."""
+        """Count the whole steps that `samples` are enough for, of which `consumed` are gone already."""
         iterations, _ = self._advance(consumed, max_samples=max(samples, consumed))
         return iterations
 
     def samples_for(self, iterations: int, consumed: int = 0) -> int:
-        """The total that `consumed` samples grow to in `iterations` more steps."""
+        """Return the total that `consumed` samples grow to in `iterations` more steps."""
         _, samples = self._advance(consumed, max_iterations=iterations)
         return samples
 
@@ -81,7 +81,7 @@ class BatchSchedule:
     def _advance(
         self, consumed: int, max_iterations: float = inf, max_samples: float = inf
     ) -> tuple[int, int]:
-        """Steps taken and samples consumed when the next step would pass either limit."""
+        """Count the steps taken and the samples consumed when the next step would pass either limit."""
         iterations = 0
         for end in [*self._starts[1:], inf]:
             size = self.running(consumed)
@@ -135,7 +135,7 @@ class BatchSchedule:
 
 
 def _ramped(source: str, ramp: Sequence[int], target: int) -> dict[int, int]:
-    """Sizes by the sample count at which each starts."""
+    """Return a ramp's sizes, by the sample count at which each starts."""
     numbers = [int(word) for word in ramp if str(word).isdecimal()]
     if len(ramp) != 3 or len(numbers) != 3 or 0 in numbers[:2] or numbers[2] >= 2**62:
         raise ConfigError([f"{source}: give a first size and an increment above 0, then a sample count."])
@@ -159,7 +159,7 @@ def _ramped(source: str, ramp: Sequence[int], target: int) -> dict[int, int]:
 
 
 def _stepped(source: str, schedule: str, tokens_per_sample: int) -> dict[int, int]:
-    """Sizes by the sample count at which each starts."""
+    """Return a schedule's sizes, by the sample count at which each starts."""
     entries = []
     for word in schedule.replace(",", " ").split():
         if not (match := re.fullmatch(f"{_NUMBER}:{_NUMBER}", word.upper())):

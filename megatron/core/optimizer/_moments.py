@@ -43,5 +43,5 @@ class ScaledMoment(Moment):
         self._data[run].copy_((values * scale).clamp_(-_LARGEST_SCALED, _LARGEST_SCALED))
 
     def values(self) -> Tensor:
-        """A copy in fp32, which has no scales that would tie it to this layout."""
+        """Return a copy in fp32, which has no scales that would tie it to this layout."""
         return torch.cat([self.read(run) for run in self._runs])

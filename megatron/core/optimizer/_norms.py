@@ -14,7 +14,7 @@ _BLOCK = 4096 * _ROW
 
 
 def squared_norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The sum of squares of each 1-D tensor, in float64. Reads nothing back from a GPU."""
+    """Compute the sum of squares of each 1-D tensor, in float64. Reads nothing back from a GPU."""
     if not tensors:
         return torch.zeros(0, dtype=torch.float64, device=device)
     if device.type == "cpu":

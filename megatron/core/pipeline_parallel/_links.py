@@ -79,7 +79,7 @@ class Links:
         _introduced.add(self._group)
 
     def take(self, work: Pass) -> Tensor | None:
-        """The input of `work`, unless it begins at an end of the pipeline."""
+        """Return the input of `work`, unless it begins at an end of the pipeline."""
         return None if self._schedule.source(work) is None else self._inbox.pop(work)
 
     def give(self, work: Pass, result: Any) -> None:

@@ -37,7 +37,7 @@ class Objective:
         return self._scale(torch.full((1,), self._weight, dtype=torch.float64, device=self.device))
 
     def weigh(self, loss: Any, tokens: Tensor | int | None = None) -> Tensor:
-        """What to backpropagate, for a mean `loss` or for a sum over `tokens`."""
+        """Return what to backpropagate, for a mean `loss` or for a sum over `tokens`."""
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise UserError(f"The loss must be a tensor of one element, but loss_func returned {found}.")

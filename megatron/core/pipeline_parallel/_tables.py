@@ -51,13 +51,13 @@ class Schedule(NamedTuple):
                     yield Pass(is_backward=True, stage=mirrored * ranks + rank, microbatch=microbatch)
 
     def consumer(self, producer: Pass) -> Pass | None:
-        """The pass on a neighbouring stage that takes the result of `producer`."""
+        """Return the pass on a neighbouring stage that takes the result of `producer`."""
         stage = producer.stage + (-1 if producer.is_backward else 1)
         if not 0 <= stage <= self.last_stage:
             return None
         return Pass(producer.is_backward, stage, producer.microbatch)
 
     def source(self, consumer: Pass) -> int | None:
-        """The stage that sends `consumer` its input."""
+        """Return the stage that sends `consumer` its input."""
         stage = consumer.stage + (1 if consumer.is_backward else -1)
         return stage if 0 <= stage <= self.last_stage else None

@@ -47,7 +47,7 @@ def _forward_backward(
     metrics: list[Metrics] | None = None,
     **others: Any,
 ) -> list[Any]:
-    """Run `num_microbatches` and accumulate gradients. Returns the reports on the last stage, else [].
+    """Run `num_microbatches` and accumulate gradients. Return the reports on the last stage, else [].
 
     `model` and `data_iterator` are lists if a rank has several chunks. `first_sample` is the global number of
     the step's first sample, from which dropout masks follow. `metrics` gains one dict for each micro-batch,

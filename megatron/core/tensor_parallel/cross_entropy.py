@@ -13,7 +13,7 @@ __all__ = ["vocab_parallel_cross_entropy"]
 def vocab_parallel_cross_entropy(
     vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0, tp_group: comm.Group = None
 ) -> Tensor:
-    """The loss of each token, shaped like `target`, from logits [..., V / TP]."""
+    """Compute the loss of each token, shaped like `target`, from logits [..., V / TP]."""
     group = group_or_default(tp_group)
     logits = vocab_parallel_logits.reshape(-1, vocab_parallel_logits.shape[-1])
     check_ids(target.clamp(min=0), logits.shape[1] * comm.size(group), "label", "vocabulary")

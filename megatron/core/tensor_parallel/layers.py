@@ -112,7 +112,7 @@ class ColumnParallelLinear(ShardedModule):
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, and the bias if adding it was left to the caller."""
+        """Return the output, and the bias if adding it was left to the caller."""
         weight = self.weight if weight is None else weight
         if weight is None:
             raise UserError("This layer was built with skip_weight_param_allocation; pass `weight`.")
@@ -162,7 +162,7 @@ class RowParallelLinear(ShardedModule):
         self.bias = add_parameter(self, "bias", replicated, 0.0, config) if bias else None
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output, and the bias if adding it was left to the caller."""
+        """Return the output, and the bias if adding it was left to the caller."""
         if not self.input_is_parallel:
             input_ = transfers.split(input_, self.tp_group, dim=-1)
         reduce = transfers.reduce_scatter if self.sequence_parallel else transfers.total
@@ -200,7 +200,7 @@ class VocabParallelEmbedding(ShardedModule):
         self.vocab_end_index = self.vocab_start_index + len(self.weight)
 
     def forward(self, input_: Tensor) -> Tensor:
-        """[b, s] to [b, s, h]; with `reduce_scatter_embeddings`, to [s / TP, b, h]."""
+        """Embed ids [b, s] as [b, s, h], or with `reduce_scatter_embeddings` as [s / TP, b, h]."""
         check_ids(input_, self._real_rows, "token id", "vocabulary")
         if comm.size(self.tp_group) == 1:
             vectors = embedding(input_, self.weight)

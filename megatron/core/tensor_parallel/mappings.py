@@ -22,40 +22,40 @@ __all__ = [
 
 
 def copy_to_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
-    """Unchanged; the gradient is summed."""
+    """Pass the input on unchanged, and sum its gradient over the group."""
     return transfers.share(input_, group_or_default(group))
 
 
 def reduce_from_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
-    """Summed; the gradient is unchanged."""
+    """Sum the input over the group, and pass its gradient on unchanged."""
     return transfers.total(input_, group_or_default(group))
 
 
 def scatter_to_sequence_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
-    """This rank's slice of dim 0; the gradient is gathered."""
+    """Keep this rank's slice of dim 0. The gradient is gathered."""
     return transfers.split(input_, group_or_default(group))
 
 
 def gather_from_sequence_parallel_region(
     input_: Tensor, tensor_parallel_output_grad: bool = True, group: Group = None
 ) -> Tensor:
-    """Joined on dim 0. The gradient is a partial sum, or with the flag off the same on all ranks."""
+    """Join the slices on dim 0. The gradient is a partial sum, or with the flag off alike on all ranks."""
     gather = transfers.all_gather if tensor_parallel_output_grad else transfers.join
     return gather(input_, group_or_default(group))
 
 
 def reduce_scatter_to_sequence_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
-    """This rank's slice of dim 0 of the sum; the gradient is gathered."""
+    """Sum over the group, and keep this rank's slice of dim 0. The gradient is gathered."""
     return transfers.reduce_scatter(input_, group_or_default(group))
 
 
 def scatter_to_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
-    """This rank's slice of the last dimension; the gradient is gathered."""
+    """Keep this rank's slice of the last dimension. The gradient is gathered."""
     return transfers.split(input_, group_or_default(group), dim=-1)
 
 
 def gather_from_tensor_model_parallel_region(input_: Tensor, group: Group = None) -> Tensor:
-    """Joined on the last dimension; the gradient is sliced."""
+    """Join the slices on the last dimension. The gradient is sliced."""
     return transfers.join(input_, group_or_default(group), dim=-1)
 
 

@@ -45,7 +45,7 @@ class CudaRNGStatesTracker:
 
     @contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
-        """Inside, torch's generator continues the named stream."""
+        """Let torch's generator continue the named stream inside the block."""
         if name not in self._states:
             raise UserError(
                 f"There is no random stream {name!r}; call model_parallel_cuda_manual_seed first."
@@ -79,7 +79,7 @@ def model_parallel_cuda_manual_seed(seed: int) -> None:
 
 
 def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool, *args: Any) -> Any:
-    """`function(*args)`, computed again in backward with the same randomness instead of being saved.
+    """Call `function(*args)` now, and again in backward with the same randomness, to save memory.
 
     `distribute_saved_activations` has no effect; sequence parallelism saves the same memory.
     """

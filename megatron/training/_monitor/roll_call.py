@@ -79,7 +79,10 @@ class RollCall:
         self._store.set(f"watchdog/{self._rank}", json.dumps(astuple(state)))
 
     def ask(self) -> Generator[None, None, Answer | None]:
-        """Yields whenever a tick should pass. Returns None if one reader after another falls silent."""
+        """Ask after all ranks.
+
+        This yields whenever a tick should pass, and returns None if reader after reader is silent.
+        """
         claim = self._store.get(_READER).decode()
         first_turn = json.loads(claim)[0]
         answered_turn, _ = self._posted()
@@ -102,7 +105,7 @@ class RollCall:
         return None
 
     def _posted(self) -> tuple[int, list]:
-        """The turn of the latest answer, and its fields."""
+        """Return the turn of the latest answer, and its fields."""
         turn, fields = json.loads(self._store.get(_ANSWER))
         return turn, fields
 

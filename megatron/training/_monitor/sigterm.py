@@ -39,11 +39,11 @@ class Sigterm:
         return self._has_come
 
     def is_fatal(self) -> bool:
-        """Whether the owner has to `end_process`, as the program has no handler of its own."""
+        """Say whether the owner has to `end_process`, as the program has no handler of its own."""
         return self.has_come() and signal.getsignal(signal.SIGTERM) == self._handle
 
     def end_process(self) -> None:
-        """As the signal would have. Any thread may call it, unlike `signal.signal`."""
+        """End the process as the signal would have. Any thread may call this, unlike `signal.signal`."""
         ctypes.CDLL(None).signal(int(signal.SIGTERM), None)
         os.kill(os.getpid(), signal.SIGTERM)
 
@@ -61,7 +61,7 @@ class Sigterm:
 
 
 def _close_in_child() -> None:
-    """A forked worker would otherwise ignore the signal, and pass it on as its parent's."""
+    """Stop listening in a forked worker, which would ignore the signal and pass it on as its parent's."""
     for listener in list(_open):
         listener.close()
 

@@ -15,7 +15,7 @@ _LEAST_EXCESS = 0.4
 
 
 def alarm(earlier: Sequence[np.ndarray], step: np.ndarray) -> str | None:
-    """What made `step` far slower than the `earlier` ones, if it was. Each is [ranks, phases, kinds]."""
+    """Say what made `step` far slower than the `earlier` ones, if it was. Each is [ranks, phases, kinds]."""
     if not len(earlier) or step.sum((1, 2)).max() < _LEAST_EXCESS:
         return None
     history = np.stack(earlier)

@@ -45,7 +45,10 @@ def phase_of(place: Place) -> str:
 
 
 def gather(laps: Sequence[Lap]) -> np.ndarray:
-    """Seconds [laps, ranks, PHASES, KINDS], without evaluations. One collective for each group in use."""
+    """Gather seconds [laps, ranks, PHASES, KINDS], without evaluations.
+
+    It makes one collective for each group in use.
+    """
     shares = _shares_moving(laps)
     own = np.zeros((len(laps), len(PHASES), len(KINDS)), np.float32)
     for table, lap in zip(own, laps, strict=True):
@@ -65,7 +68,7 @@ def gather(laps: Sequence[Lap]) -> np.ndarray:
 
 
 def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
-    """Of this rank's time in each collective that the laps launched, by group and number.
+    """Return the share of this rank's time in each collective that moved bytes, by group and number.
 
     Only for the parallel axes. The whole world meets just to log or save, which counts as waiting.
     """
@@ -91,7 +94,7 @@ def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
 
 
 def as_timers(table: np.ndarray) -> dict[str, list[float]]:
-    """Rows for the table of timers, from seconds [ranks, PHASES, KINDS]."""
+    """Return rows for the table of timers, from seconds [ranks, PHASES, KINDS]."""
     rows = {
         name: table[:, _ROWS[name], WORKING] + table[:, _ROWS[name], MOVING]
         for name in ("router", "dispatch", "experts", "combine")

@@ -45,7 +45,7 @@ _COUNTED_ALREADY = {"evaluation", "save", "logging", "garbage"}
 
 
 def verdict(states: Sequence[State], silent: Collection[int]) -> str:
-    """Who is at fault, then where each rank is. `silent` ranks have stopped posting."""
+    """Say who is at fault, then where each rank is. `silent` ranks have stopped posting."""
     busy = [rank for rank, state in enumerate(states) if not state.waits]
     if silent:
         headline = f"{rank_names(sorted(silent))} does not answer: it is stopped or gone."
@@ -129,7 +129,7 @@ class Watchdog:
             raise RunError(f"{found}\n{error}") from error
 
     def _leave(self, error: BaseException | None) -> str | None:
-        """Tell the others of an error. Returns who is at fault if it is a collective's."""
+        """Tell the others of an error. Return who is at fault if it is a collective's."""
         if not self._poster.ident:
             return None
         lost_contact = isinstance(error, comm.CollectiveError)

@@ -35,7 +35,7 @@ _SWITCHES = {
 
 
 def missing_packages(config: LoggingConfig) -> Iterator[str]:
-    """A message for each package that the flags need and that is not installed. Imports none."""
+    """Yield a message for each package that the flags need and that is not installed. Imports none."""
     for flag, value, package in [
         ("--tensorboard-dir", config.tensorboard_dir, "tensorboard"),
         ("--wandb-project", config.wandb_project, "wandb"),

@@ -14,7 +14,7 @@ DEVICE_TYPE = "cuda"
 
 
 def load(module: str, needed_for: str, install: str, device: torch.device) -> ModuleType:
-    """The library's module, or a `UserError` that says why it cannot work on `device`."""
+    """Import a library's module, or raise a `UserError` that says why it cannot work on `device`."""
     try:
         loaded = require(module, needed_for=needed_for, install=install)
     except (OSError, RuntimeError) as error:  # How a half-installed binary package fails.
@@ -25,12 +25,12 @@ def load(module: str, needed_for: str, install: str, device: torch.device) -> Mo
 
 
 def row_counts(ends: Tensor) -> list[int]:
-    """The rows of each expert. These libraries take them on the host, so this waits for the GPU."""
+    """Count the rows of each expert. These libraries take them on the host, so this waits for the GPU."""
     return [end - start for start, end in pairwise([0, *ends.tolist()])]
 
 
 def sample(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """Normal values for a check, the same every time."""
+    """Draw normal values for a check, the same every time."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 

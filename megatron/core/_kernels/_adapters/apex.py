@@ -33,7 +33,7 @@ class _Flags(Protocol):
 
 
 def problems(c: _Flags) -> Iterator[str]:
-    """Why the flags that ask for apex cannot be followed on this machine."""
+    """Say why the flags that ask for apex cannot be followed on this machine."""
     for kernel, library in ((c.norm_kernel, load_norms), (c.adam_kernel, _optimizers)):
         try:
             if kernel == "apex":

@@ -69,7 +69,7 @@ class _Settings(NamedTuple):
 
 
 def size_multiple(recipe: str) -> int:
-    """Of every size of a product."""
+    """Return the number that must divide every size of a product."""
     return 32 if recipe == "mxfp8" else 16
 
 
@@ -78,7 +78,7 @@ def _engine(config: Fp8Config | _Settings, part: str = "pytorch") -> ModuleType:
 
 
 def problems(c: Fp8Config) -> Iterator[str]:
-    """Why a config cannot train in FP8 on this machine."""
+    """Say why a config cannot train in FP8 on this machine."""
     if not c.fp8:
         return
     try:
@@ -156,7 +156,10 @@ class _Product:
         self._layer = kind(*experts, inputs, outputs, bias=False, params_dtype=dtype, device="meta")
 
     def __call__(self, rows: Tensor, weight: Tensor, counts: Sequence[int] = ()) -> Tensor:
-        """`counts` are the rows of each expert. The product itself adds to a weight's `main_grad`."""
+        """Multiply `rows` by the weight.
+
+        `counts` are the rows of each expert. The product itself adds to a weight's `main_grad`.
+        """
         main_grad = getattr(weight, "main_grad", None)
         self._layer.fuse_wgrad_accumulation = main_grad is not None
         if weight.ndim == 2:
@@ -183,7 +186,7 @@ def _checked_settings(config: Fp8Config) -> _Settings:
 
 @cache
 def _check(settings: _Settings, device: torch.device) -> None:
-    """Both layers, forward and backward. Of the experts, one has no rows and one the fewest that it can."""
+    """Check both layers, forward and backward. One expert has no rows, and one the fewest that it can."""
     uneven = [256 - settings.multiple, 0, settings.multiple]
     for shape, counts in (((128, 256), [256]), ((3, 128, 256), uneven)):
         rows, weight, grad, total = sample(device, torch.bfloat16, (256, 256), shape, (256, 128), shape)

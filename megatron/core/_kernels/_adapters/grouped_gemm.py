@@ -30,6 +30,6 @@ class GroupedGemmGemms:
 
 
 def _gmm(a: Tensor, b: Tensor, counts: list[int], **transposed: bool) -> Tensor:
-    """`backend.gmm` is `ops.gmm` without its autograd node, and without its refusal of an idle rank."""
+    """Call `backend.gmm`, which is `ops.gmm` without its autograd node and its refusal of an idle rank."""
     sizes = torch.tensor(counts, dtype=torch.int64, device="cpu")
     return load("grouped_gemm.backend", "it", _INSTALL, a.device).gmm(a, b, sizes, **transposed)

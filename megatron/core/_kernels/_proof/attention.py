@@ -120,7 +120,7 @@ class AttentionCase(Case):
         return Settings(self.key_size**-0.5, visibility, deterministic=self.deterministic)
 
     def _inputs(self, queries: int, keys: int, rows: int, device: torch.device) -> dict[str, Tensor]:
-        """The values have gaps, as a view of a projection's output does."""
+        """Draw the heads. The values have gaps, as a view of a projection's output does."""
         wider_values = normal((keys, rows, self.groups, 2 * self.value_size), device, self.dtype, seed=2)
         return {
             "query": normal((queries, rows, self.heads, self.key_size), device, self.dtype, seed=0),
@@ -130,7 +130,7 @@ class AttentionCase(Case):
 
 
 def _document_starts(rows: int, length: int) -> np.ndarray:
-    """[rows, length]. Each row has its documents in another order."""
+    """Return where each token's document begins, [rows, length], in another order for each row."""
     starts = np.zeros((rows, length), np.int64)
     for row in range(rows):
         cuts = np.roll(_DOCUMENT_LENGTHS, row).cumsum()
@@ -139,7 +139,7 @@ def _document_starts(rows: int, length: int) -> np.ndarray:
 
 
 def _forward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
-    """Every kernel's forward pass gives the same bits twice."""
+    """Try the forward pass, which in every kernel gives the same bits twice."""
 
     def forward(query: Tensor, key: Tensor, value: Tensor, kernel: str) -> Results:
         output, log_sums = attention_and_log_sum_exp(query, key, value, settings, kernel)
@@ -154,7 +154,7 @@ def _forward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
 
 
 def _backward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
-    """Backward adds with atomics, unless it is asked not to."""
+    """Try the backward pass, which adds with atomics unless it is asked not to."""
     upstream = _upstream(inputs)
 
     def run(kernel: str) -> Results:
@@ -204,7 +204,7 @@ class _DropoutTrial:
         return results | {"share of kept scores": wide["key"].new_ones(1)}
 
     def _unexplained_share(self) -> Tensor:
-        """By how much it is further off than chance explains, and the kernels' 8 random bits for a score."""
+        """Measure how much further off the share is than chance and the kernels' 8 random bits explain."""
         draws = self._visible.expand_as(self._kept).sum()
         allowed = 2.5 / draws.sqrt() + 1 / 128
         return ((self._kept.sum() / draws - (1 - self._probability)).abs() - allowed).clamp(min=0)[None]

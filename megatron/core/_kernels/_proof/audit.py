@@ -37,7 +37,7 @@ class Recording:
             output.grad_fn.register_hook(self._after_backward)
 
     def problem(self) -> str | None:
-        """What differs from the reference. Call it before the weights change."""
+        """Say what differs from the reference. Call it before the weights change."""
         tokens, probs, weights, activation = self._layer
         detached = ExpertWeights._make(w if w is None else w.detach() for w in weights)
         grad = torch.zeros_like(tokens) if self._grad is None else self._grad

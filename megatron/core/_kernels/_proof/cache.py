@@ -41,18 +41,21 @@ def folder() -> Path:
 
 
 def machine(device: torch.device) -> str:
-    """Equal for two processes if a proof in one holds for the other."""
+    """Describe the card and the software. A proof holds for every process with the same description."""
     return f"{hardware.card(device)}; {_software()}"
 
 
 def place(case: Case, kernel: str, device: torch.device, workload: Workload) -> Path:
-    """Without a suffix. A failure has a file of its own, so that another machine's pass cannot replace it."""
+    """Return the path of a verdict, without a suffix.
+
+    A failure has a file of its own, so that another machine's pass cannot replace it.
+    """
     described = json.dumps([machine(device), case.to_json(), kernel, workload], sort_keys=True)
     return folder() / f"{case.operation}-{kernel}-{hashlib.sha256(described.encode()).hexdigest()[:32]}"
 
 
 def read(place: Path) -> Verdict | None:
-    """None if there is none."""
+    """Read a verdict, or return None if there is none."""
     failure = place.with_suffix(".failed")
     with suppress(OSError):
         return Verdict(f"{failure.read_text(errors='replace')} (as recorded in {failure})", lasts=True)
@@ -61,7 +64,7 @@ def read(place: Path) -> Verdict | None:
 
 
 def write(place: Path, verdict: Verdict) -> None:
-    """Whole or not at all, since other machines may share the folder."""
+    """Write a verdict whole or not at all, since other machines may share the folder."""
     place.parent.mkdir(parents=True, exist_ok=True)
     draft = place.with_suffix(f".{uuid.uuid4().hex}")
     try:
@@ -73,7 +76,7 @@ def write(place: Path, verdict: Verdict) -> None:
 
 @cache
 def _software() -> str:
-    """The versions of torch and of the libraries that kernels call, and a hash of our own kernels."""
+    """Return the versions of torch and of the libraries that kernels call, and a hash of our own kernels."""
     digest = hashlib.sha256()
     for path in sorted([*(_PACKAGE / "core" / "_kernels").rglob("*.py"), *_PACKAGE.glob("_cuda_kernels*")]):
         digest.update(path.read_bytes())

@@ -58,11 +58,14 @@ class Case:
     dtype: torch.dtype
 
     def candidates(self, device: torch.device) -> Sequence[str]:
-        """What `auto` tries, best first. The last is "torch", the reference, which needs no proof."""
+        """List what `auto` tries, best first. The last is "torch", the reference, which needs no proof."""
         return ("cpp" if device.type == "cpu" else "triton"), "torch"
 
     def unsuitable(self, kernel: str, device: torch.device) -> str | None:
-        """Why the kernel cannot serve, or None if it may. It launches nothing, and may raise `UserError`."""
+        """Say why the kernel cannot serve, or None if it may.
+
+        It launches nothing, and may raise `UserError`.
+        """
         if kernel == "cpp":
             return _cpp.unsuitable(device, self.dtype)
         if kernel == "triton":
@@ -73,7 +76,7 @@ class Case:
         raise NotImplementedError
 
     def obstacle(self, kernel: str, device: torch.device) -> str | None:
-        """`unsuitable`, with a missing package as one more reason."""
+        """Answer as `unsuitable` does, with a missing package as one more reason."""
         try:
             return self.unsuitable(kernel, device)
         except UserError as error:
@@ -90,7 +93,7 @@ class Case:
 
 
 def normal(shape: Sequence[int], device: torch.device, dtype: torch.dtype, seed: int) -> Tensor:
-    """Standard normal values for a trial. Torch's own generator is left alone."""
+    """Draw standard normal values for a trial. Torch's own generator is left alone."""
     generator = torch.Generator(device).manual_seed(seed)
     return torch.randn(tuple(shape), generator=generator, device=device, dtype=dtype)
 
@@ -103,7 +106,7 @@ def widened(x: Tensor) -> Tensor:
 def with_gradients(
     function: Callable[..., Tensor | tuple[Tensor, ...]], inputs: Results, upstream: Results
 ) -> dict[str, Tensor]:
-    """The outputs of `function(*inputs)`, under the names in `upstream`, and the inputs' gradients."""
+    """Return the outputs of `function(*inputs)`, under the names in `upstream`, and the inputs' gradients."""
     leaves = [x.detach().requires_grad_() for x in inputs.values()]
     returned = function(*leaves)
     outputs = (returned,) if isinstance(returned, Tensor) else returned

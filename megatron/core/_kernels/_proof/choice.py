@@ -62,7 +62,7 @@ _decided: dict[tuple[Request, torch.device], Decision] = {}
 
 
 def decide_for_a_run(requests: Sequence[Request], device: torch.device, workload: Workload) -> list[Decision]:
-    """A collective of all ranks, before they build their models, whose modules then find these decisions."""
+    """Decide on all ranks together, before they build the modules that then find these decisions."""
     decisions = _decide(requests, device, workload, _patient_group(len(requests), device))
     for decision in decisions:
         decision.is_for_a_run = True
@@ -71,7 +71,7 @@ def decide_for_a_run(requests: Sequence[Request], device: torch.device, workload
 
 
 def decide_here(requests: Sequence[Request], device: torch.device) -> list[Decision]:
-    """By this process alone, unless the decisions are made already. One child proves all the new ones."""
+    """Decide in this process alone what is not yet decided. One child proves all the new kernels."""
     if new := [request for request in dict.fromkeys(requests) if (request, device) not in _decided]:
         for decision in _decide(new, device, Workload(), group=None):
             _log(decision)
@@ -179,7 +179,10 @@ class KernelChoice(Follower):
         self._place(device, case.dtype)
 
     def name_for(self, x: Tensor) -> str:
-        """The kernel for the device and dtype of `x`. If nothing was proved for them, `auto` is torch."""
+        """Return the kernel for the device and dtype of `x`.
+
+        If nothing was proved for them, `auto` is torch.
+        """
         name = self._names.get(x.dtype) if x.device == self._device else None
         if name is not None:
             return name

@@ -17,7 +17,7 @@ _ROW_ALLOWANCE = 4
 
 
 def fault(case: Case, kernel: str, device: torch.device, workload: Workload) -> str | None:
-    """Run the kernel's trials in this process. Returns what is wrong with it, or None."""
+    """Run the kernel's trials in this process. Return what is wrong with it, or None."""
     with aside(device):
         for trial in case.trials(device, workload):
             if problem := fault_in(trial, kernel, case.dtype):
@@ -44,7 +44,7 @@ def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
 
 
 def disagreement(results: Results, expected: Expected, dtype: torch.dtype) -> str | None:
-    """The first result that is too far from the expected one, as a whole or in one row, and by how much."""
+    """Describe the first result that is too far from the expected one, as a whole or in one row."""
     return disagreement_beyond(_TOLERANCE[dtype], results, expected)
 
 
@@ -61,7 +61,10 @@ def disagreement_beyond(tolerance: float, results: Results, expected: Expected) 
 
 
 def relative_errors(got: Tensor, want: Tensor) -> Tensor:
-    """The L2 error of the whole, and of the worst row on dim 0. A small row counts as of usual size."""
+    """Compute the L2 error of the whole, and of the worst row on dim 0.
+
+    A small row counts as of usual size.
+    """
     if not want.numel():
         return want.new_zeros(2)
     rows = len(want) if want.ndim > 1 else 1

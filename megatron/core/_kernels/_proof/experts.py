@@ -40,7 +40,7 @@ class ExpertsCase(Case):
         return Activation(FUNCTIONS[self.function] if self.function else torch.tanh, self.gated)
 
     def candidates(self, device: torch.device) -> Sequence[str]:
-        """Those that add weight gradients in fp32 come first."""
+        """List the back ends, with those first that add weight gradients in fp32."""
         if device.type == "cpu":
             return "cpp", "torch"
         if self.dtype.itemsize > 2:  # Our products would use no tensor cores.
@@ -61,7 +61,10 @@ class ExpertsCase(Case):
             yield Trial(name, inputs.run, inputs.expected, inputs=[inputs.expert_ids, inputs.layer.probs])
 
     def random_weights(self, device: torch.device) -> ExpertWeights:
-        """With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope."""
+        """Draw the experts' weights.
+
+        With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope.
+        """
         width = input_width(self.ffn, self.gated)
         step = 2.0 ** -(self.hidden.bit_length() // 2)
         w1 = _small_integers((self.experts, width, self.hidden), device, self.dtype, seed=1).mul_(step)
@@ -72,7 +75,7 @@ class ExpertsCase(Case):
         return ExpertWeights(w1, w2, b1, normal((self.experts, self.hidden), device, self.dtype, seed=4))
 
     def _groups(self, rows: int) -> Iterator[tuple[str, list[int]]]:
-        """The rows of each expert."""
+        """Return the rows of each expert."""
         experts = self.experts
         yield "a balanced micro-batch", [max(rows // experts, 1)] * experts
         yield "a skewed micro-batch", [rows >> (experts - expert) for expert in range(experts)]
@@ -98,7 +101,10 @@ class ExpertInputs:
 
     @torch.no_grad()
     def run(self, kernel: str, assignments: int | None = None) -> Results:
-        """The output and every gradient. Those of the weights are added to ones, and listed by expert."""
+        """Return the output and every gradient.
+
+        Those of the weights are added to ones, and listed by expert.
+        """
         layer, backend = self.layer, load_backend(kernel)
         into = ExpertGradients._make(
             w if w is None else torch.ones_like(w, dtype=layer.probs.dtype) for w in layer.weights
@@ -117,7 +123,7 @@ class ExpertInputs:
 
 
 def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Each expert's weight gradients in turn, then the output and the gradients of the tokens and probs."""
+    """Yield each expert's weight gradients, then the output and the gradients of the tokens and probs."""
     tokens, probs, weights, activation = layer
 
     def one_expert(
@@ -143,7 +149,7 @@ def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[
 
 
 def ids_for(sizes: Sequence[int], topk: int, device: torch.device) -> Tensor:
-    """Shuffled choices [T, topk] that give expert e `sizes[e]` rows. At least one goes nowhere."""
+    """Draw shuffled choices [T, topk] that give expert e `sizes[e]` rows. At least one goes nowhere."""
     ids = [expert for expert, size in enumerate(sizes) for _ in range(size)]
     padded = torch.tensor(ids + [-1] * (topk - len(ids) % topk), device="cpu")
     order = torch.randperm(len(padded), generator=torch.Generator().manual_seed(0), device="cpu")

@@ -33,7 +33,7 @@ class LossCase(Case):
         upstream = {"loss": normal([tokens], device, torch.float32, seed=2)}
 
         def run(kernel: str) -> Results:
-            """The weight's gradient is added to an fp32 `main_grad`, as in training."""
+            """Run the kernel. The weight's gradient is added to an fp32 `main_grad`, as in training."""
             table = weight.detach().requires_grad_()
             total = vars(table)["main_grad"] = torch.ones_like(widened(weight))
             loss = partial(linear_cross_entropy, weight=table, labels=labels, valid_rows=valid, kernel=kernel)

@@ -31,7 +31,7 @@ class PaddedExpertsCase(ExpertsCase):
             yield Trial(name, partial(self._run, inputs), inputs.expected)
 
     def _run(self, inputs: ExpertInputs, kernel: str) -> Results:
-        """As `ExpertInputs.run` names and offsets them."""
+        """Run the kernel, and name and offset the results as `ExpertInputs.run` does."""
 
         def experts(tokens: Tensor, probs: Tensor, *weights: Tensor) -> Tensor:
             layer = Layer(tokens, probs, ExpertWeights(*weights), self.activation)

@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def seconds_allowed() -> float:
-    """For the child to start, and then for each kernel to compile and run its trials."""
+    """Return the time for the child to start, and then for each kernel to compile and run its trials."""
     given = os.environ.get("MEGATRON_PROOF_SECONDS") or _DEFAULT_SECONDS
     with suppress(ValueError):
         if 0 < float(given) < math.inf:
@@ -49,7 +49,7 @@ def seconds_allowed() -> float:
 
 
 def prove(jobs: Sequence[Job], device: torch.device, workload: Workload) -> list[Outcome]:
-    """Whether each kernel is right on this device."""
+    """Say whether each kernel is right on this device."""
     if device.type == "cpu":  # There is no context to spoil, and only a kernel asked for by name comes here.
         faults = [fault(job.case, job.kernel, device, workload) for job in jobs]
         return [Outcome(as_refusal(found)) for found in faults]
@@ -83,7 +83,7 @@ def _warn_of_the_cache(folder: Path, reason: str | None) -> None:
 
 
 def _ask_a_child(jobs: Sequence[Job], device: torch.device, workload: Workload) -> Iterator[Verdict]:
-    """The verdicts in order, up to the first failure."""
+    """Yield the verdicts in order, up to the first failure."""
     seconds = seconds_allowed()
     described = [(job.case.to_json(), job.kernel) for job in jobs]
     request = {"device": str(device), "workload": workload, "seconds": seconds, "jobs": described}
@@ -124,7 +124,7 @@ def _start(request: str, answers: Connection, output: IO[bytes]) -> subprocess.P
 
 
 def _listen(answers: Connection, seconds: float) -> bytes | None:
-    """None if the child has died or takes too long."""
+    """Wait for an answer. It is None if the child has died or takes too long."""
     with suppress(EOFError):
         if answers.poll(seconds):
             return answers.recv_bytes()
@@ -132,7 +132,7 @@ def _listen(answers: Connection, seconds: float) -> bytes | None:
 
 
 def _end(child: subprocess.Popen[bytes], output: IO[bytes], seconds: float) -> str:
-    """Why a child gave no answer."""
+    """Say why a child gave no answer."""
     try:
         status = child.wait(min(seconds, _SECONDS_TO_DIE))
     except subprocess.TimeoutExpired:
@@ -144,7 +144,7 @@ def _end(child: subprocess.Popen[bytes], output: IO[bytes], seconds: float) -> s
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:
-    """With any compiler that it started."""
+    """Kill the child, with any compiler that it started."""
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     with suppress(subprocess.TimeoutExpired):

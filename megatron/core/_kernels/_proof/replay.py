@@ -39,7 +39,7 @@ class ReplayCase(Case):
                 yield Trial(f"a replay of {trial.name}", replayed, eager, repeats=False)
 
     def _replayed(self, trial: Trial, _: str) -> Results:
-        """Unlike other trials it changes the inputs, which the reference then gets too."""
+        """Capture and replay. Unlike other trials this changes the inputs, also for the reference."""
         trial.run(self.kernel)
         graph, results = cuda_graph.capture(partial(trial.run, self.kernel))
         for tensor in trial.inputs:

@@ -22,7 +22,10 @@ from megatron.core._kernels.sinkhorn import balance
 def _trial(
     name: str, function: Callable[..., Tensor | tuple[Tensor, ...]], inputs: Results, upstream: Results
 ) -> Trial:
-    """`function` takes the inputs and a `kernel`. The reference is its "torch" kernel on wider inputs."""
+    """Make a trial of `function`.
+
+    `function` takes the inputs and a `kernel`. The reference is its "torch" kernel on wider inputs.
+    """
 
     def run(kernel: str) -> Results:
         return with_gradients(partial(function, kernel=kernel), inputs, upstream)
@@ -83,7 +86,7 @@ class RopeCase(Case):
     interleaved: bool
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
-        """The model says how many channels turn only when it runs, so this tries all of them and half."""
+        """Try turning all channels and half, since the model says how many only when it runs."""
         for heads in dict.fromkeys([self.heads, self.key_heads]):
             x, grad = (normal((*workload, heads, self.channels), device, self.dtype, seed) for seed in (0, 1))
             for pairs in dict.fromkeys([self.channels // 2, self.channels // 4]):
@@ -153,7 +156,7 @@ class SinkhornCase(Case):
         return super().unsuitable(kernel, device)
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
-        """Few logits take another kernel than many."""
+        """Try many logits and few, which take different kernels."""
         for tokens in dict.fromkeys([workload.tokens, 65]):
             bias = normal([self.experts], device, torch.float32, seed=0)
             logits = 3 * normal((tokens, self.experts), device, torch.float32, seed=1) + bias

@@ -13,7 +13,7 @@ INTERPRETED: bool = require("triton", needed_for="it", install="pip install trit
 
 
 def unsuitable(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the kernels cannot work on such tensors, or None if they can."""
+    """Say why the kernels cannot work on such tensors, or None if they can."""
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"it does not take {dtype}"
     if INTERPRETED and device.type == "cpu":

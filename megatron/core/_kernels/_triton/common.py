@@ -12,7 +12,7 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 def _interpreted_range(*bounds: Any) -> range:
-    """Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4."""
+    """Stand in for `tl.range`: Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4."""
     return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
 
 

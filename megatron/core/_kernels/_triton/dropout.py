@@ -11,7 +11,7 @@ _TILE_ROWS, _TILE_COLUMNS = 4, 512
 
 
 def drop(x: Tensor, of_rows: Tensor, of_columns: Tensor, probability: float, key: int) -> Tensor:
-    """`of_rows` [n, rows] has each row's coordinates, and `of_columns` the last coordinate."""
+    """Apply dropout. `of_rows` [n, rows] has each row's coordinates, and `of_columns` the last one."""
     result = x.new_empty(x.shape)
     rows, width = of_rows[0].numel(), x.shape[-1]
     grid = triton.cdiv(rows, _TILE_ROWS), triton.cdiv(width, _TILE_COLUMNS)

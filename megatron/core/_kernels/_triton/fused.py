@@ -19,7 +19,7 @@ from megatron.core._kernels._triton.tiles import find_tile, products, quarters, 
 
 
 def up(layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    """H and s A."""
+    """Compute H and s A."""
     w1, w2, b1, _ = layer.weights
     (experts, hidden, ffn), rows = w2.shape, len(plan.pair)
     pre, scaled = w1.new_empty(rows, w1.shape[1]), w1.new_empty(rows, ffn)
@@ -65,7 +65,7 @@ def _up(
 def down_grad(
     layer: Layer, pre: Tensor, scale: Tensor, grad: Tensor, plan: Plan
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """s A, dH and <Z, A>. Z itself is never stored."""
+    """Compute s A, dH and <Z, A>. Z itself is never stored."""
     w2 = layer.weights.w2
     (experts, hidden, ffn), rows = w2.shape, len(pre)
     grid, keywords = row_launch("down_grad", w2, rows, experts, ffn)

@@ -65,7 +65,10 @@ def _product(
 def add_weight_grad(
     total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor, plan: Plan | None = None, gather: str = ""
 ) -> None:
-    """total[e] += grad' rows. The operand that `gather` names has one row a token, found through `plan`."""
+    """Add grad' rows to total[e].
+
+    The operand that `gather` names has one row a token, found through `plan`.
+    """
     experts, height, width = total.shape
     chosen = settings("gathered_weight_grad" if gather else "weight_grad", rows, width)
     grid = triton.cdiv(height, chosen["ROWS"]) * triton.cdiv(width, chosen["COLUMNS"]), experts

@@ -24,7 +24,7 @@ def _sizes(width: int) -> dict[str, int]:
 
 
 def _matrix(x: Tensor) -> Tensor:
-    """A view where there is one, as for the keys inside the QKV projection's output."""
+    """Flatten `x` to rows, as a view where there is one, as for the keys inside the QKV output."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
@@ -38,7 +38,7 @@ def forward(
     eps: float,
     offset: int,
 ) -> tuple[Tensor, Tensor]:
-    """The norm of x + branch, and each row's scale. The sum goes to `total` if there is a branch."""
+    """Return the norm of x + branch, and each row's scale. The sum goes to `total` if there is a branch."""
     rows, sizes = _matrix(x), _sizes(x.shape[-1])
     normed, scales = gain.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
     addend = None if branch is None else branch.contiguous()
@@ -88,7 +88,7 @@ def backward(
     d_bias: Tensor | None,
     offset: int,
 ) -> Tensor:
-    """The gradient of `x`, plus the one `passing` by the norm. Adds to `d_gain` and any `d_bias`."""
+    """Return the gradient of `x`, plus the one `passing` by the norm. Add to `d_gain` and any `d_bias`."""
     rows, sizes = _matrix(x), _sizes(x.shape[-1])
     parts = min(triton.cdiv(len(rows), sizes["ROWS"]), _MOST_PARTS)
     totals = [d_gain] if d_bias is None else [d_gain, d_bias]

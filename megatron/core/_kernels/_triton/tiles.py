@@ -48,7 +48,7 @@ def table(device: torch.device) -> dict[str, Tile]:
 
 
 def settings(kernel: str, operand: Tensor, columns: int) -> dict[str, int]:
-    """The launch's keywords, for a result of so many columns."""
+    """Return the launch's keywords, for a result of so many columns."""
     tile = _FP32 if operand.dtype == torch.float32 else table(operand.device)[kernel]
     return {
         "ROWS": tile.rows,
@@ -62,7 +62,7 @@ def settings(kernel: str, operand: Tensor, columns: int) -> dict[str, int]:
 def row_launch(
     kernel: str, operand: Tensor, rows: int, experts: int, columns: int
 ) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and keywords of a kernel that uses `find_tile`: enough programs for any group sizes."""
+    """Return the grid and keywords of a kernel that uses `find_tile`: enough programs for any group sizes."""
     chosen = settings(kernel, operand, columns)
     programs = (rows // chosen["ROWS"] + experts) * triton.cdiv(columns, chosen["COLUMNS"])
     return (programs,), chosen | {"EXPERTS": experts, "PADDED_EXPERTS": triton.next_power_of_2(experts)}
