@@ -63,7 +63,7 @@ class ProcessGroupCollection:
 
     @classmethod
     def use_mpu_process_groups(cls, required_pgs: Iterable[str] | None = None) -> "ProcessGroupCollection":
-        """A copy of the groups made by `initialize_model_parallel`; all None before that call.
+        """Return a copy of the groups made by `initialize_model_parallel`; all None before that call.
 
         Every field is filled whatever `required_pgs` names, since a field left at None would silently
         skip its collectives.
@@ -76,19 +76,20 @@ class ProcessGroupCollection:
         return cls(**vars(cls.default)) if cls.default else cls()
 
     def replica(self, sharding: Sharding, count_data_parallel: bool = True) -> int:
-        """0 on exactly one of the ranks that hold the same part of a tensor."""
+        """Return a number that is 0 on exactly one of the ranks that hold the same part of a tensor."""
         tensor_axis = "expt_tp" if sharding.is_expert else "tp"
         is_split = any(split.axis == tensor_axis for split in sharding.splits)
         tensor_rank = 0 if is_split else comm.rank(getattr(self, tensor_axis))
         data_rank = comm.rank(self.data_parallel_group(sharding)) if count_data_parallel else 0
-        return tensor_rank + data_rank + (sharding.copy_of is not None)
+        stage_rank = 0 if sharding.copy_of is None else 1
+        return tensor_rank + data_rank + stage_rank
 
     def data_parallel_group(self, sharding: Sharding) -> Group:
-        """The ranks that hold the same part of a tensor and see other tokens."""
+        """Return the ranks that hold the same part of a tensor and see other tokens."""
         return self.expt_dp if sharding.is_expert else self.dp_cp
 
     def __deepcopy__(self, _: object) -> "ProcessGroupCollection":
-        """A copied model runs on the same groups."""
+        """Return these very groups, so that a copied model runs on them."""
         return self
 
     @classmethod

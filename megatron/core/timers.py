@@ -35,7 +35,7 @@ class Timer:
         self._unread: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
     def start(self, barrier: bool = False) -> None:
-        """With `barrier`, first wait for all ranks."""
+        """Start a span. With `barrier`, first wait for all ranks."""
         if self._started is not None:
             raise RuntimeError(f"The timer {self.name} is already running.")
         if barrier:
@@ -60,7 +60,7 @@ class Timer:
         self._unread.clear()
 
     def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
-        """Seconds since the last reset. A running timer counts up to now and keeps running."""
+        """Return seconds since the last reset. A running timer counts up to now and keeps running."""
         running = self._started is not None
         if running:
             self.stop(barrier)
@@ -100,9 +100,13 @@ class Timers:
         self._idle = _IdleTimer("idle")
 
     def __call__(self, name: str, log_level: int | None = None) -> Timer:
-        """The timer `name`. A new one measures only if `log_level` (2 if None) is within the chosen level."""
+        """Return the timer `name`.
+
+        A new one measures only if `log_level` (2 if None) is within the chosen level.
+        """
         if name not in self._timers:
-            if (_MAX_LEVEL if log_level is None else log_level) > self._log_level:
+            level = _MAX_LEVEL if log_level is None else log_level
+            if level > self._log_level:
                 return self._idle
             self._timers[name] = Timer(name)
         return self._timers[name]
@@ -114,7 +118,7 @@ class Timers:
         reset: bool = True,
         barrier: bool = False,
     ) -> str | None:
-        """A table of milliseconds divided by `normalizer`, or None if no rank measured anything."""
+        """Return a table of milliseconds divided by `normalizer`, or None if no rank measured anything."""
         if barrier:
             comm.barrier(comm.world())
         if names is None:
@@ -131,14 +135,16 @@ class Timers:
         barrier: bool = False,
     ) -> None:
         """Print the table on `rank`, by default the last."""
-        table, world = self.get_all_timers_string(names, normalizer, reset, barrier), comm.world()
-        if table and comm.rank(world) == (comm.size(world) - 1 if rank is None else rank):
+        table = self.get_all_timers_string(names, normalizer, reset, barrier)
+        if rank is None:
+            rank = comm.size(comm.world()) - 1
+        if table and comm.rank(comm.world()) == rank:
             print(table, flush=True)
 
     def seconds_by_rank(
         self, names: Sequence[str], normalizer: float = 1.0, reset: bool = True
     ) -> dict[str, list[float]]:
-        """Each rank's seconds over `normalizer`, in one all-gather. Drops names that no rank measured."""
+        """Gather each rank's seconds over `normalizer`, and drop the names that no rank measured."""
         if normalizer <= 0:
             raise UserError(f"normalizer {normalizer} is out of range; it must be above 0.")
         if not names:
@@ -156,8 +162,10 @@ def format_table(seconds: Mapping[str, list[float]], option: str) -> str:
     for name, times in seconds.items():
         ms = {rank: 1000 * time for rank, time in enumerate(times) if time > 0}
         if option == "all":
-            lines += [f"  {name}:", *(f"     rank {rank:2d}: {time:.2f}" for rank, time in ms.items())]
+            lines.append(f"  {name}:")
+            lines += [f"     rank {rank:2d}: {time:.2f}" for rank, time in ms.items()]
         else:
             low, high = f"{min(ms.values()):.2f}", f"{max(ms.values()):.2f}"
-            lines.append(f"    {name + ' ':.<48}: {high if option == 'max' else f'({low}, {high})'}")
+            shown = high if option == "max" else f"({low}, {high})"
+            lines.append(f"    {name + ' ':.<48}: {shown}")
     return "\n".join(lines)

@@ -37,7 +37,19 @@ class _Model(NamedTuple):
     steps: int = 30
 
 
-_TOY = _Model(1, 16, 2, 1, 16, 3, 2, 64, 4, 1, 2)
+_TOY = _Model(
+    layers=1,
+    hidden=16,
+    heads=2,
+    groups=1,
+    ffn=16,
+    experts=3,
+    topk=2,
+    vocabulary=64,
+    length=4,
+    batch=1,
+    steps=2,
+)
 _LOSS_TOLERANCE = 0.02
 
 
@@ -46,7 +58,7 @@ def _model(setup: Setup) -> _Model:
 
 
 def _run(m: _Model, *more: str) -> str:
-    """The log. No flag names a kernel, unless one of `more` does."""
+    """Train, and return the log. No flag names a kernel, unless one of `more` does."""
     flags = f"""
         --num-layers {m.layers} --hidden-size {m.hidden} --num-attention-heads {m.heads}
         --group-query-attention --num-query-groups {m.groups} --ffn-hidden-size {m.ffn} --swiglu
@@ -67,7 +79,7 @@ def _losses(log: str) -> list[float]:
 
 
 def _speed(setup: Setup, seconds: list[float]) -> Record:
-    """Over the second half of the steps."""
+    """Report the speed over the second half of the steps."""
     m = _model(setup)
     return {
         "tokens/s": m.batch * m.length / median(seconds[len(seconds) // 2 :]),
@@ -76,7 +88,7 @@ def _speed(setup: Setup, seconds: list[float]) -> Record:
 
 
 def choice(setup: Setup, case: str) -> Iterator[Record]:
-    """What `auto` takes with empty caches. A start with no steps, so that a bad step cannot hide this."""
+    """Report what `auto` takes with empty caches, in a start with no steps that could hide it."""
     _run(_model(setup)._replace(layers=1, steps=0), "--mock-data")
     kernels = get_args()._kernels
     yield {"proof, seconds": kernels.seconds, "target": None if setup.toy else 60}
@@ -89,7 +101,7 @@ def choice(setup: Setup, case: str) -> Iterator[Record]:
 
 
 def _on_random_tokens(setup: Setup, *flags: str) -> str:
-    """The log of the whole model on uniformly random tokens, like the peer's."""
+    """Return the log of the whole model on uniformly random tokens, like the peer's."""
     m, prefix = _model(setup), Path(setup.folder, "tokens")
     builder, random = IndexedDatasetBuilder(f"{prefix}.bin", np.int32), np.random.default_rng(0)
     for _ in range(m.batch * (m.steps + 1)):
@@ -111,13 +123,16 @@ def main_job(setup: Setup, case: str, backend: str = "auto") -> Iterator[Record]
 
 
 def in_a_graph(setup: Setup, case: str) -> Iterator[Record]:
-    """The main job again, with its passes replayed."""
+    """Run the main job again, with its passes replayed."""
     if not (eager := _kept(setup, "auto")):
         yield {"skipped": "the main job did not finish"}
         return
     log = _on_random_tokens(setup, "--cuda-graph-impl", "local", "--cuda-graph-warmup-steps", "0")
     if refusal := re.search(r"no CUDA graph, as .*", log):
-        yield {"ok": False, "problem": refusal[0]} if setup.device.type == "cuda" else {"skipped": refusal[0]}
+        if setup.device.type == "cuda":
+            yield {"ok": False, "problem": refusal[0]}
+        else:
+            yield {"skipped": refusal[0]}
         return
     record = _speed(setup, _seconds(log))
     gain = {"over eager steps": record["tokens/s"] / eager["tokens/s"]}
@@ -125,7 +140,7 @@ def in_a_graph(setup: Setup, case: str) -> Iterator[Record]:
 
 
 def _keep(setup: Setup, name: str, value: Any) -> None:
-    """For a later task."""
+    """Keep a value for a later task."""
     Path(setup.folder, f"{name}.json").write_text(json.dumps(value))
 
 
@@ -135,7 +150,7 @@ def _kept(setup: Setup, name: str) -> Any:
 
 
 def _counting(setup: Setup, *flags: str) -> str:
-    """The log of one layer that learns to count, on one NCCL rank."""
+    """Return the log of one layer that learns to count, on one NCCL rank."""
     if not dist.is_initialized():
         backend = "nccl" if setup.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -150,7 +165,7 @@ def _compared(losses: list[float], expected: list[float]) -> Record:
 
 
 def against_torch(setup: Setup, case: str) -> Iterator[Record]:
-    """The losses with default flags, against those with the reference of every operation."""
+    """Compare the losses with default flags against those with the reference of every operation."""
     flags = [
         declared.flags[0] for field, declared in options(TransformerConfig) if field.name.endswith("_kernel")
     ]
@@ -168,12 +183,16 @@ def resumed(setup: Setup, case: str) -> Iterator[Record]:
 
 
 def hugging_face(setup: Setup, case: str) -> Iterator[Record]:
-    """Its defaults, all in bf16 with fused AdamW. It keeps no fp32 weights or gradients, as we do."""
+    """Time Hugging Face's defaults, all in bf16 with fused AdamW.
+
+    It keeps no fp32 weights or gradients, as we do.
+    """
     if find_spec("transformers") is None:
         yield {"skipped": "transformers is not installed"}
         return
     m, model = _model(setup), _mixtral(_model(setup), setup.device)
-    optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    seconds = []
     for tokens in torch.randint(m.vocabulary, (m.steps, m.batch, m.length), device=setup.device):
         start = time.perf_counter()
         model(input_ids=tokens, labels=tokens).loss.backward()

@@ -34,7 +34,10 @@ class Piece:
 
     @property
     def in_whole(self) -> tuple[slice, ...]:
-        return tuple(slice(o, o + s.stop - s.start) for o, s in zip(self.offset, self.local, strict=True))
+        return tuple(
+            slice(start, start + run.stop - run.start)
+            for start, run in zip(self.offset, self.local, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -59,18 +62,18 @@ class Sharding:
         return tuple(self._padded(dim) // parts.get(dim, 1) for dim in range(len(self.shape)))
 
     def pieces(self) -> Iterator[Piece]:
-        """The boxes of the whole tensor that this rank holds."""
+        """Yield the boxes of the whole tensor that this rank holds."""
         for runs in itertools.product(*(self._runs(dim) for dim in range(len(self.shape)))):
             yield Piece(tuple(start for start, _ in runs), tuple(local for _, local in runs))
 
     def is_whole(self, tensor: Tensor) -> bool:
-        """Whether `tensor` has the whole shape. A padded vocabulary may come with any padding."""
+        """Say whether `tensor` has the whole shape. A padded vocabulary may come with any padding."""
         if self.padding_rows and tensor.ndim == len(self.shape):
             return tensor[: self.shape[0]].shape == self.shape
         return tensor.shape == self.shape
 
     def local_part(self, whole: Tensor) -> Tensor:
-        """What this rank holds of `whole`."""
+        """Return what this rank holds of `whole`."""
         local = whole.new_zeros(self.local_shape)
         for piece in self.pieces():
             local[piece.local] = whole[piece.in_whole]
@@ -80,7 +83,9 @@ class Sharding:
         return self.shape[dim] + (self.padding_rows if dim == 0 else 0)
 
     def _runs(self, dim: int) -> Iterator[tuple[int, slice]]:
-        split = next((split for split in self.splits if split.dim == dim), Split("", dim, 0, 1))
+        """Yield each run of `dim` that this rank holds: its start in the whole, and its local slice."""
+        unsplit = Split("", dim, index=0, parts=1)
+        split = next((split for split in self.splits if split.dim == dim), unsplit)
         run = self._padded(dim) // (split.segments * split.parts)
         for segment in range(split.segments):
             start = (segment * split.parts + split.index) * run
@@ -101,7 +106,7 @@ class Placed:
 
 
 def placed_tensors(root: nn.Module) -> Iterator[Placed]:
-    """Each parameter and persistent buffer under `root`, once.
+    """Yield each parameter and persistent buffer under `root`, once.
 
     A module lists its split tensors in a `_shardings` table; the rest are whole on every rank. Its
     `_key`, if it has one, replaces its own name in keys.

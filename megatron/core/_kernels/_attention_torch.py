@@ -73,7 +73,7 @@ def _by_row_and_head(x: Tensor) -> Tensor:
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
-    """[b, heads, n, m] to [b, groups, n x the heads of a group, m]."""
+    """Map [b, heads, n, m] to [b, groups, n x the heads of a group, m]."""
     return x.unflatten(1, (groups, x.shape[1] // groups)).flatten(2, 3)
 
 
@@ -88,7 +88,7 @@ def _scores(query: Tensor, key: Tensor, block: _Block, scale: float) -> Tensor:
 
 
 def _weights(scores: Tensor, log_sums: Tensor) -> Tensor:
-    """In place. A query that sees nothing gets zeros."""
+    """Turn scores into weights, in place. A query that sees nothing gets zeros."""
     return scores.sub_(log_sums.masked_fill(log_sums.isneginf(), 0)[..., None]).exp_()
 
 
@@ -99,7 +99,8 @@ def _drop(weights: Tensor, block: _Block, settings: Settings) -> Tensor:
 
 
 def _blocks(heads: Heads, settings: Settings) -> Iterator[_Block]:
-    (queries, rows, count, _), keys, device = heads.query.shape, len(heads.key), heads.query.device
+    queries, rows, count, _ = heads.query.shape
+    keys, device = len(heads.key), heads.query.device
     seen, dropout = settings.visibility, settings.dropout
     firsts, ends = seen.key_ranges(queries, keys, device)
     numbers = torch.arange(keys, dtype=torch.int32, device=device)
@@ -112,13 +113,14 @@ def _blocks(heads: Heads, settings: Settings) -> Iterator[_Block]:
         dropped = None
         if dropout is not None:
             samples, head_numbers, positions, key_positions = dropout.coordinates(rows, count)
-            coordinates = samples, head_numbers, positions[own], key_positions[reach]
-            dropped = rng.bernoulli(dropout.probability, dropout.key, *coordinates)
+            dropped = rng.bernoulli(
+                dropout.probability, dropout.key, samples, head_numbers, positions[own], key_positions[reach]
+            )
         yield _Block(own, reach, hidden, dropped)
 
 
 def _reach(queries: slice, surplus_keys: int, settings: Settings) -> slice:
-    """The keys that these queries may see, from shapes alone: the device is never read."""
+    """Return the keys that these queries may see, from shapes alone: the device is never read."""
     seen = settings.visibility
     if seen.own_keys is not None:
         return slice(None)
@@ -130,16 +132,17 @@ def _reach(queries: slice, surplus_keys: int, settings: Settings) -> slice:
 
 
 def _outside(keys: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:
-    """[b or 1, 1, queries, keys]."""
+    """Mark the keys outside each query's range, as [b or 1, 1, queries, keys]."""
     return ((keys < firsts[..., None]) | (keys >= ends[..., None]))[:, None]
 
 
 def suits_sdpa(heads: Heads, settings: Settings) -> bool:
-    """Whether torch's own fused attention can do this without storing the scores or making a mask."""
+    """Say whether torch's own fused attention can do this without storing the scores or making a mask."""
     query, key, value = heads
     seen = settings.visibility
     is_whole_mask = seen.hidden is not None and seen.left == seen.right == UNLIMITED
-    if not is_whole_mask and not (seen.is_plain and len(query) == len(key)):
+    is_plain_square = seen.is_plain and len(query) == len(key)
+    if not (is_whole_mask or is_plain_square):
         return False
     if query.is_cpu:
         return settings.dropout is None and value.shape[3] == key.shape[3]
@@ -171,7 +174,7 @@ def sdpa(heads: Heads, settings: Settings) -> Tensor:
 
 
 def _plain_backends(query: Tensor) -> AbstractContextManager:
-    """cuDNN builds a plan for every new length, and it or flash may have failed its proof on this card."""
+    """Keep torch from cuDNN, which plans anew for each length, and flash, which may have failed its proof."""
     if query.is_cpu:
         return nullcontext()
     return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

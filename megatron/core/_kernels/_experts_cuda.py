@@ -13,12 +13,12 @@ _ALIGNMENT = 16  # Bytes; TMA asks it of addresses and row strides.
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is a slice of a flat buffer that starts at an odd place."""
+    """Return `tensor`, or a copy if it is a slice of a flat buffer that starts at an odd place."""
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 
 def unaligned_widths(hidden: int, ffn: int) -> str | None:
-    """Why rows of 16-bit values would not be aligned, or None if they are."""
+    """Say why rows of 16-bit values would not be aligned, or None if they are."""
     if hidden % 8 or ffn % 8 or not (hidden and ffn):
         return f"the hidden size ({hidden}) and the experts' ffn size ({ffn}) must be multiples of 8"
     return None
@@ -76,7 +76,17 @@ def _run(
     # Temporaries may die once the kernel is queued: torch reuses memory only in the order of its stream.
     workspace = a.new_empty(_native().WORKSPACE_BYTES, dtype=torch.uint8)
     a, b = aligned(a), aligned(b)
-    addresses = (tensor.data_ptr() for tensor in (a, b, d, ends))
     with torch.cuda.device(a.device):  # The module selects the device; this restores the caller's.
-        queue = a.get_device(), torch.cuda.current_stream().cuda_stream, workspace.data_ptr()
-        kernel(*addresses, experts, len(a), outputs, inputs, *queue)
+        kernel(
+            a.data_ptr(),
+            b.data_ptr(),
+            d.data_ptr(),
+            ends.data_ptr(),
+            experts,
+            len(a),
+            outputs,
+            inputs,
+            a.get_device(),
+            torch.cuda.current_stream().cuda_stream,
+            workspace.data_ptr(),
+        )

@@ -44,7 +44,7 @@ def linear_cross_entropy(
     group: Group = None,
     kernel: str = "cpp",
 ) -> Tensor:
-    """The loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
+    """Compute the loss [T], in at least fp32, of the logits `hidden` [T, h] x `weight`' [V, h].
 
     `weight` is this rank's slice of a vocabulary split over `group`, from id `first_row` on. Its rows from
     `valid_rows` on are padding. The gradient of `hidden` is this rank's partial sum. That of `weight` goes to
@@ -60,8 +60,9 @@ def linear_cross_entropy(
 def cross_entropy(
     logits: Tensor, labels: Tensor, first_row: int = 0, group: Group = None, label_smoothing: float = 0.0
 ) -> Tensor:
-    """The loss [T], in at least fp32, of `logits` [T, V]: one of `group`'s equal slices, from `first_row` on.
+    """Compute the loss [T], in at least fp32, of `logits` [T, V].
 
+    They are one of `group`'s equal slices, from `first_row` on.
     As in Megatron, `label_smoothing` is the probability shared among the wrong labels only.
     """
     return _CrossEntropy.apply(logits, labels - first_row, group, label_smoothing)
@@ -72,14 +73,14 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _chunk_tokens(hidden: Tensor, weight: Tensor) -> int:
-    """The same on every rank of the group."""
+    """Count the tokens of a chunk. The result is the same on every rank of the group."""
     limit = CPU_CHUNK_BYTES if hidden.is_cpu else GPU_CHUNK_BYTES
     tokens = limit // (len(weight) * hidden.itemsize)
     return max(1, tokens if tokens < _ALIGNMENT else tokens - tokens % _ALIGNMENT)
 
 
 def _multiplied_rows(weight: Tensor, valid: int) -> Tensor:
-    """A CPU leaves out what it can of the padding. On GPUs all ranks keep the one shape that was proved."""
+    """Leave out what a CPU can of the padding. On GPUs all ranks keep the one shape that was proved."""
     matrix = weight[: math.ceil(valid / _ALIGNMENT) * _ALIGNMENT] if weight.is_cpu else weight
     if valid < len(matrix):  # No checkpoint fills the padding, and a NaN there would outlast its factor of 0.
         matrix.data[valid:].nan_to_num_(0, 0, 0)
@@ -87,7 +88,7 @@ def _multiplied_rows(weight: Tensor, valid: int) -> Tensor:
 
 
 def _softmax_(logits: Tensor, kernel: str) -> Tensor:
-    """Replace each row by its softmax. Returns [T, 2]: its peak, and its sum of exp(logit - peak).
+    """Replace each row by its softmax. Return [T, 2]: its peak, and its sum of exp(logit - peak).
 
     A row of -inf becomes zeros, with a finite peak and a sum of 0.
     """
@@ -136,9 +137,10 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary)
 
 
 def _chunk(hidden: Tensor, labels: Tensor, matrix: Tensor, vocabulary: _Vocabulary) -> tuple[Tensor, Tensor]:
-    """The loss of some tokens, and its gradient with respect to their logits."""
+    """Compute the loss of some tokens, and its gradient with respect to their logits."""
     buffer = product_into(_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))), hidden, matrix.T)
-    return _loss_and_gradient_(buffer, labels, vocabulary)[0], buffer
+    loss, _ = _loss_and_gradient_(buffer, labels, vocabulary)
+    return loss, buffer
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -147,10 +149,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.size, ctx.vocabulary = _chunk_tokens(hidden, weight), vocabulary
         ctx.weight = weight  # A saved tensor can come back as a copy that lacks `main_grad`.
         matrix = _multiplied_rows(weight, vocabulary.valid).to(hidden.dtype)
-        first, *rest = zip(hidden.split(ctx.size), labels.split(ctx.size), strict=True)
-        with no_autocast(hidden):
-            others = [_chunk(*chunk, matrix, vocabulary)[0] for chunk in rest]
-            loss, kept = _chunk(*first, matrix, vocabulary)
+        (first_hidden, first_labels), *rest = zip(hidden.split(ctx.size), labels.split(ctx.size), strict=True)
+        with no_autocast(hidden):  # The chunk that is kept comes last, so that no two are alive at once.
+            others = [
+                _chunk(its_hidden, its_labels, matrix, vocabulary)[0] for its_hidden, its_labels in rest
+            ]
+            loss, kept = _chunk(first_hidden, first_labels, matrix, vocabulary)
         ctx.save_for_backward(hidden, weight, labels, kept)
         return torch.cat([loss, *others])
 
@@ -164,7 +168,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
         with no_autocast(hidden):  # `grad` scales the two [T, h] operands, not the [T, V] one.
             for first in range(0, len(hidden), ctx.size):
                 some = slice(first, first + ctx.size)
-                d_logits = _chunk(hidden[some], labels[some], matrix, ctx.vocabulary)[1] if first else kept
+                if first == 0:
+                    d_logits = kept
+                else:
+                    d_logits = _chunk(hidden[some], labels[some], matrix, ctx.vocabulary)[1]
                 if d_hidden is not None:
                     product_into(d_hidden[some], d_logits, matrix).mul_(grad[some, None])
                 if d_weight is not None:

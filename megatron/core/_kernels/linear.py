@@ -1,13 +1,13 @@
 """A linear layer whose input may be shared by a tensor-parallel group."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.core._kernels._adapters.fp8 import Fp8Linear
+from megatron.core._kernels._adapters.fp8 import Fp8Config, Fp8Linear
 from megatron.core._kernels._autograd import (
     autocast_input,
     for_autograd,
@@ -22,7 +22,7 @@ from megatron.core._parallel import comm
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group = None, gather_input: bool = False
 ) -> Tensor:
-    """x @ weight' + bias, where each rank of `group` has other rows of `weight`.
+    """Compute x @ weight' + bias, where each rank of `group` has other rows of `weight`.
 
     The ranks hold the same `x` or, with `gather_input`, slices of its dim 0; only the slice is saved. The
     input gradient is reduced over `group` while the weight gradient is computed, into `main_grad` if any.
@@ -31,13 +31,18 @@ def linear(
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """x @ weight' + bias, computed in `dtype` whatever autocast says. It saves no wider copy of `x`."""
+    """Compute x @ weight' + bias, computed in `dtype` whatever autocast says.
+
+    It saves no wider copy of `x`.
+    """
     return _WideLinear.apply(x if dtype.itemsize > x.itemsize else x.to(dtype), weight, bias, dtype)
 
 
-def choose_linear(config: Any, shape: Sequence[int]) -> Callable[..., Tensor]:
-    """`linear`, or its FP8 form, for one weight. A plain `ModelParallelConfig` has no `fp8`."""
-    return Fp8Linear(config, shape) if getattr(config, "fp8", None) else linear
+def choose_linear(config: object, shape: Sequence[int]) -> Callable[..., Tensor]:
+    """Choose `linear`, or its FP8 form, for one weight. A plain `ModelParallelConfig` has no `fp8`."""
+    if getattr(config, "fp8", None):
+        return Fp8Linear(cast(Fp8Config, config), shape)
+    return linear
 
 
 class _Linear(torch.autograd.Function):
@@ -47,7 +52,8 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.bias, ctx.group, ctx.gather_input = weight, bias, group, gather_input
-        output = _affine_as(x.dtype, comm.all_gather(x, group if gather_input else None), weight, bias)
+        whole_x = comm.all_gather(x, group) if gather_input else x
+        output = _affine_as(x.dtype, whole_x, weight, bias)
         return output.detach()  # Not a view in autograd's eyes, so callers may modify it in place.
 
     @staticmethod
@@ -60,7 +66,8 @@ class _Linear(torch.autograd.Function):
         d_x = d_weight = None
         if needs_x:
             reduce = comm.start_reduce_scatter if ctx.gather_input else comm.start_all_reduce
-            d_x = reduce(product(rows, weight.to(rows.dtype)).view(*grad.shape[:-1], x.shape[-1]), ctx.group)
+            shape = *grad.shape[:-1], x.shape[-1]
+            d_x = reduce(product(rows, weight.to(rows.dtype)).view(shape), ctx.group)
         if needs_weight:
             d_weight = gradient_buffer(ctx.weight)
             add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
@@ -105,5 +112,5 @@ def _bias_gradient(bias: Tensor, rows: Tensor) -> Tensor | None:
 
 @operator(no_result, mutates=("total",))
 def _add_row_sum(total: Tensor, rows: Tensor) -> None:
-    """A CPU would first copy all rows into the wider dtype, so it rounds the sum to theirs."""
+    """Add the rows to `total`. A CPU rounds their sum to their dtype, or it would first widen them all."""
     total += rows.sum(0, dtype=None if rows.is_cpu else torch.promote_types(total.dtype, rows.dtype))

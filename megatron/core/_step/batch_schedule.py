@@ -48,36 +48,40 @@ class BatchSchedule:
         self._check_sizes(source)
 
     def nominal(self, consumed: int) -> int:
-        """The size asked for, of the step that starts after `consumed` samples."""
+        """Return the size asked for, of the step that starts after `consumed` samples."""
         return self._sizes[self._starts[bisect_right(self._starts, consumed) - 1]]
 
     def microbatches(self, consumed: int) -> int:
-        """How many microbatches each data-parallel rank runs in that step."""
+        """Count how many microbatches each data-parallel rank runs in that step."""
         return self.nominal(consumed) // self._unit
 
     def running(self, consumed: int) -> int:
-        """The samples which that step consumes."""
+        """Count the samples which that step consumes."""
         return self.microbatches(consumed) * self._unit
 
     @property
     def final(self) -> int:
-        """The running size once the schedule has ended."""
+        """Return the running size once the schedule has ended."""
         return self.running(self._starts[-1])
 
     def iterations_for(self, samples: int, consumed: int = 0) -> int:
-        """The most whole steps that `samples` are enough for, of which `consumed` are gone already."""
-        return self._advance(inf, max(samples, consumed), consumed)[0]
+        """Count the whole steps that `samples` are enough for, of which `consumed` are gone already."""
+        iterations, _ = self._advance(consumed, max_samples=max(samples, consumed))
+        return iterations
 
     def samples_for(self, iterations: int, consumed: int = 0) -> int:
-        """The total that `consumed` samples grow to in `iterations` more steps."""
-        return self._advance(iterations, inf, consumed)[1]
+        """Return the total that `consumed` samples grow to in `iterations` more steps."""
+        _, samples = self._advance(consumed, max_iterations=iterations)
+        return samples
 
     @property
     def _unit(self) -> int:
         return self.micro_batch_size * self.data_parallel_size
 
-    def _advance(self, max_iterations: float, max_samples: float, consumed: int) -> tuple[int, int]:
-        """Steps taken and samples consumed when the next step would pass either limit."""
+    def _advance(
+        self, consumed: int, max_iterations: float = inf, max_samples: float = inf
+    ) -> tuple[int, int]:
+        """Count the steps taken and the samples consumed when the next step would pass either limit."""
         iterations = 0
         for end in [*self._starts[1:], inf]:
             size = self.running(consumed)
@@ -105,14 +109,19 @@ class BatchSchedule:
                     yield f"--step-batch-size-schedule sets every batch size; remove it or {flag} {other}."
 
     def _check_sizes(self, source: str) -> None:
-        unit, rounding = self._unit, self.decrease_batch_size_if_needed
-        misfits = [n for n in dict.fromkeys(self._sizes.values()) if n < unit or (n % unit and not rounding)]
+        unit = self._unit
+        sizes = dict.fromkeys(self._sizes.values())
+        if self.decrease_batch_size_if_needed:
+            misfits = [size for size in sizes if size < unit]
+        else:
+            misfits = [size for size in sizes if size < unit or size % unit]
         if not misfits:
             return
-        ways = [
-            f"for {size} use {' or '.join(str(n * unit) for n in (size // unit, size // unit + 1) if n)}"
-            for size in misfits[:4]
-        ]
+        ways = []
+        for size in misfits[:4]:
+            below = size - size % unit
+            nearest = f"{below} or {below + unit}" if below else str(unit)
+            ways.append(f"for {size} use {nearest}")
         if len(misfits) > len(ways):
             ways.append(f"likewise for {len(misfits) - len(ways)} more")
         if self.rampup_batch_size is not None:
@@ -126,7 +135,7 @@ class BatchSchedule:
 
 
 def _ramped(source: str, ramp: Sequence[int], target: int) -> dict[int, int]:
-    """Sizes by the sample count at which each starts."""
+    """Return a ramp's sizes, by the sample count at which each starts."""
     numbers = [int(word) for word in ramp if str(word).isdecimal()]
     if len(ramp) != 3 or len(numbers) != 3 or 0 in numbers[:2] or numbers[2] >= 2**62:
         raise ConfigError([f"{source}: give a first size and an increment above 0, then a sample count."])
@@ -150,12 +159,13 @@ def _ramped(source: str, ramp: Sequence[int], target: int) -> dict[int, int]:
 
 
 def _stepped(source: str, schedule: str, tokens_per_sample: int) -> dict[int, int]:
-    """Sizes by the sample count at which each starts."""
+    """Return a schedule's sizes, by the sample count at which each starts."""
     entries = []
     for word in schedule.replace(",", " ").split():
         if not (match := re.fullmatch(f"{_NUMBER}:{_NUMBER}", word.upper())):
             raise ConfigError([f'{source}: {word} is not THRESHOLD:SIZE, as in "0:768 250B:1536".'])
-        threshold, size = (int(float(match[i]) * _SUFFIXES[match[i + 1]]) for i in (1, 3))
+        threshold = int(float(match[1]) * _SUFFIXES[match[2]])
+        size = int(float(match[3]) * _SUFFIXES[match[4]])
         entries.append((threshold // tokens_per_sample, size))
     entries.sort()
     if not entries or entries[0][0] != 0:

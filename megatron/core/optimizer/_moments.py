@@ -8,13 +8,13 @@ _LARGEST_SCALED = 2.0**15 - 16
 
 
 class Moment:
-    """Read and written by runs, always the same ones."""
+    """Holds one kind of state of one shard. It is read and written by runs, always the same ones."""
 
     def __init__(self, data: Tensor) -> None:
         self._data = data
 
     def read(self, run: slice) -> Tensor:
-        """The stored values themselves, unless they have 16 bits."""
+        """Return the stored values themselves, or an fp32 copy if they have 16 bits."""
         return self._data[run].to(torch.promote_types(self._data.dtype, torch.float32))
 
     def write(self, run: slice, values: Tensor) -> None:
@@ -43,5 +43,5 @@ class ScaledMoment(Moment):
         self._data[run].copy_((values * scale).clamp_(-_LARGEST_SCALED, _LARGEST_SCALED))
 
     def values(self) -> Tensor:
-        """A copy in fp32, which has no scales that would tie it to this layout."""
+        """Return a copy in fp32, which has no scales that would tie it to this layout."""
         return torch.cat([self.read(run) for run in self._runs])

@@ -45,7 +45,7 @@ class CudaRNGStatesTracker:
 
     @contextmanager
     def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
-        """Inside, torch's generator continues the named stream."""
+        """Let torch's generator continue the named stream inside the block."""
         if name not in self._states:
             raise UserError(
                 f"There is no random stream {name!r}; call model_parallel_cuda_manual_seed first."
@@ -71,16 +71,15 @@ def model_parallel_cuda_manual_seed(seed: int) -> None:
     rng.set_seed(seed)
     _tracker.reset()
     _tracker.add("data-parallel-rng", seed)
-    _tracker.add("model-parallel-rng", seed + 2718 + parallel_state.get_tensor_model_parallel_rank())
-    ep, etp = (
-        parallel_state.get_expert_model_parallel_rank(),
-        parallel_state.get_expert_tensor_parallel_rank(),
-    )
-    _tracker.add("expert-parallel-rng", seed + 1024 + 100 * ep + etp)
+    tp_rank = parallel_state.get_tensor_model_parallel_rank()
+    ep_rank = parallel_state.get_expert_model_parallel_rank()
+    etp_rank = parallel_state.get_expert_tensor_parallel_rank()
+    _tracker.add("model-parallel-rng", seed + 2718 + tp_rank)
+    _tracker.add("expert-parallel-rng", seed + 1024 + 100 * ep_rank + etp_rank)
 
 
 def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool, *args: Any) -> Any:
-    """`function(*args)`, computed again in backward with the same randomness instead of being saved.
+    """Call `function(*args)` now, and again in backward with the same randomness, to save memory.
 
     `distribute_saved_activations` has no effect; sequence parallelism saves the same memory.
     """

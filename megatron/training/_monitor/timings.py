@@ -45,7 +45,10 @@ def phase_of(place: Place) -> str:
 
 
 def gather(laps: Sequence[Lap]) -> np.ndarray:
-    """Seconds [laps, ranks, PHASES, KINDS], without evaluations. One collective for each group in use."""
+    """Gather seconds [laps, ranks, PHASES, KINDS], without evaluations.
+
+    It makes one collective for each group in use.
+    """
     shares = _shares_moving(laps)
     own = np.zeros((len(laps), len(PHASES), len(KINDS)), np.float32)
     for table, lap in zip(own, laps, strict=True):
@@ -65,7 +68,7 @@ def gather(laps: Sequence[Lap]) -> np.ndarray:
 
 
 def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
-    """Of this rank's time in each collective that the laps launched, by group and number.
+    """Return the share of this rank's time in each collective that moved bytes, by group and number.
 
     Only for the parallel axes. The whole world meets just to log or save, which counts as waiting.
     """
@@ -77,21 +80,21 @@ def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
         for (_, call), seconds in lap.seconds.items():
             if call and call.number in spent.get(call.group, ()):
                 spent[call.group][call.number] += seconds
-    minima = [
-        comm.start_all_reduce(torch.tensor([*own.values()], device=comm.device(group)), group, "min")
+    minima = {
+        group: comm.start_all_reduce(
+            torch.tensor(list(own.values()), device=comm.device(group)), group, "min"
+        )
         for group, own in spent.items()
-    ]
-    return {
-        group: {
-            number: min(least / (mine or 1), 1)
-            for (number, mine), least in zip(own.items(), pending.wait().tolist(), strict=True)
-        }
-        for (group, own), pending in zip(spent.items(), minima, strict=True)
     }
+    shares = {}
+    for group, own in spent.items():
+        least = dict(zip(own, minima[group].wait().tolist(), strict=True))
+        shares[group] = {number: min(least[number] / (seconds or 1), 1) for number, seconds in own.items()}
+    return shares
 
 
 def as_timers(table: np.ndarray) -> dict[str, list[float]]:
-    """Rows for the table of timers, from seconds [ranks, PHASES, KINDS]."""
+    """Return rows for the table of timers, from seconds [ranks, PHASES, KINDS]."""
     rows = {
         name: table[:, _ROWS[name], WORKING] + table[:, _ROWS[name], MOVING]
         for name in ("router", "dispatch", "experts", "combine")

@@ -17,12 +17,17 @@ _ROW_ALLOWANCE = 4
 
 
 def fault(case: Case, kernel: str, device: torch.device, workload: Workload) -> str | None:
-    """Run the kernel's trials in this process. Returns what is wrong with it, or None."""
+    """Run the kernel's trials in this process. Return what is wrong with it, or None."""
     with aside(device):
         for trial in case.trials(device, workload):
             if problem := fault_in(trial, kernel, case.dtype):
                 return f"on {trial.name}, {problem}"
     return None
+
+
+def as_refusal(found: str | None) -> str | None:
+    """Word a `fault`, if there is one, as the reason for passing a kernel over."""
+    return None if found is None else f"it is wrong on this machine: {found}"
 
 
 def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
@@ -41,7 +46,7 @@ def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
 
 
 def disagreement(results: Results, expected: Expected, dtype: torch.dtype) -> str | None:
-    """The first result that is too far from the expected one, as a whole or in one row, and by how much."""
+    """Describe the first result that is too far from the expected one, as a whole or in one row."""
     return disagreement_beyond(_TOLERANCE[dtype], results, expected)
 
 
@@ -58,7 +63,10 @@ def disagreement_beyond(tolerance: float, results: Results, expected: Expected) 
 
 
 def relative_errors(got: Tensor, want: Tensor) -> Tensor:
-    """The L2 error of the whole, and of the worst row on dim 0. A small row counts as of usual size."""
+    """Compute the L2 error of the whole, and of the worst row on dim 0.
+
+    A small row counts as of usual size.
+    """
     if not want.numel():
         return want.new_zeros(2)
     rows = len(want) if want.ndim > 1 else 1
@@ -78,7 +86,7 @@ def aside(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _fresh_memory_is_nan() -> Iterator[None]:
-    """Torch's deterministic mode fills what `empty` returns, so an element that is never written shows."""
+    """Have torch's deterministic mode fill what `empty` returns, so that an unwritten element shows."""
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)

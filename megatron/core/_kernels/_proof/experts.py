@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron.core._base import hardware
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
-from megatron.core._kernels.activation import FUNCTIONS, Activation
+from megatron.core._kernels.activation import FUNCTIONS, Activation, input_width
 from megatron.core._kernels.backends import load_backend
 
 _WIDEST_TO_FUSE = 1024
@@ -42,7 +42,7 @@ class ExpertsCase(Case):
         return Activation(FUNCTIONS[self.function] if self.function else torch.tanh, self.gated)
 
     def candidates(self, device: torch.device) -> Sequence[str]:
-        """Those that add weight gradients in fp32 come first."""
+        """List the back ends, with those first that add weight gradients in fp32."""
         if device.type == "cpu":
             return "cpp", "torch"
         if self.dtype.itemsize > 2:  # Our products would use no tensor cores.
@@ -63,8 +63,12 @@ class ExpertsCase(Case):
             yield Trial(name, inputs.run, inputs.expected, inputs=[inputs.expert_ids, inputs.layer.probs])
 
     def random_weights(self, device: torch.device) -> ExpertWeights:
-        """With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope."""
-        width, step = self.ffn * (1 + self.gated), 2.0 ** -(self.hidden.bit_length() // 2)
+        """Draw the experts' weights.
+
+        With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope.
+        """
+        width = input_width(self.ffn, self.gated)
+        step = 2.0 ** -(self.hidden.bit_length() // 2)
         w1 = _small_integers((self.experts, width, self.hidden), device, self.dtype, seed=1).mul_(step)
         w2 = normal((self.experts, self.hidden, self.ffn), device, self.dtype, seed=2).mul_(self.ffn**-0.5)
         if not self.bias:
@@ -73,7 +77,7 @@ class ExpertsCase(Case):
         return ExpertWeights(w1, w2, b1, normal((self.experts, self.hidden), device, self.dtype, seed=4))
 
     def _groups(self, rows: int) -> Iterator[tuple[str, list[int]]]:
-        """The rows of each expert."""
+        """Return the rows of each expert."""
         experts = self.experts
         yield "a balanced micro-batch", [max(rows // experts, 1)] * experts
         yield "a skewed micro-batch", [rows >> (experts - expert) for expert in range(experts)]
@@ -91,14 +95,18 @@ class ExpertInputs:
 
     @classmethod
     def make(cls, expert_ids: Tensor, weights: ExpertWeights, activation: Activation) -> "ExpertInputs":
-        device, dtype, shape = expert_ids.device, weights.w2.dtype, (len(expert_ids), weights.w2.shape[1])
+        device, dtype = expert_ids.device, weights.w2.dtype
+        shape = len(expert_ids), weights.w2.shape[1]
         probs = widened(normal(expert_ids.shape, device, dtype, seed=5)).sigmoid()
         layer = Layer(_small_integers(shape, device, dtype, seed=6), probs, weights, activation)
         return cls(layer, expert_ids, normal(shape, device, dtype, seed=7))
 
     @torch.no_grad()
     def run(self, kernel: str, assignments: int | None = None) -> Results:
-        """The output and every gradient. Those of the weights are added to ones, and listed by expert."""
+        """Return the output and every gradient.
+
+        Those of the weights are added to ones, and listed by expert.
+        """
         layer, backend = self.layer, load_backend(kernel)
         into = ExpertGradients._make(
             w if w is None else torch.ones_like(w, dtype=layer.probs.dtype) for w in layer.weights
@@ -117,11 +125,12 @@ class ExpertInputs:
 
 
 def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Each expert's weight gradients in turn, then the output and the gradients of the tokens and probs."""
+    """Yield each expert's weight gradients, then the output and the gradients of the tokens and probs."""
     tokens, probs, weights, activation = layer
 
-    def one_expert(x: Tensor, s: Tensor, w1: Tensor, w2: Tensor, *biases: Tensor) -> Tensor:
-        b1, b2 = biases or (None, None)
+    def one_expert(
+        x: Tensor, s: Tensor, w1: Tensor, w2: Tensor, b1: Tensor | None = None, b2: Tensor | None = None
+    ) -> Tensor:
         return s[:, None] * F.linear(activation(F.linear(x, w1, b1)), w2, b2)
 
     output, d_tokens = (torch.zeros_like(tokens, dtype=probs.dtype) for _ in range(2))
@@ -140,11 +149,13 @@ def reference(layer: Layer, expert_ids: Tensor, grad: Tensor) -> Iterator[tuple[
                 total += results.pop(f"gradient of {name}")
         for name, total in d_own.items():
             yield f"gradient of {name} of expert {expert}", total
-    yield from {"output": output, "gradient of tokens": d_tokens, "gradient of probs": d_probs}.items()
+    yield "output", output
+    yield "gradient of tokens", d_tokens
+    yield "gradient of probs", d_probs
 
 
 def ids_for(sizes: Sequence[int], topk: int, device: torch.device) -> Tensor:
-    """Shuffled choices [T, topk] that give expert e `sizes[e]` rows. At least one goes nowhere."""
+    """Draw shuffled choices [T, topk] that give expert e `sizes[e]` rows. At least one goes nowhere."""
     ids = [expert for expert, size in enumerate(sizes) for _ in range(size)]
     padded = torch.tensor(ids + [-1] * (topk - len(ids) % topk), device="cpu")
     order = torch.randperm(len(padded), generator=torch.Generator().manual_seed(0), device="cpu")

@@ -24,7 +24,7 @@ def _sizes(width: int) -> dict[str, int]:
 
 
 def _matrix(x: Tensor) -> Tensor:
-    """A view where there is one, as for the keys inside the QKV projection's output."""
+    """Flatten `x` to rows, as a view where there is one, as for the keys inside the QKV output."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
@@ -38,13 +38,14 @@ def forward(
     eps: float,
     offset: int,
 ) -> tuple[Tensor, Tensor]:
-    """The norm of x + branch, and each row's scale. The sum goes to `total` if there is a branch."""
+    """Return the norm of x + branch, and each row's scale. The sum goes to `total` if there is a branch."""
     rows, sizes = _matrix(x), _sizes(x.shape[-1])
     normed, scales = gain.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    added = (None, None) if branch is None else (branch.contiguous(), total)
+    addend = None if branch is None else branch.contiguous()
+    sums = None if branch is None else total
     grid = (triton.cdiv(len(rows), sizes["ROWS"]),)
     _normalize[grid](
-        rows, *added, gain, bias, normed, scales, len(rows), rows.stride(0), eps, offset, **sizes
+        rows, addend, sums, gain, bias, normed, scales, len(rows), rows.stride(0), eps, offset, **sizes
     )
     return normed, scales
 
@@ -87,14 +88,18 @@ def backward(
     d_bias: Tensor | None,
     offset: int,
 ) -> Tensor:
-    """The gradient of `x`, plus the one `passing` by the norm. Adds to `d_gain` and any `d_bias`."""
+    """Return the gradient of `x`, plus the one `passing` by the norm. Add to `d_gain` and any `d_bias`."""
     rows, sizes = _matrix(x), _sizes(x.shape[-1])
     parts = min(triton.cdiv(len(rows), sizes["ROWS"]), _MOST_PARTS)
     totals = [d_gain] if d_bias is None else [d_gain, d_bias]
     d_x, shares = x.new_empty(x.shape), scales.new_empty(len(totals), parts, len(gain))
-    gradients = grad.contiguous(), None if passing is None else passing.contiguous(), d_x, shares
-    numbers = len(rows), rows.stride(0), offset, d_bias is not None
-    _normalize_backward[(parts,)](rows, scales, gain, *gradients, *numbers, **sizes)
+    if passing is not None:
+        passing = passing.contiguous()
+    centers = d_bias is not None
+    _normalize_backward[(parts,)](
+        rows, scales, gain, grad.contiguous(), passing, d_x, shares, len(rows), rows.stride(0),
+        offset, centers, **sizes,
+    )  # fmt: skip
     for total, own in zip(totals, shares, strict=True):
         _add_parts[(triton.cdiv(len(gain), 32),)](own, total, parts, total.stride(0), len(gain), 64, 32)
     return d_x
