@@ -14,13 +14,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from planted_kernels import OTHER_MACHINE
 
-from megatron.core._parallel import comm
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof import cache, choice, prover
 from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.choice import Request, decide_for_a_run
 from megatron.core._kernels._proof.experts import ExpertsCase
+from megatron.core._parallel import comm
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer

@@ -95,7 +95,7 @@ class DotProductAttention(MegatronModule):
             if visibility.spans is not None:
                 key_positions = boundaries.key_places
         first_sample = self._noise.first_sample(query.shape[1])
-        assert not isinstance(_microbatch.current().first_sample, Tensor), (
+        assert not isinstance(microbatches.current().first_sample, Tensor), (
             "A CUDA graph would repeat its masks."
         )
         return ScoreDropout(

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from megatron.core._parallel import comm
 from megatron.core._base.errors import RunError
+from megatron.core._parallel import comm
 from megatron.core.transformer.moe._experts import RoutedExperts
 
 _NEVER_AUDITED = None, "torch", "cpp"
