@@ -117,7 +117,9 @@ def require_same_tensors(where: object, expected: Mapping[Any, Any], found: Mapp
 
 
 def _first_few(lines: list[str]) -> list[str]:
-    return lines[:_LISTED] + [f"and {len(lines) - _LISTED} more like that"] * (len(lines) > _LISTED)
+    if len(lines) <= _LISTED:
+        return lines
+    return [*lines[:_LISTED], f"and {len(lines) - _LISTED} more like that"]
 
 
 def in_shards(tensors: Iterable[tuple[T, Tensor]], limit: int) -> Iterator[dict[T, Tensor]]:

@@ -27,6 +27,7 @@ from megatron.core._base.options import options
 from megatron.core.dist_checkpointing._format import COMMON_FILE, MARKER_FILE, read_json
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer._megatron_names import our_name
 from megatron.training._checkpoint import store
 from megatron.training._flags.tokenizer import NEEDED_FLAGS
 from megatron.training._messages import log
@@ -52,13 +53,9 @@ _RENAMED = {
     r"\.(self_)?attention\.dense\.": ".self_attention.linear_proj.",
     r"\.dense_h_to_4h\.": ".linear_fc1.",
     r"\.dense_4h_to_h\.": ".linear_fc2.",
-    # Those were the legacy model's. Transformer Engine keeps a norm inside the linear layer that follows.
-    r"\.self_attention\.linear_qkv\.layer_norm_": ".input_layernorm.",
-    r"\.mlp\.linear_fc1\.layer_norm_": ".pre_mlp_layernorm.",
-    r"\.linear_(q|kv)_up_proj\.layer_norm_": r".\1_layernorm.",
-    r"\.transformer_layer\.": ".mtp_model_layer.",
     r"\.experts\.experts\.": ".experts.",
 }
+"""Names that only their files have, most of them the legacy model's."""
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\..*|.*(_extra_state\d*|\.inv_freq|tokens_per_expert)")
 _RANK_FILE = "model_optim_rng.pt"
 _RankWeights = tuple[int, int, dict[str, Stored]]
@@ -168,7 +165,7 @@ def _tokenizer(saved: dict[str, Any]) -> tokenizer.Tokenizer:
 def _our_name(name: str) -> str:
     for pattern, replacement in _RENAMED.items():
         name = re.sub(pattern, replacement, name)
-    return name
+    return our_name(name)
 
 
 def _from_store(store: torch_files.Store) -> dict[Part, Entry]:

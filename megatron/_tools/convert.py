@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +20,14 @@ from tqdm import tqdm
 from megatron._convert import hugging_face, native, nvidia, output, tokenizer, verify
 from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part
 from megatron.core._base.errors import RunError, UserError
-from megatron.core._base.options import Config, tool_option
+from megatron.core._base.options import Config, no_effect, tool_option
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.training._checkpoint import store
 from megatron.training._flags.command_line import parse
 from megatron.training._messages import log
 
 _CORE = ("core", "mcore", "megatron", "legacy")
-_NO_EFFECT = "Megatron's; it has no effect, as the result loads in any layout and with any kernels."
-_IMPLEMENTATIONS = ("local", "transformer_engine")
+_ANY_LAYOUT = "the result loads in any layout and with any kernels"
 _M_MMAP_THRESHOLD = -3
 
 
@@ -38,12 +36,12 @@ def _plugin(word: str) -> str:
     return word.removeprefix("loader_").removeprefix("saver_")
 
 
-def _check_precision(c: Any) -> Iterator[str]:
+def _check_precision(c: "ConvertConfig") -> Iterator[str]:
     if c.bf16 and c.fp16:
         yield "--bf16 and --fp16 exclude each other; keep one."
 
 
-def _check_tokenizer(c: Any) -> Iterator[str]:
+def _check_tokenizer(c: "ConvertConfig") -> Iterator[str]:
     if c.merge_file and (c.tokenizer_model or not c.vocab_file):
         yield "--merge-file goes with --vocab-file, and without --tokenizer-model."
 
@@ -81,14 +79,6 @@ class ConvertConfig(Config):
     true_vocab_size: int | None = tool_option(
         None, "Rows of the embedding to keep; the rest are padding.", min=1
     )
-
-    _rules = (_check_precision, _check_tokenizer)
-
-
-@dataclass
-class MegatronSpellings(Config):
-    """Megatron's other flags."""
-
     model_type: str = tool_option("GPT", "The kind of model.", choices=("GPT",))
     position_embedding_type: str | None = tool_option(
         None, "For NVIDIA's checkpoints that do not record it.", choices=("learned_absolute", "rope")
@@ -96,20 +86,23 @@ class MegatronSpellings(Config):
     checkpoint_type: str = tool_option(
         "hf", "Convert Meta's own format to Hugging Face's first.", unsupported=True
     )
-    model_size: str | None = tool_option(None, "No effect: config.json has the sizes.")
-    target_tensor_parallel_size: int | None = tool_option(None, _NO_EFFECT, min=1)
-    target_pipeline_parallel_size: int | None = tool_option(None, _NO_EFFECT, min=1)
-    target_expert_parallel_size: int | None = tool_option(None, _NO_EFFECT, min=1)
-    loader_transformer_impl: str | None = tool_option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
-    saver_transformer_impl: str | None = tool_option(None, _NO_EFFECT, choices=_IMPLEMENTATIONS)
-    make_vocab_size_divisible_by: int | None = tool_option(None, "No effect: padding is not stored.", min=1)
-    megatron_path: str | None = tool_option(None, "No effect.")
-    max_queue_size: int | None = tool_option(None, "No effect.")
-    no_checking: bool = tool_option(False, "No effect: names and shapes are always checked.")
+
+    model_size: str | None = no_effect(None, "config.json has the sizes")
+    target_tensor_parallel_size: int | None = no_effect(None, _ANY_LAYOUT)
+    target_pipeline_parallel_size: int | None = no_effect(None, _ANY_LAYOUT)
+    target_expert_parallel_size: int | None = no_effect(None, _ANY_LAYOUT)
+    loader_transformer_impl: str | None = no_effect(None, _ANY_LAYOUT)
+    saver_transformer_impl: str | None = no_effect(None, _ANY_LAYOUT)
+    make_vocab_size_divisible_by: int | None = no_effect(None, "padding is not stored")
+    megatron_path: str | None = no_effect(None, "no code of Megatron-LM is needed")
+    max_queue_size: int | None = no_effect(None, "one process reads and writes")
+    no_checking: bool = no_effect(False, "names and shapes are always checked")
+
+    _rules = (_check_precision, _check_tokenizer)
 
 
 def main(argv: Sequence[str]) -> None:
-    flags = parse(argv, [ConvertConfig, MegatronSpellings], "megatron convert", __doc__.partition(": ")[2])
+    flags = parse(argv, [ConvertConfig], "megatron convert", __doc__.partition(": ")[2])
     start, target = time.perf_counter(), Path(flags.save_dir).absolute()
     if target.resolve() == Path(flags.load_dir).resolve():
         raise UserError(f"--save-dir {flags.save_dir} is the --load-dir; give another folder.")

@@ -10,7 +10,8 @@ import numpy as np
 
 from megatron._tools._corpus import Corpus, CorpusConfig, Lines, prepare_output
 from megatron._tools._workers import parallel_map
-from megatron.core._base.options import Config, tool_option
+from megatron.core._base.options import Config, defaults, no_effect, tool_option
+from megatron.core._base.roles import Role
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.training._flags.command_line import build, parse
@@ -33,22 +34,17 @@ class OutputConfig(Config):
         False, "Make the field a list of sentences: each item becomes a sequence.", unsupported=True
     )
 
-
-@dataclass
-class NoEffectConfig(Config):
-    """Megatron flags that have no effect here."""
-
-    partitions: int | None = tool_option(None, "The input is streamed whole.", min=1)
-    keep_sequential_samples: bool = tool_option(False, "Documents always keep their order.")
-    log_interval: int | None = tool_option(None, "A progress bar is shown instead.")
-    keep_newlines: bool = tool_option(False, "Newlines are always kept.")
-    lang: str | None = tool_option(None, "Sentences are never split.")
+    partitions: int | None = no_effect(None, "the input is streamed whole")
+    keep_sequential_samples: bool = no_effect(False, "documents always keep their order")
+    log_interval: int | None = no_effect(None, "a progress bar is shown instead")
+    keep_newlines: bool = no_effect(False, "newlines are always kept")
+    lang: str | None = no_effect(None, "sentences are never split")
 
 
 def main(argv: Sequence[str]) -> None:
-    configs = [CorpusConfig, TokenizerConfig, OutputConfig, NoEffectConfig]
+    configs = [CorpusConfig, TokenizerConfig, OutputConfig]
     args = parse(argv, configs, "megatron preprocess", "Tokenize JSON lines into a .bin/.idx pair.")
-    if unused := [name for name in NoEffectConfig.__annotations__ if getattr(args, name)]:
+    if unused := [name for name in defaults({Role.NO_EFFECT}, OutputConfig) if getattr(args, name)]:
         print("No effect here:", ", ".join("--" + name.replace("_", "-") for name in unused))
     config = build(OutputConfig, args)
     corpus = Corpus(build(CorpusConfig, args))

@@ -47,8 +47,9 @@ def main(argv: Sequence[str]) -> None:
     comparisons = _on_ranks(ranks, flags, _replay.record(flags))
     for trial, result in zip(_replay.TRIALS, comparisons, strict=True):
         dtype = str(trial.dtype).removeprefix("torch.")
+        steps = "1 step" if trial.steps == 1 else f"{trial.steps} steps"
         print(
-            f"{dtype + ':':<12}{result.tensors} tensors over {trial.steps} step{'s' * (trial.steps > 1)}; "
+            f"{dtype + ':':<12}{result.tensors} tensors over {steps}; "
             f"largest relative difference {result.worst:.1e}, allowed {trial.tolerance:.0e}"
         )
         if result.first_failure:

@@ -159,11 +159,20 @@ def get_model(
 def build_trainer(
     args: Namespace, model_provider: Callable[..., Any], forward_step: Callable[..., Any]
 ) -> Trainer:
-    model, optimizer, scheduler = get_model(model_provider, wrap_with_ddp=not args.skip_train), None, None
+    model = get_model(model_provider, wrap_with_ddp=not args.skip_train)
+    optimizer = scheduler = None
     if not args.skip_train:
-        shared = ("fp16", "bf16", "params_dtype", "use_distributed_optimizer", "log_num_zeros_in_grad")
-        settings = {name: getattr(args, name) for name in shared} | {"timers": get_timers()}
-        optimizer = get_megatron_optimizer(command_line.build(OptimizerConfig, args, **settings), model)
+        optimizer_config = command_line.build(
+            OptimizerConfig,
+            args,
+            fp16=args.fp16,
+            bf16=args.bf16,
+            params_dtype=args.params_dtype,
+            use_distributed_optimizer=args.use_distributed_optimizer,
+            log_num_zeros_in_grad=args.log_num_zeros_in_grad,
+            timers=get_timers(),
+        )
+        optimizer = get_megatron_optimizer(optimizer_config, model)
         scheduler = schedules.learning_rate_schedule(args, optimizer, args.global_batch_size)
     for config in map(get_model_config, model):
         config.timers, config.finalize_model_grads_func = get_timers(), finalize_model_grads

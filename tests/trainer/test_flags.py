@@ -152,5 +152,5 @@ def test_any_single_flag_with_any_value_is_accepted_or_explained():
 
 def test_a_data_path_with_its_suffix_is_corrected(corpus):
     prefix = corpus.split()[-1]
-    with pytest.raises(ConfigError, match=f"did you mean {prefix}[?]"):
+    with pytest.raises(ConfigError, match=f"Did you mean {prefix}[?]"):
         checked(f"--data-path {prefix}.bin", base=(BASE, NULL_TOKENIZER, "--train-iters 1"))

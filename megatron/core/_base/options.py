@@ -62,6 +62,11 @@ def tool_option(default: Any, help: str, **details: Any) -> Any:
     return option(default, help, role=Role.OPERATION, **details)
 
 
+def no_effect(default: Any, reason: str, **details: Any) -> Any:
+    """Declare a flag of Megatron's that is accepted and changes nothing."""
+    return option(default, reason, role=Role.NO_EFFECT, **details)
+
+
 def with_default(base: type, name: str, default: Any, **changes: Any) -> Any:
     """Declare again, with another default, an option that a subclass inherits from `base`."""
     (inherited,) = (field for field in dataclasses.fields(base) if field.name == name)

@@ -51,7 +51,7 @@ class IndexedDataset:
         _refuse_multimodal(multimodal)
         self.path_prefix, self.mmap = str(path_prefix), mmap
         if not self.exists(self.path_prefix):
-            raise UserError(_missing(self.path_prefix))
+            raise UserError(why_missing(self.path_prefix))
         self._read_index(get_idx_path(self.path_prefix))
         path = get_bin_path(self.path_prefix)
         with open(path, "rb") as file:
@@ -221,7 +221,8 @@ def _refuse_multimodal(multimodal: bool) -> None:
         raise UserError("multimodal=True is not supported: token files hold text only.")
 
 
-def _missing(prefix: str) -> str:
+def why_missing(prefix: str) -> str:
+    """Say which token files are absent, and name a pair that may have been meant."""
     absent = [path for path in (get_bin_path(prefix), get_idx_path(prefix)) if not os.path.isfile(path)]
     stem = prefix.removesuffix(".bin").removesuffix(".idx")
     near = sorted(glob.glob(glob.escape(stem) + ("/*.idx" if os.path.isdir(stem) else "*.idx")))

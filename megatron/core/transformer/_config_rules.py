@@ -5,12 +5,15 @@ The rules also run on a parsed command line, so they read only flags.
 
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Rule
 from megatron.core._parallel.pipeline_stages import layers_per_stage
 from megatron.core.transformer._features import as_list, has_capacity
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 AUX_LOSS_NAMES = {
     "aux_loss": "load_balancing_loss",
@@ -29,7 +32,7 @@ def _for_moe(rule: Rule) -> Callable[[Any], Iterator[str]]:
     return wraps(rule)(lambda c: rule(c) if c.num_moe_experts else iter(()))
 
 
-def _heads(c: Any) -> Iterator[str]:
+def _heads(c: "TransformerConfig") -> Iterator[str]:
     heads, groups, tp = c.num_attention_heads, c.num_query_groups, c.tensor_model_parallel_size
     yield from _indivisible("--num-attention-heads", heads, "--num-query-groups", groups)
     yield from _indivisible("--num-attention-heads", heads, "--tensor-model-parallel-size", tp)
@@ -41,7 +44,7 @@ def _heads(c: Any) -> Iterator[str]:
         )
 
 
-def _head_size(c: Any) -> Iterator[str]:
+def _head_size(c: "TransformerConfig") -> Iterator[str]:
     if not c.kv_channels:
         yield (
             f"--hidden-size {c.hidden_size} cannot be split over --num-attention-heads "
@@ -50,17 +53,17 @@ def _head_size(c: Any) -> Iterator[str]:
         )
 
 
-def _window(c: Any) -> Iterator[str]:
+def _window(c: "TransformerConfig") -> Iterator[str]:
     if c.window_size is not None and len(as_list(c.window_size)) != 2:
         yield f"--window-size {c.window_size} must be two numbers, left and right, as in 4095,0."
 
 
-def _yarn(c: Any) -> Iterator[str]:
+def _yarn(c: "TransformerConfig") -> Iterator[str]:
     if c.beta_fast < c.beta_slow:
         yield f"--yarn-beta-fast {c.beta_fast} is below --yarn-beta-slow {c.beta_slow}; swap them."
 
 
-def latent_attention(c: Any) -> Iterator[str]:
+def latent_attention(c: "MLATransformerConfig") -> Iterator[str]:
     if not c.multi_latent_attention:
         return
     conflicts = {
@@ -77,7 +80,7 @@ def latent_attention(c: Any) -> Iterator[str]:
         yield f"--qk-pos-emb-head-dim {c.qk_pos_emb_head_dim} must be even, since channels rotate in pairs."
 
 
-def _dense_widths(c: Any) -> Iterator[str]:
+def _dense_widths(c: "TransformerConfig") -> Iterator[str]:
     tp = ("--tensor-model-parallel-size", c.tensor_model_parallel_size)
     if not c.num_moe_experts or c.moe_layer_freq != 1:
         yield from _indivisible("--ffn-hidden-size", c.ffn_hidden_size, *tp)
@@ -89,14 +92,14 @@ def _dense_widths(c: Any) -> Iterator[str]:
         )
 
 
-def _placement(c: Any) -> Iterator[str]:
+def _placement(c: "TransformerConfig") -> Iterator[str]:
     try:
         layers_per_stage(c)
     except ValueError as error:
         yield str(error)
 
 
-def _recompute(c: Any) -> Iterator[str]:
+def _recompute(c: "TransformerConfig") -> Iterator[str]:
     details = (c.recompute_method, c.recompute_num_layers)
     if c.recompute_granularity == "full" and None in details:
         yield (
@@ -110,7 +113,7 @@ def _recompute(c: Any) -> Iterator[str]:
         )
 
 
-def _experts(c: Any) -> Iterator[str]:
+def _experts(c: "TransformerConfig") -> Iterator[str]:
     experts, ep = c.num_moe_experts, c.expert_model_parallel_size
     if not experts:
         if ep > 1:
@@ -126,7 +129,7 @@ def _experts(c: Any) -> Iterator[str]:
 
 
 @_for_moe
-def _layer_freq(c: Any) -> Iterator[str]:
+def _layer_freq(c: "TransformerConfig") -> Iterator[str]:
     freq = c.moe_layer_freq
     if isinstance(freq, int):
         if freq < 1:
@@ -139,7 +142,7 @@ def _layer_freq(c: Any) -> Iterator[str]:
 
 
 @_for_moe
-def _balancing(c: Any) -> Iterator[str]:
+def _balancing(c: "TransformerConfig") -> Iterator[str]:
     types, coeffs = as_list(c.moe_router_load_balancing_type), as_list(c.moe_aux_loss_coeff)
     given = f"--moe-router-load-balancing-type {' '.join(types)}"
     if len(types) != len(coeffs):
@@ -149,7 +152,7 @@ def _balancing(c: Any) -> Iterator[str]:
 
 
 @_for_moe
-def _sinkhorn(c: Any) -> Iterator[str]:
+def _sinkhorn(c: "TransformerConfig") -> Iterator[str]:
     if as_list(c.moe_router_load_balancing_type) != ["sinkhorn"]:
         return
     implied_score = "sigmoid" if c.moe_router_topk == 1 else "softmax"
@@ -173,7 +176,7 @@ def _sinkhorn(c: Any) -> Iterator[str]:
 
 
 @_for_moe
-def _scores(c: Any) -> Iterator[str]:
+def _scores(c: "TransformerConfig") -> Iterator[str]:
     if c.moe_router_score_function != "softmax" or "sinkhorn" in as_list(c.moe_router_load_balancing_type):
         return
     if c.moe_router_topk == 1 and not c.moe_router_pre_softmax:
@@ -189,7 +192,7 @@ def _scores(c: Any) -> Iterator[str]:
 
 
 @_for_moe
-def _groups(c: Any) -> Iterator[str]:
+def _groups(c: "TransformerConfig") -> Iterator[str]:
     groups, chosen, topk = c.moe_router_num_groups, c.moe_router_group_topk, c.moe_router_topk
     if (groups is None) != (chosen is None) and (groups or 2) > 1:
         yield "--moe-router-num-groups and --moe-router-group-topk go together; give both or neither."
@@ -206,7 +209,7 @@ def _groups(c: Any) -> Iterator[str]:
 
 
 @_for_moe
-def _dependent_flags(c: Any) -> Iterator[str]:
+def _dependent_flags(c: "TransformerConfig") -> Iterator[str]:
     if c.moe_pad_expert_input_to_capacity and not has_capacity(c):
         yield "--moe-pad-expert-input-to-capacity needs --moe-expert-capacity-factor; give one, or drop it."
     if c.moe_shared_expert_gate and not c.moe_shared_expert_intermediate_size:

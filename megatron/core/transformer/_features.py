@@ -1,17 +1,20 @@
 """Which features a model uses, and so which of its fields it reads. `c` is a config, or a run's flags."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def has_experts(c: Any) -> bool:
+def has_experts(c: "TransformerConfig") -> bool:
     return bool(c.num_moe_experts)
 
 
-def moe_layers(c: Any) -> list[bool]:
+def moe_layers(c: "TransformerConfig") -> list[bool]:
     """Say of each layer whether it is an MoE layer."""
     if not c.num_moe_experts:
         return [False] * c.num_layers
@@ -20,19 +23,19 @@ def moe_layers(c: Any) -> list[bool]:
     return [bool(entry) for entry in c.moe_layer_freq]
 
 
-def has_dense_layers(c: Any) -> bool:
+def has_dense_layers(c: "TransformerConfig") -> bool:
     return not all(moe_layers(c))
 
 
-def has_capacity(c: Any) -> bool:
+def has_capacity(c: "TransformerConfig") -> bool:
     return c.moe_expert_capacity_factor is not None and c.moe_expert_capacity_factor >= 0
 
 
-def uses_sinkhorn(c: Any) -> bool:
+def uses_sinkhorn(c: "TransformerConfig") -> bool:
     return "sinkhorn" in as_list(c.moe_router_load_balancing_type)
 
 
-def is_latent(c: Any) -> bool:
+def is_latent(c: "TransformerConfig") -> bool:
     return c.multi_latent_attention
 
 

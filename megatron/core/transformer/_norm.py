@@ -20,7 +20,8 @@ class Norm(ShardedModule):
     ) -> None:
         super().__init__()
         self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
-        sharding = Sharding((hidden_size,), partial_over=("tp",) * (per_head or config.sequence_parallel))
+        partial_over = ("tp",) if per_head or config.sequence_parallel else ()
+        sharding = Sharding((hidden_size,), partial_over=partial_over)
         self.weight = add_parameter(self, "weight", sharding, 0.0 if self.zero_centered else 1.0, config)
         is_layer_norm = config.normalization == "LayerNorm"
         self.bias = add_parameter(self, "bias", sharding, 0.0, config) if is_layer_norm else None

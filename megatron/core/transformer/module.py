@@ -80,13 +80,6 @@ class Float16Module(Wrapper, MegatronModule):
         return _cast(output, self._dtype, torch.float32) if fp32_output and is_last else output
 
 
-def rename_keys(state_dict: dict[str, Any], prefix: str, names: dict[str, str]) -> None:
-    """Under `prefix`, keys that begin with one of `names` begin with its value instead."""
-    for theirs, ours in names.items():
-        for key in [key for key in state_dict if key.startswith(prefix + theirs)]:
-            state_dict[prefix + ours + key.removeprefix(prefix + theirs)] = state_dict.pop(key)
-
-
 def _cast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_cast(item, source, target) for item in value)

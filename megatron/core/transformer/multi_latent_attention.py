@@ -44,7 +44,8 @@ class _DownProjection(ShardedModule):
 
     def __init__(self, input_size: int, output_size: int, *, config: MLATransformerConfig, **_: Any) -> None:
         super().__init__()
-        sharding = Sharding((output_size, input_size), partial_over=("tp",) * config.sequence_parallel)
+        partial_over = ("tp",) if config.sequence_parallel else ()
+        sharding = Sharding((output_size, input_size), partial_over=partial_over)
         self.weight = add_parameter(self, "weight", sharding, config.init_method, config, "down_projection")
 
     def forward(self, input_: Tensor) -> tuple[Tensor, None]:

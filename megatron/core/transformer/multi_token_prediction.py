@@ -22,8 +22,9 @@ from megatron.core.transformer._costs.cost import (
     transfer,
 )
 from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._megatron_names import IN_A_PREDICTION_LAYER, rename_keys
 from megatron.core.transformer._norm import Norm
-from megatron.core.transformer.module import MegatronModule, rename_keys
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.spec_utils import ModuleSpec, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -94,7 +95,7 @@ class _Depth(MegatronModule):
         return cost.recomputed(2 * s.stream) if s.config.recompute_granularity == "full" else cost
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        rename_keys(state_dict, prefix, {"transformer_layer.": "mtp_model_layer."})
+        rename_keys(state_dict, prefix, IN_A_PREDICTION_LAYER)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

@@ -24,24 +24,18 @@ from megatron.core.transformer._costs.cost import (
     cost_of,
 )
 from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._megatron_names import IN_A_LAYER, rename_keys
 from megatron.core.transformer._noise import HiddenDropout
 from megatron.core.transformer._norm import add_then_normalize
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._rotary import Rotation
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.module import MegatronModule, rename_keys
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import build_module, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["TransformerLayer", "TransformerLayerSubmodules", "get_transformer_layer_offset"]
-
-_TRANSFORMER_ENGINE_NAMES = {
-    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
-    "self_attention.linear_q_up_proj.layer_norm_": "self_attention.q_layernorm.",
-    "self_attention.linear_kv_up_proj.layer_norm_": "self_attention.kv_layernorm.",
-    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
-}
 
 
 def stage_number(config: TransformerConfig, vp_stage: int | None, pp_rank: int | None) -> int:
@@ -135,7 +129,7 @@ class TransformerLayer(MegatronModule):
         return chain(norm, cost_of(self.self_attention, s), dropout, norm, mlp, dropout).beside(s.stream)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        rename_keys(state_dict, prefix, _TRANSFORMER_ENGINE_NAMES)
+        rename_keys(state_dict, prefix, IN_A_LAYER)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

@@ -51,12 +51,11 @@ def choose(args: Namespace) -> Source | None:
         return Source(latest, only_weights=False, is_restart=True)
     source = _named(args)
     if _endangers_others(args, source, latest):
+        difference = f" (that run differs in {some(changed)})" if changed else ""
+        to_continue = f"--load {args.save} without --finetune" if args.finetune else f"--load {args.save}"
         raise UserError(
             f"--save {args.save} holds another run's checkpoints, which this run would overwrite"
-            + f" (that run differs in {some(changed)})" * bool(changed)
-            + f". Give another --save folder; or, to continue that run, give --load {args.save}"
-            + " without --finetune" * args.finetune
-            + "."
+            f"{difference}. Give another --save folder; or, to continue that run, give {to_continue}."
         )
     return source
 

@@ -10,6 +10,7 @@ from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.datasets.indexed_dataset import IndexedDataset, why_missing
 from megatron.core.datasets.utils import Split, get_blend_from_list
 from megatron.training._agreement import require_agreement
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
@@ -102,17 +103,8 @@ def _check_data(c: Any) -> Iterator[str]:
         yield f"--data-args-path {c.data_args_path} cannot be read ({error}); give a text file."
     else:
         for prefix in _prefixes(config):
-            yield from _missing_files(prefix)
-
-
-def _missing_files(prefix: str) -> Iterator[str]:
-    if missing := [prefix + suffix for suffix in (".bin", ".idx") if not Path(prefix + suffix).is_file()]:
-        stem = Path(prefix.removesuffix(".bin").removesuffix(".idx"))
-        near = sorted(path for path in stem.parent.glob("*.idx") if path.name.startswith(stem.name))
-        advice = "give the --data-path that `megatron preprocess` prints, without .bin or .idx."
-        if near:
-            advice = f"did you mean {near[0].with_suffix('')}?"
-        yield f"The data path {prefix} lacks {' and '.join(missing)}; {advice}"
+            if not IndexedDataset.exists(prefix):
+                yield why_missing(prefix)
 
 
 @dataclass

@@ -40,6 +40,8 @@ def obstacle(args: Any) -> str | None:
             "the host reads how many tokens go to each rank's experts; a graph needs "
             "--expert-model-parallel-size 1 and --expert-tensor-parallel-size 1"
         )
+    if args.spec:
+        return "--spec gives parts of your own, whose Python a replay would leave out"
     if args.attention_dropout:
         return "attention's dropout is seeded on the host; a graph needs --attention-dropout 0"
     if args.reset_attention_mask or args.dataloader_inter_document_masking:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.core._base.options import Config, option
-from megatron.core._base.roles import Role
+from megatron.core._base.options import Config, no_effect
 
 _KERNELS = "the fastest kernels and fusions are chosen automatically"
 _GRAPHS = "--cuda-graph-impl always captures all of a step's forward and backward passes"
@@ -17,12 +16,8 @@ _FORMAT = "this library's one checkpoint format is used, which loads in any layo
 _DIAGNOSTICS = "diagnostics have their own flags"
 
 
-def _hint(default: Any, reason: str, *flags: str, **details: Any) -> Any:
-    return option(default, reason, role=Role.NO_EFFECT, flags=flags, **details)
-
-
 def _refused(default: Any, way_out: str) -> Any:
-    return option(default, way_out, role=Role.NO_EFFECT, unsupported=True)
+    return no_effect(default, way_out, unsupported=True)
 
 
 @dataclass(kw_only=True)
@@ -32,98 +27,105 @@ class NoEffectFlags(Config):
     They have Megatron's names and defaults, since scripts that are modelled on its own read them.
     """
 
-    use_mcore_models: bool = _hint(False, _KERNELS)
-    enable_experimental: bool = _hint(False, _KERNELS)
-    use_flash_attn: bool = _hint(False, _KERNELS)
-    attention_softmax_in_fp32: bool = _hint(False, _KERNELS)
-    apply_query_key_layer_scaling: bool = _hint(False, _KERNELS)
-    moe_grouped_gemm: bool = _hint(False, _KERNELS)
-    moe_use_legacy_grouped_gemm: bool = _hint(False, _KERNELS)
-    moe_permute_fusion: bool = _hint(False, _KERNELS)
-    moe_router_fusion: bool = _hint(False, _KERNELS)
-    cross_entropy_loss_fusion: bool = _hint(False, _KERNELS)
-    masked_softmax_fusion: bool = _hint(True, _KERNELS)
-    bias_swiglu_fusion: bool = _hint(True, _KERNELS)
-    bias_dropout_fusion: bool = _hint(True, _KERNELS)
-    rope_fusion: bool = _hint(True, _KERNELS)
-    gradient_accumulation_fusion: bool = _hint(True, _KERNELS)
-    no_persist_layer_norm: bool = _hint(False, _KERNELS)
-    use_fused_weighted_squared_relu: bool = _hint(False, _KERNELS)
-    use_cpu_initialization: bool = _hint(False, _KERNELS)
-    use_precision_aware_optimizer: bool = _hint(False, _KERNELS)
-    te_rng_tracker: bool = _hint(False, _KERNELS)
-    transformer_impl: str = _hint("transformer_engine", _KERNELS, choices=("local", "transformer_engine"))
-    attention_backend: str | None = _hint(
+    use_mcore_models: bool = no_effect(False, _KERNELS)
+    enable_experimental: bool = no_effect(False, _KERNELS)
+    use_flash_attn: bool = no_effect(False, _KERNELS)
+    attention_softmax_in_fp32: bool = no_effect(False, _KERNELS)
+    apply_query_key_layer_scaling: bool = no_effect(False, _KERNELS)
+    moe_grouped_gemm: bool = no_effect(False, _KERNELS)
+    moe_use_legacy_grouped_gemm: bool = no_effect(False, _KERNELS)
+    moe_permute_fusion: bool = no_effect(False, _KERNELS)
+    moe_router_fusion: bool = no_effect(False, _KERNELS)
+    cross_entropy_loss_fusion: bool = no_effect(False, _KERNELS)
+    masked_softmax_fusion: bool = no_effect(True, _KERNELS)
+    bias_swiglu_fusion: bool = no_effect(True, _KERNELS)
+    bias_dropout_fusion: bool = no_effect(True, _KERNELS)
+    rope_fusion: bool = no_effect(True, _KERNELS)
+    gradient_accumulation_fusion: bool = no_effect(True, _KERNELS)
+    no_persist_layer_norm: bool = no_effect(False, _KERNELS)
+    use_fused_weighted_squared_relu: bool = no_effect(False, _KERNELS)
+    use_cpu_initialization: bool = no_effect(False, _KERNELS)
+    use_precision_aware_optimizer: bool = no_effect(False, _KERNELS)
+    te_rng_tracker: bool = no_effect(False, _KERNELS)
+    transformer_impl: str = no_effect("transformer_engine", _KERNELS, choices=("local", "transformer_engine"))
+    attention_backend: str | None = no_effect(
         None, _KERNELS, choices=("flash", "fused", "unfused", "local", "auto")
     )
-    cross_entropy_fusion_impl: str | None = _hint(None, _KERNELS, choices=("native", "te"))
+    cross_entropy_fusion_impl: str | None = no_effect(None, _KERNELS, choices=("native", "te"))
 
-    cuda_graph_scope: list[str] | None = option(None, _GRAPHS, role=Role.NO_EFFECT)
-    cuda_graph_modules: list[str] | None = option(None, _GRAPHS, role=Role.NO_EFFECT)
+    cuda_graph_scope: list[str] | None = no_effect(None, _GRAPHS)
+    cuda_graph_modules: list[str] | None = no_effect(None, _GRAPHS)
 
-    moe_enable_deepep: bool = _hint(False, _COMMUNICATION)
-    moe_shared_expert_overlap: bool = _hint(False, _COMMUNICATION)
-    overlap_moe_expert_parallel_comm: bool = _hint(False, _COMMUNICATION)
-    delay_wgrad_compute: bool = _hint(False, _COMMUNICATION)
-    ddp_average_in_collective: bool = _hint(False, _COMMUNICATION)
-    ddp_pad_buckets_for_high_nccl_busbw: bool = _hint(False, _COMMUNICATION)
-    tp_comm_overlap: bool = _hint(False, _COMMUNICATION)
-    overlap_p2p_comm: bool = _hint(True, _COMMUNICATION, "--no-overlap-p2p-communication")
-    align_grad_reduce: bool = _hint(True, _COMMUNICATION)
-    align_param_gather: bool = _hint(True, _COMMUNICATION)
-    delay_grad_reduce: bool = _hint(True, _COMMUNICATION)
-    delay_param_gather: bool = _hint(False, _COMMUNICATION)
-    no_async_tensor_model_parallel_allreduce: bool = _hint(False, _COMMUNICATION)
-    scatter_gather_tensors_in_pipeline: bool = _hint(True, _COMMUNICATION)
-    disable_gloo_process_groups: bool = _hint(False, _COMMUNICATION)
-    use_sharp: bool = _hint(False, _COMMUNICATION)
-    distributed_backend: str = _hint("nccl", _COMMUNICATION, choices=("nccl", "gloo"))
-    moe_flex_dispatcher_backend: str | None = _hint(
+    moe_enable_deepep: bool = no_effect(False, _COMMUNICATION)
+    moe_shared_expert_overlap: bool = no_effect(False, _COMMUNICATION)
+    overlap_moe_expert_parallel_comm: bool = no_effect(False, _COMMUNICATION)
+    delay_wgrad_compute: bool = no_effect(False, _COMMUNICATION)
+    ddp_average_in_collective: bool = no_effect(False, _COMMUNICATION)
+    ddp_pad_buckets_for_high_nccl_busbw: bool = no_effect(False, _COMMUNICATION)
+    tp_comm_overlap: bool = no_effect(False, _COMMUNICATION)
+    overlap_p2p_comm: bool = no_effect(True, _COMMUNICATION, flags=("--no-overlap-p2p-communication",))
+    align_grad_reduce: bool = no_effect(True, _COMMUNICATION)
+    align_param_gather: bool = no_effect(True, _COMMUNICATION)
+    delay_grad_reduce: bool = no_effect(True, _COMMUNICATION)
+    delay_param_gather: bool = no_effect(False, _COMMUNICATION)
+    no_async_tensor_model_parallel_allreduce: bool = no_effect(False, _COMMUNICATION)
+    scatter_gather_tensors_in_pipeline: bool = no_effect(True, _COMMUNICATION)
+    disable_gloo_process_groups: bool = no_effect(False, _COMMUNICATION)
+    use_sharp: bool = no_effect(False, _COMMUNICATION)
+    distributed_backend: str = no_effect("nccl", _COMMUNICATION, choices=("nccl", "gloo"))
+    moe_flex_dispatcher_backend: str | None = no_effect(
         None, _COMMUNICATION, choices=("deepep", "hybridep", "ncclep")
     )
-    cp_comm_type: list[str] | None = option(None, _COMMUNICATION, role=Role.NO_EFFECT)
-    local_rank: int | None = _hint(None, _COMMUNICATION, "--local-rank", "--local_rank")
+    cp_comm_type: list[str] | None = no_effect(None, _COMMUNICATION)
+    local_rank: int | None = no_effect(
+        None,
+        _COMMUNICATION,
+        flags=(
+            "--local-rank",
+            "--local_rank",
+        ),
+    )
 
-    use_torch_fsdp2: bool = _hint(False, MEMORY)
-    use_megatron_fsdp: bool = _hint(False, MEMORY)
-    optimizer_cpu_offload: bool = _hint(False, MEMORY)
-    distribute_saved_activations: bool = _hint(False, MEMORY)
-    empty_unused_memory_level: int | None = _hint(None, MEMORY, choices=(0, 1, 2))
+    use_torch_fsdp2: bool = no_effect(False, MEMORY)
+    use_megatron_fsdp: bool = no_effect(False, MEMORY)
+    optimizer_cpu_offload: bool = no_effect(False, MEMORY)
+    distribute_saved_activations: bool = no_effect(False, MEMORY)
+    empty_unused_memory_level: int | None = no_effect(None, MEMORY, choices=(0, 1, 2))
 
-    fp8_param_gather: bool = _hint(False, FP8)
-    moe_router_padding_for_fp8: bool = _hint(False, FP8)
-    moe_router_padding_for_quantization: bool = _hint(False, FP8)
+    fp8_param_gather: bool = no_effect(False, FP8)
+    moe_router_padding_for_fp8: bool = no_effect(False, FP8)
+    moe_router_padding_for_quantization: bool = no_effect(False, FP8)
 
-    num_workers: int = _hint(2, _LOADER)
-    create_attention_mask_in_dataloader: bool = _hint(True, _LOADER)
+    num_workers: int = no_effect(2, _LOADER)
+    create_attention_mask_in_dataloader: bool = no_effect(True, _LOADER)
 
-    tiktoken_pattern: str | None = _hint(None, _TOKENIZER, choices=("v1", "v2"))
+    tiktoken_pattern: str | None = no_effect(None, _TOKENIZER, choices=("v1", "v2"))
 
-    auto_detect_ckpt_format: bool = _hint(False, _FORMAT)
-    use_dist_ckpt: bool = _hint(False, _FORMAT)
-    dist_ckpt_optim_fully_reshardable: bool = _hint(False, _FORMAT)
-    no_load_rng: bool = _hint(False, _FORMAT)
-    no_save_rng: bool = _hint(False, _FORMAT)
-    use_persistent_ckpt_worker: bool = _hint(False, _FORMAT)
-    ckpt_fully_parallel_save: bool = _hint(False, _FORMAT)
-    no_ckpt_fully_parallel_save: bool = _hint(False, _FORMAT)
-    ckpt_fully_parallel_load: bool = _hint(False, _FORMAT)
-    ckpt_assume_constant_structure: bool = _hint(False, _FORMAT)
-    ckpt_format: str = _hint(
+    auto_detect_ckpt_format: bool = no_effect(False, _FORMAT)
+    use_dist_ckpt: bool = no_effect(False, _FORMAT)
+    dist_ckpt_optim_fully_reshardable: bool = no_effect(False, _FORMAT)
+    no_load_rng: bool = no_effect(False, _FORMAT)
+    no_save_rng: bool = no_effect(False, _FORMAT)
+    use_persistent_ckpt_worker: bool = no_effect(False, _FORMAT)
+    ckpt_fully_parallel_save: bool = no_effect(False, _FORMAT)
+    no_ckpt_fully_parallel_save: bool = no_effect(False, _FORMAT)
+    ckpt_fully_parallel_load: bool = no_effect(False, _FORMAT)
+    ckpt_assume_constant_structure: bool = no_effect(False, _FORMAT)
+    ckpt_format: str = no_effect(
         "torch_dist", _FORMAT, choices=("torch", "torch_dist", "torch_dcp", "fsdp_dtensor")
     )
-    dist_ckpt_format: str | None = _hint(None, _FORMAT)
-    dist_ckpt_strictness: str | None = _hint(None, _FORMAT)
+    dist_ckpt_format: str | None = no_effect(None, _FORMAT)
+    dist_ckpt_strictness: str | None = no_effect(None, _FORMAT)
 
-    barrier_with_L1_time: bool = _hint(True, _DIAGNOSTICS, "--no-barrier-with-level-1-timing")
-    log_batch_size_to_tensorboard: bool = _hint(False, _DIAGNOSTICS)
-    log_learning_rate_to_tensorboard: bool = _hint(False, _DIAGNOSTICS)
-    log_learnig_rate_to_tensorboard: bool = _hint(True, _DIAGNOSTICS)
-    enable_one_logger: bool = _hint(True, _DIAGNOSTICS, "--no-one-logger")
-    use_pytorch_profiler: bool = _hint(False, _DIAGNOSTICS)
-    logging_level: int | None = _hint(None, _DIAGNOSTICS)
-    tensorboard_queue_size: int | None = _hint(None, _DIAGNOSTICS)
-    rerun_mode: str | None = _hint(
+    barrier_with_L1_time: bool = no_effect(True, _DIAGNOSTICS, flags=("--no-barrier-with-level-1-timing",))
+    log_batch_size_to_tensorboard: bool = no_effect(False, _DIAGNOSTICS)
+    log_learning_rate_to_tensorboard: bool = no_effect(False, _DIAGNOSTICS)
+    log_learnig_rate_to_tensorboard: bool = no_effect(True, _DIAGNOSTICS)
+    enable_one_logger: bool = no_effect(True, _DIAGNOSTICS, flags=("--no-one-logger",))
+    use_pytorch_profiler: bool = no_effect(False, _DIAGNOSTICS)
+    logging_level: int | None = no_effect(None, _DIAGNOSTICS)
+    tensorboard_queue_size: int | None = no_effect(None, _DIAGNOSTICS)
+    rerun_mode: str | None = no_effect(
         None, _DIAGNOSTICS, choices=("disabled", "validate_results", "report_stats")
     )
 

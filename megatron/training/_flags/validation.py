@@ -43,7 +43,9 @@ def _check_layout(c: Any) -> Iterator[str]:
     tp, etp = c.tensor_model_parallel_size, c.expert_tensor_parallel_size
     sizes = tp, c.context_parallel_size, c.pipeline_model_parallel_size, c.expert_model_parallel_size
     for problem in layout_problems(c.world_size, *sizes, None if etp == tp else etp, rank_order(c)):
-        yield problem + " The world size is torchrun's --nproc-per-node x --nnodes." * (c.world_size == 1)
+        if c.world_size == 1:
+            problem += " The world size is torchrun's --nproc-per-node x --nnodes."
+        yield problem
 
 
 def _check_schedules(c: Any) -> Iterator[str]:
@@ -82,9 +84,8 @@ def _check_own_code(c: Any) -> Iterator[str]:
 
 
 def _check_unread(c: Any) -> Iterator[str]:
-    if not c.spec and not (
-        c.num_moe_experts and c.moe_router_class
-    ):  # A part of the user's own may read any flag.
+    has_own_router = c.num_moe_experts and c.moe_router_class
+    if not c.spec and not has_own_router:  # A part of the user's own may read any flag.
         yield from unread.problems(c, FLAG_GROUPS)
 
 

@@ -57,7 +57,7 @@ def _explain(plan: Plan) -> str:
     budget = plan.run.device.usable_memory
     if plan.fits:
         budget = int(_WORTHWHILE * plan.peak)
-        uneven = "routing that favours this rank (see the worst case above), " * (plan.run.has_experts)
+        uneven = "routing that favours this rank (see the worst case above), " if plan.run.has_experts else ""
         lines.append(
             f"The plan expected this run to fit. Look for {uneven}other processes on the device, or a limit "
             f"on this one's memory. The changes below aim for {report.size(budget)}."

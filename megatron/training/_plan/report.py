@@ -163,14 +163,16 @@ def _table(stages: Sequence[dict[str, Any]], follows_routing: bool) -> Iterator[
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield f"{'memory:' * (row is rows[0]):<12}" + "  ".join(map(str.rjust, row, widths))
+        title = "memory:" if row is rows[0] else ""
+        yield title.ljust(12) + "  ".join(map(str.rjust, row, widths))
 
 
 def _verdict(plan: Plan, found: dict[str, Any]) -> str:
     device, best = plan.run.device, found["recommended_micro_batch_size"]
     rank, stage = max(enumerate(found["stages"]), key=lambda pair: pair[1]["peak_memory_bytes"])
     text = f"{'fits' if plan.fits else 'does not fit'} on {device.name}: {size(plan.peak)}"
-    text += f" on stage {rank}" * (plan.run.pp > 1)
+    if plan.run.pp > 1:
+        text += f" on stage {rank}"
     text += f", of {size(device.usable_memory)} usable ({USABLE:.0%} of {size(device.memory)})."
     if not plan.fits:
         largest = max(_SHARES, key=lambda name: stage[_SHARES[name]])
@@ -185,9 +187,12 @@ def _verdict(plan: Plan, found: dict[str, Any]) -> str:
 def describe_alternatives(title: str, given: Run, found: Sequence[dict[str, Any]]) -> str:
     lines = [title]
     for other in found:
-        words, seconds = shlex.join(other["flags"]), f"~{other['estimated_step_seconds']:.3g} s"
-        words += f"  (and remove {' '.join(other['remove_flags'])})" * bool(other["remove_flags"])
-        words = f"{other['world_size']} ranks with " * (other["world_size"] != given.args.world_size) + words
+        words = shlex.join(other["flags"])
+        if other["remove_flags"]:
+            words += f"  (and remove {' '.join(other['remove_flags'])})"
+        if other["world_size"] != given.args.world_size:
+            words = f"{other['world_size']} ranks with {words}"
+        seconds = f"~{other['estimated_step_seconds']:.3g} s"
         lines.append(f"  {size(other['peak_memory_bytes']):>9}  {seconds:>9}  {words}")
     return "\n".join(lines)
 

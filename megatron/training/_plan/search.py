@@ -171,7 +171,7 @@ def remedies(plan: Plan, budget: float) -> list[Plan]:
     ]
     free: list[list[Change]] = [
         [{"use_distributed_optimizer": True}],
-        [{"sequence_parallel": True}] * (run.tp > 1),
+        [{"sequence_parallel": True}] if run.tp > 1 else [],
         [{"moe_token_dispatcher_type": _dispatcher(run)}],
     ]
     if singles := [trial for way in costly + free if (trial := _first_within(run, way, budget))]:
@@ -215,7 +215,8 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
         name, value = field.name, new[field.name]
         if value is None or value is False:
             is_in_force = wanted.tp > 1 if name == "sequence_parallel" else bool(old[name])
-            drop += declared.flags[:1] * (name in named and is_in_force)
+            if name in named and is_in_force:
+                drop.append(declared.flags[0])
         elif value != old[name] or name in always:
             words = [] if value is True else value if isinstance(value, list) else [value]
             add += [declared.flags[0], *map(str, words)]

@@ -27,7 +27,8 @@ __all__ = ["LanguageModelEmbedding"]
 class _PositionEmbedding(ShardedModule):
     def __init__(self, config: TransformerConfig, positions: int) -> None:
         super().__init__()
-        sharding = Sharding((positions, config.hidden_size), partial_over=("tp",) * config.sequence_parallel)
+        partial_over = ("tp",) if config.sequence_parallel else ()
+        sharding = Sharding((positions, config.hidden_size), partial_over=partial_over)
         self.weight = add_parameter(
             self, "weight", sharding, config.embedding_init_method, config, "positions"
         )
