@@ -81,7 +81,7 @@ def list_operations(recipe: Recipe, setup: str, ep: int) -> Listing:
     config.perform_initialization = False
     tokens, hidden, ffn = args.seq_length, config.hidden_size, config.moe_ffn_hidden_size
     matrices = (2 * ffn, hidden), (hidden, ffn)
-    experts = Experts(args.num_moe_experts // ep, tokens * config.moe_router_topk, matrices)
+    experts = Experts((args.num_moe_experts or 0) // ep, tokens * config.moe_router_topk, matrices)
     recorder = Recorder(experts, partial(_balanced_splits, config, tokens))
     ids = torch.empty(1, tokens, dtype=torch.long, device=META)
     stream = torch.empty(tokens, 1, hidden, dtype=config.params_dtype, device=META, requires_grad=True)

@@ -1,6 +1,5 @@
 """A run's flags shrunk to laptop size, with every kind of parallelism and every feature kept."""
 
-from argparse import Namespace
 from math import lcm
 from typing import Any
 
@@ -9,6 +8,7 @@ from megatron.core.models.gpt._builder import outline
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.training._flags import validation
+from megatron.training._flags.args import Args
 
 COMFORTABLE_RANKS, MOST_RANKS = 16, 128
 VOCABULARY = 67
@@ -17,9 +17,9 @@ _SHRINKABLE = [f"{a}_parallel_size" for a in ("expert_model", "context", "tensor
 _LONGEST_PRIME_CHAIN = 64
 
 
-def shrink(args: Namespace) -> tuple[dict[str, Any], int]:
+def shrink(args: Args) -> tuple[dict[str, Any], int]:
     """The values of all flags, and the number of ranks."""
-    c = Namespace(**validation.values(args))
+    c = Args(**validation.values(args))
     ranks = _shrink_layout(c, args.world_size)
     _shrink_depth(c)
     _shrink_widths(c)
@@ -34,7 +34,7 @@ def shrink(args: Namespace) -> tuple[dict[str, Any], int]:
     return vars(c), ranks
 
 
-def _shrink_layout(c: Namespace, ranks: int) -> int:
+def _shrink_layout(c: Args, ranks: int) -> int:
     """Divide replicas, then the longest axis, by a prime, and never down to 1. The pipeline stays whole."""
     if ranks <= COMFORTABLE_RANKS:
         return ranks
@@ -56,14 +56,14 @@ def _shrink_layout(c: Namespace, ranks: int) -> int:
     return ranks
 
 
-def _grids(c: Namespace) -> tuple[int, int]:
+def _grids(c: Args) -> tuple[int, int]:
     """The ranks of one replica of attention, and of one of the experts."""
     attention = c.tensor_model_parallel_size * c.context_parallel_size
     experts = c.expert_tensor_parallel_size * c.expert_model_parallel_size
     return attention * c.pipeline_model_parallel_size, experts * c.pipeline_model_parallel_size
 
 
-def _shrink_depth(c: Namespace) -> None:
+def _shrink_depth(c: Args) -> None:
     placement = (
         c.pipeline_model_parallel_layout,
         c.num_layers_in_first_pipeline_stage,
@@ -81,7 +81,7 @@ def _shrink_depth(c: Namespace) -> None:
     c.num_layers, c.num_layers_per_virtual_pipeline_stage = layers, None
 
 
-def _shrink_widths(c: Namespace) -> None:
+def _shrink_widths(c: Args) -> None:
     """Shrink what every model has."""
     tp, is_grouped = c.tensor_model_parallel_size, c.num_query_groups < c.num_attention_heads
     groups = min(c.num_query_groups, at_least(2, tp))
@@ -93,7 +93,7 @@ def _shrink_widths(c: Namespace) -> None:
     c.rotary_percent = min(2 * rotated_pairs / c.kv_channels + 1e-9, 1.0)
 
 
-def _shrink_parts(c: Namespace) -> None:
+def _shrink_parts(c: Args) -> None:
     """Each kind of part states its own small sizes. One that states none keeps those of the real run."""
     config = GPTConfig.from_flags(vars(c), VOCABULARY)
     for kind in dict.fromkeys(type(module) for module in outline(config).modules()):

@@ -23,6 +23,7 @@ from megatron.core.utils import get_model_config
 from megatron.training import _gpt, global_vars, initialize, training
 from megatron.training._data import gpt_datasets, splitting
 from megatron.training._flags import validation
+from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._flags.checkpoint import CheckpointFlags
 from megatron.training._flags.run import ScheduleFlags
 from megatron.training._monitor import totals
@@ -56,7 +57,7 @@ class Comparison:
 
 def record(flags: Flags) -> list[Record]:
     """Each trial's whole tensors, from one process with no parallelism, overlap or recomputation."""
-    plain = defaults(OF_THE_SPLIT, *validation.FLAG_GROUPS) | _defaults(DistributedDataParallelConfig)
+    plain = defaults(OF_THE_SPLIT, *FLAG_GROUPS) | _defaults(DistributedDataParallelConfig)
     plain["micro_batch_size"] = flags["micro_batch_size"]  # The balancing losses are taken over it.
     return [{seen.name: seen.as_whole() for seen in _observe(flags | plain, trial)} for trial in TRIALS]
 
@@ -151,18 +152,12 @@ def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
     args = validation.read([])
     update = vars(args).update
     update(flags, **_defaults(ScheduleFlags, CheckpointFlags))
-    update({field.name: None for field, declared in options(*validation.FLAG_GROUPS) if declared.per_machine})
-    update(defaults({Role.PRECISION, Role.TOKENIZER, Role.OPERATION}, *validation.FLAG_GROUPS))
+    update({field.name: None for field, declared in options(*FLAG_GROUPS) if declared.per_machine})
+    update(defaults({Role.PRECISION, Role.TOKENIZER, Role.OPERATION}, *FLAG_GROUPS))
     update(rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False)
     update(train_iters=trial.steps, lr=_LEARNING_RATE, lr_decay_style="constant", eval_iters=0)
     update(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single")
-    update(
-        {
-            field.name: "auto"
-            for field, declared in options(*validation.FLAG_GROUPS)
-            if "auto" in declared.choices
-        }
-    )
+    update({field.name: "auto" for field, declared in options(*FLAG_GROUPS) if "auto" in declared.choices})
     update(world_size=comm.size(comm.world()))
     validation.validate(args).params_dtype = trial.dtype
     with contextlib.redirect_stdout(io.StringIO()):

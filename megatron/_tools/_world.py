@@ -1,16 +1,16 @@
 """The trainer's flags, for tools that reason about a run of `--world-size` ranks without starting it."""
 
-from argparse import Namespace
 from collections.abc import Sequence
 
 from megatron.core._base.options import Config
 from megatron.training._checkpoint import saved_flags, sources
 from megatron.training._flags import validation
+from megatron.training._flags.args import Args
 from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training._messages import log
 
 
-def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Namespace:
+def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Args:
     """Checked, with those of `tool`. They need name no tokenizer, data, learning rate or run length."""
     args = validation.read(argv, prog, tool=tool)
     if args.use_checkpoint_args:

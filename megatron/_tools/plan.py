@@ -1,13 +1,13 @@
 """`megatron plan`: what a run will need, from its flags alone."""
 
 import json
-from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from megatron._tools import _world
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, tool_option
+from megatron.training._flags.args import Args
 from megatron.training._plan import devices, report, search
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
@@ -58,7 +58,7 @@ def read(argv: Sequence[str]) -> Plan:
     return Plan(Run(args, _vocab_size(args), device))
 
 
-def _vocab_size(args: Namespace) -> int:
+def _vocab_size(args: Args) -> int:
     try:
         return args.vocab_size or args.padded_vocab_size or build_tokenizer(args).vocab_size
     except (UserError, OSError) as error:

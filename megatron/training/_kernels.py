@@ -1,7 +1,6 @@
 """Choosing a run's kernels before its model takes the memory, and saying what was chosen."""
 
 import time
-from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from megatron.core._kernels._proof.replay import GRAPH, ReplayCase
 from megatron.core._kernels._proof.rows import RopeCase
 from megatron.core.transformer import TransformerConfig, _kernel_cases
 from megatron.training._flags import graphs
+from megatron.training._flags.args import Args
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Kernels:
             yield f"passed over {', '.join(labels)}: {reason}"
 
 
-def choose(args: Namespace, config: TransformerConfig) -> Kernels:
+def choose(args: Args, config: TransformerConfig) -> Kernels:
     """A collective. Every rank gets the same kernels."""
     start = time.monotonic()
     workload = Workload(args.seq_length // args.context_parallel_size, args.micro_batch_size)
@@ -77,7 +77,7 @@ def choose(args: Namespace, config: TransformerConfig) -> Kernels:
     return Kernels(decisions, time.monotonic() - start, against_graphs)
 
 
-def _against_graphs(args: Namespace, decisions: Sequence[Decision], workload: Workload) -> str | None:
+def _against_graphs(args: Args, decisions: Sequence[Decision], workload: Workload) -> str | None:
     """Each kernel is first replayed in the process for proofs, where a crash costs only the graph."""
     device = hardware.accelerator()
     if device.type == "cpu":

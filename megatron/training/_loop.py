@@ -3,7 +3,6 @@
 import importlib
 import signal
 import time
-from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from megatron.core.optimizer._not_finite import NotFiniteError
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
 from megatron.training._data.splitting import Split
+from megatron.training._flags.args import Args
 from megatron.training._graphs.step import StepGraph, is_possible
 from megatron.training._monitor import audits, bad_steps, garbage, totals
 from megatron.training._monitor.log import Log
@@ -31,7 +31,7 @@ from megatron.training.utils import print_rank_0
 
 @dataclass
 class Trainer:
-    args: Namespace
+    args: Args
     model: list[Any]
     optimizer: Any
     scheduler: Any

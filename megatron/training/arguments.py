@@ -11,24 +11,25 @@ from megatron.core._base.options import Config, resolve
 from megatron.core.transformer import TransformerConfig
 from megatron.training._checkpoint import sources
 from megatron.training._flags import validation
+from megatron.training._flags.args import FIELD_OF, Args
 
 __all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
 
 ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
 
 
-def parse_args(extra_args_provider: ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Namespace:
+def parse_args(extra_args_provider: ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Args:
     """The process's flags, not yet checked. `extra_args_provider` adds your own to the parser it gets."""
     args = read(extra_args_provider, ignore_unknown_args)
     return checked(args) if args._line.problems else args
 
 
-def validate_args(args: Namespace, defaults: Mapping[str, Any] | None = None) -> Namespace:
+def validate_args(args: Args, defaults: Mapping[str, Any] | None = None) -> Args:
     """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
     return checked(args, defaults=defaults)
 
 
-def read(extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool = False) -> Namespace:
+def read(extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool = False) -> Args:
     extra, argv = Namespace(), sys.argv[1:]
     if extra_args_provider is not None:
         parser = ArgumentParser(add_help=False, allow_abbrev=False)
@@ -42,13 +43,13 @@ def read(extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool = Fals
     return args
 
 
-def _set_unless_given(args: Namespace, values: Mapping[str, Any]) -> None:
+def _set_unless_given(args: Args, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        if validation.FIELD_OF.get(name, name) not in args._line.given:
+        if FIELD_OF.get(name, name) not in args._line.given:
             setattr(args, name, value)
 
 
-def checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
+def checked(args: Args, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Args:
     """Also against the rules of `more`. Flags that are validated already face only those."""
     if not args._is_validated:
         _set_unless_given(args, defaults or {})
@@ -58,7 +59,7 @@ def checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | 
     return args
 
 
-def core_transformer_config_from_args(args: Namespace, config_class: type | None = None) -> TransformerConfig:
+def core_transformer_config_from_args(args: Args, config_class: type | None = None) -> TransformerConfig:
     """Make the model's config. Without latent attention, `config_class` may be a subclass of your own."""
     config = validation.model_config(args)
     if config_class is None or config.multi_latent_attention:

@@ -1,7 +1,6 @@
 """What a run saves, and how it starts from a checkpoint."""
 
 import os
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +17,7 @@ from megatron.training._checkpoint import same_model, saved_flags, sources, stor
 from megatron.training._checkpoint.background import Writer
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import schedules, validation
+from megatron.training._flags.args import Args
 from megatron.training._messages import log
 from megatron.training.utils import print_rank_0
 
@@ -64,6 +64,7 @@ def save_checkpoint(
         state["opt_param_scheduler"] = opt_param_scheduler.state_dict()
 
     def write(state: dict[str, Any]) -> None:
+        assert args.save
         folder = store.save(
             Path(args.save), iteration, state, tokenizer and tokenizer.save, args.keep_last_checkpoints
         )
@@ -77,7 +78,7 @@ def save_checkpoint(
 
 
 @contextmanager
-def background_saves(args: Namespace) -> Iterator[None]:
+def background_saves(args: Args) -> Iterator[None]:
     """Inside, saves follow `--async-save`. Leaving waits for the last one, even if the run has failed."""
     if not (args.async_save and args.save):
         yield
@@ -130,7 +131,7 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
 
 
 def _upcycle(
-    args: Namespace, state: dict[str, Any], folder: Path, own: OwnParts, weights: list[ShardedTensor]
+    args: Args, state: dict[str, Any], folder: Path, own: OwnParts, weights: list[ShardedTensor]
 ) -> None:
     dense = saved_flags.of(state, folder)
     if problems := list(upcycling.problems(args, dense)):
@@ -144,7 +145,7 @@ def _upcycle(
 
 
 def _resume(
-    args: Namespace,
+    args: Args,
     state: dict[str, Any],
     source: sources.Source,
     weights: list[ShardedTensor],
@@ -186,7 +187,7 @@ def _resume(
         _say_what_changed(args, saved)
 
 
-def _say_what_changed(args: Namespace, saved: dict[str, Any]) -> None:
+def _say_what_changed(args: Args, saved: dict[str, Any]) -> None:
     for change in saved_flags.changes_of_objective(validation.values(args), saved):
         print_rank_0(f"note: {change}")
     changes = saved_flags.data_changes(args, saved)

@@ -1,22 +1,22 @@
 """What `pretrain` shares with the functions that it is given."""
 
-from argparse import Namespace
 from typing import Any
 
 from megatron.core._base.errors import UserError
 from megatron.core.timers import Timers
 from megatron.core.tokenizers import MegatronTokenizer
+from megatron.training._flags.args import Args
 
 __all__ = ["get_args", "get_timers", "get_tokenizer", "set_args"]
 
 running: dict[str, Any] = {}
 
 
-def set_args(args: Namespace) -> None:
+def set_args(args: Args) -> None:
     running["args"] = args
 
 
-def get_args() -> Namespace:
+def get_args() -> Args:
     """The run's checked flags, with `iteration` and `consumed_train_samples`."""
     return _get("args")
 

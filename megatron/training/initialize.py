@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import signal
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,6 +20,7 @@ from megatron.core.timers import Timers
 from megatron.training import _rendezvous, arguments, global_vars
 from megatron.training._agreement import require_agreement
 from megatron.training._flags import schedules, validation
+from megatron.training._flags.args import FLAG_GROUPS, Args
 from megatron.training._monitor import nccl
 from megatron.training._monitor.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
@@ -41,7 +41,7 @@ def initialize_megatron(
     start(checked(arguments.read(extra_args_provider, ignore_unknown_args), defaults=args_defaults))
 
 
-def _check_devices(c: Any) -> Iterator[str]:
+def _check_devices(c: Args) -> Iterator[str]:
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if 1 < ranks > gpus > 0:
         yield (
@@ -50,7 +50,7 @@ def _check_devices(c: Any) -> Iterator[str]:
         )
 
 
-def _check_outputs(c: Any) -> Iterator[str]:
+def _check_outputs(c: Args) -> Iterator[str]:
     if c.save is not None and (obstacle := _obstacle(c.save, Path.is_dir)):
         yield f"--save {c.save} cannot be written, as {obstacle} is no writable folder; choose another."
     if c.metrics_file and _obstacle(c.metrics_file, Path.is_file):
@@ -72,7 +72,7 @@ class _Machine(Config):
     _rules = (_check_devices, _check_outputs, missing_packages, fp8.problems, apex.problems)
 
 
-def checked(args: Namespace, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Namespace:
+def checked(args: Args, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Args:
     return arguments.checked(args, _Machine, *more, defaults=defaults)
 
 
@@ -82,7 +82,7 @@ def _end_with_torchrun() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def start(args: Namespace) -> None:
+def start(args: Args) -> None:
     _end_with_torchrun()
     tokenizer = build_tokenizer(args)
     args._vocab_size = tokenizer.vocab_size
@@ -97,7 +97,7 @@ def start(args: Namespace) -> None:
         _rendezvous.init_process_group(backend, timedelta(minutes=args.distributed_timeout_minutes))
     settings = {
         declared.flags[0]: getattr(args, field.name)
-        for field, declared in options(*validation.FLAG_GROUPS)
+        for field, declared in options(*FLAG_GROUPS)
         if not declared.per_machine
     }
     require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
@@ -118,7 +118,7 @@ def start(args: Namespace) -> None:
     num_microbatches_calculator.init_num_microbatches_calculator(**batches)
 
 
-def _prepare_device(args: Namespace) -> None:
+def _prepare_device(args: Args) -> None:
     if args.deterministic_mode:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

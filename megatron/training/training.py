@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -30,6 +29,7 @@ from megatron.core.utils import get_model_config
 from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
 from megatron.training._data import splitting
 from megatron.training._flags import command_line, schedules, validation
+from megatron.training._flags.args import Args
 from megatron.training._loop import Trainer
 from megatron.training._monitor import summary
 from megatron.training._plan import out_of_memory
@@ -56,7 +56,7 @@ def pretrain(*positional: Any, **keywords: Any) -> None:
 
 
 def _pretrain_with_container(
-    cfg_container: Namespace | None,
+    cfg_container: Args | None,
     train_valid_test_dataset_provider: Callable[..., Any],
     model_type: ModelType,
     forward_step_func: Callable[..., Any],
@@ -76,7 +76,7 @@ def _pretrain(
     process_non_loss_data_func: None = None,
     extra_args_provider: arguments.ExtraArgs | None = None,
     args_defaults: Mapping[str, Any] | None = None,
-    args: Namespace | None = None,
+    args: Args | None = None,
 ) -> None:
     if process_non_loss_data_func is not None:
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
@@ -94,7 +94,7 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _seeded_by_sample(args: Namespace, forward_step: Callable[..., Any]) -> Callable[..., Any]:
+def _seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[..., Any]:
     """So that torch's own dropout agrees between tensor-parallel ranks, and repeats after a resume."""
     evaluations = itertools.count(-1, -1)
 
@@ -157,7 +157,7 @@ def get_model(
 
 
 def build_trainer(
-    args: Namespace, model_provider: Callable[..., Any], forward_step: Callable[..., Any]
+    args: Args, model_provider: Callable[..., Any], forward_step: Callable[..., Any]
 ) -> Trainer:
     model = get_model(model_provider, wrap_with_ddp=not args.skip_train)
     optimizer = scheduler = None
@@ -181,7 +181,7 @@ def build_trainer(
 
 
 def run(
-    args: Namespace,
+    args: Args,
     datasets: Callable[..., Any],
     model_provider: Callable[..., Any],
     forward_step: Callable[..., Any],
@@ -207,7 +207,7 @@ def _require_distinct_keys(model: list[Any]) -> None:
 
 
 def _build_and_train(
-    args: Namespace,
+    args: Args,
     datasets: Callable[..., Any],
     model_provider: Callable[..., Any],
     forward_step: Callable[..., Any],

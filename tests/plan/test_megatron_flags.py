@@ -7,13 +7,12 @@ import pytest
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import options
 from megatron.training._flags import validation
+from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
 from support.reference import outside_text
 from support.trainer import MOCK, TINY, words
 
-FIELDS = {
-    flag: (field, declared) for field, declared in options(*validation.FLAG_GROUPS) for flag in declared.flags
-}
+FIELDS = {flag: (field, declared) for field, declared in options(*FLAG_GROUPS) for flag in declared.flags}
 HINTS = {flag for _, declared in options(NoEffectFlags) for flag in declared.flags}
 REFUSED = {
     declared.flags[0]: [] if field.type is bool else ["1"] for field, declared in options(RefusedFlags)

@@ -7,6 +7,7 @@ from megatron.core._base.errors import ConfigError
 from megatron.training import initialize
 from megatron.training._data import gpt_datasets
 from megatron.training._flags import schedules, validation
+from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training.arguments import core_transformer_config_from_args
 from support.trainer import MOCK, NULL_TOKENIZER, words
 
@@ -136,7 +137,7 @@ def test_a_wrong_flag_is_named_with_a_way_out(flags, message):
 
 
 def test_any_single_flag_with_any_value_is_accepted_or_explained():
-    names = {field.name: declared.flags[0] for field, declared in validation.options(*validation.FLAG_GROUPS)}
+    names = {field.name: declared.flags[0] for field, declared in validation.options(*FLAG_GROUPS)}
     outcomes = set()
     for flag in names.values():
         for value in ("", "0", "-1", "3"):

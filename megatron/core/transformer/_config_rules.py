@@ -196,7 +196,7 @@ def _groups(c: "TransformerConfig") -> Iterator[str]:
     groups, chosen, topk = c.moe_router_num_groups, c.moe_router_group_topk, c.moe_router_topk
     if (groups is None) != (chosen is None) and (groups or 2) > 1:
         yield "--moe-router-num-groups and --moe-router-group-topk go together; give both or neither."
-    elif groups and chosen:
+    elif groups and chosen and c.num_moe_experts:
         yield from _indivisible("--num-experts", c.num_moe_experts, "--moe-router-num-groups", groups)
         fewest, most = -(-topk * groups // c.num_moe_experts), min(groups, topk)
         if not fewest <= chosen <= most:

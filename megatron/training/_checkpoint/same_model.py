@@ -1,6 +1,5 @@
 """Whether a checkpoint holds the model that a run has built, and what fine-tuning may change."""
 
-from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from megatron.training import global_vars
 from megatron.training._checkpoint import saved_flags
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
+from megatron.training._flags.args import Args
 from megatron.training.utils import print_rank_0
 
 OPTIMIZER = "optimizer.state."
@@ -23,7 +23,7 @@ _EMBEDDING, _ROUTER = "embedding.word_embeddings.weight", ".mlp.router."
 
 
 def loadable(
-    args: Namespace,
+    args: Args,
     state: Mapping[str, Any],
     folder: Path,
     own: OwnParts,
@@ -82,7 +82,7 @@ def _changes_of_code(ours: OwnParts, theirs: OwnParts) -> Iterator[str]:
         yield f"The model used {', '.join(dropped)} in the checkpoint, and does not now."
 
 
-def _way_out(args: Namespace, then: Mapping[str, Any], can_be_fine_tuned: bool) -> str:
+def _way_out(args: Args, then: Mapping[str, Any], can_be_fine_tuned: bool) -> str:
     ways = ["Give the checkpoint's values, or --use-checkpoint-args"]
     if code_flags := [o.flags[0] for field, o in options(GPTConfig) if o.names_code and then[field.name]]:
         ways.append(f"{' and '.join(code_flags)} must be typed, as a checkpoint never causes an import")

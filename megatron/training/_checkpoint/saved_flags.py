@@ -1,6 +1,5 @@
 """The flags that a checkpoint records, and how they compare with a run's. Their roles decide."""
 
-from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +13,7 @@ from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._features import as_list
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
-from megatron.training._flags.validation import FLAG_GROUPS
+from megatron.training._flags.args import FLAG_GROUPS, Args
 
 Flags = Mapping[str, Any]
 DEFAULTS: Flags = defaults(list(Role), *FLAG_GROUPS)
@@ -40,7 +39,7 @@ def describes_the_model(declared: Option) -> bool:
     return (declared.role in OF_THE_MODEL or declared.inherited) and not declared.names_code
 
 
-def adopt(args: Namespace, folder: Path) -> None:
+def adopt(args: Args, folder: Path) -> None:
     """Overwrite the model's flags with the checkpoint's, and the tokenizer's unless one was given."""
     state = load_json_state(folder)
     saved, given = of(state, folder), args._line.given
@@ -79,7 +78,7 @@ def tokenizer_paths(state: Mapping[str, Any], folder: Path) -> dict[str, Path]:
     return {flag: folder / name for flag, name in state["tokenizer"].items()}
 
 
-def changed_since(args: Namespace, folder: Path) -> list[str]:
+def changed_since(args: Args, folder: Path) -> list[str]:
     """List the flags that make this another run than the one that wrote `folder`."""
     saved = of(load_json_state(folder), folder)
     only_continued = (
@@ -119,7 +118,7 @@ def _in_words(name: str, value: Any) -> Any:
     return " ".join(value) if isinstance(value, list) and all(isinstance(x, str) for x in value) else value
 
 
-def data_changes(args: Namespace, saved: Flags) -> list[str]:
+def data_changes(args: Args, saved: Flags) -> list[str]:
     """Sample n is a function of these flags, and a resumed run goes on from its n."""
     return [
         f"{validation.flag_of(name)} is {getattr(args, name)} now and was {saved[name]}"

@@ -1,6 +1,5 @@
 """Which checkpoint a launch starts from, and whether its --save folder is its own to write in."""
 
-from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._base.wording import some
 from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.training._checkpoint import saved_flags, store
+from megatron.training._flags.args import Args
 from megatron.training._flags.validation import flag_of
 from megatron.training.utils import print_rank_0
 
@@ -21,14 +21,14 @@ class Source(NamedTuple):
     """The same command wrote it."""
 
 
-def adopt_if_asked(args: Namespace) -> Namespace:
+def adopt_if_asked(args: Args) -> Args:
     """There is no process group yet to share the hashing, so the tensors are left for `choose` to verify."""
     if args.use_checkpoint_args and (source := _named(args, only_flags=True)):
         saved_flags.adopt(args, source.folder)
     return args
 
 
-def unverified(args: Namespace) -> Path | None:
+def unverified(args: Args) -> Path | None:
     """Find the checkpoint that the run would start from, without reading all of it to check its sums."""
     for root in map(Path, filter(None, (args.load, args.pretrained_checkpoint))):
         if store.candidates(root, None)[0]:
@@ -36,7 +36,7 @@ def unverified(args: Namespace) -> Path | None:
     return None
 
 
-def choose(args: Namespace) -> Source | None:
+def choose(args: Args) -> Source | None:
     """On all ranks. None is a start from random weights.
 
     Flags such as --finetune say how a run begins. Its restarts have them too, and must not begin again.
@@ -60,7 +60,7 @@ def choose(args: Namespace) -> Source | None:
     return source
 
 
-def _named(args: Namespace, only_flags: bool = False) -> Source | None:
+def _named(args: Args, only_flags: bool = False) -> Source | None:
     """The checkpoint that the load flags name."""
     load, pretrained = args.load, args.pretrained_checkpoint
     may_be_empty = load is None or _is_save(args, load) or (pretrained is not None and Path(load).is_dir())
@@ -87,14 +87,15 @@ def _named(args: Namespace, only_flags: bool = False) -> Source | None:
     return None
 
 
-def _is_new_beginning(args: Namespace, folder: Path) -> bool:
+def _is_new_beginning(args: Args, folder: Path) -> bool:
     """Imported weights have no run to resume, and neither has a dense model that becomes an MoE."""
     state = load_json_state(folder)
     is_import = folder.name == "release" or (state.get("iteration") == 0 and "optimizer" not in state)
     return is_import or (args.moe_use_upcycling and not saved_flags.of(state, folder)["num_moe_experts"])
 
 
-def _endangers_others(args: Namespace, source: Source | None, latest: Path | None) -> bool:
+def _endangers_others(args: Args, source: Source | None, latest: Path | None) -> bool:
+    assert args.save
     held = store.saved(Path(args.save))
     if source is None or not (_is_save(args, source.folder.parent) or _is_save(args, source.folder)):
         return bool(held or latest)
@@ -102,5 +103,5 @@ def _endangers_others(args: Namespace, source: Source | None, latest: Path | Non
     return source.only_weights and any(0 < iteration <= args.train_iters for iteration in held)
 
 
-def _is_save(args: Namespace, path: str | Path | None) -> bool:
+def _is_save(args: Args, path: str | Path | None) -> bool:
     return path is not None and args.save is not None and Path(path).resolve() == Path(args.save).resolve()

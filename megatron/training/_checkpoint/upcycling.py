@@ -5,7 +5,6 @@ get the same router row, so a token picks whole copies. A token's routing weight
 which is divided out of the experts' output. A shared expert starts with an output of zero.
 """
 
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,16 +12,17 @@ from typing import Any
 from megatron.core._base.sharding import Sharding
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.transformer._features import as_list
+from megatron.training._flags.args import Args
 
 _EXPERTS, _SHARED, _ROUTER = ".mlp.experts.", ".mlp.shared_experts.", ".mlp.router."
 
 
-def problems(args: Namespace, dense: Mapping[str, Any]) -> Iterator[str]:
+def problems(args: Args, dense: Mapping[str, Any]) -> Iterator[str]:
     """Why the model of `args` could not start at the loss of the one with the flags `dense`."""
     if dense["num_moe_experts"]:
         yield f"It already has {dense['num_moe_experts']} experts; drop --moe-use-upcycling."
         return
-    experts, topk, groups = args.num_moe_experts, args.moe_router_topk, args.moe_router_num_groups
+    experts, topk, groups = args.num_moe_experts or 0, args.moe_router_topk, args.moe_router_num_groups
     width, wide = args.moe_ffn_hidden_size, dense["ffn_hidden_size"]
     if wide % width:
         yield f"--moe-ffn-hidden-size {width} does not divide its MLP width; give {wide} or a divisor."
@@ -67,7 +67,7 @@ def _experts(stack: ShardedTensor, slices: int) -> Iterator[ShardedTensor]:
         yield ShardedTensor(stack.key.replace(_EXPERTS, ".mlp."), data, Sharding(tuple(shape), splits))
 
 
-def finish(args: Namespace, weights: list[ShardedTensor], slices: int) -> None:
+def finish(args: Args, weights: list[ShardedTensor], slices: int) -> None:
     """After the load. Routers, and the first layer of shared experts, keep their random values."""
     total = args.moe_router_topk_scaling_factor or 1
     for tensor in weights:

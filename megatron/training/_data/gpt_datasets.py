@@ -13,6 +13,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, Moc
 from megatron.core.datasets.indexed_dataset import IndexedDataset, why_missing
 from megatron.core.datasets.utils import Split, get_blend_from_list
 from megatron.training._agreement import require_agreement
+from megatron.training._flags.args import Args
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training.global_vars import get_args, get_tokenizer
 
@@ -35,7 +36,7 @@ def datasets(sizes: list[int]) -> list[Any]:
     return built
 
 
-def dataset_config(args: Any, tokenizer: Any) -> GPTDatasetConfig:
+def dataset_config(args: Args, tokenizer: Any) -> GPTDatasetConfig:
     words = (
         Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
     )
@@ -88,7 +89,7 @@ def _prefixes(config: GPTDatasetConfig) -> list[str]:
     return [prefix for prefixes, _ in blends for prefix in prefixes]
 
 
-def _check_data(c: Any) -> Iterator[str]:
+def _check_data(c: Args) -> Iterator[str]:
     if c.dataloader_type == "external":
         yield "--dataloader-type external is for scripts that call megatron.training.pretrain; use single."
     if not sources(c):

@@ -1,6 +1,5 @@
 """A run's train, valid and test data, as one iterator for each model chunk."""
 
-from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.training._data.loader import Loader, MicroBatches
 from megatron.training._flags import schedules
+from megatron.training._flags.args import Args
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Split:
     """None for a script's own iterators."""
 
 
-def requested_samples(args: Namespace) -> list[int]:
+def requested_samples(args: Args) -> list[int]:
     """As Megatron asks for them, since the sample order depends on these numbers."""
     evaluation = args.eval_iters * args.global_batch_size
     validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
@@ -27,7 +27,7 @@ def requested_samples(args: Namespace) -> list[int]:
     return [train, validations * evaluation, evaluation]
 
 
-def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) -> list[Split | None]:
+def build(args: Args, provider: Callable[[list[int]], Any], chunks: int) -> list[Split | None]:
     """Train, valid and test; None for one that no rank has. A collective."""
     is_external, sizes = args.dataloader_type == "external", requested_samples(args)
     datasets = list(provider(sizes))
@@ -52,7 +52,7 @@ def build(args: Namespace, provider: Callable[[list[int]], Any], chunks: int) ->
     ]
 
 
-def _needed_samples(args: Namespace) -> int:
+def _needed_samples(args: Args) -> int:
     """How long the training data must be. Steps before a resume may have had any batch size."""
     steps = args.train_iters - args.iteration
     if args.skip_train or steps <= 0 or args.dataloader_type != "single":
@@ -77,7 +77,7 @@ def _agreed(lengths: tuple[int, ...]) -> int:
     return longest
 
 
-def _require_enough(args: Namespace, length: int, needed: int) -> None:
+def _require_enough(args: Args, length: int, needed: int) -> None:
     if args.skip_train or args.iteration >= args.train_iters:
         return
     if not length:

@@ -3,22 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+
+if TYPE_CHECKING:
+    from megatron.training._flags.args import Args
 
 
 def _folder(name: str | None) -> Path | None:
     return None if name is None else Path(name).resolve()
 
 
-def _check_schedule_source(c: Any) -> Iterator[str]:
+def _check_schedule_source(c: "Args") -> Iterator[str]:
     if c.override_opt_param_scheduler and c.use_checkpoint_opt_param_scheduler:
         yield "--override-opt_param-scheduler and --use-checkpoint-opt_param-scheduler: give only one."
 
 
-def _check_source(c: Any) -> Iterator[str]:
+def _check_source(c: "Args") -> Iterator[str]:
     if c.load is None and c.pretrained_checkpoint is None:
         needing = {
             f"--ckpt-step {c.ckpt_step}": c.ckpt_step is not None,
@@ -29,7 +32,7 @@ def _check_source(c: Any) -> Iterator[str]:
             yield f"{flag} needs a checkpoint; give --load or --pretrained-checkpoint."
 
 
-def _check_upcycling(c: Any) -> Iterator[str]:
+def _check_upcycling(c: "Args") -> Iterator[str]:
     if c.moe_use_upcycling and not c.num_moe_experts:
         yield "--moe-use-upcycling needs experts to fill; give --num-experts."
 

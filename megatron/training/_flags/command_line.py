@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config, Option, options, resolve
+from megatron.core._base.roles import Role
 
 C = TypeVar("C", bound=Config)
 
@@ -77,7 +78,11 @@ def read(
 
 def describe(field: dataclasses.Field[Any], declared: Option) -> str:
     """A flag's help text, with its choices and default."""
-    text = f"Not supported. {declared.help}" if declared.unsupported else declared.help
+    text = declared.help
+    if declared.unsupported:
+        text = f"Not supported. {text}"
+    elif declared.role is Role.NO_EFFECT:
+        text = f"No effect: {text}."
     if declared.choices:
         text += f" One of: {', '.join(map(str, declared.choices))}."
     if declared.required:

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 
+if TYPE_CHECKING:
+    from megatron.training._flags.args import Args
+
 DEFAULT_SPLIT = "969,30,1"
 
 
-def sources(c: Any) -> list[str]:
+def sources(c: "Args") -> list[str]:
     """The flags given, of those that each name the data."""
     given = {
         "--data-path": c.data_path,
@@ -23,12 +26,12 @@ def sources(c: Any) -> list[str]:
     return [flag for flag, value in given.items() if value]
 
 
-def _check_sources(c: Any) -> Iterator[str]:
+def _check_sources(c: "Args") -> Iterator[str]:
     if len(given := sources(c)) > 1:
         yield f"{' and '.join(given)} each name the data; keep one."
 
 
-def _check_split(c: Any) -> Iterator[str]:
+def _check_split(c: "Args") -> Iterator[str]:
     if c.split is None:
         return
     if c.train_data_path or c.valid_data_path or c.test_data_path:

@@ -1,12 +1,12 @@
 """A run's settings in words, as the trainer prints them at start-up, and the planner too."""
 
 import textwrap
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._features import as_list, uses_sinkhorn
 from megatron.training._flags import schedules
+from megatron.training._flags.args import Args
 
 
 def rows(named_texts: Iterable[tuple[str, str]]) -> str:
@@ -56,7 +56,7 @@ def _balancing(c: GPTConfig) -> str:
     return f"balanced by {' and '.join(ways)}" if ways else "no load balancing (see --moe-aux-loss-coeff)"
 
 
-def of_layout(args: Namespace) -> str:
+def of_layout(args: Args) -> str:
     tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
     ranks = "1 rank" if args.world_size == 1 else f"{args.world_size} ranks"
     text = f"{ranks} = DP {args.data_parallel_size} x TP {tp} x CP {args.context_parallel_size} x PP {pp}"
@@ -74,7 +74,7 @@ def of_layout(args: Namespace) -> str:
     return text
 
 
-def of_batch(args: Namespace) -> str:
+def of_batch(args: Args) -> str:
     size, first_size = args.global_batch_size, schedules.batch_schedule(args).running(0)
     accumulated = size // (args.micro_batch_size * args.data_parallel_size)
     factors = f"micro {args.micro_batch_size} x DP {args.data_parallel_size} x {accumulated} accumulated"

@@ -1,10 +1,13 @@
 """The flags of CUDA graphs, and the other flags that rule a graph out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+
+if TYPE_CHECKING:
+    from megatron.training._flags.args import Args
 
 _SHORTEST_INTERVAL = 3
 """Between eager passes, each of which costs a new capture."""
@@ -29,11 +32,11 @@ class GraphFlags(Config):
     cuda_graph_warmup_steps: int = option(3, "Eager steps before the first capture.", role=Role.SPEED, min=0)
 
 
-def is_asked_for(args: Any) -> bool:
+def is_asked_for(args: "Args") -> bool:
     return args.cuda_graph_impl != "none" or args.enable_cuda_graph
 
 
-def obstacle(args: Any) -> str | None:
+def obstacle(args: "Args") -> str | None:
     """Whatever the host decides anew in each pass, a replay would repeat as it was at the capture."""
     if args.num_moe_experts and args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1:
         return (

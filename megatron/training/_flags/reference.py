@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from megatron.core._base.options import options
+from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._flags.command_line import describe, sections
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
-from megatron.training._flags.validation import FLAG_GROUPS
 
 _HEAD = """# Flags of pretrain_gpt.py
 

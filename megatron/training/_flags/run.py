@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import lcm
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 
+if TYPE_CHECKING:
+    from megatron.training._flags.args import Args
+
 _BY_UNIT = ("lr_decay", "lr_warmup", "lr_wsd_decay")
 
 
-def _check_units(c: Any) -> Iterator[str]:
+def _check_units(c: "Args") -> Iterator[str]:
     if c.train_iters is None and c.train_samples is None and not c.skip_train:
         yield "The run has no length; give --train-iters or --train-samples."
     if c.train_iters is not None and c.train_samples is not None:
@@ -26,12 +29,12 @@ def _check_units(c: Any) -> Iterator[str]:
         yield f"--lr-warmup-fraction {c.lr_warmup_fraction} and --lr-warmup-{unit} {warmup}: give only one."
 
 
-def _check_rate(c: Any) -> Iterator[str]:
+def _check_rate(c: "Args") -> Iterator[str]:
     if c.lr is None and not c.skip_train:
         yield "--lr is required. It is the peak learning rate; 3e-4 is a common start."
 
 
-def _check_weight_decay(c: Any) -> Iterator[str]:
+def _check_weight_decay(c: "Args") -> Iterator[str]:
     ends, style = (c.start_weight_decay, c.end_weight_decay), c.weight_decay_incr_style
     if style == "constant" and ends != (None, None):
         yield "--start-weight-decay and --end-weight-decay need --weight-decay-incr-style linear or cosine."
@@ -39,14 +42,14 @@ def _check_weight_decay(c: Any) -> Iterator[str]:
         yield f"--weight-decay-incr-style {style} needs --start-weight-decay and --end-weight-decay."
 
 
-def _check_gradient_precision(c: Any) -> Iterator[str]:
+def _check_gradient_precision(c: "Args") -> Iterator[str]:
     if c.grad_reduce_in_fp32 and (c.grad_reduce_in_bf16 or c.main_grads_dtype == "bf16"):
         yield "--accumulate-allreduce-grads-in-fp32 contradicts the flag for bf16 gradients; keep one."
     if c.main_grads_dtype == "bf16" and not c.bf16:
         yield "--main-grads-dtype bf16 needs --bf16; add that, or drop it."
 
 
-def _check_length(c: Any) -> Iterator[str]:
+def _check_length(c: "Args") -> Iterator[str]:
     if c.seq_length > c.max_position_embeddings:
         yield (
             f"--seq-length {c.seq_length} is more than --max-position-embeddings "
@@ -54,7 +57,7 @@ def _check_length(c: Any) -> Iterator[str]:
         )
 
 
-def check_sequence_split(c: Any) -> Iterator[str]:
+def check_sequence_split(c: "Args") -> Iterator[str]:
     cp, tp = c.context_parallel_size, c.tensor_model_parallel_size
     unit, reasons = 1, []
     if cp > 1:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.models.gpt._config import spell_out
 
+if TYPE_CHECKING:
+    from megatron.training._flags.args import Args
 
-def _check_virtual_stages(c: Any) -> Iterator[str]:
+
+def _check_virtual_stages(c: "Args") -> Iterator[str]:
     if (layers := c.num_layers_per_virtual_pipeline_stage) is None:
         return
     flag, ranks = f"--num-layers-per-virtual-pipeline-stage {layers}", c.pipeline_model_parallel_size
@@ -27,7 +30,7 @@ def _check_virtual_stages(c: Any) -> Iterator[str]:
         yield f"{flag} and another flag both set the virtual stages; keep one."
 
 
-def _virtual_stages(c: Any) -> int | None:
+def _virtual_stages(c: "Args") -> int | None:
     """On each rank, by --num-layers-per-virtual-pipeline-stage. None if that gives no whole number."""
     layers, ranks = c.num_layers_per_virtual_pipeline_stage or 0, c.pipeline_model_parallel_size
     if min(layers, ranks, c.num_layers or 0) < 1 or _counted_layers(c) % (ranks * layers):
@@ -35,7 +38,7 @@ def _virtual_stages(c: Any) -> int | None:
     return _counted_layers(c) // (ranks * layers) if ranks > 1 else 1
 
 
-def _counted_layers(c: Any) -> int:
+def _counted_layers(c: "Args") -> int:
     return c.num_layers + c.account_for_embedding_in_pipeline_split + c.account_for_loss_in_pipeline_split
 
 
@@ -57,7 +60,7 @@ class Spellings(Config):
     _rules = (_check_virtual_stages,)
 
 
-def translate(args: Any) -> None:
+def translate(args: "Args") -> None:
     """Put each flag into the setting that it stands for. It runs before the checks, on any values."""
     spell_out(args)
     if args.recompute_activations or args.moe_layer_recompute:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+
+if TYPE_CHECKING:
+    from megatron.training._flags.args import Args
 
 NEEDED_FLAGS = {
     "GPT2BPETokenizer": ("vocab_file", "merge_file"),
@@ -17,7 +20,7 @@ NEEDED_FLAGS = {
 }
 
 
-def _check_sources(c: Any) -> Iterator[str]:
+def _check_sources(c: "Args") -> Iterator[str]:
     if missing := [name for name in NEEDED_FLAGS[c.tokenizer_type] if getattr(c, name) is None]:
         flags = " and ".join("--" + name.replace("_", "-") for name in missing)
         fitting = [kind for kind, needs in NEEDED_FLAGS.items() if all(getattr(c, name) for name in needs)]

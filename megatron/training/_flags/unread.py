@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core._base.options import Option, options
 from megatron.core.transformer._features import as_list
+from megatron.training._flags.args import Args
 
 
 class _Witness:
@@ -20,7 +21,7 @@ class _Witness:
         return self.seen[name]
 
 
-def problems(c: Any, groups: Sequence[type]) -> Iterator[str]:
+def problems(c: Args, groups: Sequence[type]) -> Iterator[str]:
     """Refuse each of them, unless its value is the one in effect."""
     line = c._line
     is_declared_dense = "num_moe_experts" in line.given and not c.num_moe_experts
@@ -37,7 +38,7 @@ def problems(c: Any, groups: Sequence[type]) -> Iterator[str]:
         yield f"{' '.join(map(str, given))} would have no effect, as {causes}. Change that, or drop it."
 
 
-def _is_in_effect(typed: Any, field: dataclasses.Field[Any], declared: Option, c: Any) -> bool:
+def _is_in_effect(typed: Any, field: dataclasses.Field[Any], declared: Option, c: Args) -> bool:
     if declared.derive and declared.derive(c) is not None:
         return typed == declared.derive(c)
     return getattr(c, field.name) == field.default

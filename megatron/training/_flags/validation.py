@@ -1,8 +1,6 @@
 """From a command line to checked settings: one flat namespace, with every problem reported at once."""
 
-import dataclasses
 import os
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,32 +12,25 @@ from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, options, resolve
 from megatron.core._parallel.layout import DEFAULT_ORDER, layout_problems
 from megatron.core._step.batch_schedule import BatchSchedule
-from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt._builder import find_spec
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer.moe._router_class import router_class
 from megatron.training._flags import command_line, schedules, spellings, unread
-from megatron.training._flags.checkpoint import CheckpointFlags
-from megatron.training._flags.data import DEFAULT_SPLIT, DataFlags
-from megatron.training._flags.diagnostics import DiagnosticsConfig
-from megatron.training._flags.graphs import GraphFlags
-from megatron.training._flags.logs import LoggingConfig
+from megatron.training._flags.args import ALL_GROUPS, FLAG_GROUPS, Args
+from megatron.training._flags.data import DEFAULT_SPLIT
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
-from megatron.training._flags.run import RunFlags, ScheduleFlags
-from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training._position import Position
 
 
-def rank_order(c: Any) -> str:
+def rank_order(c: Args) -> str:
     return "tp-cp-ep-pp-dp" if c.use_tp_pp_dp_mapping else DEFAULT_ORDER
 
 
-def _model_ranks(c: Any) -> int:
+def _model_ranks(c: Args) -> int:
     return c.tensor_model_parallel_size * c.context_parallel_size * c.pipeline_model_parallel_size
 
 
-def _check_layout(c: Any) -> Iterator[str]:
+def _check_layout(c: Args) -> Iterator[str]:
     tp, etp = c.tensor_model_parallel_size, c.expert_tensor_parallel_size
     sizes = tp, c.context_parallel_size, c.pipeline_model_parallel_size, c.expert_model_parallel_size
     for problem in layout_problems(c.world_size, *sizes, None if etp == tp else etp, rank_order(c)):
@@ -48,11 +39,12 @@ def _check_layout(c: Any) -> Iterator[str]:
         yield problem
 
 
-def _check_schedules(c: Any) -> Iterator[str]:
+def _check_schedules(c: Args) -> Iterator[str]:
     replicas = 1 if c.world_size % _model_ranks(c) else c.world_size // _model_ranks(c)
     batch_size = c.global_batch_size or 1
     try:
-        given = {"global_batch_size": c.global_batch_size}  # It is refused beside a stepped schedule.
+        # It is refused beside a stepped schedule.
+        given: dict[str, Any] = {"global_batch_size": c.global_batch_size}
         batches = BatchSchedule(**schedules.batch_settings(c, replicas) | given)
     except ConfigError as error:
         yield from error.problems
@@ -68,12 +60,12 @@ def _check_schedules(c: Any) -> Iterator[str]:
             yield from error.problems
 
 
-def _check_rope_type(c: Any) -> Iterator[str]:
+def _check_rope_type(c: Args) -> Iterator[str]:
     if "rope_type" in c._line.given and c.rope_type == "yarn" and not c.multi_latent_attention:
         yield "--rope-type yarn is for --multi-latent-attention; use --position-embedding-type yarn."
 
 
-def _check_own_code(c: Any) -> Iterator[str]:
+def _check_own_code(c: Args) -> Iterator[str]:
     try:
         if c.spec and len(c.spec) == 2:
             find_spec(c.spec)
@@ -83,7 +75,7 @@ def _check_own_code(c: Any) -> Iterator[str]:
         yield str(error)
 
 
-def _check_unread(c: Any) -> Iterator[str]:
+def _check_unread(c: Args) -> Iterator[str]:
     has_own_router = c.num_moe_experts and c.moe_router_class
     if not c.spec and not has_own_router:  # A part of the user's own may read any flag.
         yield from unread.problems(c, FLAG_GROUPS)
@@ -103,50 +95,10 @@ class _WholeRun(Config):
     _rules = (_check_layout, _check_schedules, _check_rope_type)
 
 
-FLAG_GROUPS: tuple[type[Config], ...] = (
-    GPTConfig,
-    DistributedDataParallelConfig,
-    RunFlags,
-    ScheduleFlags,
-    OptimizerConfig,
-    DataFlags,
-    TokenizerConfig,
-    CheckpointFlags,
-    LoggingConfig,
-    DiagnosticsConfig,
-    GraphFlags,
-    spellings.Spellings,
-)
-"""What a checkpoint records. A field that several groups declare is as the first has it."""
-ALL_GROUPS = (*FLAG_GROUPS, NoEffectFlags, RefusedFlags)
 _FLAG_OF = {field.name: declared.flags[0] for field, declared in options(*ALL_GROUPS)}
 _WITHOUT_A_FLAG = {"fp16_lm_cross_entropy": False, "yaml_cfg": None}
 """Settings that scripts modelled on Megatron's read."""
 _DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
-FIELD_OF = {
-    name: field.name
-    for field, declared in options(*FLAG_GROUPS)
-    if field.default is not True and (name := declared.flags[0][2:].replace("-", "_")) != field.name
-}
-"""The fields that Megatron's scripts know by the name of their flag, such as `args.num_experts`."""
-
-
-_OF_THE_POSITION = {field.name for field in dataclasses.fields(Position)}
-
-
-class _Args(Namespace):
-    """Reads and writes a setting under either of its names, and shows the run's position as Megatron does."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _OF_THE_POSITION:
-            return getattr(self._position, name)
-        return object.__getattribute__(self, FIELD_OF.get(name, name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OF_THE_POSITION:
-            setattr(self._position, name, value)
-        else:
-            vars(self)[FIELD_OF.get(name, name)] = value
 
 
 def read(
@@ -154,7 +106,7 @@ def read(
     prog: str = "pretrain_gpt.py",
     ignore_unknown: bool = False,
     tool: type[Config] | None = None,
-) -> Namespace:
+) -> Args:
     """The flags as given. What could not be read waits in `_line` for `validate` to report.
 
     `tool` has the further flags of a tool that takes the trainer's, and its docstring describes that tool.
@@ -162,9 +114,7 @@ def read(
     groups, description = ((tool, *ALL_GROUPS), tool.__doc__ or "") if tool else (ALL_GROUPS, _DESCRIPTION)
     line = command_line.read(argv, groups, prog, description, ignore_unknown)
     line.problems += resolve(line.values, [NoEffectFlags, RefusedFlags], line.unreadable)
-    args = _Args(
-        _line=line, _is_validated=False, _position=Position(), **_WITHOUT_A_FLAG, **vars(line.values)
-    )
+    args = Args(_line=line, _is_validated=False, _position=Position(), **_WITHOUT_A_FLAG, **vars(line.values))
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
     vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
@@ -172,11 +122,11 @@ def read(
 
 
 def validate(
-    args: Namespace,
+    args: Args,
     *more: type[Config],
     first: Sequence[type[Config]] = (),
     skip: Sequence[type[Config]] = (),
-) -> Namespace:
+) -> Args:
     """Check `args` against the rules of all groups and of `more`, and add the derived settings."""
     spellings.translate(args)
     groups = [group for group in (*first, *FLAG_GROUPS, _WholeRun, *more) if group not in skip]
@@ -197,7 +147,7 @@ def validate(
     return args
 
 
-def values(args: Namespace) -> dict[str, Any]:
+def values(args: Args) -> dict[str, Any]:
     """Every flag's value, by field name."""
     return {field.name: getattr(args, field.name) for field, _ in options(*FLAG_GROUPS)}
 
@@ -206,7 +156,7 @@ def flag_of(name: str) -> str:
     return _FLAG_OF[name]
 
 
-def without_effect(args: Namespace) -> dict[str, list[str]]:
+def without_effect(args: Args) -> dict[str, list[str]]:
     """List the typed flags that change nothing here, by the reason why."""
     flags: dict[str, list[str]] = {}
     for field, declared in options(NoEffectFlags):
@@ -215,6 +165,6 @@ def without_effect(args: Namespace) -> dict[str, list[str]]:
     return flags
 
 
-def model_config(args: Namespace, vocab_size: int | None = None) -> GPTConfig:
+def model_config(args: Args, vocab_size: int | None = None) -> GPTConfig:
     """Make the model's config from checked flags. By default its vocabulary is the running tokenizer's."""
     return GPTConfig.from_flags(vars(args), vocab_size or getattr(args, "_vocab_size", None))

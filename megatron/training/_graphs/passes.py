@@ -1,6 +1,5 @@
 """A step's forward and backward passes, without the reduction of the gradients, eagerly or as a graph."""
 
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from megatron.core._step.microbatches import Metrics
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt
+from megatron.training._flags.args import Args
 
 
 class Inputs(NamedTuple):
@@ -35,7 +35,7 @@ class Results(NamedTuple):
     """What `finalize_model_grads` takes."""
 
 
-def run(args: Namespace, model: Sequence[Any], inputs: Inputs) -> Results:
+def run(args: Args, model: Sequence[Any], inputs: Inputs) -> Results:
     metrics: list[Metrics] = []
     tokens: list[Tensor | None] = []
     settings: dict[str, Callable[..., Any] | None] = {
@@ -63,7 +63,7 @@ def run(args: Namespace, model: Sequence[Any], inputs: Inputs) -> Results:
 class Captured:
     """The graph reads its inputs from tensors of its own. It holds the activations' memory throughout."""
 
-    def __init__(self, args: Namespace, model: Sequence[Any], like: Inputs) -> None:
+    def __init__(self, args: Args, model: Sequence[Any], like: Inputs) -> None:
         device = hardware.accelerator()
         self.microbatches = len(like.batches[0])
         self._batches = [[_zeros_like(batch, device) for batch in batches] for batches in like.batches]

@@ -6,7 +6,6 @@ never run while a graph lives, since both sets of activations might not fit.
 """
 
 import gc
-from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _gpt
 from megatron.training._flags import graphs
+from megatron.training._flags.args import Args
 from megatron.training._graphs import passes
 from megatron.training._graphs.outcome import Outcome
 from megatron.training._graphs.passes import Captured, Inputs, Results
@@ -31,7 +31,7 @@ from megatron.training.utils import print_rank_0
 _LONGEST_REASON = 200
 
 
-def is_possible(args: Namespace, forward_step: Callable[..., Any], own_routers: Sequence[str]) -> bool:
+def is_possible(args: Args, forward_step: Callable[..., Any], own_routers: Sequence[str]) -> bool:
     """Whether to try a graph. If one is asked for in vain, it says why."""
     if not graphs.is_asked_for(args):
         return False
@@ -52,7 +52,7 @@ def _announce_eager(reason: str) -> None:
 class StepGraph:
     """Every rank makes the same calls. `loads` is the tensor in which the log counts the experts' tokens."""
 
-    def __init__(self, args: Namespace, model: Sequence[Any], optimizer: Any, loads: Tensor) -> None:
+    def __init__(self, args: Args, model: Sequence[Any], optimizer: Any, loads: Tensor) -> None:
         self._args, self._model, self._optimizer = args, model, optimizer
         modules = [module for chunk in model for module in chunk.modules()]
         self._routers = [module for module in modules if isinstance(module, TopKRouter)]

@@ -1,7 +1,6 @@
 """Now and then, one layer's experts are compared with the reference on a real micro-batch."""
 
 import logging
-from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from megatron.core._base.errors import RunError
 from megatron.core._parallel import comm
 from megatron.core.transformer.moe._experts import RoutedExperts
+from megatron.training._flags.args import Args
 
 _NEVER_AUDITED = None, "torch", "cpp"
 
@@ -18,7 +18,7 @@ class KernelMismatchError(RunError):
     """Raised on all ranks at the same step, before the optimizer has taken it."""
 
 
-def is_due(args: Namespace) -> bool:
+def is_due(args: Args) -> bool:
     """Whether the coming step is audited. The same on all ranks."""
     interval, kernel = args.kernel_audit_interval, args._kernels.names.get("experts")
     return (
@@ -29,7 +29,7 @@ def is_due(args: Namespace) -> bool:
     )
 
 
-def begin(args: Namespace, model: Sequence[Any]) -> RoutedExperts | None:
+def begin(args: Args, model: Sequence[Any]) -> RoutedExperts | None:
     """Have one of this rank's layers record its next pass. They take turns."""
     layers = [module for chunk in model for module in chunk.modules() if isinstance(module, RoutedExperts)]
     if not layers:
@@ -39,7 +39,7 @@ def begin(args: Namespace, model: Sequence[Any]) -> RoutedExperts | None:
     return layers[index]
 
 
-def finish(args: Namespace, layer: RoutedExperts | None) -> None:
+def finish(args: Args, layer: RoutedExperts | None) -> None:
     """A collective."""
     problems = comm.all_gather_objects(None if layer is None else _problem(layer), comm.world())
     for rank, problem in enumerate(problems):

@@ -1,6 +1,5 @@
 """Steps that must not be applied: those that are not finite and, on request, spikes."""
 
-from argparse import Namespace
 from math import isfinite
 from statistics import median
 
@@ -8,20 +7,21 @@ from torch import Tensor
 
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer._not_finite import NotFiniteError, skipped
+from megatron.training._flags.args import Args
 
 _WINDOW = 32
 _LEAST_HISTORY = 5
 
 
 def guarded_step(
-    args: Namespace, optimizer: MegatronOptimizer, loss: Tensor | None, batch_size: int
+    args: Args, optimizer: MegatronOptimizer, loss: Tensor | None, batch_size: int
 ) -> tuple[bool, float, int | None, str | None]:
     """Return what `optimizer.step` does, and why the step was skipped. `loss` is this rank's, if it has one.
 
     The norms of spikes join `args.recent_grad_norms` too. The median ignores a few, and follows a lasting
     rise within half the window, so skipping cannot go on for ever.
     """
-    factor, recent = args.skip_spikes_above, args.recent_grad_norms
+    factor, recent = args.skip_spikes_above or 0, args.recent_grad_norms
     usual = median(recent) if factor and len(recent) >= _LEAST_HISTORY else 0
     first = args.consumed_train_samples
     step = f"iteration {args.iteration + 1} (samples {first} to {first + batch_size - 1})"

@@ -1,18 +1,18 @@
 """Garbage collection at the same step on all ranks. Left to itself, each rank stalls the rest in turn."""
 
 import gc
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from megatron.core._base.phases import phase
+from megatron.training._flags.args import Args
 
 _DEFAULT_INTERVAL = 100
 _YOUNG, _ALL = 1, 2
 
 
 @contextmanager
-def scheduled(args: Namespace) -> Iterator[None]:
+def scheduled(args: Args) -> Iterator[None]:
     """Leave collecting to `collect`, and set aside what exists, so that it never walks all of torch."""
     was_enabled = gc.isenabled()
     gc.collect(_ALL if args.load or args.pretrained_checkpoint else _YOUNG)
@@ -27,7 +27,7 @@ def scheduled(args: Namespace) -> Iterator[None]:
 
 
 @phase("garbage")
-def collect(args: Namespace, before_evaluation: bool) -> None:
+def collect(args: Args, before_evaluation: bool) -> None:
     """Collect after a step: everything if that is due, else the young objects unless `--manual-gc`."""
     interval = args.manual_gc_interval
     if not interval and not args.manual_gc:

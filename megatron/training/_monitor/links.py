@@ -6,7 +6,6 @@ Only a pipeline stage without weights allocates one.
 
 import os
 import socket
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from megatron.core import parallel_state
 from megatron.core._base import hardware
 from megatron.core._base.wording import duration, rank_names, size
 from megatron.core._parallel import comm
+from megatron.training._flags.args import Args
 from megatron.training._plan import devices, traffic
 
 _REMEDIES = {
@@ -61,7 +61,7 @@ class Checked:
     warning: str | None = None
 
 
-def check(args: Namespace, model: Sequence[Any], flops_per_step: float) -> Checked:
+def check(args: Args, model: Sequence[Any], flops_per_step: float) -> Checked:
     """A collective, with the same result on all ranks."""
     zeros, common_length = _scratch(model)
     peak, source = max(comm.all_gather_objects(_peak(zeros, args.params_dtype), comm.world()))

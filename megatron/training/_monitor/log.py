@@ -1,7 +1,6 @@
 """When and where a run's steps are reported. Every rank makes the same calls; the last one prints."""
 
 import time
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -19,6 +18,7 @@ from megatron.core.timers import format_table
 from megatron.core.transformer.moe._routing_pass import SINKHORN_METRICS
 from megatron.core.utils import get_model_config
 from megatron.training._flags import command_line, validation
+from megatron.training._flags.args import Args
 from megatron.training._flags.logs import LoggingConfig
 from megatron.training._monitor import lines, links, metrics_file, records, routers, summary, timings, totals
 from megatron.training._monitor.metrics_file import MetricsFile
@@ -41,7 +41,7 @@ _STEP_TIMERS = """
 
 
 class Log:
-    def __init__(self, args: Namespace, model: Sequence[Any], stack: ExitStack) -> None:
+    def __init__(self, args: Args, model: Sequence[Any], stack: ExitStack) -> None:
         self._args, self._first_iteration = args, args.iteration + 1
         config = get_model_config(model[0])
         self.flops_per_sample = args.seq_length * flops_per_token(
@@ -69,9 +69,11 @@ class Log:
         print_rank_0("\n".join([*checked.lines, *findings]))
         about = "\n".join([summary.describe(args, model), *checked.lines])
         self._opening = {"run": {"summary": about, "flags": validation.values(args)}, "findings": findings}
-        if (args.metrics_file or args.save) and is_last_rank():
-            path = Path(args.metrics_file or Path(args.save, metrics_file.NAME))
-            self._metrics = stack.enter_context(closing(MetricsFile(path, args.iteration)))
+        path = args.metrics_file
+        if not path and args.save:
+            path = str(Path(args.save, metrics_file.NAME))
+        if path and is_last_rank():
+            self._metrics = stack.enter_context(closing(MetricsFile(Path(path), args.iteration)))
 
     @phase("logging")
     def add(self, step: Step, optimizer: Any, flush: bool) -> None:

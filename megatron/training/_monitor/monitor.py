@@ -1,6 +1,5 @@
 """The diagnostics of one run, started and read together. Every rank makes the same calls."""
 
-from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from megatron.core._base.phases import Lap, Recorder
 from megatron.core.utils import get_model_config
+from megatron.training._flags.args import Args
 from megatron.training._monitor import garbage, routers, slow_steps, timings
 from megatron.training._monitor.profiler import Profiler
 from megatron.training._monitor.watchdog import Watchdog
@@ -33,7 +33,7 @@ class Diagnosis:
 
 
 class Monitor:
-    def __init__(self, args: Namespace, model: Sequence[Any], stack: ExitStack) -> None:
+    def __init__(self, args: Args, model: Sequence[Any], stack: ExitStack) -> None:
         self._args, config = args, get_model_config(model[0])
         stack.enter_context(garbage.scheduled(args))
         self.loads = stack.enter_context(closing(routers.LoadCounter(config, model)))

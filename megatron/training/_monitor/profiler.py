@@ -1,16 +1,16 @@
 """`--profile`: a trace of a few steps, with the phases named."""
 
-from argparse import Namespace
 from pathlib import Path
 
 import torch
 
 from megatron.core._base.phases import Recorder
+from megatron.training._flags.args import Args
 from megatron.training.utils import print_rank_0
 
 
 class Profiler:
-    def __init__(self, args: Namespace, recorder: Recorder) -> None:
+    def __init__(self, args: Args, recorder: Recorder) -> None:
         self._args, self._recorder = args, recorder
         self._trace: torch.profiler.profile | None = None
         first = max(args.profile_step_start, args.iteration)

@@ -1,7 +1,6 @@
 """What a run says about itself before its first step."""
 
 import math
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,9 +15,10 @@ from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.utils import get_model_config
 from megatron.training._data.splitting import Split
 from megatron.training._flags import description, schedules, validation
+from megatron.training._flags.args import Args
 
 
-def describe(args: Namespace, model: Sequence[Any]) -> str:
+def describe(args: Args, model: Sequence[Any]) -> str:
     """Describe the model, layout, batch and kernels. It is a collective."""
     tokens = schedules.batch_schedule(args).samples_for(args.train_iters) * args.seq_length
     rows = [
@@ -37,7 +37,7 @@ def describe_model(config: GPTConfig, model: Sequence[Any]) -> str:
     )
 
 
-def describe_data(args: Namespace, splits: Sequence[Split | None]) -> str:
+def describe_data(args: Args, splits: Sequence[Split | None]) -> str:
     sizes = [
         "no" if split is None else f"{split.length:,}" if split.length else "your own" for split in splits
     ]
@@ -62,7 +62,7 @@ def _parameters(config: Any, model: Sequence[Any]) -> str:
     return text
 
 
-def _kernels(args: Namespace, config: Any) -> str:
+def _kernels(args: Args, config: Any) -> str:
     device, dtype = hardware.accelerator(), args.params_dtype
     where = (
         torch.cuda.get_device_name()
@@ -75,7 +75,7 @@ def _kernels(args: Namespace, config: Any) -> str:
     return f"{text}; {args._kernels.line()}"
 
 
-def _notes(args: Namespace) -> Iterator[str]:
+def _notes(args: Args) -> Iterator[str]:
     yield from args._kernels.passed_over()
     for reason, flags in validation.without_effect(args).items():
         yield f"no effect here ({reason}): {' '.join(flags)}"

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import time
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import Future
@@ -27,6 +26,7 @@ from megatron.core._base.phases import Place, Recorder
 from megatron.core._base.wording import rank_names
 from megatron.core._parallel import comm
 from megatron.training import global_vars
+from megatron.training._flags.args import Args
 from megatron.training._monitor import nccl
 from megatron.training._monitor.roll_call import READINGS, Answer, RollCall, State
 from megatron.training._monitor.sigterm import Sigterm
@@ -68,7 +68,7 @@ def verdict(states: Sequence[State], silent: Collection[int]) -> str:
     return "\n  ".join([headline, *lines])
 
 
-def _seconds_until_report(args: Namespace) -> float:
+def _seconds_until_report(args: Args) -> float:
     """Return how long a standstill may last. By default it is reported before the collectives time out."""
     if args.hang_timeout_seconds:
         return args.hang_timeout_seconds
@@ -80,7 +80,7 @@ def _seconds_until_report(args: Namespace) -> float:
 class Watchdog:
     """Every rank enters it. Progress is any rank's moving on to another phase or collective."""
 
-    def __init__(self, args: Namespace, recorder: Recorder) -> None:
+    def __init__(self, args: Args, recorder: Recorder) -> None:
         self._args = args
         self._recorder = recorder
         self._world = comm.world()

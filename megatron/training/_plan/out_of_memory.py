@@ -1,13 +1,13 @@
 """What the trainer says when a device runs out of memory."""
 
 import traceback
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from megatron.core._base.errors import RunError
+from megatron.training._flags.args import Args
 from megatron.training._plan import devices, report
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
@@ -20,7 +20,7 @@ _WORTHWHILE = 0.8
 
 
 @contextmanager
-def explained(args: Namespace) -> Iterator[None]:
+def explained(args: Args) -> Iterator[None]:
     """An out-of-memory error inside is followed by the plan, and by the changes that would fit."""
     try:
         yield
@@ -31,7 +31,7 @@ def explained(args: Namespace) -> Iterator[None]:
         raise RunError(f"out of memory. {error}\n{_explain(_plan(args))}") from error
 
 
-def require_room(args: Namespace) -> None:
+def require_room(args: Args) -> None:
     """A CPU's allocator grants more than the machine has, and the process is then killed without a word."""
     if torch.cuda.is_available() or args.skip_train:
         return
@@ -43,7 +43,7 @@ def require_room(args: Namespace) -> None:
         )
 
 
-def _plan(args: Namespace) -> Plan:
+def _plan(args: Args) -> Plan:
     run = Run(args, get_tokenizer().vocab_size, devices.in_use())
     # The trainer has filled in a padding that would not suit other layouts.
     return Plan(run if "padded_vocab_size" in args._line.given else run.changed(padded_vocab_size=None))

@@ -9,6 +9,7 @@ import torch
 from megatron.core._base.options import options
 from megatron.core._base.roles import OF_THE_SPLIT
 from megatron.training._flags import description, no_effect, validation
+from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._plan import search, traffic, weights
 from megatron.training._plan.devices import GIB, USABLE
 from megatron.training._plan.plan import Plan
@@ -104,7 +105,7 @@ def _notes(plan: Plan) -> Iterator[str]:
 def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:
     always = tuple(
         field.name
-        for field, declared in options(*validation.FLAG_GROUPS)
+        for field, declared in options(*FLAG_GROUPS)
         if whole_layout and declared.role in OF_THE_SPLIT and declared.is_read(given.args)
     )
     add, drop = search.flags(given, plan.run, always)

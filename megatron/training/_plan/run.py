@@ -1,6 +1,5 @@
 """A run to be planned: its flags, its sizes on one rank, and what each pipeline rank holds."""
 
-from argparse import Namespace
 from collections.abc import Sequence
 from functools import cache, cached_property
 from math import prod
@@ -14,6 +13,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer._shards import state_bytes
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.training._flags import command_line
+from megatron.training._flags.args import Args
 from megatron.training._flags.validation import model_config, rank_order
 from megatron.training._plan.devices import Device
 from megatron.training._plan.weights import Bucket, Inventory, Weight, count, fill_buckets
@@ -32,7 +32,7 @@ class Run:
     """`args` are checked flags. Widths are in bytes."""
 
     def __init__(
-        self, args: Namespace, vocab_size: int, device: Device, inventory: Inventory | None = None
+        self, args: Args, vocab_size: int, device: Device, inventory: Inventory | None = None
     ) -> None:
         self.args, self.device = args, device
         self.config = config = model_config(args, vocab_size)
@@ -62,7 +62,7 @@ class Run:
         self.layer_weights = cache(lambda kind: self._shares(self.inventory.of_layers[kind]))
 
     def changed(self, **flags: Any) -> "Run":
-        return Run(Namespace(**vars(self.args) | flags), self.config.vocab_size, self.device, self.inventory)
+        return Run(Args(**vars(self.args) | flags), self.config.vocab_size, self.device, self.inventory)
 
     @cached_property
     def stages(self) -> list[tuple[Chunk, ...]]:

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from megatron.core._base.roles import Role
 from megatron.core._parallel.layout import world_misfits
 from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.training._flags import schedules, validation
+from megatron.training._flags.args import FLAG_GROUPS, Args
 from megatron.training._flags.run import check_sequence_split
 from megatron.training._flags.spellings import Spellings
 from megatron.training._plan.plan import Plan
@@ -25,13 +25,13 @@ Change = dict[str, Any]
 _MOST_STAGES, _MOST_DOUBLINGS = 32, 10
 _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
 _FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-_NO_RECOMPUTATION = defaults({Role.RECOMPUTATION}, *validation.FLAG_GROUPS)
-_UNPLACED = defaults({Role.PLACEMENT}, *validation.FLAG_GROUPS)
+_NO_RECOMPUTATION = defaults({Role.RECOMPUTATION}, *FLAG_GROUPS)
+_UNPLACED = defaults({Role.PLACEMENT}, *FLAG_GROUPS)
 
 
 def attempt(run: Run, change: Change) -> Run | None:
     """The changed run, if the trainer would take it with the same global batch."""
-    c = Namespace(**vars(run.args) | change)
+    c = Args(**vars(run.args) | change)
     sizes = {
         "tp": c.tensor_model_parallel_size,
         "cp": c.context_parallel_size,
@@ -211,7 +211,7 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
         always += ("recompute_granularity", "recompute_modules")
     add: list[str] = []
     drop: list[str] = []
-    for field, declared in options(*validation.FLAG_GROUPS):
+    for field, declared in options(*FLAG_GROUPS):
         name, value = field.name, new[field.name]
         if value is None or value is False:
             is_in_force = wanted.tp > 1 if name == "sequence_parallel" else bool(old[name])

@@ -3,11 +3,11 @@
 Left out are single numbers, such as the gradient's norm, and what is gathered for the log.
 """
 
-from argparse import Namespace
 from typing import NamedTuple
 
 from megatron.core.transformer._costs.cost import Work, scaled, sent, total
 from megatron.core.transformer._costs.pieces import exchanged, summed
+from megatron.training._flags.args import Args
 from megatron.training._plan import devices
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
@@ -22,7 +22,7 @@ class Traffic(NamedTuple):
     """Collectives, or sends."""
 
 
-def per_step(args: Namespace) -> dict[str, Traffic]:
+def per_step(args: Args) -> dict[str, Traffic]:
     """For the mean pipeline stage of the run that this process is part of."""
     model = Model(Run(args, args.padded_vocab_size, devices.in_use()))
     stages = [of_stage(model, chunks) for chunks in model.run.stages]

@@ -1,0 +1,94 @@
+"""The flat namespace of a run's settings, which `get_args` returns, and the groups of flags in it."""
+
+import dataclasses
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from megatron.core._base.options import Config, options
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.training._flags import spellings
+from megatron.training._flags.checkpoint import CheckpointFlags
+from megatron.training._flags.command_line import CommandLine
+from megatron.training._flags.data import DataFlags
+from megatron.training._flags.diagnostics import DiagnosticsConfig
+from megatron.training._flags.graphs import GraphFlags
+from megatron.training._flags.logs import LoggingConfig
+from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
+from megatron.training._flags.run import RunFlags, ScheduleFlags
+from megatron.training._flags.tokenizer import TokenizerConfig
+from megatron.training._position import Position
+
+FLAG_GROUPS: tuple[type[Config], ...] = (
+    GPTConfig,
+    DistributedDataParallelConfig,
+    RunFlags,
+    ScheduleFlags,
+    OptimizerConfig,
+    DataFlags,
+    TokenizerConfig,
+    CheckpointFlags,
+    LoggingConfig,
+    DiagnosticsConfig,
+    GraphFlags,
+    spellings.Spellings,
+)
+"""What a checkpoint records. A field that several groups declare is as the first has it."""
+ALL_GROUPS = (*FLAG_GROUPS, NoEffectFlags, RefusedFlags)
+FIELD_OF = {
+    name: field.name
+    for field, declared in options(*FLAG_GROUPS)
+    if field.default is not True and (name := declared.flags[0][2:].replace("-", "_")) != field.name
+}
+"""The fields that Megatron's scripts know by the name of their flag, such as `args.num_experts`."""
+
+
+_OF_THE_POSITION = {field.name for field in dataclasses.fields(Position)}
+
+
+if TYPE_CHECKING:
+
+    class _Declared(  # type: ignore[misc]  # Some groups declare the same field.
+        GPTConfig,
+        DistributedDataParallelConfig,
+        RunFlags,
+        ScheduleFlags,
+        OptimizerConfig,
+        DataFlags,
+        TokenizerConfig,
+        CheckpointFlags,
+        LoggingConfig,
+        DiagnosticsConfig,
+        GraphFlags,
+        spellings.Spellings,
+        Position,
+    ):
+        """Gives mypy the type of each setting."""
+
+else:
+    _Declared = object
+
+
+class Args(Namespace, _Declared):  # type: ignore[misc]
+    """Reads and writes a setting under either of its names, and shows the run's position as Megatron does."""
+
+    rank: int
+    world_size: int
+    data_parallel_size: int
+    global_batch_size: int
+    train_iters: int
+    seq_length: int
+    _line: CommandLine
+    _position: Position
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_THE_POSITION:
+            return getattr(self._position, name)
+        return object.__getattribute__(self, FIELD_OF.get(name, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OF_THE_POSITION:
+            setattr(self._position, name, value)
+        else:
+            vars(self)[FIELD_OF.get(name, name)] = value
