@@ -44,6 +44,9 @@ def save_checkpoint(
 ) -> None:
     """Save to `--save`, on all ranks. Only inside `pretrain` does `--async-save` make it return early."""
     args, tokenizer = global_vars.get_args(), global_vars.running.get("tokenizer")
+    if not args.save:
+        raise UserError("save_checkpoint has no folder to save to; give --save.")
+    root = Path(args.save)
     state = {
         "iteration": iteration,
         "consumed_train_samples": args.consumed_train_samples,
@@ -64,10 +67,7 @@ def save_checkpoint(
         state["opt_param_scheduler"] = opt_param_scheduler.state_dict()
 
     def write(state: dict[str, Any]) -> None:
-        assert args.save
-        folder = store.save(
-            Path(args.save), iteration, state, tokenizer and tokenizer.save, args.keep_last_checkpoints
-        )
+        folder = store.save(root, iteration, state, tokenizer and tokenizer.save, args.keep_last_checkpoints)
         print_rank_0(f"successfully saved checkpoint from iteration {iteration:7d} to {folder}")
 
     with timed(global_vars.running.get("timers"), "save-checkpoint", 0):

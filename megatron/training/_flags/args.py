@@ -78,7 +78,7 @@ class Args(Namespace, _Declared):  # type: ignore[misc]
     data_parallel_size: int
     global_batch_size: int
     train_iters: int
-    seq_length: int
+    padded_vocab_size: int
     _line: CommandLine
     _position: Position
 
