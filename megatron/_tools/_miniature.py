@@ -28,10 +28,10 @@ def shrink(args: Args) -> tuple[dict[str, Any], int]:
     c.micro_batch_size = min(c.micro_batch_size, 2)
     c.global_batch_size = c.micro_batch_size * ranks // (tp * cp * pp) * min(accumulated, pp + 1)
     c.seq_length = c.max_position_embeddings = at_least(16, 2 * cp * tp)
-    c.make_vocab_size_divisible_by, c.padded_vocab_size = min(c.make_vocab_size_divisible_by, 8), None
+    c.make_vocab_size_divisible_by = min(c.make_vocab_size_divisible_by, 8)
     c.bucket_size = 2000  # Several buckets, as in the real run.
     _shrink_parts(c)
-    return vars(c), ranks
+    return vars(c) | {"padded_vocab_size": None}, ranks
 
 
 def _shrink_layout(c: Args, ranks: int) -> int:

@@ -11,6 +11,7 @@ from megatron.core._kernels._proof.choice import Decision, Request, decide_for_a
 from megatron.core._kernels._proof.replay import GRAPH, ReplayCase
 from megatron.core._kernels._proof.rows import RopeCase
 from megatron.core.transformer import TransformerConfig, _kernel_cases
+from megatron.core.transformer._features import rotates
 from megatron.training._flags import graphs
 from megatron.training._flags.args import Args
 
@@ -71,7 +72,7 @@ def choose(args: Args, config: TransformerConfig) -> Kernels:
     workload = Workload(args.seq_length // args.context_parallel_size, args.micro_batch_size)
     requests = _kernel_cases.of_model(config, args.padded_vocab_size)
     decisions = decide_for_a_run(requests, hardware.accelerator(), workload)
-    if args.position_embedding_type not in ("rope", "yarn") and not args.multi_latent_attention:
+    if not rotates(args):
         decisions = [decision for decision in decisions if not isinstance(decision.request.case, RopeCase)]
     against_graphs = _against_graphs(args, decisions, workload) if graphs.is_asked_for(args) else None
     return Kernels(decisions, time.monotonic() - start, against_graphs)

@@ -247,7 +247,7 @@ def test_the_ranks_agree_over_nccl_and_free_that_group():
     ("variable", "value"), [("CC", "no-such-compiler"), ("TRITON_INTERPRET", "yes"), ("PATH", "")]
 )
 def test_a_verdict_does_not_hold_with_another_toolchain(monkeypatch, variable, value):
-    monkeypatch.setattr(cache._device, "card", lambda device: "a card")
+    monkeypatch.setattr(cache.hardware, "card", lambda device: "a card")
     monkeypatch.setattr(
         shutil, "which", lambda name, which=shutil.which: None if name == "clang" else which(name)
     )
@@ -259,6 +259,6 @@ def test_a_verdict_does_not_hold_with_another_toolchain(monkeypatch, variable, v
 def test_a_library_that_fails_at_import_is_passed_over(tmp_path, monkeypatch):
     (tmp_path / "flash_attn.py").write_text("raise RuntimeError('built for another torch')")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(cache._device, "capability", lambda device: (8, 0))
+    monkeypatch.setattr(cache.hardware, "capability", lambda device: (8, 0))
     case = AttentionCase(dtype=torch.bfloat16, heads=2, groups=2, key_size=64, value_size=64)
     assert "built for another torch" in case.obstacle("flash_attn_2", torch.device("cuda"))

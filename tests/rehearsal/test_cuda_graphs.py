@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 
 import pytest
@@ -225,7 +225,7 @@ def test_what_a_replay_would_freeze_is_refused():
 
 def with_an_own_forward_step(argv):
     output, sys.argv = io.StringIO(), ["script", *argv]
-    with redirect_stdout(output):
+    with redirect_stdout(output), redirect_stderr(output):
         pretrain(gpt_datasets.datasets, _gpt.model_provider, None, lambda *inputs: _gpt.forward_step(*inputs))
     return output.getvalue(), graphs.Graph.replays
 

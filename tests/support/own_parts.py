@@ -1,9 +1,11 @@
 """Parts of a model as a researcher would write them, for `--spec support.own_parts NAME`."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerLayer
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe.experts import Experts
@@ -20,6 +22,36 @@ class MeanOfThePast(nn.Module):
     def forward(self, hidden_states, attention_mask, rotary_pos_emb=None):
         counts = torch.arange(1, len(hidden_states) + 1, device=hidden_states.device)
         return self.mix(hidden_states.cumsum(0) / counts[:, None, None]), None
+
+
+class ParallelMean(nn.Module):
+    """The same, between the library's split layers."""
+
+    def __init__(self, config):
+        super().__init__()
+        sizes, made = (config.hidden_size,) * 2, {"config": config, "init_method": config.init_method}
+        self.mix = ColumnParallelLinear(*sizes, **made, bias=False)
+        self.out = RowParallelLinear(*sizes, **made, bias=False, input_is_parallel=True, skip_bias_add=True)
+
+    def forward(self, hidden_states, attention_mask, rotary_pos_emb=None):
+        return self.out(self.mix(hidden_states)[0].cumsum(0) * rotary_pos_emb.angles[:, 0, :, :1].cos())
+
+
+class PlainCore(nn.Module):
+    def __init__(self, config, **place):
+        super().__init__()
+        self.temperature = nn.Parameter(1 + torch.rand(()))
+
+    def forward(self, query, key, value, attention_mask):
+        heads = (x.permute(1, 2, 0, 3) for x in (query / self.temperature, key, value))
+        seen = None if attention_mask is None else ~attention_mask
+        context = F.scaled_dot_product_attention(*heads, seen, is_causal=seen is None, enable_gqa=True)
+        return context.permute(2, 0, 1, 3).flatten(2)
+
+
+class PlainLayer(MeanOfThePast):
+    def forward(self, hidden_states, attention_mask, **inputs):
+        return hidden_states + super().forward(hidden_states, attention_mask)[0], None
 
 
 class Tempered(DotProductAttention):
@@ -60,6 +92,20 @@ def toy_attention(config):
     return block
 
 
+def parallel_toy(config):
+    block = get_gpt_decoder_block_spec(config)
+    for layer in block.layer_specs:
+        layer.submodules.self_attention = ParallelMean
+    return block
+
+
+def plain_core(config):
+    block = get_gpt_decoder_block_spec(config)
+    for layer in block.layer_specs:
+        layer.submodules.self_attention.submodules.core_attention = PlainCore
+    return block
+
+
 def all_own(config):
     block = get_gpt_decoder_block_spec(config)
     for layer in block.layer_specs:
@@ -78,4 +124,5 @@ def too_few(config):
 
 usual_moe_layer = get_gpt_layer_local_spec(num_experts=4)
 only_attention = ModuleSpec(MeanOfThePast)
+plain_layer = ModuleSpec(PlainLayer)
 a_number = 3

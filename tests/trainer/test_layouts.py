@@ -86,6 +86,8 @@ def draw(seed):
     )
     if lottery.random() < 0.3 and "sinkhorn" not in argv:
         argv += words(own_routers.flag("Everything"))
+    if lottery.random() < 0.2:
+        argv += words("--spec support.own_parts", lottery.choice(["all_own", "plain_core", "toy_attention"]))
     return argv
 
 

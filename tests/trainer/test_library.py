@@ -25,7 +25,7 @@ def public_names():
 
 
 def test_the_manual_lists_exactly_the_public_names():
-    """A name that has been listed there is promised: this test must never be mended by removing one."""
+    """A name that leaves the list needs its upgrade step in the changelog."""
     table = (ROOT / "docs/library.md").read_text().split("## Public names")[1].split("\n## ")[0]
     rows = (re.findall(r"`([\w.]+)`", row) for row in table.splitlines() if row.startswith("| `"))
     listed = {f"megatron.{path}": sorted(names) for path, *names in rows}

@@ -26,6 +26,9 @@ from support.trainer import MOCK, MOE, TINY, pretrain_each, run_here, words
 TOY = "--spec support.own_parts toy_attention"
 MIXTRAL = f"""{TINY} {MOE} {MOCK} --swiglu --normalization RMSNorm --disable-bias-linear
     --position-embedding-type rope --untie-embeddings-and-output-weights"""
+SPLIT_SEQUENCES = (
+    "--world-size 4 --tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 2"
+)
 ROUTER = """
 import pathlib, torch
 from megatron.core.transformer.moe.router import TopKRouter
@@ -51,8 +54,9 @@ def jobs(*commands):
 
 def test_a_toy_attention_trains_saves_resumes_plans_and_samples(tmp_path):
     run, saved = ("pretrain", MIXTRAL, TOY), tmp_path / "run"
-    whole, _, resumed, usual, plan, usual_plan, sampled, described = jobs(
+    whole, frozen, _, resumed, usual, plan, usual_plan, sampled, described = jobs(
         run,
+        (*run, "--lr 0"),
         (*run, "--exit-interval 2 --save", saved),
         (*run, "--load", saved),
         ("pretrain", MIXTRAL),
@@ -62,7 +66,8 @@ def test_a_toy_attention_trains_saves_resumes_plans_and_samples(tmp_path):
         ("describe", saved),
     )
     assert resumed.column("lm loss") == whole.column("lm loss")[2:] != usual.column("lm loss")[2:]
-    assert whole.column("lm loss")[-1] < whole.column("lm loss")[0]
+    assert frozen.column("lm loss")[0] == whole.column("lm loss")[0]
+    assert frozen.column("lm loss")[1:] != whole.column("lm loss")[1:]
     planned, planned_usual = json.loads(plan.output), json.loads(usual_plan.output)
     assert planned["unknown_parts"] == ["MeanOfThePast"] and planned_usual["unknown_parts"] == []
     assert planned["parameters"] == planned_usual["parameters"] + 2 * (32 * 32 + 32 - 4 * 32 * 32)
@@ -95,8 +100,11 @@ def observe(flags, records=None):
             "--world-size 4 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2",
             marks=pytest.mark.more,
         ),
+        ("toy_attention", SPLIT_SEQUENCES),
+        ("plain_core", f"{SPLIT_SEQUENCES} --reset-attention-mask --recompute-granularity selective"),
+        pytest.param("parallel_toy", SPLIT_SEQUENCES, marks=pytest.mark.more),
     ],
-    ids=["TP, EP", "SP, PP", "CP, EP", "plain attention"],
+    ids=["TP, EP", "SP, PP", "CP, EP", "plain, TP, PP", "plain, SP, CP", "plain core", "parallel layers"],
 )
 def test_own_parts_train_the_same_model_in_a_layout(spec, layout):
     argv = words(MIXTRAL, "--moe-layer-freq 2 --global-batch-size 8 --spec support.own_parts", spec, layout)
@@ -135,6 +143,14 @@ def test_a_spec_that_cannot_be_used_is_named():
     runs = pretrain_each([(MIXTRAL, flags) for flags in cases], check=False)
     for run, message in zip(runs, cases.values(), strict=True):
         assert run.status and message in run.output and not run.steps, run.output
+
+
+def test_a_layer_that_would_miss_tokens_is_refused():
+    flags = MIXTRAL, "--spec support.own_parts plain_layer --num-experts 0"
+    (whole,) = pretrain_each([flags])
+    (split,) = pretrain_each([(*flags, "--context-parallel-size 2")], ranks=2, check=False)
+    assert len(whole.steps) == 4
+    assert split.status and "PlainLayer would see only part of each sequence" in split.output
 
 
 def test_a_spec_of_the_usual_layers_changes_nothing():

@@ -441,16 +441,22 @@ class TransformerConfig(ModelParallelConfig):
         "How FP8 values are scaled.",
         role=Role.PRECISION,
         when=lambda c: c.fp8,
+        tolerated=True,
         choices=("delayed", "tensorwise", "blockwise", "mxfp8", "custom"),
     )
     fp8_margin: int = option(
-        0, "Delayed scaling: powers of two of headroom.", role=Role.PRECISION, when=lambda c: c.fp8
+        0,
+        "Delayed scaling: powers of two of headroom.",
+        role=Role.PRECISION,
+        when=lambda c: c.fp8,
+        tolerated=True,
     )
     fp8_amax_history_len: int = option(
         1,
         "Delayed scaling: passes whose peaks are remembered.",
         role=Role.PRECISION,
         when=lambda c: c.fp8,
+        tolerated=True,
         min=1,
     )
     fp8_amax_compute_algo: str = option(
@@ -458,6 +464,7 @@ class TransformerConfig(ModelParallelConfig):
         "Delayed scaling: the peak that sets the scale.",
         role=Role.PRECISION,
         when=lambda c: c.fp8,
+        tolerated=True,
         choices=("most_recent", "max"),
     )
     moe_token_dropping: bool = option(

@@ -15,7 +15,7 @@ from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec, _own_parts
+from megatron.core.transformer import ModuleSpec, _own_parts, _whole_sequences
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 
@@ -41,6 +41,8 @@ def build_model(
     )
     if config.spec:
         _own_parts.place_plain_parameters(model, config)
+        for layer in model.all_layers():
+            _whole_sequences.show_to(layer, model.pg_collection, config.sequence_parallel)
     return model
 
 

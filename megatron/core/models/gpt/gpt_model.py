@@ -22,7 +22,14 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import vocabulary_sharding
-from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig, _kernel_cases, _rotary
+from megatron.core.transformer import (
+    MegatronModule,
+    MLATransformerConfig,
+    ModuleSpec,
+    TransformerConfig,
+    _kernel_cases,
+    _rotary,
+)
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.cost import (
     Cost,
@@ -96,12 +103,14 @@ class GPTModel(MegatronModule):
         self.parallel_output, self.position_embedding_type = parallel_output, position_embedding_type
         self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
         self.mtp_process = post_process and bool(config.mtp_num_layers)
+        if isinstance(config, MLATransformerConfig) and is_latent(config):  # It rotates by its config.
+            rotary_percent, rotary_base = config.rotary_percent, config.rotary_base
         self.built_with: dict[str, Any] = {
             "max_position_embeddings": max_sequence_length,
             "untie_embeddings_and_output_weights": not share_embeddings_and_output_weights,
             "position_embedding_type": position_embedding_type,
-            "rotary_percent": vars(config)["rotary_percent"] if is_latent(config) else rotary_percent,
-            "rotary_base": vars(config)["rotary_base"] if is_latent(config) else rotary_base,
+            "rotary_percent": rotary_percent,
+            "rotary_base": rotary_base,
             "use_rope_scaling": rope_scaling,
             "rope_scaling_factor": rope_scaling_factor,
             "rotary_seq_len_interpolation_factor": seq_len_interpolation_factor,
@@ -269,10 +278,15 @@ class GPTModel(MegatronModule):
         """What a mask of documents says, if every layer can take that instead of the mask."""
         if len(mask) not in (1, batch_size) or mask.shape[2] != length:
             return None
+        can_take_them = all(map(_reads_boundaries, self.all_layers()))
+        return mask.boundaries(self.pg_collection.cp) if can_take_them else None
+
+    def all_layers(self) -> list[Any]:
+        """List this chunk's layers, with those of multi-token prediction."""
         layers: list[Any] = list(self.decoder.layers)
         if self.mtp_process:
             layers += [depth.mtp_model_layer for depth in self.mtp.layers]
-        return mask.boundaries(self.pg_collection.cp) if all(map(_reads_boundaries, layers)) else None
+        return layers
 
     def _microbatch(self, batch_size: int, boundaries: Boundaries | None) -> Microbatch:
         first_sample = self._samples.first_sample(batch_size, self.pg_collection.dp) if self.training else 0

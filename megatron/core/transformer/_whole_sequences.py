@@ -1,0 +1,87 @@
+"""Shows a user's attention whole sequences, where the layout gives each rank only a part of them.
+
+Every rank then computes the attention of all tokens and keeps its own. That is slow, but the same model.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from megatron.core._base.errors import UserError
+from megatron.core._parallel import comm, context_parallel, transfers
+from megatron.core._parallel.comm import Group
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+
+def show_to(layer: nn.Module, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
+    """Gather tokens for the attention of `layer`, over each axis that it does not gather over itself."""
+    part = getattr(layer, "self_attention", layer)
+    if any(getattr(module, "gathers_its_sequence", False) for module in part.modules()):
+        return
+    tp = groups.tp if sequence_parallel else None
+    spans_tp = comm.size(tp) == 1 or _holds(part, ColumnParallelLinear)
+    spans_cp = comm.size(groups.cp) == 1 or _holds(part, DotProductAttention)
+    if spans_tp and spans_cp:
+        return
+    if part is layer:
+        raise UserError(
+            f"{type(layer).__name__} would see only part of each sequence in this layout. Make its attention "
+            "the attribute self_attention; or gather the tokens in it, and set gathers_its_sequence = True."
+        )
+    cp = None if spans_cp else groups.cp
+    if spans_tp and "core_attention" in getattr(part, "parts_that_see_own_heads", ()):
+        _Gatherer(cp, None, False).wrap(part.get_submodule("core_attention"))
+    else:
+        _Gatherer(cp, tp, spans_tp).wrap(part)
+
+
+def _holds(part: nn.Module, kind: type) -> bool:
+    return any(isinstance(module, kind) for module in part.modules())
+
+
+@dataclass(frozen=True)
+class _Gatherer:
+    cp: Group
+    tp: Group
+    """None unless the part's input is split over it."""
+    part_spans_tp: bool
+    """The part takes and returns this TP rank's slice of the sequence."""
+
+    def wrap(self, part: nn.Module) -> None:
+        part.register_forward_pre_hook(self._gather, with_kwargs=True)
+        part.register_forward_hook(self._keep_own)
+
+    def _gather(self, _: nn.Module, inputs: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        hidden = self._across_cp(transfers.all_gather(inputs[0], self.tp))
+        if self.part_spans_tp:
+            hidden = self._tp_slice(hidden)
+        # The other inputs, such as keys, masks and rotary angles, are never split over TP.
+        others, keywords = tree_map_only(Tensor, self._across_cp, (inputs[1:], keywords))
+        return (hidden, *others), keywords
+
+    def _keep_own(self, _: nn.Module, inputs: tuple, result: Any) -> Any:
+        if isinstance(result, tuple):
+            output, *bias = result
+            return self._own_tokens(output), *bias
+        return self._own_tokens(result)
+
+    def _across_cp(self, tensor: Tensor) -> Tensor:
+        if comm.size(self.cp) == 1:
+            return tensor
+        is_mask = not tensor.is_floating_point()
+        by_token = tensor.transpose(0, 2).contiguous() if is_mask else tensor
+        order = context_parallel.whole_rows(len(by_token), self.cp, tensor.device).gathered
+        whole = transfers.all_gather(by_token, self.cp).index_select(0, order)
+        return whole.transpose(0, 2) if is_mask else whole
+
+    def _own_tokens(self, output: Tensor) -> Tensor:
+        if self.part_spans_tp:
+            output = transfers.all_gather(output, self.tp)
+        return self._tp_slice(context_parallel.own_tokens(output, 0, self.cp))
+
+    def _tp_slice(self, tensor: Tensor) -> Tensor:
+        return tensor.chunk(comm.size(self.tp))[comm.rank(self.tp)]
