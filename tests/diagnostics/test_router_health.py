@@ -122,5 +122,5 @@ def watch_routing():
 
 
 def test_a_users_observer_runs_beside_the_trainers():
-    run = pretrain(TINY, MOE, MOCK, "--train-iters 1", prepare=watch_routing)
-    assert run.output.count("seen [32, 2]") == 4 and "max over mean load" in run.output
+    run = pretrain(TINY, MOE, MOCK, "--train-iters 10", prepare=watch_routing)
+    assert run.output.count("seen [32, 2]") == 40 and run.steps[-1]["max over mean load"] > 1

@@ -26,7 +26,8 @@ LLAMA = f"""
 """
 MOE = "--num-experts 8 --moe-ffn-hidden-size 64 --moe-aux-loss-coeff 0.01 --moe-router-force-load-balancing"
 DEEPSEEK = f"""
-    {LLAMA.replace("--group-query-attention --num-query-groups 2", "")} {MOE} --multi-latent-attention --qk-layernorm
+    {LLAMA.replace("--group-query-attention --num-query-groups 2", "")}
+    {MOE} --multi-latent-attention --qk-layernorm
     --q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --qk-pos-emb-head-dim 8 --v-head-dim 16
     --moe-layer-freq [0,1,1,1] --moe-shared-expert-intermediate-size 64 --moe-router-topk 4
     --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-dtype fp32

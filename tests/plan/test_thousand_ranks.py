@@ -41,6 +41,7 @@ def _step(argv, rank):
     plan = tool.read([*argv, "--world-size", "1024"])
     _introduced.add(parallel_state.get_pipeline_model_parallel_group())
     hardware.accelerator, comm.device = lambda: META, lambda group: META
+    comm.all_gather_objects = lambda value, group: [value] * comm.size(group)  # The fake ranks agree.
     torch.nn.Module.to = lambda module, *_: module  # Nothing has to move, and fake parameters cannot.
     FakeTensor.tolist, FakeTensor.data_ptr = _read_back, lambda tensor: id(tensor)
     with FakeTensorMode(allow_non_fake_inputs=True):
