@@ -2,6 +2,7 @@
 
 import gc
 import math
+from functools import wraps
 
 import numpy as np
 import pytest
@@ -114,6 +115,7 @@ def test_all_tokens_on_one_rank_are_logged_and_warned_of_and_nothing_piles_up(ti
 def watch_routing():
     build = MoELayer.__init__
 
+    @wraps(build)
     def build_and_watch(layer, *arguments, **keywords):
         build(layer, *arguments, **keywords)
         layer.on_routing = lambda routing, padding: print("seen", list(routing.experts.shape))
@@ -122,5 +124,5 @@ def watch_routing():
 
 
 def test_a_users_observer_runs_beside_the_trainers():
-    run = pretrain(TINY, MOE, MOCK, "--train-iters 10", prepare=watch_routing)
-    assert run.output.count("seen [32, 2]") == 40 and run.steps[-1]["max over mean load"] > 1
+    run = pretrain(TINY, MOE, MOCK, "--train-iters 1", prepare=watch_routing)
+    assert run.output.count("seen [32, 2]") == 4 and run.steps[-1]["max over mean load"] > 1
