@@ -50,7 +50,8 @@ def load(folder: Path) -> Model:
 
 
 def _refuse_own_code(state: Mapping[str, Any], saved: Mapping[str, Any], folder: Path) -> None:
-    own = list((OwnParts.in_checkpoint(state) or OwnParts()).code)
+    recorded = OwnParts.in_checkpoint(state) or OwnParts()
+    own = [*recorded.code, *recorded.hooks]
     own += [
         declared.flags[0]
         for field, declared in options(GPTConfig)
@@ -59,7 +60,8 @@ def _refuse_own_code(state: Mapping[str, Any], saved: Mapping[str, Any], folder:
     if own:
         raise UserError(
             f"The model in {folder} was trained with code of your own ({', '.join(own)}), so a converted one "
-            "would compute something else. Use it as it is, or first --finetune it with the usual parts."
+            "would compute something else. Use it as it is; or, if only its router is your own, first "
+            "--finetune it with the usual one."
         )
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from megatron.core import dist_checkpointing
 from megatron.core._base import hardware, rng
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Config, options, tool_option
-from megatron.core._base.roles import OF_THE_MODEL
+from megatron.core._base.options import Config, defaults, options, tool_option
+from megatron.core._base.roles import OF_THE_MODEL, OF_THE_RUN
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt._builder import build_model
 from megatron.core.models.gpt._config import GPTConfig
@@ -75,9 +75,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _model_config(saved: Mapping[str, Any], flags: Namespace, vocab_size: int) -> GPTConfig:
     """Describe the whole model in fp32. It drops no tokens, as a capacity is meant for a training batch."""
-    model = {
-        field.name: saved[field.name] for field, o in options(GPTConfig) if saved_flags.describes_the_model(o)
-    }
+    model = {name: saved[name] for name in defaults(OF_THE_RUN, GPTConfig)}
     for field, declared in options(GPTConfig):
         if declared.names_code:
             model[field.name] = getattr(flags, field.name)
@@ -97,7 +95,7 @@ def _require_same_code(model: GPTModel, state: Mapping[str, Any], folder: Path) 
     if (theirs := OwnParts.in_checkpoint(state)) is None:
         return
     ours = OwnParts.of_model([model], saved_flags.of_model(state, folder))
-    if differing := [*theirs.code_that_is_not_in(ours), *ours.code_that_is_not_in(theirs)]:
+    if differing := [*theirs.code_that_is_not_in(ours), *ours.code_that_is_not_in(theirs), *theirs.hooks]:
         raise UserError(
             f"The model in {folder} and the one that these flags build differ in {', '.join(differing)}. "
             "Sample it with the code that trained it."

@@ -82,7 +82,7 @@ def _pretrain(
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
     args = initialize.checked(args or arguments.read(extra_args_provider), defaults=args_defaults)
     datasets = _seeded(args.seed)(train_valid_test_dataset_provider)
-    run(args, datasets, model_provider, _seeded_by_sample(args, forward_step_func))
+    run(args, datasets, model_provider, seeded_by_sample(args, forward_step_func))
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[..., Any]:
+def seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[..., Any]:
     """So that torch's own dropout agrees between tensor-parallel ranks, and repeats after a resume."""
     evaluations = itertools.count(-1, -1)
 

@@ -1,5 +1,7 @@
 """Parts of a model as a researcher would write them, for `--spec support.own_parts NAME`."""
 
+from operator import attrgetter
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -8,6 +10,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec,
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerLayer
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import Experts
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
@@ -54,6 +57,61 @@ class PlainLayer(MeanOfThePast):
         return hidden_states + super().forward(hidden_states, attention_mask)[0], None
 
 
+class OwnCore(PlainCore, DotProductAttention):
+    """A subclass that never calls the forward that gathers."""
+
+    def __init__(self, config, **place):
+        DotProductAttention.__init__(self, config, **place)
+        self.temperature = nn.Parameter(torch.ones(()))
+
+
+class Swish(MLP):
+    def __init__(self, config, submodules):
+        super().__init__(config, submodules)
+        self.beta = nn.Parameter(torch.ones(()))
+
+
+class ListedExperts(Experts):
+    def __init__(self, config, pg_collection):
+        super().__init__(config, pg_collection)
+        sizes = config.hidden_size, config.hidden_size
+        self.each = nn.ModuleList(nn.Linear(*sizes) for _ in range(self.num_local_experts))
+
+    def expert(self, index, tokens):
+        return self.each[index](tokens)
+
+
+class NoPair(MeanOfThePast):
+    def forward(self, hidden_states):
+        return hidden_states
+
+
+class Noisy(MeanOfThePast):
+    def forward(self, hidden_states):
+        return F.dropout(self.mix(hidden_states), 0.5), None
+
+
+def _with(path, part):
+    def layers(config):
+        block = get_gpt_decoder_block_spec(config)
+        for layer in block.layer_specs:
+            owner, _, name = f"submodules.{path}".rpartition(".")
+            setattr(attrgetter(owner)(layer), name, part)
+        return block
+
+    return layers
+
+
+toy_attention = _with("self_attention", MeanOfThePast)
+parallel_toy = _with("self_attention", ParallelMean)
+plain_core = _with("self_attention.submodules.core_attention", PlainCore)
+own_core = _with("self_attention.submodules.core_attention", OwnCore)
+swish = _with("mlp.module", Swish)
+listed_experts = _with("mlp.submodules.experts", ListedExperts)
+no_pair = _with("mlp", NoPair)
+noisy = _with("mlp", Noisy)
+
+
 class Tempered(DotProductAttention):
     """Its parameters see only this rank's heads."""
 
@@ -85,27 +143,6 @@ class TanhExperts(Experts):
         return torch.tanh(tokens @ self.up[index].T) @ self.down[index].T * self.for_all
 
 
-def toy_attention(config):
-    block = get_gpt_decoder_block_spec(config)
-    for layer in block.layer_specs:
-        layer.submodules.self_attention = MeanOfThePast
-    return block
-
-
-def parallel_toy(config):
-    block = get_gpt_decoder_block_spec(config)
-    for layer in block.layer_specs:
-        layer.submodules.self_attention = ParallelMean
-    return block
-
-
-def plain_core(config):
-    block = get_gpt_decoder_block_spec(config)
-    for layer in block.layer_specs:
-        layer.submodules.self_attention.submodules.core_attention = PlainCore
-    return block
-
-
 def all_own(config):
     block = get_gpt_decoder_block_spec(config)
     for layer in block.layer_specs:
@@ -124,5 +161,6 @@ def too_few(config):
 
 usual_moe_layer = get_gpt_layer_local_spec(num_experts=4)
 only_attention = ModuleSpec(MeanOfThePast)
+usual_dense_layer = get_gpt_layer_local_spec()
 plain_layer = ModuleSpec(PlainLayer)
 a_number = 3

@@ -103,8 +103,18 @@ def observe(flags, records=None):
         ("toy_attention", SPLIT_SEQUENCES),
         ("plain_core", f"{SPLIT_SEQUENCES} --reset-attention-mask --recompute-granularity selective"),
         pytest.param("parallel_toy", SPLIT_SEQUENCES, marks=pytest.mark.more),
+        ("own_core", "--world-size 2 --context-parallel-size 2 --window-size 3,0"),
     ],
-    ids=["TP, EP", "SP, PP", "CP, EP", "plain, TP, PP", "plain, SP, CP", "plain core", "parallel layers"],
+    ids=[
+        "TP, EP",
+        "SP, PP",
+        "CP, EP",
+        "plain, TP, PP",
+        "plain, SP, CP",
+        "plain core",
+        "parallel layers",
+        "subclass",
+    ],
 )
 def test_own_parts_train_the_same_model_in_a_layout(spec, layout):
     argv = words(MIXTRAL, "--moe-layer-freq 2 --global-batch-size 8 --spec support.own_parts", spec, layout)
@@ -138,6 +148,9 @@ def test_a_spec_that_cannot_be_used_is_named():
         "--spec support.own_parts too_few": "gives 1 layers, and this pipeline stage has 2",
         "--spec support.own_parts usual_moe_layer --moe-layer-freq 2": "would ignore --moe-layer-freq",
         "--spec support.own_parts usual_moe_layer --num-experts 0": "needs experts",
+        "--spec support.own_parts usual_dense_layer": "would ignore --num-experts 4",
+        "--spec support.own_parts usual_moe_layer --qk-layernorm": "would ignore --qk-layernorm",
+        "--spec support.own_parts no_pair": "NoPair.forward must return (output, bias or None)",
         "--moe-router-class nowhere:Router": "there is no module nowhere",
     }
     runs = pretrain_each([(MIXTRAL, flags) for flags in cases], check=False)
@@ -145,12 +158,34 @@ def test_a_spec_that_cannot_be_used_is_named():
         assert run.status and message in run.output and not run.steps, run.output
 
 
-def test_a_layer_that_would_miss_tokens_is_refused():
-    flags = MIXTRAL, "--spec support.own_parts plain_layer --num-experts 0"
-    (whole,) = pretrain_each([flags])
-    (split,) = pretrain_each([(*flags, "--context-parallel-size 2")], ranks=2, check=False)
-    assert len(whole.steps) == 4
-    assert split.status and "PlainLayer would see only part of each sequence" in split.output
+def test_parts_that_a_layout_would_change_are_refused():
+    cases = {
+        "plain_layer --num-experts 0 --context-parallel-size 2": "PlainLayer would see only part of each",
+        "swish --num-experts 0 --tensor-model-parallel-size 2": "Swish has the plain parameter beta",
+        "listed_experts --expert-model-parallel-size 2": "experts.each.2.weight, in MoELayer, is absent",
+    }
+    commands = [(MIXTRAL, "--spec support.own_parts", flags) for flags in cases]
+    for run, message in zip(pretrain_each(commands, ranks=2, check=False), cases.values(), strict=True):
+        assert run.status and message in run.output and not run.steps, run.output
+
+
+def test_an_own_attention_gets_the_window_in_its_mask():
+    flags = MIXTRAL, "--attention-dropout 0 --train-iters 1 --init-method-std 0.5"
+    own = "--spec support.own_parts own_core"
+    runs = pretrain_each([(*flags, "--window-size 3,0"), (*flags, own, "--window-size 3,0"), (*flags, own)])
+    usual, windowed, whole = (run.column("lm loss")[0] for run in runs)
+    assert windowed == pytest.approx(usual, abs=1e-4) and whole != pytest.approx(usual, abs=1e-3)
+
+
+def test_an_own_parts_random_numbers_repeat():
+    first, second = pretrain_each([(MIXTRAL, "--spec support.own_parts noisy")] * 2)
+    assert first.column("lm loss") == second.column("lm loss")
+
+
+def test_a_flag_that_only_own_code_could_read_is_compared(tmp_path):
+    run = "pretrain", MIXTRAL, TOY, "--save", tmp_path, "--load", tmp_path
+    _, resumed = jobs((*run, "--exit-interval 2 --rope-scaling-factor 2"), (*run, "--rope-scaling-factor 5"))
+    assert resumed.status and "(rope_scaling_factor) is 5.0 now and 2.0" in resumed.output
 
 
 def test_a_spec_of_the_usual_layers_changes_nothing():
@@ -223,6 +258,30 @@ def test_a_router_that_a_script_builds_in_is_recorded_too(tmp_path):
     )
     assert all(job.status and ":Halved" in job.output for job in (exported, resumed, sampled))
     launch(1, script, (MIXTRAL, "--load", tmp_path / "run"), Halved, 10000)
+
+
+def patch_routers(how):
+    def lowest(logits):
+        weights, experts = logits.softmax(-1).topk(2, largest=False)
+        return experts, weights
+
+    build = TopKRouter.set_layer_number
+
+    def build_and_patch(router, number):
+        build(router, number)
+        if how == "lowest":
+            router.choose = lowest
+        else:
+            router.register_forward_hook(lambda _, inputs, pair: (pair[0] / 2, pair[1]))
+
+    TopKRouter.set_layer_number = build_and_patch
+
+
+@pytest.mark.parametrize("how", ["lowest", "a hook"])
+def test_a_router_that_was_patched_is_not_exported(how, tmp_path):
+    pretrain_each([(MIXTRAL, "--save", tmp_path / "run")], prepare=partial(patch_routers, how))
+    (exported,) = jobs(("convert --saver hf --load-dir", tmp_path / "run", "--save-dir", tmp_path / "hf"))
+    assert exported.status and how in exported.output
 
 
 def test_the_export_is_the_model_that_a_script_built_and_not_that_of_its_flags(tmp_path):

@@ -97,13 +97,13 @@ def defaults(roles: Collection[Role], *classes: type) -> dict[str, Any]:
 
 
 def differing(
-    ours: Any, theirs: Any, roles: Collection[Role], *classes: type
+    ours: Any, theirs: Any, roles: Collection[Role], *classes: type, all_are_read: bool = False
 ) -> Iterator[tuple[dataclasses.Field[Any], Option]]:
     """List the fields of `roles` that both sides read, and in which they differ in effect."""
     for field, declared in options(*classes):
         if declared.role not in roles or getattr(ours, field.name) == getattr(theirs, field.name):
             continue
-        is_read = declared.is_read(ours) and declared.is_read(theirs)
+        is_read = all_are_read or (declared.is_read(ours) and declared.is_read(theirs))
         if is_read and (declared.effect is None or declared.effect(ours) != declared.effect(theirs)):
             yield field, declared
 

@@ -1,8 +1,14 @@
-"""Makes the plain torch parameters of a user's parts train alike in every layout."""
+"""Makes a user's parts train alike in every layout, or says why they would not."""
 
-from torch import nn
+import re
+from functools import partial
+from typing import Any
 
-from megatron.core._base.sharding import Sharding
+from torch import Tensor, nn
+
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharding import Sharding, placed_tensors
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 
@@ -24,3 +30,70 @@ def _sum_over_tp(part: nn.Module) -> None:
             shardings = vars(module).setdefault("_shardings", {})
             if name not in shardings and getattr(parameter, "sequence_parallel", True):
                 shardings[name] = Sharding(tuple(parameter.shape), partial_over=("tp",))
+
+
+def refuse_unclear_gradients(model: nn.Module) -> None:
+    """Without sequence parallelism, a parameter beside a split layer may see all channels or this rank's."""
+    for module in model.modules():
+        if not any(isinstance(child, ColumnParallelLinear) for child in module.children()):
+            continue
+        for part in module.modules():
+            for name, parameter in part.named_parameters(recurse=False):
+                if name not in vars(part).get("_shardings", {}) and not hasattr(
+                    parameter, "sequence_parallel"
+                ):
+                    raise UserError(
+                        f"{type(module).__name__} has the plain parameter {name} beside a split layer, so "
+                        "its gradient may be only this rank's share. Add --sequence-parallel; or, if it sees "
+                        "the same values on all TP ranks, set its sequence_parallel = False."
+                    )
+
+
+def refuse_split_by_hand(model: nn.Module, whole: nn.Module) -> None:
+    """Compare this rank's layers with those of one process. A plain parameter must be whole in both."""
+    shapes = {placed.key: placed.sharding.shape for placed in placed_tensors(model)}
+    layers = {_layer_of(key) for key in shapes} - {None}
+    for placed in placed_tensors(whole):
+        if _layer_of(placed.key) in layers and shapes.get(placed.key) != placed.sharding.shape:
+            owner = whole.get_submodule(".".join(placed.name.split(".")[:4]))
+            raise UserError(
+                f"{placed.key}, in {type(owner).__name__}, is absent or has another shape in this layout, "
+                "but a plain parameter is taken to be the same on every rank. Make experts' weights with "
+                "Experts.add_stack, and split others with ColumnParallelLinear and RowParallelLinear."
+            )
+
+
+def _layer_of(key: str) -> str | None:
+    match = re.match(r"\w+\.layers\.\d+\.", key)
+    return match[0] if match else None
+
+
+def check_results(layer: nn.Module) -> None:
+    """Have a part that returns something else than its caller needs named in the error."""
+    parts = {
+        layer: "(hidden_states, None)",
+        getattr(layer, "self_attention", None): "(output, bias or None)",
+        getattr(layer, "mlp", None): "(output, bias or None)",
+    }
+    for part, wanted in parts.items():
+        if isinstance(part, nn.Module) and _is_own(part):
+            part.register_forward_hook(partial(_require_a_pair, wanted))
+    experts = getattr(getattr(layer, "mlp", None), "experts", None)
+    if isinstance(experts, nn.Module) and _is_own(experts):
+        experts.register_forward_hook(_require_a_tensor)
+
+
+def _is_own(part: nn.Module) -> bool:
+    return not type(part).forward.__module__.startswith("megatron.")
+
+
+def _require_a_pair(wanted: str, part: nn.Module, _: Any, result: Any) -> None:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
+        raise UserError(f"{type(part).__name__}.forward must return {wanted}, not a {type(result).__name__}.")
+
+
+def _require_a_tensor(part: nn.Module, _: Any, result: Any) -> None:
+    if not isinstance(result, Tensor):
+        raise UserError(
+            f"{type(part).__name__}.forward must return one tensor. Subclass Experts, and override expert."
+        )

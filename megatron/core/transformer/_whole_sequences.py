@@ -3,9 +3,11 @@
 Every rank then computes the attention of all tokens and keeps its own. That is slow, but the same model.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -15,28 +17,54 @@ from megatron.core._parallel.comm import Group
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.transformer_config import TransformerConfig
 
 
-def show_to(layer: nn.Module, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
+def show_to(layer: nn.Module, groups: ProcessGroupCollection, config: TransformerConfig) -> None:
     """Gather tokens for the attention of `layer`, over each axis that it does not gather over itself."""
     part = getattr(layer, "self_attention", layer)
     if any(getattr(module, "gathers_its_sequence", False) for module in part.modules()):
         return
-    tp = groups.tp if sequence_parallel else None
+    for core in part.modules():
+        if isinstance(core, DotProductAttention) and type(core).forward is not DotProductAttention.forward:
+            # It may or may not call the forward that gathers, so that one is told of no other rank.
+            core.pg_collection = copy.copy(groups)
+            core.pg_collection.cp = None
+            _Gatherer(groups.cp, None, False).wrap(core)
+            _put_window_into_mask(core, config, ranks=1)
+    tp = groups.tp if config.sequence_parallel else None
     spans_tp = comm.size(tp) == 1 or _holds(part, ColumnParallelLinear)
     spans_cp = comm.size(groups.cp) == 1 or _holds(part, DotProductAttention)
-    if spans_tp and spans_cp:
+    has_core = spans_tp and "core_attention" in getattr(part, "parts_that_see_own_heads", ())
+    attention = part.get_submodule("core_attention") if has_core else part
+    if not (spans_tp and spans_cp):
+        if part is layer:
+            raise UserError(
+                f"{type(layer).__name__} would see only part of each sequence in this layout. Make its "
+                "attention the attribute self_attention; or gather the tokens in it, and set "
+                "gathers_its_sequence = True."
+            )
+        _Gatherer(None if spans_cp else groups.cp, None if has_core else tp, spans_tp).wrap(attention)
+    if not _holds(part, DotProductAttention):
+        _put_window_into_mask(attention, config, ranks=comm.size(tp) if spans_tp and not has_core else 1)
+
+
+def _put_window_into_mask(attention: nn.Module, config: TransformerConfig, ranks: int) -> None:
+    """The input of `attention` has one of `ranks` slices of the sequence."""
+    if config.window_size is None or (left := config.window_size[0]) < 0:
         return
-    if part is layer:
-        raise UserError(
-            f"{type(layer).__name__} would see only part of each sequence in this layout. Make its attention "
-            "the attribute self_attention; or gather the tokens in it, and set gathers_its_sequence = True."
-        )
-    cp = None if spans_cp else groups.cp
-    if spans_tp and "core_attention" in getattr(part, "parts_that_see_own_heads", ()):
-        _Gatherer(cp, None, False).wrap(part.get_submodule("core_attention"))
-    else:
-        _Gatherer(cp, tp, spans_tp).wrap(part)
+
+    def narrow(_: nn.Module, inputs: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        is_named = "attention_mask" in keywords
+        mask = keywords["attention_mask"] if is_named else inputs[-1]
+        positions = torch.arange(len(inputs[0]) * ranks, device=inputs[0].device)
+        distance = (positions[:, None] - positions)[None, None]
+        hidden = (distance > left) | (distance < 0 if mask is None else mask)
+        if is_named:
+            return inputs, keywords | {"attention_mask": hidden}
+        return (*inputs[:-1], hidden), keywords
+
+    attention.register_forward_pre_hook(narrow, with_kwargs=True)
 
 
 def _holds(part: nn.Module, kind: type) -> bool:

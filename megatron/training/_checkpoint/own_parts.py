@@ -16,6 +16,7 @@ from megatron.core._kernels.activation import squared_relu
 from megatron.core._parallel import comm
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.router import TopKRouter
 
 _KEY = "own_parts"
 _SCRIPT = "__main__"
@@ -27,19 +28,26 @@ class OwnParts:
     """As MODULE:NAME."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """By field name."""
+    hooks: Sequence[str] = ()
+    """Seen changing the routing. That shows only once a model has run, so a load does not compare them."""
 
     @classmethod
     def of_model(cls, model: Sequence[nn.Module], flags: Mapping[str, Any]) -> Self:
         """Look at the chunks of all ranks. It is a collective."""
         modules = [module for chunk in model for module in chunk.modules()]
         code = {_path(type(module)) for module in modules if not _is_from_a_library(type(module))}
+        code.update(path for module in modules for path in _replaced_methods(module))
+        is_rerouted = any(isinstance(module, TopKRouter) and module.is_rerouted for module in modules)
         settings: dict[str, Any] = {}
         for gpt in (module for module in modules if isinstance(module, GPTModel)):
             code.update(_beyond_the_flags(gpt.config))
             settings |= {name: value for name, value in _settings(gpt).items() if value != flags[name]}
-        for their_code, their_settings in comm.all_gather_objects((code, settings), comm.world()):
-            code, settings = code | their_code, settings | their_settings
-        return cls(sorted(code), settings)
+        everyone = comm.all_gather_objects((code, settings, is_rerouted), comm.world())
+        for their_code, their_settings, theirs_is_rerouted in everyone:
+            code |= their_code
+            settings |= their_settings
+            is_rerouted |= theirs_is_rerouted
+        return cls(sorted(code), settings, ["a hook on the router"] if is_rerouted else [])
 
     @classmethod
     def in_checkpoint(cls, state: Mapping[str, Any]) -> Self | None:
@@ -47,7 +55,7 @@ class OwnParts:
         return cls(**state[_KEY]) if _KEY in state else None
 
     def as_state(self) -> dict[str, Any]:
-        return {_KEY: {"code": list(self.code), "settings": dict(self.settings)}}
+        return {_KEY: {"code": list(self.code), "settings": dict(self.settings), "hooks": list(self.hooks)}}
 
     def code_that_is_not_in(self, other: "OwnParts") -> list[str]:
         return [path for path in self.code if not any(_is_same(path, theirs) for theirs in other.code)]
@@ -55,6 +63,14 @@ class OwnParts:
 
 def _is_from_a_library(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("megatron", "torch", "transformer_engine")
+
+
+def _replaced_methods(module: nn.Module) -> Iterator[str]:
+    """Name the functions that were set on one router, in place of those of its class."""
+    if isinstance(module, TopKRouter):
+        for name, value in vars(module).items():
+            if callable(value) and callable(getattr(type(module), name, None)):
+                yield _path(value)
 
 
 def _path(code: Any) -> str:

@@ -9,7 +9,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._base.options import Option, defaults, differing, options
 from megatron.core._base.roles import OF_THE_MODEL, OF_THE_RUN, Role
 from megatron.core.dist_checkpointing._loading import load_json_state
-from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.models.gpt._config import GPTConfig, has_own_code
 from megatron.core.transformer._features import as_list
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
@@ -93,7 +93,10 @@ def changed_since(args: Args, folder: Path) -> list[str]:
 
 def differences(now: Flags, then: Flags, roles: Collection[Role]) -> dict[str, str]:
     """List the flags of `roles` that differ in effect, each with a sentence that says how."""
-    found = differing(SimpleNamespace(**now), SimpleNamespace(**then), roles, *FLAG_GROUPS)
+    ours, theirs = SimpleNamespace(**now), SimpleNamespace(**then)
+    found = list(differing(ours, theirs, roles, *FLAG_GROUPS))
+    if Role.BEHAVIOUR in roles and has_own_code(ours) and has_own_code(theirs):
+        found += differing(ours, theirs, {Role.BEHAVIOUR}, *FLAG_GROUPS, all_are_read=True)
     return {field.name: _sentence(field.name, now, then) for field, _ in found}
 
 

@@ -12,8 +12,8 @@ from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, options, resolve
 from megatron.core._parallel.layout import DEFAULT_ORDER, layout_problems
 from megatron.core._step.batch_schedule import BatchSchedule
-from megatron.core.models.gpt._builder import find_spec
-from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.models.gpt._config import GPTConfig, has_own_code
+from megatron.core.models.gpt._spec import find_spec
 from megatron.core.transformer.moe._router_class import router_class
 from megatron.training._flags import command_line, schedules, spellings, unread
 from megatron.training._flags.args import ALL_GROUPS, FLAG_GROUPS, Args
@@ -76,8 +76,7 @@ def _check_own_code(c: Args) -> Iterator[str]:
 
 
 def _check_unread(c: Args) -> Iterator[str]:
-    has_own_router = c.num_moe_experts and c.moe_router_class
-    if not c.spec and not has_own_router:  # A part of the user's own may read any flag.
+    if not has_own_code(c):
         yield from unread.problems(c, FLAG_GROUPS)
 
 

@@ -36,7 +36,7 @@ def is_possible(args: Args, forward_step: Callable[..., Any], own_routers: Seque
     if not graphs.is_asked_for(args):
         return False
     reason = args._kernels.against_graphs
-    if forward_step is not _gpt.forward_step:
+    if forward_step is not _gpt.forward_step and not args.spec:
         reason = "the script has its own forward_step, whose Python a replay would leave out"
     if own_routers:
         reason = f"{own_routers[0]} is a router of your own, whose Python a replay would leave out"

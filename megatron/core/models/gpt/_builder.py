@@ -1,22 +1,19 @@
 """Builds the model that a `GPTConfig` describes. The trainer, the planner and the converters all use this."""
 
 import dataclasses
-import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
-from megatron.core._base import own_code
-from megatron.core._base.errors import UserError
-from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core._base import rng
+from megatron.core._parallel import comm
+from megatron.core.models.gpt._config import GPTConfig, has_own_code
+from megatron.core.models.gpt._spec import layer_specs
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec, _own_parts, _whole_sequences
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer import _own_parts, _whole_sequences
 
 
 def build_model(
@@ -25,7 +22,7 @@ def build_model(
     """Build this rank's chunk of the model."""
     model = GPTModel(
         config,
-        _layer_specs(config, vp_stage),
+        layer_specs(config, vp_stage),
         config.embedding_rows,
         config.max_position_embeddings,
         pre_process,
@@ -40,10 +37,20 @@ def build_model(
         vp_stage=vp_stage,
     )
     if config.spec:
-        _own_parts.place_plain_parameters(model, config)
-        for layer in model.all_layers():
-            _whole_sequences.show_to(layer, model.pg_collection, config.sequence_parallel)
+        _fit_own_parts(model, config)
     return model
+
+
+def _fit_own_parts(model: GPTModel, config: GPTConfig) -> None:
+    groups = model.pg_collection
+    _own_parts.place_plain_parameters(model, config)
+    for layer in model.all_layers():
+        _own_parts.check_results(layer)
+        _whole_sequences.show_to(layer, groups, config)
+    if comm.size(groups.tp) > 1 and not config.sequence_parallel:
+        _own_parts.refuse_unclear_gradients(model)
+    if comm.size(groups.tp) * comm.size(groups.tp_ep) > 1 and (whole := _on_meta(config)):
+        _own_parts.refuse_split_by_hand(model, whole)
 
 
 def outline(config: GPTConfig) -> GPTModel:
@@ -51,17 +58,26 @@ def outline(config: GPTConfig) -> GPTModel:
 
     A `Sharding` names the axes that split it even if they have one rank, so this serves every layout.
     """
-    with _as_the_only_rank(), torch.device("meta"):
+    if whole := _on_meta(config):
+        return whole
+    logging.getLogger("megatron").warning(
+        "Your parts cannot be built on the meta device, so memory, traffic and FLOPs are worked out for the "
+        "usual ones."
+    )
+    return outline(
+        dataclasses.replace(config, spec=None, moe_router_class=None).with_vocabulary(config.vocab_size)
+    )
+
+
+def _on_meta(config: GPTConfig) -> GPTModel | None:
+    """Return None if a part of the user's own needs values while it is built."""
+    with _as_the_only_rank(), rng.scope("outline"), torch.device("meta"):
         try:
             return build_model(config.for_one_rank())
         except (NotImplementedError, RuntimeError) as error:
-            if "meta" not in str(error).lower() or not (config.spec or config.moe_router_class):
+            if "meta" not in str(error).lower() or not has_own_code(config):
                 raise
-            logging.getLogger("megatron").warning(
-                f"Your parts cannot be built on the meta device ({error}), so memory, traffic and FLOPs are "
-                "worked out for the usual ones."
-            )
-            return build_model(dataclasses.replace(config, spec=None, moe_router_class=None).for_one_rank())
+    return None
 
 
 @contextmanager
@@ -71,61 +87,3 @@ def _as_the_only_rank() -> Iterator[None]:
         yield
     finally:
         ProcessGroupCollection.default = running
-
-
-def find_spec(words: Sequence[str]) -> Any:
-    module_name, name = words
-    return own_code.find(module_name, name, given=f"--spec {module_name} {name}")
-
-
-def _layer_specs(config: GPTConfig, vp_stage: int | None) -> ModuleSpec | TransformerBlockSubmodules:
-    if config.spec is None:
-        return get_gpt_decoder_block_spec(config, vp_stage=vp_stage)
-    found, given = find_spec(config.spec), f"--spec {' '.join(config.spec)}"
-    if callable(found) and not isinstance(found, ModuleSpec | type):
-        _require_one_argument(found, given)
-        found = found(config)
-    if isinstance(found, ModuleSpec):
-        _require_a_layer(found, given)
-        _require_one_kind_of_layer(config, given)
-        return found
-    if not isinstance(found, TransformerBlockSubmodules):
-        raise UserError(
-            f"{given} is of the type {type(found).__name__}. It must give the ModuleSpec of a layer, or "
-            "the TransformerBlockSubmodules of this stage, as get_gpt_decoder_block_spec(config) does."
-        )
-    if len(found.layer_specs) != (wanted := get_num_layers_to_build(config, vp_stage)):
-        raise UserError(
-            f"{given} gives {len(found.layer_specs)} layers, and this pipeline stage has {wanted}. Give one "
-            "ModuleSpec for all layers, or change those of get_gpt_decoder_block_spec(config)."
-        )
-    for layer in found.layer_specs:
-        _require_a_layer(layer, given)
-    return found
-
-
-def _require_one_argument(function: object, given: str) -> None:
-    assert callable(function)
-    try:
-        inspect.signature(function).bind("the config")
-    except TypeError:
-        raise UserError(f"{given} is a function, so it must take one argument: the config.") from None
-
-
-def _require_a_layer(spec: ModuleSpec, given: str) -> None:
-    layer_class = spec.module if isinstance(spec, ModuleSpec) else spec
-    try:
-        inspect.signature(layer_class.forward).bind("self", "hidden", attention_mask=None, microbatch=None)
-    except (AttributeError, TypeError):
-        raise UserError(
-            f"{given} gives {layer_class!r}, which is no layer: its forward must take (hidden_states, "
-            "attention_mask, **kwargs). To replace a part, set it in the submodules of a layer's spec."
-        ) from None
-
-
-def _require_one_kind_of_layer(config: GPTConfig, given: str) -> None:
-    if len(set(config.moe_layer_pattern)) > 1:
-        raise UserError(
-            f"{given} is one spec for all layers, which would ignore --moe-layer-freq. Give a function that "
-            "changes the layers of get_gpt_decoder_block_spec(config)."
-        )

@@ -224,6 +224,11 @@ class GPTConfig(MLATransformerConfig):
         return given or padded
 
 
+def has_own_code(c: Any) -> bool:
+    """Say whether the flags name a part of the user's own, which may read any of them."""
+    return bool(c.spec or (c.num_moe_experts and c.moe_router_class))
+
+
 def spell_out(c: Any) -> None:
     """Give the model's flags one spelling each, in place. It runs before the checks, on any values."""
     c.num_moe_experts = c.num_moe_experts or None

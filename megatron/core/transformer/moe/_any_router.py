@@ -61,6 +61,8 @@ def _through_dense_pair(
     pair = router(hidden) if padding is None else router(hidden, padding)
     topk = config.moe_router_topk
     original = pair.original() if isinstance(pair, DensePair) else None
+    if original is None and type(router) is TopKRouter and not torch.compiler.is_compiling():
+        router.is_rerouted = True
     probs, is_chosen = pair[0], pair[1].bool()
     if config.moe_pad_expert_input_to_capacity:
         is_chosen = is_chosen & (probs != 0)

@@ -63,10 +63,12 @@ class RoutingPass:
             raise UserError(f"{call} got the coefficient {coefficient!r}; it must be one finite number.")
         self.added[name] = _Added(values, coefficient)
 
-    def add_metric(self, name: str, values: Tensor) -> None:
+    def add_metric(self, name: str, values: Tensor | float) -> None:
         """Check a metric and keep it for `settle`. A single value stands for that of every token."""
         call = f"{self._owner}.add_metric({name!r})"
         self._check_name(call, name)
+        if isinstance(values, int | float):
+            values = torch.full((), float(values), device=self._tokens.device)
         if isinstance(values, Tensor) and values.ndim == 0:
             values = values.expand(self._tokens.shape[:-1])
         self.added[name] = _Added(self._for_each_token(call, values).detach(), None)

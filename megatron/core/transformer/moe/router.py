@@ -86,6 +86,8 @@ class TopKRouter(MegatronModule):
         self._jitter = TokenNoise("jitter", self.pg_collection, sequence_parallel=True)
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
         self._pass: RoutingPass | None = None
+        self.is_rerouted = False
+        """Whether a hook has changed what it returned."""
         self._class_name = owner = type(self).__name__
         self._choice_guard = ChoiceGuard(owner, self.num_experts, self.topk)
         self._loss_guard = Guard([f"{owner}.add_loss got values that are not finite; a loss must be finite."])
@@ -138,7 +140,7 @@ class TopKRouter(MegatronModule):
         if self.training and self._pass is not None:
             self._pass.add_loss(name, per_token_values, coefficient)
 
-    def add_metric(self, name: str, values: Tensor) -> None:
+    def add_metric(self, name: str, values: Tensor | float) -> None:
         """In training, log the micro-batch's mean of `values`, which are [T] or a single one."""
         if self.training and self._pass is not None:
             self._pass.add_metric(name, values)
