@@ -9,6 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from megatron.core._base.errors import UserError
+from megatron.core._kernels._proof import choice
+from megatron.core._kernels._proof.case import Workload
 from megatron.core._step.microbatches import Microbatch
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
@@ -38,8 +40,9 @@ LAYERS = {
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
     torch._dynamo.reset()
+    monkeypatch.setattr(choice, "Workload", lambda: Workload(8, 2))  # The proofs, at these tests' size.
 
 
 def make_layers(settings, count=1):
