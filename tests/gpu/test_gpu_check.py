@@ -25,6 +25,7 @@ STAGES = [
     "main job",
     "Hugging Face",
     "losses",
+    "CUDA graph",
     "kernels",
     "over 2^31 elements",
     "compiling",

@@ -41,6 +41,8 @@ class Trial(NamedTuple):
     """Whether a second run must give the gradients the same bits, as it must the output."""
     inputs: Sequence[Tensor] = ()
     """If a CUDA graph may hold the trial: inputs whose dim 0 can be reversed in place before a replay."""
+    changes_its_inputs: bool = False
+    """So a second run is no repetition."""
 
 
 @dataclass(frozen=True, kw_only=True)

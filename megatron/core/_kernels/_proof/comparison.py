@@ -38,6 +38,8 @@ def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
             results = trial.run(kernel)
     if problem := disagreement(results, trial.expected(), dtype):
         return problem
+    if trial.changes_its_inputs:
+        return None
     for name, again in trial.run(kernel).items():
         must_repeat = trial.repeats or name == "output"  # Recomputation relies on that.
         if must_repeat and not torch.equal(again, results[name]):

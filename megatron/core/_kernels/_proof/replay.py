@@ -36,7 +36,9 @@ class ReplayCase(Case):
         for trial in Case.from_json(json.loads(self.described)).trials(device, workload):
             if trial.inputs:
                 replayed, eager = partial(self._replayed, trial), partial(self._eager, trial)
-                yield Trial(f"a replay of {trial.name}", replayed, eager, repeats=False)
+                yield Trial(
+                    f"a replay of {trial.name}", replayed, eager, repeats=False, changes_its_inputs=True
+                )
 
     def _replayed(self, trial: Trial, _: str) -> Results:
         """Capture and replay. Unlike other trials this changes the inputs, also for the reference."""
