@@ -16,7 +16,7 @@ from megatron._tools.gpu_check import correctness, steps
 from megatron._tools.gpu_check.runner import Setup
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.training import _gpt, pretrain
+from megatron.training import _gpt, get_args, pretrain
 from megatron.training._data import gpt_datasets
 from support import rehearsal, trainer
 from support.rehearsal import faults, graphs
@@ -159,7 +159,7 @@ def plant(fault):
     if dist.get_rank() != dist.get_world_size() - 1:
         return
     if fault == "a number from the host":
-        change_the_layers_output(lambda x: x * (1 + _gpt.get_args().iteration))
+        change_the_layers_output(lambda x: x * (1 + get_args().iteration))
     elif fault == "a read by the host":
         change_the_layers_output(lambda x: x * (x.sum().item() < 1e9))
     elif fault == "a lost backward kernel":
