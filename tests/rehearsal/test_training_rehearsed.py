@@ -80,7 +80,8 @@ def assert_fused(run, flags):
     suits_cudnn = COMPARABLE in flags and WINDOW not in flags and "--context-parallel-size" not in flags
     assert chosen["attention"] == ("cudnn" if suits_cudnn else "flash")
     operator = "flash" if PACKED in flags else chosen["attention"]  # cuDNN's leaves documents to flash.
-    assert run.attention == {operator, f"{operator} backward"}
+    of_evaluation = {"flash"} if EVALUATED in flags else set()  # And evaluation too.
+    assert run.attention == {operator, f"{operator} backward"} | of_evaluation
 
 
 EP = f"--expert-model-parallel-size 2 {SPLIT_OPTIMIZER} --moe-token-dispatcher-type"
