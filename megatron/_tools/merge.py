@@ -1,5 +1,6 @@
 """`megatron merge`: the .bin/.idx pairs of a folder, joined in the order of their names."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ class MergeConfig(Config):
 
     input: str = tool_option(None, "The folder that holds the pairs.", required=True)
     output_prefix: str = tool_option(None, "Writes PREFIX.bin and PREFIX.idx.", required=True)
+    overwrite: bool = tool_option(False, "Replace files of other content at --output-prefix.")
     multimodal: bool = tool_option(False, "Token files hold text only.", unsupported=True)
 
 
@@ -41,5 +43,5 @@ def main(argv: Sequence[str]) -> None:
     with IndexedDatasetBuilder(f"{config.output_prefix}.bin", dtypes[0]) as builder:
         for prefix in tqdm(prefixes, unit="pair", leave=False, disable=None):
             builder.add_index(prefix)
-        builder.finalize(f"{config.output_prefix}.idx")
-    print(f"Merged {len(prefixes):,} pairs. Train with --data-path {config.output_prefix}")
+        builder.finalize(f"{config.output_prefix}.idx", overwrite=config.overwrite)
+    print(f"Merged {len(prefixes):,} pairs. Train with --data-path {shlex.quote(config.output_prefix)}")

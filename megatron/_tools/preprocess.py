@@ -1,6 +1,7 @@
 """`megatron preprocess`: JSON lines to a .bin/.idx pair for each text field."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -14,9 +15,13 @@ from megatron.core._base.options import Config, defaults, no_effect, tool_option
 from megatron.core._base.roles import Role
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from megatron.core.tokenizers import MegatronTokenizer
+from megatron.core.tokenizers._long_texts import ids_in_parts
 from megatron.training._flags.command_line import build, parse
 from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training.tokenizer import build_tokenizer
+
+_EARLY_LOOK = 100
+"""Documents after which the output is first compared with files that it would replace."""
 
 
 def _cores(_: object) -> int:
@@ -28,6 +33,7 @@ class OutputConfig(Config):
     """Output."""
 
     output_prefix: str = tool_option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
+    overwrite: bool = tool_option(False, "Replace files of other content at --output-prefix.")
     append_eod: bool = tool_option(False, "End each non-empty document with the end-of-document token.")
     workers: int = tool_option(None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores)
     split_sentences: bool = tool_option(
@@ -66,18 +72,29 @@ def main(argv: Sequence[str]) -> None:
             for field, (ids, lengths) in enumerate(fields):
                 builders[field].add_document(np.frombuffer(ids, dtype), lengths)
                 tokens[field] += sum(lengths)
+            if documents == _EARLY_LOOK and not config.overwrite:
+                for builder in builders:
+                    builder.require_same_start()
         if not any(tokens):
             raise corpus.all_empty()
         for prefix, builder, count in zip(prefixes, builders, tokens, strict=True):
-            builder.finalize(f"{prefix}.idx")
-            print(f"Wrote {documents:,} documents, {count:,} tokens. Train with --data-path {prefix}")
+            builder.finalize(f"{prefix}.idx", overwrite=config.overwrite)
+            print(
+                f"Wrote {documents:,} documents, {count:,} tokens. Train with --data-path "
+                f"{shlex.quote(prefix)}"
+            )
 
 
 def _encode(
     tokenizer: MegatronTokenizer, eod: int | None, dtype: type[np.number], texts: list[str]
 ) -> tuple[bytes, list[int]]:
     """Return a document's ids and its sequences' lengths. Bytes cross a pipe faster than arrays do."""
-    sequences = [ids for ids in map(tokenizer.tokenize, texts) if ids]
+    sequences = [_ids(tokenizer, text, dtype) for text in texts]
+    sequences = [ids for ids in sequences if ids]
     if sequences and eod is not None:
-        sequences[-1].append(eod)
-    return b"".join(np.array(ids, dtype).tobytes() for ids in sequences), list(map(len, sequences))
+        sequences[-1] += np.array(eod, dtype).tobytes()
+    return b"".join(sequences), [len(ids) // np.dtype(dtype).itemsize for ids in sequences]
+
+
+def _ids(tokenizer: MegatronTokenizer, text: str, dtype: type[np.number]) -> bytes:
+    return b"".join(np.array(ids, dtype).tobytes() for ids in ids_in_parts(tokenizer.tokenize, text))

@@ -3,6 +3,7 @@
 import heapq
 import io
 import random
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class ModelConfig(Config):
     """Model."""
 
     output_prefix: str = tool_option(None, "Writes PREFIX.model.", required=True)
+    overwrite: bool = tool_option(False, "Replace files of other content at --output-prefix.")
     vocab_size: int = tool_option(
         None,
         f"Number of ids, of which {_FIXED_PIECES} are bytes and special tokens.",
@@ -42,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     corpus = Corpus(build(CorpusConfig, args))
     prepare_output(config.output_prefix)
     path = Path(f"{config.output_prefix}.model")
-    with replacing(path) as file:
+    with replacing(path, config.overwrite) as file:
         documents = corpus.documents(batch.convert(corpus.keys, list) for batch in corpus.batches())
         passages = _sample(_passages(text for fields in documents for texts in fields for text in texts))
         if not any(passage.strip() for passage in passages):
@@ -53,7 +55,8 @@ def main(argv: Sequence[str]) -> None:
     fewer = (
         f" (the text is too small for --vocab-size {config.vocab_size})" if size < config.vocab_size else ""
     )
-    print(f"Wrote {size:,} ids{fewer}. Use --tokenizer-type SentencePieceTokenizer --tokenizer-model {path}")
+    flags = ["--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", str(path)]
+    print(f"Wrote {size:,} ids{fewer}. Use {shlex.join(flags)}")
 
 
 def _passages(texts: Iterable[str]) -> Iterator[str]:

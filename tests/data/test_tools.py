@@ -26,7 +26,7 @@ NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "100"]
 def preprocess(folder, content, *flags, name="in.jsonl"):
     (folder / name).write_bytes(content)
     paths = ["--input", str(folder / name), "--output-prefix", str(folder / "out/a")]
-    main(["preprocess", *paths, *NULL, "--append-eod", "--workers", "1", *flags])
+    main(["preprocess", "--overwrite", *paths, *NULL, "--append-eod", "--workers", "1", *flags])
     return output(folder)
 
 
@@ -165,7 +165,14 @@ def test_merging_parts_equals_preprocessing_the_whole(tmp_path):
     for name, lines in ("v1.1", LINES[:7]), ("v1.2", LINES[7:]):
         preprocess(tmp_path, b"\n".join(lines), "--output-prefix", str(parts / name))
     preprocess(tmp_path, LINES[0])
-    merge = ["merge", "--input", str(parts), "--output-prefix", str(tmp_path / "out/a_text_document")]
+    merge = [
+        "merge",
+        "--overwrite",
+        "--input",
+        str(parts),
+        "--output-prefix",
+        str(tmp_path / "out/a_text_document"),
+    ]
     main(merge)
     assert output(tmp_path) == whole
 

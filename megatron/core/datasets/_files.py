@@ -1,11 +1,44 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and files in memory."""
 
+import filecmp
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import fsync
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
+
+from megatron.core._base.errors import UserError
+
+_MAP_ABOVE_BYTES = 1 << 14
+"""A process may hold only so many mappings."""
+
+
+def mapped(path: Path) -> np.ndarray:
+    """Return a file's bytes, read-only. A machine's ranks share them, and they take no descriptor."""
+    if (size := path.stat().st_size) <= _MAP_ABOVE_BYTES:
+        return np.frombuffer(path.read_bytes(), np.uint8)
+    import torch  # It takes seconds, which preprocessing need not wait for.
+
+    try:
+        data = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8, device="cpu").numpy()
+    except RuntimeError as error:
+        raise OSError(str(error)) from None
+    data.flags.writeable = False
+    return data
+
+
+def refuse_to_replace(path: Path) -> UserError:
+    return UserError(
+        f"{path} exists, with other content. Choose another --output-prefix, or add --overwrite."
+    )
+
+
+def require_same_or_absent(path: Path, draft: Path) -> None:
+    if path.exists() and not filecmp.cmp(path, draft, shallow=False):
+        raise refuse_to_replace(path)
 
 
 def draft_of(path: Path) -> Path:
@@ -20,13 +53,15 @@ def close_durably(file: BinaryIO) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` if the block ends without an error."""
     draft = draft_of(path)
     try:
         with draft.open("xb") as file:
             yield file
             close_durably(file)
+        if not overwrite:
+            require_same_or_absent(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from megatron.core._base.errors import UserError
-from megatron.core.datasets._cache import cached
+from megatron.core.datasets._cache import cached, default_folder
 from megatron.core.datasets._native import index_helpers
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron.core.datasets.utils import normalize
@@ -36,14 +36,14 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         # Weights that count items are also limits: a dataset that has given them all drops out.
         counts_items = size is None or (list(weights) == lengths and size <= sum(lengths))
         limits = np.array(weights if counts_items else [total] * len(datasets), np.int64)
-        self.dataset_index, self.dataset_sample_index = cached(
-            config.path_to_cache,
+        self.dataset_index, self.dataset_sample_index, counts = cached(
+            config.path_to_cache or default_folder(getattr(datasets[0], "dataset_path", None)),
             f"BlendedDataset-{self.split.name}",
-            {"weights": self.weights, "limits": limits.tolist(), "size": total},
-            ["dataset_index", "dataset_sample_index"],
+            {"weights": list(map(float, self.weights)), "limits": limits.tolist(), "size": int(total)},
+            12 * int(total),
             lambda: index_helpers().blend_order(np.array(self.weights), limits, total),
         )
-        for dataset, taken in zip(datasets, np.bincount(self.dataset_index), strict=False):
+        for dataset, taken in zip(datasets, counts, strict=True):
             if taken > len(dataset):
                 raise UserError(
                     f"The {self.split.name} blend takes {taken} samples from {dataset.dataset_path}, which "

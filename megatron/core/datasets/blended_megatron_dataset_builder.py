@@ -19,7 +19,7 @@ __all__ = ["BlendedMegatronDatasetBuilder"]
 class BlendedMegatronDatasetBuilder:
     """Builds datasets of class `cls` with at least `sizes` samples (None: one epoch) for the three splits.
 
-    It makes no collective: each rank builds its indices, or finds them in its cache.
+    It makes no collective: the first rank to need an index builds it, and the others find it in the cache.
     """
 
     def __init__(
@@ -56,13 +56,16 @@ class BlendedMegatronDatasetBuilder:
             shares = [ceil(size * weight) for weight in weights]
             sizes = [ceil(share * (1 + config.mid_level_dataset_surplus)) for share in shares]
 
+        sources = [open_source(prefix) for prefix in prefixes]
+        longest = max(map(len, sources))
+        numbers = np.arange(longest, dtype=np.int32 if longest < 2**31 else np.int64)  # The members share it.
+
         def build_member(prefix: str | None, source: Any, samples: int | None) -> Any:
             begin, end = (round(fraction * len(source)) for fraction in span)
-            ids = np.arange(begin, end, dtype=np.int32 if end < 2**31 else np.int64)
-            return self.cls(source, prefix, ids, samples, split, config)
+            return self.cls(source, prefix, numbers[begin:end], samples, split, config)
 
         with ThreadPoolExecutor(config.num_dataset_builder_threads) as threads:
-            members = list(threads.map(build_member, prefixes, map(open_source, prefixes), sizes))
+            members = list(threads.map(build_member, prefixes, sources, sizes))
         lengths = [len(member) for member in members]
         if not any(lengths) and (split is not Split.train or size == 0):
             return None

@@ -34,7 +34,7 @@ class BlendedMegatronDatasetConfig:
     mmap_bin_files: bool = True
     mock: bool = field(init=False, default=False)
     tokenizer: Any = None
-    """Anything with `eod`. Its `vocab_size` and `pad` are used if it has them."""
+    """Anything with `eod`. Its `vocab_size` is used if it has one."""
     mid_level_dataset_surplus: float = 0.005
     """Spare samples that each member of a weighted blend is built with, as a fraction."""
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from megatron.core._base.errors import UserError
-from megatron.core.datasets._cache import cached, fingerprint
+from megatron.core.datasets._cache import cached, default_folder, fingerprint
 from megatron.core.datasets._native import index_helpers
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset
@@ -63,9 +62,6 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self.dataset, self.dataset_path, self.indices = indexed_dataset, dataset_path, indexed_indices
         self.num_samples, self.index_split, self.config = num_samples, index_split, config
         self._vocab_size = _id_of(config.tokenizer, "vocab_size")
-        self._pad = _id_of(config.tokenizer, "pad")
-        if self._pad in [_id_of(config.tokenizer, name) for name in ("eod", "eos", "bos", "unk")]:
-            self._pad = None
         marks_documents = config.reset_position_ids or config.reset_attention_mask or config.eod_mask_loss
         self._eod = config.tokenizer.eod if marks_documents else None
 
@@ -73,17 +69,17 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         tokens = int(lengths.sum(dtype=np.int64))
         keep_partial = index_split is Split.valid and not config.drop_last_partial_validation_sequence
         self.document_index, self.sample_index, self.shuffle_index = cached(
-            config.path_to_cache or (dataset_path and Path(dataset_path, "cache", "GPTDataset_indices")),
+            config.path_to_cache or default_folder(dataset_path),
             f"GPTDataset-{index_split.name}",
             {
                 "sequences": fingerprint(self.indices),
                 "lengths": fingerprint(lengths),
-                "samples": num_samples,
-                "sequence length": config.sequence_length,
-                "seed": config.random_seed,
+                "samples": num_samples and int(num_samples),
+                "sequence length": int(config.sequence_length),
+                "seed": int(config.random_seed),
                 "partial sample": keep_partial,
             },
-            ["document_index", "sample_index", "shuffle_index"],
+            _index_bytes(len(lengths), tokens, int(num_samples or 0), config.sequence_length),
             lambda: self._build_indices(tokens, keep_partial),
         )
 
@@ -123,8 +119,6 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         config = self.config
         text, sequence_starts = self._text(int(self.shuffle_index[idx]))
         padding = text == _PAST_THE_END
-        if self._pad is not None:
-            padding |= text == self._pad
         positions = np.arange(config.sequence_length)
         ends = text[:-1] == self._eod if self._eod is not None else np.zeros(len(positions), bool)
         # The position at which each token's document starts.
@@ -154,16 +148,29 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         for place in range(first, last + 1):
             length = end + 1 - offset if place == last else None
             part = self.dataset.get(self.document_index[place], offset, length)
+            self._check_ids(part, self.document_index[place])
             text[filled : filled + len(part)] = part
             starts[filled : filled + 1] = filled
             filled, offset = filled + len(part), 0
-        for token in text[:filled].min(), text[:filled].max():
-            if token < 0 or (self._vocab_size is not None and token >= self._vocab_size):
-                raise UserError(
-                    f"Dataset {self.dataset_path} holds token id {token}, outside the tokenizer's vocabulary "
-                    f"of {self._vocab_size}. Use the tokenizer that the data was preprocessed with."
-                )
         return text, np.maximum.accumulate(starts)
+
+    def _check_ids(self, ids: np.ndarray, sequence: int) -> None:
+        for token in (ids.min(), ids.max()) if len(ids) else ():
+            if token < 0 or (self._vocab_size is not None and token >= self._vocab_size):
+                boundaries = getattr(self.dataset, "document_indices", None)
+                document = (
+                    sequence if boundaries is None else np.searchsorted(boundaries, sequence, "right") - 1
+                )
+                raise UserError(
+                    f"Dataset {self.dataset_path} holds token id {token} in document {document} (the first "
+                    f"is 0), outside the tokenizer's vocabulary of {self._vocab_size}. Use the tokenizer "
+                    "that the data was preprocessed with."
+                )
+
+
+def _index_bytes(sequences: int, tokens: int, samples: int, length: int) -> int:
+    epochs = samples * int(length) // max(tokens, 1) + 1
+    return epochs * (4 * sequences + 12 * tokens // int(length))
 
 
 class MockGPTDataset(GPTDataset):

@@ -15,7 +15,15 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from megatron.core._base.errors import UserError
-from megatron.core.datasets._files import close_durably, draft_of, replacing
+from megatron.core.datasets._files import (
+    close_durably,
+    draft_of,
+    mapped,
+    refuse_to_replace,
+    replacing,
+    require_same_or_absent,
+)
+from megatron.core.datasets._token_file import TokenFile
 
 __all__ = ["DType", "IndexedDataset", "IndexedDatasetBuilder", "get_bin_path", "get_idx_path"]
 
@@ -45,7 +53,7 @@ class DType:
 
 
 class IndexedDataset:
-    """Reads the sequences of one pair of files. With `mmap` off, it reads the `.bin` on demand."""
+    """Reads the sequences of one pair of files. The `.bin` is read on demand, so `mmap` has no effect."""
 
     def __init__(self, path_prefix: str, multimodal: bool = False, mmap: bool = True) -> None:
         _refuse_multimodal(multimodal)
@@ -53,19 +61,16 @@ class IndexedDataset:
         if not self.exists(self.path_prefix):
             raise UserError(why_missing(self.path_prefix))
         self._read_index(get_idx_path(self.path_prefix))
-        path = get_bin_path(self.path_prefix)
-        with open(path, "rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) != self._bytes:
-                raise self._damaged(f"the .bin has {size:,} bytes and the .idx describes {self._bytes:,}")
-            self._mapped = np.asarray(np.memmap(file, np.uint8, "r")) if mmap and size else None
-            if self._mapped is None:
-                self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
+        self._file = TokenFile(get_bin_path(self.path_prefix))
+        if self._file.size != self._bytes:
+            raise self._damaged(
+                f"the .bin has {self._file.size:,} bytes and the .idx describes {self._bytes:,}"
+            )
 
     def _read_index(self, path: str) -> None:
         if os.path.getsize(path) < _HEADER.size:
             raise self._damaged("the .idx is shorter than its header")
-        raw = np.memmap(path, np.uint8, "r")
+        raw = mapped(Path(path))
         magic, version, code, count, boundaries = _HEADER.unpack(raw[: _HEADER.size].tobytes())
         if magic != _MAGIC or version != 1 or code not in _TYPES:
             raise self._damaged("the .idx does not start with Megatron's MMIDIDX version 1 header")
@@ -77,9 +82,12 @@ class IndexedDataset:
         self.document_indices = np.frombuffer(raw, "<i8", boundaries, _HEADER.size + 12 * count)
         self._bytes = 0
         for first in range(0, count, _BLOCK):
-            lengths = self.sequence_lengths[first : first + _BLOCK]
+            # Read, not mapped, so that the pages of a thousand files do not all stay in this process.
+            entries = min(_BLOCK, count - first)
+            lengths = np.fromfile(path, "<i4", entries, offset=_HEADER.size + 4 * first)
+            stored = np.fromfile(path, "<i8", entries, offset=_HEADER.size + 4 * count + 8 * first)
             pointers, self._bytes = _byte_offsets(lengths, self._width, self._bytes)
-            if lengths.min() < 0 or not np.array_equal(pointers, self._pointers[first : first + _BLOCK]):
+            if lengths.min() < 0 or not np.array_equal(pointers, stored):
                 raise self._damaged("the lengths and offsets in the .idx disagree")
 
     def _damaged(self, reason: str) -> UserError:
@@ -105,9 +113,11 @@ class IndexedDataset:
         if not 0 <= offset <= offset + length <= total:
             raise IndexError(f"tokens {offset} to {offset + length} of a sequence of {total}")
         start, size = int(self._pointers[idx]) + offset * self._width, length * self._width
-        if self._mapped is None:
-            return np.frombuffer(os.pread(self._descriptor, size, start), self.dtype, length)
-        return self._mapped[start : start + size].view(self.dtype)
+        return np.frombuffer(self._file.read(start, size), self.dtype, length)
+
+    def checksum(self, budget: int) -> str:
+        """Identify the content by the number of sequences, and by about `budget` bytes of the tokens."""
+        return f"{len(self)}:{self._file.checksum(budget)}"
 
     def __getstate__(self) -> tuple[str, bool, int, int]:
         return self.path_prefix, self.mmap, len(self), self._bytes
@@ -175,8 +185,15 @@ class IndexedDatasetBuilder:
             self._boundaries.write((other.document_indices[first : first + _BLOCK] + self._sequences).data)
         self._sequences += len(other)
 
-    def finalize(self, idx_path: str) -> None:
-        """Write the index and publish both files."""
+    def require_same_start(self) -> None:
+        """Refuse now what `finalize` would without `overwrite`, if the tokens so far differ already."""
+        self._tokens.flush()
+        start = self._draft.read_bytes()
+        if self._path.exists() and np.fromfile(self._path, np.uint8, len(start)).tobytes() != start:
+            raise refuse_to_replace(self._path)
+
+    def finalize(self, idx_path: str, *, overwrite: bool = True) -> None:
+        """Write the index and publish both files. Without `overwrite`, only equal ones are replaced."""
         with self, replacing(Path(idx_path)) as index:
             boundaries = self._boundaries.tell() // 8
             index.write(_HEADER.pack(_MAGIC, 1, _CODES[self.dtype], self._sequences, boundaries))
@@ -192,6 +209,9 @@ class IndexedDatasetBuilder:
             shutil.copyfileobj(self._boundaries, index)
             index.flush()
             close_durably(self._tokens)
+            if not overwrite:
+                require_same_or_absent(self._path, self._draft)
+                require_same_or_absent(Path(idx_path), Path(index.name))
             # Two renames are not one step. Without an .idx, a crash between them leaves nothing that opens.
             Path(idx_path).unlink(missing_ok=True)
             self._draft.replace(self._path)

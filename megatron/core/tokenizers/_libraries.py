@@ -1,5 +1,6 @@
 """One class for each tokenizer library, behind one interface."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import sentencepiece
 
 from megatron.core._base.errors import UserError, require
+from megatron.core.tokenizers._folders import files_of_own_code, refuse_mistyped_path
 
 _HF_EXTRA = "pip install 'megatron-moe[hf]'"
 
@@ -60,6 +62,15 @@ class MegatronTokenizer(ABC):
     @abstractmethod
     def detokenize(self, ids: Iterable[int]) -> str:
         """Return the text of `ids`, which may be a list, an array or a tensor."""
+
+    def pieces(self) -> list[str] | None:
+        """List the text of each id, if ids have one."""
+        return None
+
+    def checksum(self, count: int | None = None) -> str | None:
+        """Identify the meaning of the first `count` ids, by default of all."""
+        pieces = self.pieces()
+        return None if pieces is None else hashlib.sha256(json.dumps(pieces[:count]).encode()).hexdigest()
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -122,6 +133,9 @@ class SentencePieceTokenizer(MegatronTokenizer):
     def tokenize(self, text: str) -> list[int]:
         return self._model.encode(text)
 
+    def pieces(self) -> list[str]:
+        return self._model.id_to_piece(list(range(self.vocab_size)))
+
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._model.decode([int(token) for token in ids])
 
@@ -182,6 +196,9 @@ class GPT2BPETokenizer(MegatronTokenizer):
     def tokenize(self, text: str) -> list[int]:
         return self._codec.encode(text).ids
 
+    def pieces(self) -> list[str]:
+        return _by_id(self._vocab, self.vocab_size)
+
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._codec.decode([int(token) for token in ids], skip_special_tokens=False)
 
@@ -199,6 +216,9 @@ class HuggingFaceTokenizer(MegatronTokenizer):
 
     def __init__(self, path: str, trust_remote_code: bool = False) -> None:
         transformers = require("transformers", needed_for="HuggingFaceTokenizer", install=_HF_EXTRA)
+        refuse_mistyped_path(path, f"--tokenizer-model {path}")
+        # Kept in memory, since the folder may be a checkpoint that is pruned before the next save.
+        self._own_code = {name: file.read_bytes() for name, file in files_of_own_code(Path(path)).items()}
         try:
             loaded = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
         except Exception as error:  # the hub, the file parsers and the converters each raise their own kinds
@@ -213,8 +233,20 @@ class HuggingFaceTokenizer(MegatronTokenizer):
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, verbose=False)
 
+    def pieces(self) -> list[str]:
+        return _by_id(self._tokenizer.get_vocab(), self.vocab_size)
+
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False)
 
     def save(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder / "tokenizer")
+        if not self._own_code:
+            self._tokenizer.save_pretrained(folder / "tokenizer")
+        for name, content in self._own_code.items():
+            (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
+            (folder / "tokenizer" / name).write_bytes(content)
+
+
+def _by_id(vocabulary: dict[str, int], size: int) -> list[str]:
+    pieces = {number: piece for piece, number in sorted(vocabulary.items())}
+    return [pieces.get(number, "") for number in range(size)]
