@@ -181,6 +181,15 @@ def test_a_resumed_run_goes_on_bit_for_bit_and_checkpoints_serve_both_precisions
     assert mixed == pytest.approx(resumed.column("lm loss"), rel=1e-2)
 
 
+def test_delayed_scales_carry_on_after_a_resume(tiny_run, tmp_path):
+    """S15."""
+    flags = tiny_run, "--bf16 --fp8-format hybrid --fp8-amax-history-len 3 --fp8-amax-compute-algo max"
+    commands = [flags, (*flags, "--exit-interval 2 --save", tmp_path), (*flags, "--load", tmp_path)]
+    whole, _, resumed = pretrain_each(commands, ranks=2, prepare=install)
+    (narrower,) = pretrain_each(commands[2:], prepare=install)
+    assert resumed.column("lm loss") == whole.column("lm loss")[2:] and "start again" in narrower.output
+
+
 def _loads_megatrons_state():
     install()
     model, state = make_model(fp8="hybrid"), make_model().state_dict()

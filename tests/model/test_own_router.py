@@ -231,7 +231,7 @@ def test_an_overflow_before_the_router_is_not_its_fault():
     [
         (lambda r, z: r.add_loss("a", z.mean()), r"add_loss\('a'\) got a tensor of shape \[\].*each token"),
         (lambda r, z: r.add_loss("a", z), r"add_loss\('a'\) got a tensor of shape \[36, 4\]"),
-        (lambda r, z: r.add_metric("a", 0.5), r"add_metric\('a'\) got a value of type float"),
+        (lambda r, z: r.add_metric("a", "x"), r"add_metric\('a'\) got a value of type str"),
         (lambda r, z: r.add_loss("a", z.argmax(1)), "add_loss.*must be floating point"),
         (lambda r, z: r.add_loss("a", z[:, 0] / 0), "add_loss got values that are not finite"),
         (lambda r, z: r.add_loss("a", z[:, 0], coefficient="1"), "add_loss.*one finite number"),

@@ -244,7 +244,7 @@ def test_bad_input_is_named():
     model = wrap(nn.Linear(1, 1, device="meta").to_empty(device="cpu"), overlap_grad_reduce=True)
     model(torch.ones(1)).backward()
     with pytest.raises(UserError, match="finalize_model_grads"):
-        get_megatron_optimizer(OptimizerConfig(lr=1), [model]).step()
+        get_megatron_optimizer(OptimizerConfig(lr=1), [model]).get_grad_norm()
     with pytest.raises(UserError, match="no_sync"):
         model(torch.ones(1)).backward()
 

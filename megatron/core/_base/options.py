@@ -31,6 +31,8 @@ class Option:
     """`--use-checkpoint-args` takes it from the checkpoint only if it is not typed, whatever its role."""
     names_code: bool = False
     """Its value is imported, so it is never taken from a checkpoint."""
+    may_be_empty: bool = False
+    """Otherwise an empty word is refused, as it is usually a shell variable that was not set."""
     per_machine: bool = False
     """It may differ between the ranks, as paths do."""
     flags: tuple[str, ...] = ()

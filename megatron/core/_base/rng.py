@@ -1,7 +1,8 @@
 """Keyed randomness: every value is a hash of a key and of global coordinates.
 
 Nothing depends on the rank, on call order or on torch's generators, so all layouts draw the same
-weights and masks, and there is no state to save. Changing the hash changes every run's results.
+weights and masks, and there is no state to save. Only a lone process without a seed takes its keys from
+torch. Changing the hash changes every run's results.
 """
 
 import hashlib
@@ -20,12 +21,13 @@ DEFAULT_SEED = 1234
 
 @dataclass
 class _Scope:
-    seed: int
+    seed: int | None
+    """None until Megatron's seed is set."""
     name: str = ""
     issued: Counter[str] = field(default_factory=Counter)
 
 
-_root = _Scope(DEFAULT_SEED)
+_root = _Scope(None)
 _scope: ContextVar[_Scope] = ContextVar("scope", default=_root)
 
 
@@ -35,10 +37,26 @@ def set_seed(seed: int) -> None:
     _root.issued.clear()
 
 
+def seed() -> int:
+    """Return Megatron's seed, or else torch's. Ranks that have neither must not each take a random one."""
+    if _root.seed is not None:
+        return _root.seed
+    is_random = torch.initial_seed() >= 2**32
+    return DEFAULT_SEED if is_random and _has_other_ranks() else torch.initial_seed()
+
+
+def follows_torch() -> bool:
+    return _root.seed is None
+
+
+def _has_other_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+
+
 @contextmanager
 def scope(name: str) -> Iterator[None]:
     """Make the keys issued inside depend on `name` and the seed, not on what else this rank has built."""
-    token = _scope.set(_Scope(_root.seed, name))
+    token = _scope.set(_Scope(seed(), name))
     try:
         yield
     finally:
@@ -48,8 +66,11 @@ def scope(name: str) -> Iterator[None]:
 def new_key(label: str) -> int:
     """Issue a key for one weight or one dropout site. Each request in a scope gets a different one."""
     current = _scope.get()
+    if current.seed is None and not _has_other_ranks():
+        return derive_key(int(torch.randint(2**62, (), device="cpu")), label)
     current.issued[label] += 1
-    return derive_key(current.seed, current.name, label, current.issued[label])
+    own_seed = seed() if current.seed is None else current.seed
+    return derive_key(own_seed, current.name, label, current.issued[label])
 
 
 def derive_key(*parts: int | str) -> int:

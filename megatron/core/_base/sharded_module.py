@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 
@@ -24,7 +25,11 @@ class ShardedModule(nn.Module):
             state_dict.pop(prefix + "_extra_state", None)
         for name, sharding in vars(self).get("_shardings", {}).items():
             given = state_dict.get(prefix + name)
-            if isinstance(given, Tensor) and given.shape != sharding.local_shape and sharding.is_whole(given):
+            if given is None and sharding.is_optional:
+                state_dict[prefix + name] = torch.zeros(sharding.local_shape)
+            elif (
+                isinstance(given, Tensor) and given.shape != sharding.local_shape and sharding.is_whole(given)
+            ):
                 state_dict[prefix + name] = sharding.local_part(given)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+_USUAL_PADDING, _WIDEST_PADDING = 128, 1024
+"""Megatron pads a vocabulary to a multiple of 128 x TP."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -48,7 +51,11 @@ class Sharding:
     padding_rows: int = 0
     """Rows added to dim 0 before it is split. They belong to no piece: zero, never stored."""
     is_vocabulary: bool = False
-    """A checkpoint may have another number of rows, as Megatron allows: those it lacks are loaded as zero."""
+    """A checkpoint may be padded otherwise. Rows that it lacks are loaded as zero."""
+    takes_any_rows: bool = False
+    """Whoever loads this vocabulary has compared the tokenizers."""
+    is_optional: bool = False
+    """It is loaded as zero from a checkpoint that lacks it."""
     is_expert: bool = False
     """Copies live on the `expt_dp` group rather than on `dp_cp`."""
     partial_over: tuple[str, ...] = ()
@@ -71,6 +78,15 @@ class Sharding:
         if self.padding_rows and tensor.ndim == len(self.shape):
             return tensor[: self.shape[0]].shape == self.shape
         return tensor.shape == self.shape
+
+    def takes_rows(self, stored: int) -> bool:
+        """Say whether a vocabulary of `stored` rows can differ from this one by padding alone."""
+        rows, unit = self.shape[0], _USUAL_PADDING * max((split.parts for split in self.splits), default=1)
+        if self.takes_any_rows or stored == rows:
+            return True
+        if stored < rows:
+            return rows == -(-stored // unit) * unit
+        return self.padding_rows > 0 and stored < rows + max(self.padding_rows + 1, _WIDEST_PADDING)
 
     def local_part(self, whole: Tensor) -> Tensor:
         """Return what this rank holds of `whole`."""

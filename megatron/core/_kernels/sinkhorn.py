@@ -18,6 +18,8 @@ NEGLIGIBLE = -60.0
 class Balance:
     scores: Tensor
     """[T, E]. Their softmax gives every expert the same load."""
+    offsets: Tensor
+    """[E]."""
     rounds: Tensor
     residual: Tensor
     """The last round's largest correction: about the worst expert's relative distance from its share."""
@@ -39,7 +41,7 @@ def balance(
         counted = (~padding | padding.all()).to(logits.dtype)
     log_weight = (counted * logits.shape[1] / counted.sum()).log()
     state = _sinkhorn(logits, log_weight, kernel, tol, max_iters)
-    return Balance(logits + state[:-2], rounds=state[-2], residual=state[-1])
+    return Balance(logits + state[:-2], offsets=state[:-2], rounds=state[-2], residual=state[-1])
 
 
 @operator(lambda logits, *_: logits.new_empty(logits.shape[1] + 2))

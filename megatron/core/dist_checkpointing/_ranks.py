@@ -1,6 +1,7 @@
 """Steps that all ranks take together, so that a failure on one is the same error on all, not a hang."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -38,7 +39,17 @@ def on_first_rank(failure: str, step: Callable[[], T]) -> T:
 
 
 def is_first_rank() -> bool:
-    return comm.rank(comm.world()) == 0
+    return comm.rank(GROUP.get(comm.world())) == 0
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Have this rank take the steps inside by itself, with no collective."""
+    token = GROUP.set(None)
+    try:
+        yield
+    finally:
+        GROUP.reset(token)
 
 
 def reason(error: BaseException) -> str:

@@ -240,10 +240,17 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
 
     def add(self, tensor: ShardedTensor, entry: dcp.TensorStorageMetadata | None) -> None:
         key, shape = tensor.key, tuple(tensor.sharding.shape)
-        if entry is None:
+        if entry is None and tensor.sharding.is_optional:
+            self.zeros.append(tensor.data)
+        elif entry is None:
             self.problems.append(f"{key} is not in the checkpoint")
         elif entry.size != ((*entry.size[:1], *shape[1:]) if tensor.sharding.is_vocabulary else shape):
             self.problems.append(f"{key} has shape {tuple(entry.size)} in the checkpoint and {shape} here")
+        elif tensor.sharding.is_vocabulary and not tensor.sharding.takes_rows(entry.size[0]):
+            self.problems.append(
+                f"{key} has {entry.size[0]} rows in the checkpoint and {shape[0]} here. If those beyond the "
+                "tokens are padding, give the model its unpadded_vocab_size"
+            )
         else:
             for box in boxes(tensor):
                 if tensor.sharding.is_vocabulary:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron.core._base.errors import UserError
-from megatron.core.dist_checkpointing import _format
+from megatron.core.dist_checkpointing import _checksums, _format
 from megatron.core.dist_checkpointing._draft import Draft
 from megatron.core.dist_checkpointing._loading import Load
 from megatron.core.dist_checkpointing._ranks import is_first_rank, on_every_rank, on_first_rank
@@ -53,6 +53,7 @@ def save(
     def remove_earlier() -> None:
         """The marker goes first and comes last, so a mixture of two checkpoints never passes for one."""
         (folder / _format.MARKER_FILE).unlink(missing_ok=True)
+        (folder / _checksums.FILE).unlink(missing_ok=True)
         for path in list(folder.glob("__*.distcp")):
             path.unlink()
 
@@ -78,6 +79,7 @@ def load(
     anything unless the checkpoint holds what every rank asks for. The last three arguments have no effect.
     """
     failure = f"Cannot load {checkpoint_dir}"
+    _checksums.require_whole(Path(checkpoint_dir), failure)
     planned: list[Load] = []
     on_every_rank(failure, lambda: planned.append(Load(sharded_state_dict, Path(checkpoint_dir))))
     on_every_rank(failure, planned[0].fill)

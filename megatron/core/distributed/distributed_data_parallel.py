@@ -12,6 +12,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from megatron.core import parallel_state
+from megatron.core._base import rng
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import Wrapper, inner
 from megatron.core._base.sharding import Placed, placed_tensors
@@ -49,6 +50,8 @@ class DistributedDataParallel(Wrapper):
         self.ddp_config = ddp_config
         self.module = module
         self.pg_collection = pg_collection or parallel_state.default_groups()
+        if rng.follows_torch():
+            _require_one_seed(self.pg_collection)
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
             _refuse_split_by_hand(placed, self.pg_collection)
@@ -192,6 +195,15 @@ class DistributedDataParallel(Wrapper):
             unit.register_forward_pre_hook(partial(_finish_gathers, needed))
             unit.register_state_dict_pre_hook(partial(_finish_gathers, needed))
             unit.register_load_state_dict_pre_hook(partial(_finish_gathers, needed))
+
+
+def _require_one_seed(groups: ProcessGroupCollection) -> None:
+    if len(set(comm.all_gather_objects(rng.seed(), groups.tp_dp_cp))) > 1:
+        raise UserError(
+            "The ranks gave torch.manual_seed different seeds, so their copies of the model start "
+            "differently; call model_parallel_cuda_manual_seed with one seed on all of them before building "
+            "it."
+        )
 
 
 def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> None:

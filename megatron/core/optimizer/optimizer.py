@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
-from megatron.core.distributed import DistributedDataParallel
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.optimizer._groups import Groups
 from megatron.core.optimizer._loss_scale import LossScale
 from megatron.core.optimizer._norms import squared_norms
@@ -57,9 +57,10 @@ class MegatronOptimizer:
         """Together these process groups span all ranks."""
         self._device = self.shards[0].weight.device if self.shards else comm.device(comm.world())
         self._counted = torch.tensor([shard.replica == 0 for shard in self.shards], device=self._device)
-        self._loss_scale = LossScale(config)
+        self.loss_scaler = LossScale(config)
         self._steps = 0
         self._clears_grads = False
+        self._has_given_its_scale = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the last step's gradients, unless `zero_grad_buffer` has already."""
@@ -68,10 +69,12 @@ class MegatronOptimizer:
                 chunk.zero_grad_buffer()
 
     def get_loss_scale(self) -> Tensor:
-        return torch.full((1,), self._loss_scale.scale, dtype=torch.float32, device=self._device)
+        self._has_given_its_scale = True
+        return torch.full((1,), self.loss_scaler.scale, dtype=torch.float32, device=self._device)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        return loss * self._loss_scale.scale
+        self._has_given_its_scale = True
+        return loss * self.loss_scaler.scale
 
     @torch.no_grad()
     def step(
@@ -86,6 +89,7 @@ class MegatronOptimizer:
         """
         if any(group["lr"] is None for group in self.param_groups):
             raise UserError("The optimizer has no learning rate; set lr in OptimizerConfig.")
+        self._require_hooks()
         norm, zeros = self._measure(self.config.log_num_zeros_in_grad, loss)
         is_spike = max_grad_norm is not None and norm > max_grad_norm
         taken = isfinite(norm) and not is_spike
@@ -93,12 +97,12 @@ class MegatronOptimizer:
             chunk.close_step(taken)
         if taken:
             self._apply(self._divisor(norm))
-            self._loss_scale.update(overflowed=False)
+            self.loss_scaler.update(overflowed=False)
         elif not isfinite(norm):
             must_raise = self.model_chunks[0].ddp_config.check_for_nan_in_grad
-            if must_raise and not self._loss_scale.is_dynamic:
+            if must_raise and not self.loss_scaler.is_dynamic:
                 raise NotFiniteError(f"Optimizer step {self._steps + 1}", str(self.what_is_not_finite(loss)))
-            self._loss_scale.update(overflowed=True)
+            self.loss_scaler.update(overflowed=True)
         return taken, norm, zeros
 
     def what_is_not_finite(self, loss: Tensor | None) -> str | None:
@@ -106,7 +110,7 @@ class MegatronOptimizer:
 
         The answer is None for an overflow, which is how a dynamic loss scale finds its level.
         """
-        return find_cause(self.shards, loss, self._axes, overflow_is_usual=self._loss_scale.is_dynamic)
+        return find_cause(self.shards, loss, self._axes, overflow_is_usual=self.loss_scaler.is_dynamic)
 
     def get_grad_norm(self) -> float:
         """Return the whole gradient's L2 norm, without the loss scale. All ranks call it, before `step`."""
@@ -156,10 +160,27 @@ class MegatronOptimizer:
         for shard in self.shards:
             shard.load_state(given.get(shard.name, {}))
         self._steps = state_dict["step"]
-        self._loss_scale.load_state_dict(state_dict["grad_scaler"])
+        self.loss_scaler.load_state_dict(state_dict["grad_scaler"])
+
+    def _require_hooks(self) -> None:
+        """Refuse gradients that were not scaled or not reduced. One replica's are completed here."""
+        if self.loss_scaler.scale != 1 and not self._has_given_its_scale:
+            raise UserError(
+                f"The optimizer divides gradients by the loss scale {self.loss_scaler.scale:g}, but no loss "
+                "was multiplied by it; set config.grad_scale_func = optimizer.scale_loss."
+            )
+        first = self.model_chunks[0]
+        if all(chunk.grads_are_final for chunk in self.model_chunks):
+            return
+        if comm.size(first.pg_collection.dp_cp) > 1 or first.config.calculate_per_token_loss:
+            raise UserError(
+                "The gradients were never reduced; set config.finalize_model_grads_func = "
+                "finalize_model_grads, or call finalize_model_grads before optimizer.step."
+            )
+        finalize_model_grads(self.model_chunks)
 
     def _common_state(self) -> dict[str, Any]:
-        return {"step": self._steps, "grad_scaler": self._loss_scale.state_dict()}
+        return {"step": self._steps, "grad_scaler": self.loss_scaler.state_dict()}
 
     def _wait_for_weights(self) -> None:
         for chunk in self.model_chunks:
@@ -183,7 +204,7 @@ class MegatronOptimizer:
                     zeros += len(shard.grad) - shard.grad.count_nonzero()
         with timed(timers, "optimizer-clip-main-grad", 1):
             total_squares, total_zeros = self._total(torch.stack([squares, zeros])).tolist()
-        norm = sqrt(total_squares) / self._loss_scale.scale
+        norm = sqrt(total_squares) / self.loss_scaler.scale
         return norm, int(total_zeros) if count_zeros else None
 
     def _sum_of_squares(self, tensors: list[Tensor]) -> Tensor:
@@ -198,8 +219,8 @@ class MegatronOptimizer:
     def _divisor(self, norm: float) -> float:
         """Return the number that both removes the loss scale from a gradient and clips it."""
         if not self.config.clip_grad:
-            return self._loss_scale.scale
-        return self._loss_scale.scale * max(1.0, (norm + 1e-6) / self.config.clip_grad)
+            return self.loss_scaler.scale
+        return self.loss_scaler.scale * max(1.0, (norm + 1e-6) / self.config.clip_grad)
 
     def _apply(self, divisor: float) -> None:
         self._wait_for_weights()  # Those that no forward pass has used may still be arriving.

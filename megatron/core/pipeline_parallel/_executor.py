@@ -43,13 +43,15 @@ class Executor:
         default_factory=dict
     )
 
-    def run(self, rank: int) -> list[Any]:
+    def run(self, rank: int, admits: Callable[[int], bool]) -> list[Any]:
         """Run the rank's program. Return the loss function's reports, if the rank has the last stage."""
         for step in program(self.schedule, rank):
             if isinstance(step, Exchange):
-                self.links.start(step)
+                self.links.start(step.only(admits))
             elif isinstance(step, Wait):
                 self.links.finish_oldest()
+            elif not admits(step.microbatch):
+                continue
             elif step.is_backward:
                 with self._on_chunk(step, timer="backward-compute"):
                     self._backward(step)

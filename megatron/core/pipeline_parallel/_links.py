@@ -120,7 +120,8 @@ class Links:
             for peer, work in exchange.receives.items():
                 shape = self._gradient_shapes.pop(work) if work.is_backward else shapes[peer]
                 receives[peer] = torch.empty(shape, dtype=self._dtype, device=self._device)
-            batches.append(comm.start_point_to_point(sends, receives, self._group))
+            if sends or receives:
+                batches.append(comm.start_point_to_point(sends, receives, self._group))
             self._open.append((exchange, batches))
 
     def _announce(

@@ -7,7 +7,7 @@ is received. The clock only orders the steps. A backward pass takes two ticks an
 transfers that share a batch wait for each other unless they really come due together.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -24,6 +24,10 @@ class Exchange(NamedTuple):
 
     sends: dict[int, Pass]
     receives: dict[int, Pass]
+
+    def only(self, admits: Callable[[int], bool]) -> "Exchange":
+        """Leave out the transfers of micro-batches that are given up. Their other ends do the same."""
+        return Exchange(*({peer: w for peer, w in side.items() if admits(w.microbatch)} for side in self))
 
 
 class Wait(NamedTuple):

@@ -45,13 +45,15 @@ def _forward_backward(
     pg_collection: ProcessGroupCollection | None = None,
     first_sample: int | Tensor | None = None,
     metrics: list[Metrics] | None = None,
+    admits: Callable[[int], bool] = lambda microbatch: True,
     **others: Any,
 ) -> list[Any]:
     """Run `num_microbatches` and accumulate gradients. Return the reports on the last stage, else [].
 
     `model` and `data_iterator` are lists if a rank has several chunks. `first_sample` is the global number of
     the step's first sample, from which dropout masks follow. `metrics` gains one dict for each micro-batch,
-    with what this rank's routers reported. `forward_only` runs under `torch.no_grad`.
+    with what this rank's routers reported. `forward_only` runs under `torch.no_grad`. To give a step up,
+    `admits` refuses the micro-batches from some number on, which must be the same on all ranks.
     """
     models = list(model) if isinstance(model, list | tuple) else [model]
     config = get_model_config(models[0])
@@ -76,8 +78,8 @@ def _forward_backward(
         config, schedule, chunks, forward_step_func, microbatch, links, objective, collect_non_loss_data
     )
     with timed(config.timers, "forward-backward", 1):
-        reports = executor.run(comm.rank(groups.pp))
-        if config.finalize_model_grads_func is not None and not forward_only:
+        reports = executor.run(comm.rank(groups.pp), admits)
+        if config.finalize_model_grads_func is not None and not forward_only and admits(num_microbatches - 1):
             config.finalize_model_grads_func(models, objective.tokens)
     if metrics is not None:
         metrics += map(dict, reported)

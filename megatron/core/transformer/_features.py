@@ -31,7 +31,7 @@ def has_capacity(c: "TransformerConfig") -> bool:
     return c.moe_expert_capacity_factor is not None and c.moe_expert_capacity_factor >= 0
 
 
-def uses_sinkhorn(c: "TransformerConfig") -> bool:
+def uses_sinkhorn(c: Any) -> bool:
     return "sinkhorn" in as_list(c.moe_router_load_balancing_type)
 
 

@@ -67,9 +67,11 @@ class _Heads(NamedTuple):
 class TransformerConfig(ModelParallelConfig):
     """Model."""
 
-    num_layers: int = option(None, "Transformer layers.", role=Role.SHAPE, required=True, min=1)
-    hidden_size: int = option(None, "Width of the residual stream.", role=Role.SHAPE, required=True, min=1)
-    num_attention_heads: int = option(None, "Query heads.", role=Role.SHAPE, required=True, min=1)
+    num_layers: int = option(None, "Transformer layers.", role=Role.SHAPE, required=True, min=1, max=2048)
+    hidden_size: int = option(
+        None, "Width of the residual stream.", role=Role.SHAPE, required=True, min=1, max=2**18
+    )
+    num_attention_heads: int = option(None, "Query heads.", role=Role.SHAPE, required=True, min=1, max=2**14)
     num_query_groups: int = option(
         None,
         "Key and value heads, with --group-query-attention.",
@@ -85,6 +87,7 @@ class TransformerConfig(ModelParallelConfig):
         when=lambda c: not c.multi_latent_attention,
         tolerated=True,
         min=1,
+        max=2**16,
         derive=_even_head_size,
     )
     ffn_hidden_size: int = option(
@@ -94,6 +97,7 @@ class TransformerConfig(ModelParallelConfig):
         when=has_dense_layers,
         tolerated=True,
         min=1,
+        max=2**22,
         derive=lambda c: 4 * c.hidden_size,
     )
     activation_func: Callable[[Tensor], Tensor] = F.gelu
@@ -144,7 +148,7 @@ class TransformerConfig(ModelParallelConfig):
         parse=_parse_window,
     )
     mtp_num_layers: int | None = option(
-        None, "Further tokens to predict, with a layer for each.", role=Role.SHAPE, min=0
+        None, "Further tokens to predict, with a layer for each.", role=Role.SHAPE, min=0, max=64
     )
     mtp_loss_scaling_factor: float = option(
         0.1,
@@ -223,6 +227,7 @@ class TransformerConfig(ModelParallelConfig):
         role=Role.SHAPE,
         flags=("--num-experts",),
         min=0,
+        max=2**20,
     )
     moe_ffn_hidden_size: int = option(
         None,
@@ -230,6 +235,7 @@ class TransformerConfig(ModelParallelConfig):
         role=Role.SHAPE,
         when=has_experts,
         min=1,
+        max=2**22,
         derive=lambda c: c.ffn_hidden_size if c.num_moe_experts else None,
     )
     moe_layer_freq: int | list[int] = option(
@@ -241,7 +247,7 @@ class TransformerConfig(ModelParallelConfig):
         parse=parse_layer_freq,
     )
     moe_shared_expert_intermediate_size: int | None = option(
-        None, "Width of an MLP that sees every token.", role=Role.SHAPE, when=has_experts, min=1
+        None, "Width of an MLP that sees every token.", role=Role.SHAPE, when=has_experts, min=1, max=2**22
     )
     moe_shared_expert_gate: bool = option(
         False,
@@ -309,7 +315,12 @@ class TransformerConfig(ModelParallelConfig):
         choices=(*AUX_LOSS_NAMES, "sinkhorn", "none"),
     )
     moe_aux_loss_coeff: float | list[float] = option(
-        0.0, "Weight of each balancing loss.", role=Role.OBJECTIVE, when=has_experts, inherited=True, min=0
+        0.0,
+        "Weight of each balancing loss. A new run that names no way of balancing gets 0.01.",
+        role=Role.OBJECTIVE,
+        when=has_experts,
+        inherited=True,
+        min=0,
     )
     moe_z_loss_coeff: float | None = option(
         None, "Weight of the router z-loss.", role=Role.OBJECTIVE, when=has_experts, min=0
@@ -337,6 +348,7 @@ class TransformerConfig(ModelParallelConfig):
         role=Role.OBJECTIVE,
         when=lambda c: c.num_moe_experts and uses_sinkhorn(c),
         min=1,
+        max=10**6,
     )
     moe_router_force_load_balancing: bool = option(
         False,
@@ -480,6 +492,9 @@ class TransformerConfig(ModelParallelConfig):
     moe_shared_expert_overlap: bool = False
     moe_enable_deepep: bool = False
     moe_flex_dispatcher_backend: str = "deepep"
+    moe_flex_dispatcher_num_sms: int | None = None
+    moe_deepep_num_sms: int | None = None
+    moe_hybridep_num_sms: int | None = None
     moe_router_padding_for_fp8: bool = False
     moe_router_padding_for_quantization: bool = False
     moe_use_legacy_grouped_gemm: bool = False
@@ -549,18 +564,25 @@ class MLATransformerConfig(TransformerConfig):
     rotary_scaling_factor: float = with_default(TransformerConfig, "rotary_scaling_factor", 40.0)
 
     q_lora_rank: int | None = option(
-        512, "Width of the queries' latent. Unset: project directly.", role=Role.SHAPE, when=is_latent, min=1
+        512,
+        "Width of the queries' latent. Unset: project directly.",
+        role=Role.SHAPE,
+        when=is_latent,
+        min=1,
+        max=2**18,
     )
     kv_lora_rank: int = option(
-        512, "Width of the latent of keys and values.", role=Role.SHAPE, when=is_latent, min=1
+        512, "Width of the latent of keys and values.", role=Role.SHAPE, when=is_latent, min=1, max=2**18
     )
     qk_head_dim: int = option(
-        128, "Unrotated channels of a query or key head.", role=Role.SHAPE, when=is_latent, min=1
+        128, "Unrotated channels of a query or key head.", role=Role.SHAPE, when=is_latent, min=1, max=2**16
     )
     qk_pos_emb_head_dim: int = option(
-        64, "Rotated channels of a query or key head.", role=Role.SHAPE, when=is_latent, min=2
+        64, "Rotated channels of a query or key head.", role=Role.SHAPE, when=is_latent, min=2, max=2**16
     )
-    v_head_dim: int = option(128, "Channels of a value head.", role=Role.SHAPE, when=is_latent, min=1)
+    v_head_dim: int = option(
+        128, "Channels of a value head.", role=Role.SHAPE, when=is_latent, min=1, max=2**16
+    )
     rope_type: str = option(
         "yarn", "Latent attention's rotation.", role=Role.BEHAVIOUR, when=is_latent, choices=("rope", "yarn")
     )

@@ -4,6 +4,7 @@ Those layers are built without weights and borrow ours for each call, so paramet
 same with and without FP8. Ranks exchange only 16-bit tensors, so each keeps its scales to itself.
 """
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -33,6 +34,7 @@ _RECIPES = {
     "blockwise": ("Float8BlockScaling", "is_fp8_block_scaling_available"),
     "mxfp8": ("MXFP8BlockScaling", "is_mxfp8_available"),
 }
+_DIRECTIONS = "fwd", "bwd"
 _inside = ContextVar("inside_fp8_scope", default=False)
 
 
@@ -140,7 +142,7 @@ def scope(config: Fp8Config | _Settings) -> Iterator[None]:
         _inside.reset(token)
 
 
-class _Product:
+class Product:
     """rows @ weight', for a weight [out, in] or [E, out, in]. Not a module: it stays out of `state_dict`."""
 
     def __init__(self, settings: _Settings, shape: Sequence[int], dtype: torch.dtype) -> None:
@@ -153,6 +155,7 @@ class _Product:
             )
         kind = _engine(settings).GroupedLinear if experts else _engine(settings).Linear
         self._settings = settings
+        self._matrices = experts[0] if experts else 1
         self._layer = kind(*experts, inputs, outputs, bias=False, params_dtype=dtype, device="meta")
 
     def __call__(self, rows: Tensor, weight: Tensor, counts: Sequence[int] = ()) -> Tensor:
@@ -169,6 +172,27 @@ class _Product:
             for matrix, total in zip(matrices, main_grad, strict=True):
                 vars(matrix)["main_grad"] = total
         return self._run({f"weight{expert}": matrix for expert, matrix in enumerate(matrices)}, rows, counts)
+
+    def scales(self) -> Tensor:
+        """Return the delayed recipe's state, flat and on the host: nothing before the first pass."""
+        parts = [torch.zeros(0)]
+        meta = getattr(self._layer, "fp8_meta", {})
+        for state in (meta[f"scaling_{way}"] for way in _DIRECTIONS if f"scaling_{way}" in meta):
+            rows = torch.cat([state.scale[None], state.amax_history]).float().cpu()
+            parts += [torch.tensor([float(rows.shape[1])]), rows.flatten()]
+        return torch.cat(parts)
+
+    def restore(self, scales: Tensor) -> None:
+        """Take what `scales` gave. The library reads a pickle, which is made here, from numbers alone."""
+        if not len(scales):
+            return
+        state = {"recipe": _recipe(self._settings), "extra_fp8_variables": {"num_gemms": self._matrices}}
+        for way in _DIRECTIONS:
+            width = int(scales[0])
+            end = 1 + (1 + self._settings.fp8_amax_history_len) * width
+            rows, scales = scales[1:end].view(-1, width).clone(), scales[end:]
+            state |= {f"scale_{way}": rows[0], f"amax_history_{way}": rows[1:]}
+        self._layer.set_extra_state(torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8))
 
     def _run(self, lent: dict[str, Tensor], *inputs: Any) -> Tensor:
         with scope(self._settings):
@@ -192,7 +216,7 @@ def _check(settings: _Settings, device: torch.device) -> None:
         rows, weight, grad, total = sample(device, torch.bfloat16, (256, 256), shape, (256, 128), shape)
         start = 16 * total.float()
         vars(weight.requires_grad_())["main_grad"] = total = start.clone()
-        output = _Product(settings, shape, weight.dtype)(rows.requires_grad_(), weight, counts)
+        output = Product(settings, shape, weight.dtype)(rows.requires_grad_(), weight, counts)
         output.backward(grad)
         x, w = rows.detach().float().requires_grad_(), weight.detach().float().requires_grad_()
         groups = zip(x.split(counts), w.view(-1, 128, 256), strict=True)
@@ -209,7 +233,8 @@ class Fp8Linear:
 
     def __init__(self, config: Fp8Config, shape: Sequence[int]) -> None:
         self._settings = _checked_settings(config)
-        self._product = _Product(self._settings, shape, config.params_dtype)
+        self._product = Product(self._settings, shape, config.params_dtype)
+        self.products = (self._product,)
 
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, group: comm.Group = None, gather: bool = False
@@ -229,7 +254,8 @@ class Fp8Experts:
 
     def __init__(self, config: Fp8Config, first: Sequence[int], second: Sequence[int]) -> None:
         settings = _checked_settings(config)
-        up, down = (_Product(settings, shape, config.params_dtype) for shape in (first, second))
+        up, down = (Product(settings, shape, config.params_dtype) for shape in (first, second))
+        self.products = up, down
         self._products = Products(up, down, settings.multiple)
 
     def __call__(

@@ -18,7 +18,7 @@ from megatron.core.transformer._features import as_list, has_capacity, is_latent
 POSITION_EMBEDDINGS = ("learned_absolute", "rope", "yarn", "none")
 
 
-def _ffn_width(c: "GPTConfig") -> int:
+def ffn_width(c: "GPTConfig") -> int:
     """With a gate, 2/3 of the usual width keeps the parameter count."""
     return max(8 * c.hidden_size // 3 // 64 * 64, 64) if c.swiglu else 4 * c.hidden_size
 
@@ -79,7 +79,7 @@ class GPTConfig(MLATransformerConfig):
     rotary_scaling_factor: float = with_default(MLATransformerConfig, "rotary_scaling_factor", 1.0)
     q_lora_rank: int | None = with_default(MLATransformerConfig, "q_lora_rank", None)
     kv_lora_rank: int = with_default(MLATransformerConfig, "kv_lora_rank", 32)
-    ffn_hidden_size: int = with_default(MLATransformerConfig, "ffn_hidden_size", None, derive=_ffn_width)
+    ffn_hidden_size: int = with_default(MLATransformerConfig, "ffn_hidden_size", None, derive=ffn_width)
 
     spec: list[str] | None = option(
         None,
@@ -115,6 +115,7 @@ class GPTConfig(MLATransformerConfig):
         tolerated=True,
         required=True,
         min=1,
+        max=2**30,
     )
     position_embedding_type: str = option(
         "learned_absolute", "How positions are encoded.", role=Role.BEHAVIOUR, choices=POSITION_EMBEDDINGS
@@ -150,9 +151,10 @@ class GPTConfig(MLATransformerConfig):
         "Pad the embedding to a multiple of this x TP. Padding never enters the softmax.",
         role=Role.SPEED,
         min=1,
+        max=2**20,
     )
     padded_vocab_size: int | None = option(
-        None, "Rows of the embedding, instead of the padding rule.", role=Role.SPEED, min=1
+        None, "Rows of the embedding, instead of the padding rule.", role=Role.SPEED, min=1, max=2**31
     )
 
     _rules = (

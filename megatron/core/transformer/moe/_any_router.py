@@ -51,7 +51,8 @@ def _refuse_bypassed_flags(router: nn.Module, config: TransformerConfig) -> None
     if bypassed and router.training:
         raise UserError(
             f"{type(router).__name__} bypasses {', '.join(bypassed)}, as it never calls TopKRouter.routing. "
-            "Override choose(logits) instead, call super().routing, or drop those flags."
+            "Override choose(logits) instead, call super().routing, or drop those flags; "
+            "--moe-aux-loss-coeff 0 turns the default balancing off."
         )
 
 

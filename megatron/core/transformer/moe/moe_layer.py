@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from megatron.core._base import phases
@@ -22,6 +23,7 @@ from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.core.transformer.moe._own_parameters import sum_gradients_over_tp
 from megatron.core.transformer.moe._router_class import place_router, router_spec
 from megatron.core.transformer.moe._routing import Routing
+from megatron.core.transformer.moe.moe_utils import require_a_scale_in_fp16
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.moe.token_dispatcher import (
@@ -83,6 +85,8 @@ class MoELayer(MegatronModule):
         padding = None if padding_mask is None else transfers.split(padding_mask.t(), copies)
         with phases.phase("router"):
             routing = route_with(self.router, hidden, padding, self.config, self.pg_collection.tp_ep)
+            if getattr(self.router, "losses", None) and not torch.compiler.is_compiling():
+                require_a_scale_in_fp16(routing.probs, hidden)
             for observer in (self.count_routing, self.on_routing):
                 if observer is not None:
                     observer(routing, padding)

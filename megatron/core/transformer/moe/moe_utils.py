@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from megatron.core._base.errors import UserError
 from megatron.core._kernels._operator import operator
 from megatron.core._kernels.sinkhorn import balance
 from megatron.core._kernels.top_k import in_best_groups
@@ -83,10 +84,12 @@ class MoEAuxLossAutoScaler(torch.autograd.Function):
     """
 
     main_loss_backward_scale: ClassVar[Tensor | float] = 1.0
+    has_a_scale: ClassVar[bool] = False
 
     @staticmethod
     def set_loss_scale(scale: Tensor | float) -> None:
         MoEAuxLossAutoScaler.main_loss_backward_scale = scale
+        MoEAuxLossAutoScaler.has_a_scale = True
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, aux_loss: Tensor, slopes: Tensor | None = None) -> Tensor:
@@ -99,6 +102,23 @@ class MoEAuxLossAutoScaler(torch.autograd.Function):
         if ctx.scale is None:
             return grad, _times_main_loss_scale(ctx.slopes, grad), None
         return grad, _times(ctx.slopes, ctx.scale), None
+
+
+def require_a_scale_in_fp16(weights: Tensor, tokens: Tensor) -> None:
+    """Refuse, in backward, an fp16 pass of which nobody has said how its loss is scaled."""
+    kind = tokens.device.type
+    is_cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    is_half = (torch.get_autocast_dtype(kind) if is_cast else tokens.dtype) == torch.float16
+    if is_half and weights.requires_grad and microbatches.current().aux_loss_scale is None:
+        weights.register_hook(_require_a_scale)
+
+
+def _require_a_scale(_: Tensor) -> None:
+    if not MoEAuxLossAutoScaler.has_a_scale:
+        raise UserError(
+            "In fp16 the routers' losses need the factor by which you scale your loss; call "
+            "MoEAuxLossAutoScaler.set_loss_scale(scaler.get_scale()) before each backward, or give it 1."
+        )
 
 
 def _times(slopes: Tensor, scale: Tensor | float) -> Tensor:

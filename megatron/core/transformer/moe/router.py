@@ -23,10 +23,10 @@ from megatron.core._parallel import comm
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
-from megatron.core.transformer._features import uses_sinkhorn
+from megatron.core.transformer._features import as_list, uses_sinkhorn
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.moe import _own_parameters, _token_order
+from megatron.core.transformer.moe import _own_parameters, _sinkhorn_offsets, _token_order
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
 from megatron.core.transformer.moe._choice_checks import ChoiceGuard, Guard
 from megatron.core.transformer.moe._router_losses import RouterLosses, loss_coefficients
@@ -51,6 +51,7 @@ class TopKRouter(MegatronModule):
 
     expert_bias: Tensor | None
     local_tokens_per_expert: Tensor | None
+    sinkhorn_offsets: Tensor | None
 
     def __init__(
         self,
@@ -79,7 +80,14 @@ class TopKRouter(MegatronModule):
         self.losses: dict[str, Tensor] = {}
         self.metrics: dict[str, Tensor] = {}
         self._losses = RouterLosses(config, self.pg_collection)
+        self.register_buffer(_sinkhorn_offsets.NAME, None)
+        self._version_in_step: tuple[int, int] | None = None
+        """The weight's identity and version, from a step's first training pass until `end_step`."""
         if uses_sinkhorn(config):
+            wide = torch.promote_types(config.params_dtype, torch.float32)
+            self.sinkhorn_offsets = torch.zeros(self.num_experts, dtype=wide, device=device)
+            vars(self)["_shardings"][_sinkhorn_offsets.NAME] = Sharding((self.num_experts,), is_optional=True)
+            self._offset_totals = self.sinkhorn_offsets.new_zeros(self.num_experts + 1)
             self.sinkhorn_kernel = _kernel_cases.choose(config, _kernel_cases.sinkhorn(config))
         else:
             self.kernel = _kernel_cases.choose(config, _kernel_cases.router(config))
@@ -175,6 +183,8 @@ class TopKRouter(MegatronModule):
         """
         if input.ndim == 2:
             input = input[:, None]
+        if not torch.compiler.is_compiling():
+            self._notice_a_step()
         with self.routing_pass(input, padding_mask) as current:
             logits = self._noisy_logits(input)
             if compact:
@@ -198,11 +208,14 @@ class TopKRouter(MegatronModule):
         return pair if torch.compiler.is_compiling() else DensePair.of(pair, routing)
 
     def end_step(self) -> None:
-        """Move the expert bias towards even load, and restart the counts of `global_aux_loss`.
+        """Move the expert bias and the mean of Sinkhorn's offsets, and restart `global_aux_loss`.
 
         Call it once per optimizer step, on every rank, as `finalize_model_grads` does.
         """
         self._losses.end_step()
+        self._version_in_step = None
+        if self.sinkhorn_offsets is not None:
+            _sinkhorn_offsets.end_step(self.sinkhorn_offsets, self._offset_totals, self.pg_collection.dp)
         if self.expert_bias is not None and self.local_tokens_per_expert is not None:
             counts = comm.all_reduce(self.local_tokens_per_expert, self.pg_collection.tp_dp_cp)
             direction = (counts.sum() - counts * self.num_experts).sign()
@@ -235,6 +248,28 @@ class TopKRouter(MegatronModule):
             for name, value in values.items():
                 reported[name, self._reports_as] = value
         return weights
+
+    def _notice_a_step(self) -> None:
+        """Deal with an update of the weights that came without `end_step`."""
+        now, earlier = (id(self.weight), self.weight._version), self._version_in_step
+        if earlier is not None and earlier[0] == now[0] and earlier != now:
+            if self.expert_bias is not None and self.config.moe_router_bias_update_rate:
+                raise UserError(
+                    "The router's weights have changed, but its expert bias never moves without end_step; "
+                    "call layer.router.end_step() after each optimizer step."
+                )
+            self.end_step()
+        if self.training and torch.is_grad_enabled() and self._counts_over_a_step:
+            self._version_in_step = now
+
+    @property
+    def _counts_over_a_step(self) -> bool:
+        has_buffers = self.expert_bias is not None or self.sinkhorn_offsets is not None
+        return has_buffers or "global_aux_loss" in as_list(self.config.moe_router_load_balancing_type)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._version_in_step = None
+        super()._load_from_state_dict(*arguments)
 
     def _noisy_logits(self, input: Tensor) -> Tensor:
         """Call `gating`, with the jitter before it and the random logits of benchmarks after it."""
@@ -321,10 +356,13 @@ class TopKRouter(MegatronModule):
                 kernel=self.sinkhorn_kernel.name_for(self.weight),
             )
             scores = self.own_tokens(result.scores)
+            _sinkhorn_offsets.add_offsets(self._offset_totals, result.offsets)
             if self._pass is not None:
                 rounds, residual = SINKHORN_METRICS
                 self._pass.metrics.update({rounds: result.rounds, residual: result.residual})
                 self._pass.has_run_sinkhorn = True
+        elif self.sinkhorn_offsets is not None:
+            scores = scores + self.sinkhorn_offsets
         experts = top_k(scores, self.topk)
         if self.topk == 1:
             return experts, logits.gather(1, experts).sigmoid()
@@ -349,6 +387,9 @@ class TopKRouter(MegatronModule):
                     exact.dtype if name == "expert_bias" else torch.promote_types(moved.dtype, torch.float32)
                 )
                 setattr(self, name, exact.to(moved.device, dtype))
+        self._version_in_step = None
+        if self.sinkhorn_offsets is not None:
+            self._offset_totals = self.sinkhorn_offsets.new_zeros(self.num_experts + 1)
         counts = self.local_tokens_per_expert
         if self.expert_bias is not None and counts is not None and counts.device != self.expert_bias.device:
             self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)

@@ -4,6 +4,7 @@ The block recipes take one scale for a whole tensor here. As in the real library
 On meta tensors it only allocates what the real one returns and keeps, so all counted work is the caller's.
 """
 
+import pickle
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -137,6 +138,33 @@ class _Layer(torch.nn.Module):
         self.quantizers = defaultdict(_Quantizer)
         for name in names:
             setattr(self, name, torch.nn.Parameter(torch.empty(shape, dtype=params_dtype, device=device)))
+
+    def _quantizers_of(self, way):
+        kinds = ("x", "w") if way == "fwd" else ("dy",)
+        return [self.quantizers[kind, index] for index in range(len(self.names)) for kind in kinds]
+
+    @property
+    def fp8_meta(self):
+        """As in the real library, a history has a column for each tensor, and starts as zeros."""
+        meta = {}
+        for way in ("fwd", "bwd") if self.quantizers else ():
+            own = self._quantizers_of(way)
+            length = own[0].recipe.amax_history_len
+            columns = [[0.0] * length + list(map(float, quantizer.history)) for quantizer in own]
+            meta[f"scaling_{way}"] = SimpleNamespace(
+                scale=torch.tensor([float(quantizer.scale) for quantizer in own]),
+                amax_history=torch.tensor([column[-length:] for column in columns]).T,
+            )
+        return meta
+
+    def set_extra_state(self, pickled):
+        saved = pickle.loads(pickled.numpy().tobytes())
+        assert isinstance(saved["recipe"], DelayedScaling)
+        assert saved["extra_fp8_variables"]["num_gemms"] == len(self.names)
+        for way in ("fwd", "bwd"):
+            stored = saved[f"scale_{way}"], saved[f"amax_history_{way}"].T
+            for quantizer, scale, history in zip(self._quantizers_of(way), *stored, strict=True):
+                quantizer.scale, quantizer.history = scale, list(history)
 
     def multiply(self, inp, m_splits):
         weights = [getattr(self, name) for name in self.names]
