@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--folder", type=Path, help="where to put the temporary files")
     parser.add_argument("--max-shard-size", default="256")
+    parser.add_argument("--verify", action="store_true", help="include the comparison of both sides")
     parser.add_argument("--write", choices=SIZES, help="only write that model to --folder")
     args = parser.parse_args()
     if args.write:
@@ -97,7 +98,11 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for size in args.sizes:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            measure(size, Path(folder), ["--max-shard-size", args.max_shard_size])
+            measure(
+                size,
+                Path(folder),
+                ["--max-shard-size", args.max_shard_size, "--verify" if args.verify else "--no-verify"],
+            )
 
 
 if __name__ == "__main__":

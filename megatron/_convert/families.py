@@ -110,14 +110,16 @@ _TOPK = {"num_experts_per_tok": "moe_router_topk"}
 _QWEN_MOE = _GROUPED.but(
     "",
     fields.QWEN_LAYERS,
+    fields.BALANCING,
     fields.RENORMALISED,
     rows=names.QWEN,
     flags=_TOPK | {"num_experts": "num_moe_experts", "moe_intermediate_size": "moe_ffn_hidden_size"},
-    defaults={"use_sliding_window": False, "sliding_window": 4096},
+    defaults={"use_sliding_window": False, "sliding_window": 4096, "router_aux_loss_coef": 0.001},
 )
 _DEEPSEEK = _ROTARY.but(
     "",
     fields.DEEPSEEK_EXPERTS,
+    fields.DEEPSEEK_BALANCING,
     rows=names.DEEPSEEK,
     flags=_TOPK
     | {
@@ -149,9 +151,15 @@ FAMILIES = {
         "MixtralForCausalLM",
         fields.ONE_WIDTH,
         fields.WINDOW,
+        fields.BALANCING,
         rows=names.MIXTRAL,
         flags=_TOPK | {"num_local_experts": "num_moe_experts"},
-        defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8},
+        defaults={
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "num_key_value_heads": 8,
+            "router_aux_loss_coef": 0.001,
+        },
     ),
     "qwen2_moe": _QWEN_MOE.but(
         "Qwen2MoeForCausalLM",
@@ -173,11 +181,12 @@ FAMILIES = {
         "OlmoeForCausalLM",
         fields.ONE_WIDTH,
         fields.RENORMALISED,
+        fields.BALANCING,
         rows=names.QWEN,
         flags=_TOPK | {"num_experts": "num_moe_experts"},
         implied={"qk_layernorm_full_width": True},
         only={"attention_bias": False, "clip_qkv": None},
-        defaults={"rms_norm_eps": 1e-5},
+        defaults={"rms_norm_eps": 1e-5, "router_aux_loss_coef": 0.01},
     ),
     "deepseek_v2": _DEEPSEEK.but(
         "DeepseekV2ForCausalLM",
@@ -241,7 +250,7 @@ def fitting_config(ours: GPTConfig, original: Values | None) -> Values:
 def _at_inference(ours: GPTConfig) -> GPTConfig:
     """With one spelling for all the settings that give the same logits."""
     a = copy.copy(ours)
-    if uses_sinkhorn(a):  # It balances only in training.
+    if uses_sinkhorn(a):  # The export has made sure that its offsets are zero.
         a.moe_router_load_balancing_type = "none"
         a.moe_router_pre_softmax = True
         a.moe_router_score_function = "sigmoid" if a.moe_router_topk == 1 else "softmax"

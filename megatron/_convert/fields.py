@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from megatron.core._base.errors import UserError
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer._features import uses_yarn
+from megatron.core.transformer._features import as_list, uses_yarn
 from megatron.training._messages import log
 
 Values = dict[str, Any]
@@ -252,12 +252,44 @@ V3_ROUTER = Translation(
 )
 
 
+def _read_balancing(c: Values) -> Values:
+    flags = {"moe_aux_loss_coeff": c["router_aux_loss_coef"] or 0.0}
+    return flags | {"moe_input_jitter_eps": c.get("router_jitter_noise") or None}
+
+
+def _balancing_weight(a: GPTConfig) -> float:
+    return float(sum(as_list(a.moe_aux_loss_coeff)))
+
+
+def _read_deepseek_balancing(c: Values) -> Values:
+    kind = "seq_aux_loss" if c.get("seq_aux", True) else "aux_loss"
+    return {"moe_router_load_balancing_type": kind, "moe_aux_loss_coeff": c.get("aux_loss_alpha") or 0.0}
+
+
+def _write_deepseek_balancing(a: GPTConfig) -> Values:
+    by_sequence = "seq_aux_loss" in as_list(a.moe_router_load_balancing_type)
+    return {"aux_loss_alpha": _balancing_weight(a), "seq_aux": by_sequence}
+
+
+BALANCING = Translation(_read_balancing, lambda a: {"router_aux_loss_coef": _balancing_weight(a)})
+DEEPSEEK_BALANCING = Translation(_read_deepseek_balancing, _write_deepseek_balancing)
+
+
+def with_longer_context(c: Values, positions: int) -> Values:
+    """Raise `max_position_embeddings`, unless the rotary scaling is worked out from it."""
+    rope = c.get("rope_scaling") or c.get("rope_parameters") or {}
+    is_yarn = rope.get("rope_type", rope.get("type")) == "yarn"
+    if is_yarn and not (rope.get("factor") and rope.get("original_max_position_embeddings")):
+        return c
+    return c | {"max_position_embeddings": positions}
+
+
 def note_differences(c: Values) -> None:
     """Where implementations of one config disagree with each other."""
     if "deepseek" in c["model_type"] and c["rms_norm_eps"] != 1e-6:
         log.info(
             f"The latents' norms have epsilon {c['rms_norm_eps']} here and always 1e-6 in transformers, "
-            "so logits differ slightly. --verify measures by how much."
+            "so logits differ slightly. Verifying measures by how much; --norm-epsilon 1e-6 avoids it."
         )
     if c["model_type"] == "deepseek_v2" and c.get("norm_topk_prob"):
         log.info("norm_topk_prob has no effect on DeepSeek-V2 in transformers, and so none here.")

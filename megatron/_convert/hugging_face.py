@@ -30,10 +30,15 @@ from megatron._convert.model import (
 from megatron.core._base.errors import UserError, require
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
+from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.tokenizers._folders import OWN_CODE_PATTERNS, refuse_mistyped_path
+from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.core.transformer.moe import _sinkhorn_offsets
 from megatron.training._messages import log
 
 CONFIG, _GENERATION = "config.json", "generation_config.json"
-INSTALL = "pip install 'megatron-moe[hf]'"
+INSTALL = tokenizer.INSTALL
+_SPECIAL_IDS = "the tokenizer's special ids"
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 _DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 """Buffers that older versions saved."""
@@ -48,6 +53,7 @@ def folder_of(name: str, weights: bool = True) -> Path:
         raise UserError(
             f"{name} is not a folder; give a model's folder, or its name on the Hugging Face hub."
         )
+    refuse_mistyped_path(name, name)
     hub = require(
         "huggingface_hub", needed_for=f"{name} is not a folder, and downloading it", install=INSTALL
     )
@@ -59,7 +65,9 @@ def folder_of(name: str, weights: bool = True) -> Path:
             problem = f"{name} is neither a folder nor a model that the Hugging Face hub serves"
             raise UserError(f"{problem} ({reason(error)}).") from None
 
-    folder = download(CONFIG, _GENERATION, *tokenizer.FILES)
+    folder = download(CONFIG, _GENERATION, *tokenizer.FILES, tokenizer.MORE_TEMPLATES)
+    if any("auto_map" in read_json(path) for path in folder.glob("tokenizer_config.json")):
+        download(*OWN_CODE_PATTERNS)
     if weights:
         _flags(folder)  # Refuse before the long download.
         download("model*.safetensors*")
@@ -93,6 +101,9 @@ def load(folder: Path) -> Model:
     entries = _in_usual_form(stored_tensors(folder), family, fp8_block(config))
     # The config promises multi-token prediction even where `transformers` has left its weights out.
     ours = config_of(flags | {"mtp_num_layers": sum(name.endswith(".eh_proj.weight") for name in entries)})
+    embedding = family.row(Part(EMBEDDING), ours).theirs[0]
+    if not ours.untie_embeddings_and_output_weights and "lm_head.weight" in entries:
+        entries.setdefault(embedding, entries["lm_head.weight"])  # Either name may be the one that was saved.
 
     def read(part: Part) -> Tensor:
         row = family.row(part, ours)
@@ -100,6 +111,7 @@ def load(folder: Path) -> Model:
 
     rows = config["vocab_size"]
     model = Model(ours, rows, read, tokenizer.in_folder(folder) or tokenizer.Tokenizer(size=rows), files)
+    model.hugging_face[_SPECIAL_IDS] = tokenizer.special_ids(folder)
     copies = {name: part for name, part in _copies(model, family).items() if name in entries}
     shapes = replace(model, read=lambda part: torch.empty(model.shapes[part], device="meta"))
     expected = {name: tensor.shape for name, tensor in _tensors(shapes, family, copies)}
@@ -232,38 +244,82 @@ def _tensors(model: Model, family: Family, copies: dict[str, Part]) -> Iterator[
 
 def save(model: Model, folder: Path, shard_bytes: int) -> str:
     """Returns the name of the architecture."""
+    _refuse_sinkhorn_offsets(model)
     original = model.hugging_face.get(CONFIG)
     config = families.fitting_config(model.config, original)
+    if config["model_type"] == "qwen2" and config is not original and _would_lose_its_tokenizer(model):
+        model = _with_zeros(model, replace(model.config, add_bias_linear=True, add_qkv_bias=False))
+        config = families.fitting_config(model.config, None)
     family, model = FAMILIES[config["model_type"]], _as_exported(model, config["model_type"])
     fields.note_differences(family.defaults | config)
     ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None} | model.tokenizer.export(folder)
     copies = {name: part for name, part in _copies(model, family).items() if name != "lm_head.weight"}
     dtype = _write_weights(_tensors(model, family, copies), folder, shard_bytes)
     if config is not original:
-        config |= ids
+        config |= ids | {name: value for name, value in (original or {}).items() if name in ids}
+    elif (
+        config.get("max_position_embeddings", 0) < model.config.max_position_embeddings
+        and "n_positions" not in config
+    ):
+        config = fields.with_longer_context(config, model.config.max_position_embeddings)
     if config["model_type"] == "deepseek_v3" and (config is not original or model.config.mtp_num_layers):
         config["num_nextn_predict_layers"] = model.config.mtp_num_layers or 0
     config = {name: value for name, value in config.items() if name not in _NOT_CARRIED}
     config |= {"vocab_size": model.vocab_size, "dtype": dtype, "torch_dtype": dtype}
     config["architectures"] = [family.architecture]
+    sources_end = model.hugging_face.get(_SPECIAL_IDS, ids)["eos_token_id"]
+    new_end = ids["eos_token_id"] if model.tokenizer.files and ids["eos_token_id"] != sources_end else None
     if generation := model.hugging_face.get(_GENERATION):
-        _write_json(folder / _GENERATION, generation)
-    _write_json(folder / CONFIG, config)
+        _write_json(folder / _GENERATION, _ending_also_with(new_end, generation))
+    _write_json(folder / CONFIG, _ending_also_with(new_end, config))
     return family.architecture
+
+
+def _ending_also_with(token: int | None, config: dict[str, Any]) -> dict[str, Any]:
+    """Add the end token of a tokenizer that fine-tuning has changed."""
+    ends = [end for end in as_list(config.get("eos_token_id")) if end is not None]
+    return config if token is None or token in ends else config | {"eos_token_id": [token, *ends]}
+
+
+def _refuse_sinkhorn_offsets(model: Model) -> None:
+    if any(model.read(part).any() for part in model.shapes if part.key.endswith(_sinkhorn_offsets.NAME)):
+        raise UserError(
+            "The model chooses its experts with Sinkhorn's offsets, and no Hugging Face family has them. "
+            "Use it as it is, or first --finetune it with another --moe-router-load-balancing-type."
+        )
+
+
+def _would_lose_its_tokenizer(model: Model) -> bool:
+    """For a Qwen2, `transformers` splits text as Qwen does. A Llama with zero biases is the same model."""
+    is_qwens = model.tokenizer.class_name == "Qwen2Tokenizer"
+    return bool(model.tokenizer.files) and not is_qwens and model.config.window_size is None
 
 
 def _as_exported(model: Model, kind: str) -> Model:
     ours = copy.copy(model.config)
+    if uses_sinkhorn(ours):  # Its offsets are zero.
+        ours.moe_router_load_balancing_type = "none"
+        ours.moe_router_pre_softmax = True
     if kind == "deepseek_v3":
         ours.moe_router_enable_expert_bias = True
     elif ours.mtp_num_layers:
         log.info(f"The {kind} family has no place for multi-token prediction; those layers are left out.")
         ours.mtp_num_layers = None
+    return _with_zeros(model, ours)
+
+
+def _with_zeros(model: Model, config: GPTConfig) -> Model:
+    """Give the model another config, whose further biases are zero."""
 
     def read(part: Part) -> Tensor:
-        return model.read(part) if part in model.shapes else torch.zeros(ours.num_moe_experts or 0)
+        if part in model.shapes:
+            return model.read(part)
+        weight = Part(part.key.removesuffix("bias") + "weight")
+        dtype = model.read(weight).dtype if weight in model.shapes else torch.float32
+        return torch.zeros(result.shapes[part], dtype=dtype)
 
-    return replace(model, config=ours, read=read)
+    result = replace(model, config=config, read=read)
+    return result
 
 
 def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> str:

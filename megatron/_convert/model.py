@@ -1,7 +1,7 @@
 """What passes from a loader to a saver: a model's config, and its weights to be read one at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ from megatron.core._base.sharding import placed_tensors
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt._builder import build_model
 from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.transformer.moe import _sinkhorn_offsets
 
 T = TypeVar("T")
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -71,6 +72,15 @@ class Model:
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    def with_absent_offsets(self, present: Collection[str]) -> "Model":
+        """Read Sinkhorn's offsets as zero if their keys are not `present`, as in Megatron's checkpoints."""
+
+        def read(part: Part) -> Tensor:
+            is_absent = is_optional(part.key) and part.key not in present
+            return torch.zeros(self.shapes[part]) if is_absent else self.read(part)
+
+        return replace(self, read=read)
+
     def build(self) -> GPTModel:
         """Build it in fp32, for one process, with no weights yet and no padding."""
         config = replace(
@@ -80,6 +90,10 @@ class Model:
             use_cpu_initialization=True,
         )
         return build_model(config.with_vocabulary(self.vocab_size)).eval()
+
+
+def is_optional(key: object) -> bool:
+    return str(key).endswith(_sinkhorn_offsets.NAME)
 
 
 def is_kept(declared: Option) -> bool:
@@ -103,7 +117,7 @@ def config_of(flags: Mapping[str, Any]) -> GPTConfig:
 def require_same_tensors(where: object, expected: Mapping[Any, Any], found: Mapping[Any, Any]) -> None:
     """Both map names to shapes. No weight may be dropped, and none left to chance."""
     kinds = (
-        [f"{name} is missing" for name in expected if name not in found],
+        [f"{name} is missing" for name in expected if name not in found and not is_optional(name)],
         [f"{name} has no place in the model" for name in found if name not in expected],
         [
             f"{name} has shape {tuple(found[name])}, not {tuple(shape)}"

@@ -46,7 +46,7 @@ def load(folder: Path) -> Model:
     others = ("optimizer.", PLAIN_TENSOR_PREFIX)
     found = {key: shape for key, shape in tensors.shapes.items() if not key.startswith(others)}
     require_same_tensors(folder, {part.key: _whole_shape(part, model) for part in model.shapes}, found)
-    return model
+    return model.with_absent_offsets(found)
 
 
 def _refuse_own_code(state: Mapping[str, Any], saved: Mapping[str, Any], folder: Path) -> None:

@@ -95,7 +95,7 @@ def load(folder: Path, vocabulary: tokenizer.Tokenizer | None, positions: str | 
     rows = entries[Part(EMBEDDING)].shape[0] if Part(EMBEDDING) in entries else 1
     model = Model(config, rows, model.read, model.tokenizer, seq_length=saved.get("seq_length"))
     require_same_tensors(folder, model.shapes, {part: entry.shape for part, entry in entries.items()})
-    return model
+    return model.with_absent_offsets(())
 
 
 def _store(folder: Path) -> torch_files.Store:

@@ -25,18 +25,16 @@ from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing._ranks import reason
 from megatron.core.dist_checkpointing._tensors import INDEX_FILE, Reader, not_allowed
 
-_INERT = re.compile(
-    r"""(megatron|transformer_engine|modelopt|apex|torch\.distributed\.checkpoint|torch\.nn|torch\._C\._nn)\..+
-    | argparse\.Namespace | types\.SimpleNamespace | signal\.Signals | _?io\.BytesIO
-    | pathlib(\._local)?\.\w*Path | datetime\.\w+
-    | builtins\.(frozenset|bytes|slice|range|dict|list|int|float|getattr)
-    | numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))""",
+_RUNS_CODE = re.compile(
+    r"""(os|posix|nt|sys|subprocess|shutil|socket|runpy|importlib|pty|ctypes|pickle|_pickle|webbrowser)\..+
+    | (builtins|__builtin__)\.(eval|exec|compile|open|__import__)""",
     re.VERBOSE,
 )
+"""Nothing that a pickle names is imported or called. One that names these has been tampered with."""
 
 
 class Record:
-    """Stands in for an object of any allowed class, and holds only its attributes."""
+    """Stands in for an object of any class, and holds only its attributes."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -47,10 +45,10 @@ class Record:
 
 
 def _stand_in(name: str) -> Any:
-    """Return what a pickle gets in place of the class or function `name`, if that is on the allow-list."""
+    """Return what a pickle gets in place of the class or function `name`."""
     if name in ("collections.defaultdict", "collections.OrderedDict"):
         return lambda *_: {}
-    if not _INERT.fullmatch(name):
+    if _RUNS_CODE.fullmatch(name):
         raise not_allowed(name)
     return type("Record", (Record,), {})  # A new class, because a pickle may set attributes on it.
 

@@ -1,8 +1,10 @@
 """`megatron convert`: weights to and from Hugging Face, and from NVIDIA's Megatron-LM."""
 
 import ctypes
+import json
 import math
 import platform
+import shlex
 import signal
 import sys
 import threading
@@ -11,6 +13,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 
 import torch
@@ -31,14 +34,22 @@ _ANY_LAYOUT = "the result loads in any layout and with any kernels"
 _M_MMAP_THRESHOLD = -3
 
 
+class _Source(Enum):
+    HUGGING_FACE = auto()
+    NVIDIA = auto()
+    OURS = auto()
+
+
 def _plugin(word: str) -> str:
     """Megatron takes a plugin's name with or without its prefix."""
     return word.removeprefix("loader_").removeprefix("saver_")
 
 
-def _check_precision(c: "ConvertConfig") -> Iterator[str]:
+def _check_switches(c: "ConvertConfig") -> Iterator[str]:
     if c.bf16 and c.fp16:
         yield "--bf16 and --fp16 exclude each other; keep one."
+    if c.verify and c.no_verify:
+        yield "--verify and --no-verify exclude each other; keep one."
 
 
 def _check_tokenizer(c: "ConvertConfig") -> Iterator[str]:
@@ -62,9 +73,9 @@ class ConvertConfig(Config):
     )
     saver: str = tool_option("core", "The format to write.", choices=(*_CORE, "hf"), parse=_plugin)
     ckpt_step: int | None = tool_option(None, "Convert this iteration instead of the latest.", min=0)
-    verify: bool = tool_option(
-        False, "Compare the logits of both sides. It takes the fp32 model's size in memory."
-    )
+    verify: bool = tool_option(False, "Fail if transformers is missing, instead of checking less.")
+    no_verify: bool = tool_option(False, "Do not compare the logits and the token ids of both sides.")
+    trust_remote_code: bool = tool_option(False, "Run a tokenizer that is Python code, to verify its ids.")
     max_shard_size: float = tool_option(256, "Megabytes in each file of weights, and so in memory.", above=0)
     bf16: bool = tool_option(False, "Round the weights to bf16. Without it they keep their type.")
     fp16: bool = tool_option(False, "Round the weights to fp16.")
@@ -98,7 +109,7 @@ class ConvertConfig(Config):
     max_queue_size: int | None = no_effect(None, "one process reads and writes")
     no_checking: bool = no_effect(False, "names and shapes are always checked")
 
-    _rules = (_check_precision, _check_tokenizer)
+    _rules = (_check_switches, _check_tokenizer)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -110,22 +121,15 @@ def main(argv: Sequence[str]) -> None:
     if platform.libc_ver()[0] == "glibc":
         # Otherwise tensors of up to 32 MB go on the heap, where the holes they leave add up to gigabytes.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
-    folder, is_hugging_face, model = _load(flags)
-    if flags.verify and (is_hugging_face or flags.saver == "hf"):
-        verify.transformers()
-    dtype = torch.bfloat16 if flags.bf16 else torch.float16 if flags.fp16 else None
-    model = _rounded(model, dtype) if dtype else model
+    folder, source, model = _load(flags)
+    has_their_code = _has_their_code(model, source, flags)
+    if dtype := _dtype(flags):
+        model = _rounded(model, dtype)
     with _ending_cleanly(), output.drafting(target) as draft:
         result, written = _save(model, draft, flags)
-        if flags.verify:
-            tokens = verify.sample(model)
-            if is_hugging_face:
-                before = verify.of_hugging_face(folder, tokens, dtype)
-            else:
-                before = verify.of_model(model, tokens)
-            logits_of = verify.of_hugging_face if flags.saver == "hf" else verify.of_checkpoint
-            print(verify.compare(before, logits_of(written, tokens)))
-    if not is_hugging_face and flags.saver != "hf":
+        if not flags.no_verify:
+            print(_verified(model, source, folder, written, flags, has_their_code))
+    if source is not _Source.HUGGING_FACE and flags.saver != "hf":
         log.info("The result is in this library's format. --saver hf writes a folder for transformers.")
     if not model.tokenizer.files:
         log.info(
@@ -135,8 +139,50 @@ def main(argv: Sequence[str]) -> None:
     print(result)
 
 
-def _load(flags: Namespace) -> tuple[Path, bool, Model]:
-    """The folder read, whether it is Hugging Face's, and its model."""
+def _dtype(flags: Namespace) -> torch.dtype | None:
+    return torch.bfloat16 if flags.bf16 else torch.float16 if flags.fp16 else None
+
+
+def _has_their_code(model: Model, source: _Source, flags: Namespace) -> bool:
+    """Say whether `transformers` takes part. If it must and is missing, raise before the long part."""
+    if flags.no_verify or not (source is _Source.HUGGING_FACE or flags.saver == "hf"):
+        return False
+    try:
+        return bool(verify.transformers())
+    except UserError:
+        may_differ = model.config.multi_latent_attention and model.config.layernorm_epsilon != 1e-6
+        if flags.verify or may_differ:
+            raise
+    return False
+
+
+def _verified(
+    model: Model, source: _Source, folder: Path, written: Path, flags: Namespace, has_their_code: bool
+) -> str:
+    """Compare both sides, and say what was compared."""
+    tokens, is_export = verify.sample(model), flags.saver == "hf"
+    if source is _Source.HUGGING_FACE and has_their_code:
+        before = verify.of_hugging_face(folder, tokens, _dtype(flags))
+    else:
+        before = verify.of_model(model, tokens)
+    if is_export and has_their_code:
+        after = verify.of_hugging_face(written, tokens)
+    else:
+        after = verify.of_model((hugging_face if is_export else native).load(written), tokens)
+    findings = [verify.compare(before, after)]
+    if is_export and has_their_code and model.tokenizer.files:
+        findings.append(verify.compare_ids(model.tokenizer, written, flags.trust_remote_code))
+    if source is _Source.NVIDIA:
+        limit = "Megatron-LM's own model cannot run here"
+    elif (is_export or source is _Source.HUGGING_FACE) and not has_their_code:
+        limit = "transformers is not installed"
+    else:
+        return f"verified: {'; '.join(findings)}"
+    return f"checked the writing only: {'; '.join(findings)}. The reading is this tool's own, as {limit}."
+
+
+def _load(flags: Namespace) -> tuple[Path, _Source, Model]:
+    """Return the folder read, its kind, and its model."""
     root, given = Path(flags.load_dir), _tokenizer(flags)
     has_config = (root / hugging_face.CONFIG).is_file()
     is_hugging_face = flags.loader not in _CORE if flags.loader else has_config or not root.exists()
@@ -147,12 +193,16 @@ def _load(flags: Namespace) -> tuple[Path, bool, Model]:
         if flags.ckpt_step is not None:
             raise UserError(f"--ckpt-step {flags.ckpt_step} is for --loader core; drop it.")
         folder = hugging_face.folder_of(flags.load_dir)
-        model = hugging_face.load(folder)
+        source, model = _Source.HUGGING_FACE, hugging_face.load(folder)
     elif found := nvidia.find(root, flags.ckpt_step):
-        folder, model = found, nvidia.load(found, given, flags.position_embedding_type)
+        folder, source, model = (
+            found,
+            _Source.NVIDIA,
+            nvidia.load(found, given, flags.position_embedding_type),
+        )
         size = size or model.tokenizer.size
-    elif found := store.find(root, flags.ckpt_step):
-        folder, model = found, native.load(found)
+    elif found := store.find(root, flags.ckpt_step, falls_back=False):
+        folder, source, model = found, _Source.OURS, native.load(found)
     else:
         way_out = "use --loader hf for a Hugging Face model" if has_config else "check the path"
         raise UserError(f"--load-dir {root} holds no checkpoint; {way_out}.")
@@ -167,7 +217,7 @@ def _load(flags: Namespace) -> tuple[Path, bool, Model]:
         model = replace(model, config=dropless)
     if given:  # The configs name the old tokenizer's special ids.
         model = replace(model, tokenizer=given, hugging_face={})
-    return folder, is_hugging_face, _with_rows(model, size or model.vocab_size)
+    return folder, source, _with_rows(model, size or model.vocab_size)
 
 
 def _tokenizer(flags: Namespace) -> tokenizer.Tokenizer | None:
@@ -179,7 +229,9 @@ def _tokenizer(flags: Namespace) -> tokenizer.Tokenizer | None:
     if name.endswith(".model") or (Path(name).is_file() and not name.endswith(".json")):
         return tokenizer.checked("SentencePieceTokenizer", {"tokenizer_model": name})
     folder = Path(name).parent if Path(name).is_file() else hugging_face.folder_of(name, weights=False)
-    return tokenizer.checked("HuggingFaceTokenizer", {"tokenizer_model": str(folder)})
+    return tokenizer.checked(
+        "HuggingFaceTokenizer", {"tokenizer_model": str(folder)}, flags.trust_remote_code
+    )
 
 
 def _with_rows(model: Model, rows: int) -> Model:
@@ -226,9 +278,16 @@ def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
         try:
             if flags.saver == "hf":
                 name = hugging_face.save(replace(model, read=read), draft, shard_bytes)
-                return f'It is a {name}: AutoModelForCausalLM.from_pretrained("{flags.save_dir}")', draft
+                return (
+                    f"It is a {name}: "
+                    f"AutoModelForCausalLM.from_pretrained({json.dumps(flags.save_dir, ensure_ascii=False)})",
+                    draft,
+                )
             folder = native.save(replace(model, read=read), draft, shard_bytes)
-            return f"Train it with --pretrained-checkpoint {flags.save_dir} --use-checkpoint-args", folder
+            return (
+                f"Train it with --pretrained-checkpoint {shlex.quote(flags.save_dir)} --use-checkpoint-args",
+                folder,
+            )
         except OSError as error:
             raise RunError(f"Cannot write {flags.save_dir} ({error}). Nothing of it is left.") from None
 

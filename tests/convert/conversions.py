@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core._base.sharding import placed_tensors
 from megatron.core.models.gpt._builder import build_model
-from megatron.training._checkpoint import saved_flags, store
+from megatron.training._checkpoint import inheritance, store
+from megatron.training._checkpoint.sources import Source
 from megatron.training._flags import validation
 from support.trainer import run_here, words
 
@@ -140,8 +141,10 @@ def assert_bitwise(got, expected):
 def loaded(root, *layout):
     """This rank's part of the checkpoint's model, through Megatron's API."""
     folder = store.find(root)
-    args = validation.read(words("--skip-train --micro-batch-size 1", *layout))
-    saved_flags.adopt(args, folder)
+    args = validation.read(
+        words("--skip-train --use-checkpoint-args --micro-batch-size 1 --load", root, *layout)
+    )
+    inheritance.adopt(args, Source(folder, only_weights=True))
     validation.validate(args)
     if layout:
         parallel_state.destroy_model_parallel()

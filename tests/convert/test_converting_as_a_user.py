@@ -107,21 +107,21 @@ def test_every_way_of_loading_starts_at_the_original_loss(mixtral, tmp_path):
 
 
 def test_a_trained_model_is_exported_as_the_family_that_fits(tmp_path):
-    sinkhorn = "--num-experts 4 --moe-router-load-balancing-type sinkhorn"
+    unnormalised = "--num-experts 4 --moe-router-pre-softmax"
     sigmoid = "--moe-router-score-function sigmoid --moe-router-pre-softmax"
     groups = "--moe-router-num-groups 4 --moe-router-group-topk 2"
     fitting = {
         "": "GPT2",
         f"{ROTARY} --mtp-num-layers 1": "Llama",
         f"{ROTARY} --num-experts 4 --bf16 --use-distributed-optimizer": "Mixtral",
-        f"{ROTARY} {sinkhorn} --qk-layernorm --moe-layer-freq 2": "Qwen3Moe",
+        f"{ROTARY} {unnormalised} --qk-layernorm --moe-layer-freq 2": "Qwen3Moe",
         f"{LATENT} --moe-router-pre-softmax {groups}": "DeepseekV2",
         f"{LATENT} {sigmoid} --moe-layer-freq [0,1] --q-lora-rank 8": "DeepseekV3",
         f"{LATENT} {sigmoid} --moe-router-enable-expert-bias --mtp-num-layers 1": "DeepseekV3",
     }
     unfit = {
         "--num-experts 4": ["--swiglu", "--normalization RMSNorm", "--disable-bias-linear"],
-        f"{ROTARY} {sinkhorn}": ["mixtral: has no --moe-router-pre-softmax"],
+        f"{ROTARY} {unnormalised}": ["mixtral: has no --moe-router-pre-softmax"],
         f"{ROTARY} --rotary-percent 0.5 --apply-layernorm-1p": [
             "--rotary-percent 1.0, not 0.5",
             "layernorm-1p",
@@ -161,12 +161,12 @@ def test_the_tokenizer_goes_along_and_may_be_smaller_than_the_embedding(tokenize
         check=False,
     )
     assert not smaller.status and f"has {len(codec)} tokens" in smaller.output
-    assert larger.status and "401 tokens now and 400" in larger.output
+    assert not larger.status and f"{401 - len(codec)} tokens are new" in larger.output
     convert(tmp_path / "core", tmp_path / "back", "--saver hf")
     assert_bitwise(safetensors_in(tmp_path / "back"), safetensors_in(tmp_path / "hf"))
     convert(tmp_path / "tuned", tmp_path / "tuned-hf", "--saver hf")
     config = json.loads((tmp_path / "tuned-hf/config.json").read_text())
-    assert (config["vocab_size"], config["eos_token_id"]) == (len(codec), codec.eos_token_id)
+    assert (config["vocab_size"], config["eos_token_id"]) == (len(codec), original.config.eos_token_id)
     for export in "back", "tuned-hf":
         assert AutoTokenizer.from_pretrained(tmp_path / export).encode(TEXT) == codec.encode(TEXT)
 
@@ -262,8 +262,8 @@ def test_verify_catches_a_wrong_table(mixtral, tmp_path, monkeypatch):
     assert "verified" in convert(mixtral / "hf", tmp_path / "right", "--verify")
     row = names.MIXTRAL[".mlp.experts.linear_fc1"]
     monkeypatch.setitem(names.MIXTRAL, ".mlp.experts.linear_fc1", row._replace(theirs=row.theirs[::-1]))
-    assert "--verify failed" in refusal(mixtral / "hf", tmp_path / "wrong", "--verify")
-    assert "--verify failed" in refusal(mixtral / "core", tmp_path / "wrong", "--verify --saver hf")
+    assert "Verifying failed" in refusal(mixtral / "hf", tmp_path / "wrong", "--verify")
+    assert "Verifying failed" in refusal(mixtral / "core", tmp_path / "wrong", "--verify --saver hf")
 
 
 _WITHOUT_EXTRAS = """

@@ -179,7 +179,7 @@ def test_verifying_notices_fp8_blocks_that_were_given_the_wrong_scales(tmp_path,
         )
 
     monkeypatch.setattr(hugging_face, "_dequantised", mirrored)
-    assert "--verify failed" in refusal(folder, tmp_path / "core", "--verify")
+    assert "Verifying failed" in refusal(folder, tmp_path / "core", "--verify")
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def write_ranks(root, args, state, tp=1, pp=1, vp=1, ep=1, etp=None, form=dict, 
 def test_what_megatron_wrote_imports_exactly(name, tmp_path):
     _, state, tensors = reference("mixtral")
     output = convert(REFERENCE / f"checkpoint/{name}", tmp_path / "core", "--loader core --verify")
-    assert "verified" in output
+    assert "checked the writing" in output
     assert_bitwise(weights_of(tmp_path / "core"), stacked(state))
     assert (
         relative_error(our_logits(tmp_path / "core", tokens=tensors["tokens"].long()), tensors["logits"])
