@@ -76,7 +76,7 @@ def peak_saved_bytes(trainer: Any) -> int:
                 weakref.finalize(self, alive.subtract, key)
                 peak = max(peak, sum(size for _, size in +alive))
 
-    data = splitting.build(trainer.args, gpt_datasets.datasets, 1)[0]
+    data = splitting.build(trainer.args, gpt_datasets.datasets, 1, trainer.failures)[0]
     with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
         trainer.train_step(data)
     return peak

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -28,6 +29,15 @@ MODEL = """
     --global-batch-size 16 --lr 4e-3 --min-lr 4e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05
     --adam-beta2 0.95 --weight-decay 0.1 --split 90,10,0 --eval-iters 8 --log-throughput
 """
+MADE = (
+    "checkpoints",
+    "checkpoints.new",
+    "tokenizer.model",
+    "corpus_text_document.*",
+    "report.html",
+    "python.jsonl",
+    "passages.jsonl",
+)
 LIBRARY_CHARACTERS = 1_500_000
 PASSAGE_CHARACTERS = 3000
 FEWEST_DOCUMENTS = 10
@@ -72,13 +82,39 @@ def run(title: str, *words: object) -> None:
         sys.exit(status)
 
 
+def stamps(out: Path) -> dict[str, int]:
+    """List the files that the demo would replace, with the times at which they were written."""
+    paths = (path for name in MADE for top in out.glob(name) for path in [top, *top.rglob("*")])
+    return {str(path.relative_to(out)): path.stat().st_mtime_ns for path in paths if path.is_file()}
+
+
+@contextmanager
+def owning(out: Path) -> Iterator[None]:
+    """Refuse to replace what the demo did not make, and keep a list of what it makes."""
+    record = out / ".made-by-the-demo.json"
+    ours = json.loads(record.read_text()) if record.exists() else {}
+    if others := [name for name, stamp in stamps(out).items() if ours.get(name) != stamp]:
+        sys.exit(
+            f"error: the demo would replace {out / others[0]}, which it did not make; give another --out."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        record.write_text(json.dumps(stamps(out)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help='JSON lines with a "text" field; default: Python itself')
     parser.add_argument("--out", type=Path, default=Path("runs/demo"), help="folder for everything made")
     parser.add_argument("--steps", type=int, default=400)
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
+    with owning(args.out):
+        show(args)
+
+
+def show(args: argparse.Namespace) -> None:
     corpus = args.data.expanduser() if args.data else write_lines(args.out / "python.jsonl", python_text())
     draft = args.out / "checkpoints.new"
     tools = Path(os.path.relpath(ROOT / "tools"))
@@ -95,23 +131,23 @@ def main() -> None:
     run(
         "Train a tokenizer",
         *(tools / "train_tokenizer.py", "--input", corpus, "--output-prefix", args.out / "tokenizer"),
-        *("--vocab-size", 2048),
+        *("--vocab-size", 2048, "--overwrite"),
     )
     corpus = with_enough_documents(corpus, args.out)  # Only now, since the tool above explains bad lines.
     run(
         "Tokenize the text",
         *(tools / "preprocess_data.py", "--input", corpus, "--output-prefix", args.out / "corpus"),
-        *(*tokenizer, "--append-eod"),
+        *(*tokenizer, "--append-eod", "--overwrite"),
     )
     shutil.rmtree(draft, ignore_errors=True)
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     run(
         f"Train 8 experts on {ranks} expert-parallel ranks",
-        *("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks),
-        *(tools.parent / "pretrain_gpt.py", *MODEL.split(), *tokenizer),
+        *("-m", "megatron.cli", "launch", ranks, *MODEL.split(), *tokenizer),
         *("--expert-model-parallel-size", ranks, "--micro-batch-size", 16 // ranks),
         *("--train-iters", args.steps, "--log-interval", max(args.steps // 10, 1)),
         *("--data-path", args.out / "corpus_text_document", "--save", draft),
-        *["--bf16"] * (gpus > 0 and torch.cuda.is_bf16_supported()),
+        *(["--bf16"] if gpus and torch.cuda.is_bf16_supported() else []),
     )
     shutil.rmtree(args.out / "checkpoints", ignore_errors=True)  # An earlier demo's, kept until now.
     saved = draft.rename(args.out / "checkpoints")

@@ -16,6 +16,7 @@ __all__ = ["main"]
 
 _JOBS = {
     "pretrain": ("training._pretrain", "train a GPT or Mixture-of-Experts model"),
+    "launch": ("_tools.launch", "pretrain on several ranks of this machine, without torchrun"),
     "preprocess": ("_tools.preprocess", "tokenize JSON lines into a .bin/.idx pair"),
     "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),

@@ -168,7 +168,7 @@ def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
     def datasets(sizes: list[int]) -> list[Any]:
         return BlendedMegatronDatasetBuilder(_RandomDataset, sizes, lambda: True, config).build()
 
-    data = splitting.build(args, datasets, len(trainer.model))[0]
+    data = splitting.build(args, datasets, len(trainer.model), trainer.failures)[0]
     assert data is not None
     return trainer, data
 

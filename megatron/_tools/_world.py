@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megatron.core._base.options import Config
-from megatron.training._checkpoint import saved_flags, sources
+from megatron.training._checkpoint import inheritance, sources
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
 from megatron.training._flags.tokenizer import TokenizerConfig
@@ -15,7 +15,7 @@ def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Args:
     args = validation.read(argv, prog, tool=tool)
     if args.use_checkpoint_args:
         if folder := sources.unverified(args):
-            saved_flags.adopt(args, folder)
+            inheritance.adopt(args, sources.Source(folder, only_weights=True))
         else:
             log.warning("--use-checkpoint-args finds no checkpoint here, so the model is that of the flags.")
     if args.train_iters is None and args.train_samples is None:

@@ -12,6 +12,7 @@ import torch
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, tool_option
+from megatron.core.dist_checkpointing import _checksums
 from megatron.core.dist_checkpointing._format import MARKER_FILE, read_json
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.command_line import build, parse
@@ -42,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
     folder, held = candidates[0], store.saved(root)
     others = [path for path in held.values() if path != folder]
     checked = [folder, *others] if config.all else [folder]
-    damage = {path: store.damage(path, f"Cannot check {path}") for path in checked}
+    damage = {path: _checksums.damage(path, f"Cannot check {path}") for path in checked}
     rows = [("checkpoint", str(folder))]
     if len(held) > 1:
         rows.append(("beside it", ", ".join(path.name for path in others)))

@@ -19,7 +19,7 @@ from megatron.core._base.roles import OF_THE_MODEL, OF_THE_RUN
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt._builder import build_model
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.training._checkpoint import saved_flags, store
+from megatron.training._checkpoint import saved_flags, store, vocabulary
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags.command_line import parse
 from megatron.training._flags.tokenizer import TokenizerConfig
@@ -33,7 +33,7 @@ class SamplingConfig(Config):
 
     load: str | None = tool_option(None, "A run's --save folder, or one iter_* folder in it.", required=True)
     ckpt_step: int | None = tool_option(None, "Load this iteration instead of the latest.", min=0)
-    prompt: str = tool_option("", "Text to continue. Empty: the start of a document.")
+    prompt: str = tool_option("", "Text to continue. Empty: the start of a document.", may_be_empty=True)
     max_new_tokens: int = tool_option(64, "Stop after this many tokens.", min=1)
     ignore_eod: bool = tool_option(False, "Go on past an end-of-document token.")
     temperature: float = tool_option(1.0, "Divides the logits; 0 always takes the likeliest token.", min=0)
@@ -42,34 +42,44 @@ class SamplingConfig(Config):
         1.0, "Sample among the likeliest tokens that hold this probability.", above=0, max=1
     )
     seed: int = tool_option(1234, "The same seed gives the same text.")
+    trust_remote_code: bool = tool_option(False, "Let a tokenizer that is Python code run.")
     moe_router_class: str | None = tool_option(None, "As in training, if the model has a router of your own.")
     spec: list[str] | None = tool_option(None, "As in training, if the model has layers of your own.")
 
 
 def main(argv: Sequence[str]) -> None:
     flags = parse(argv, [SamplingConfig], "megatron generate", "Sample text from a checkpoint.")
-    if (folder := store.find(Path(flags.load), flags.ckpt_step)) is None:
+    if (folder := store.find(Path(flags.load), flags.ckpt_step, falls_back=False)) is None:
         way_out = "give a run's --save folder"
         if Path(flags.load, "config.json").is_file():
             way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
         raise UserError(f"--load {flags.load} holds no checkpoint; {way_out}.")
     state = dist_checkpointing.load_common_state_dict(folder)
     saved = saved_flags.of_model(state, folder)
-    tokenizer = build_tokenizer(TokenizerConfig(**saved_flags.tokenizer_flags(state, folder)))
+    tokenizer_flags = saved_flags.tokenizer_flags(state, folder)
+    tokenizer = build_tokenizer(TokenizerConfig(**tokenizer_flags, trust_remote_code=flags.trust_remote_code))
     prompt = tokenizer.tokenize(flags.prompt) or [tokenizer.eod]
+    positions = saved["max_position_embeddings"]
+    if len(prompt) > positions:
+        raise UserError(
+            f"--prompt has {len(prompt):,} tokens, and the model {positions:,} positions; shorten it."
+        )
     config = _model_config(saved, flags, tokenizer.vocab_size)
     model = build_model(config).to(hardware.accelerator()).eval()
     _require_same_code(model, state, folder)
-    dist_checkpointing.load({"model": list(model.sharded_state_dict().values())}, folder)
+    weights = list(model.sharded_state_dict().values())
+    dist_checkpointing.load({"model": vocabulary.with_any_rows(weights)}, folder)
     print(f"loaded {folder} (iteration {state['iteration']})")
     print(summary.describe_model(config, [model]), flush=True)
     start, produced = time.perf_counter(), []
-    for token in _sample(model, prompt, saved["seq_length"], flags):
+    for token in _sample(model, prompt, positions, flags):
         produced.append(token)
         if token == tokenizer._eod and not flags.ignore_eod:
             break
     seconds = time.perf_counter() - start
     print(f"\n{tokenizer.detokenize((prompt if flags.prompt else []) + produced)}\n")
+    if len(prompt) + len(produced) - 1 > positions:
+        print(f"note: the model has {positions} positions, so the last tokens did not see the first.")
     print(f"{len(produced)} tokens in {seconds:.2f} s: {1000 * seconds / len(produced):.1f} ms per token")
 
 

@@ -1,23 +1,24 @@
 """The training loop."""
 
 import importlib
-import signal
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatron.core import num_microbatches_calculator as batches
+from megatron.core._base import hardware
+from megatron.core._base.errors import RunError, UserError
 from megatron.core._base.phases import phase
-from megatron.core._parallel import comm
 from megatron.core._step.microbatches import Metrics
 from megatron.core._step.timing import timed
 from megatron.core.optimizer._not_finite import NotFiniteError
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training import checkpointing
+from megatron.training._data.failures import DataError, Failures
 from megatron.training._data.splitting import Split
 from megatron.training._flags.args import Args
 from megatron.training._graphs.step import StepGraph, is_possible
@@ -25,8 +26,11 @@ from megatron.training._monitor import audits, bad_steps, garbage, totals
 from megatron.training._monitor.log import Log
 from megatron.training._monitor.records import Step
 from megatron.training._position import Position
+from megatron.training._stopping import GivenUp, Stopping
 from megatron.training.global_vars import get_timers
 from megatron.training.utils import print_rank_0
+
+_ON_ALL_RANKS = NotFiniteError, DataError, audits.KernelMismatchError
 
 
 @dataclass
@@ -39,72 +43,99 @@ class Trainer:
     position: Position
     flops: float = 0
     """Of the whole run so far."""
-    _started: float = field(default_factory=time.monotonic)
-    _signalled: bool = False
+    failures: Failures = field(default_factory=Failures)
     _graph: StepGraph | None = None
+    _is_in_a_pass: bool = False
+    _saved_at: int = 0
+
+    def __post_init__(self) -> None:
+        self._stopping = Stopping(self.args)
 
     def run(self, stack: ExitStack, train: Split | None, valid: Split | None, test: Split | None) -> None:
         args = self.args
         if args.save and not args.skip_train:  # It takes seconds, which would make the first save look slow.
             importlib.import_module("torch.distributed.checkpoint")
-        if args.exit_signal_handler:
-            earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
-            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        self._saved_at = self.position.iteration
+        self._saved_by_time = args._recorded.setdefault("saved_by_time", [])
+        stack.enter_context(self._stopping)
         stack.enter_context(checkpointing.background_saves(args))
         log = Log(args, self.model, stack)
-        if train and not args.skip_train and (reason := self._train(train, valid, log)):
+        try:
+            reason = self._train(train, valid, log) if train and not args.skip_train else None
+            if reason is None:
+                self._evaluate_at_the_end(valid, test, log)
+        except GivenUp:
+            reason = self._stopping.reason
+            log.flush()
+            self._save_the_last_good_step(log)
+        except (UserError, RunError) as error:
+            if isinstance(error, bad_steps.BrokenWeightsError):
+                log.failed(str(error))
+            # One rank cannot save alone, so all must have met the error at the same place.
+            if isinstance(error, _ON_ALL_RANKS) or (args.world_size == 1 and self._is_in_a_pass):
+                self._save_the_last_good_step(log)
+                log.failed(str(error))
+            raise
+        if reason:
             print_rank_0(f"exiting at iteration {self.position.iteration}: {reason}")
-            return
-        for split, name in ((valid, "validation"), (test, "test")):
-            if split and args.eval_iters:
-                log.evaluation(self.evaluate(split), f" on {name} set", write=name == "validation")
 
     def _train(self, train: Split, valid: Split | None, log: Log) -> str | None:
-        """Returns why the run stopped early, if it did."""
-        args = self.args
+        """Take the remaining steps. Return why the run stopped early, if it did."""
+        args, stopping, skips = self.args, self._stopping, bad_steps.Skips()
         self.optimizer.clear_grads_while_updating()
         if is_possible(args, self.forward_step, log.monitor.own_routers.classes):
             self._graph = StepGraph(args, self.model, self.optimizer, log.monitor.loads.counts)
-        first_iteration = self.position.iteration + 1
-        for iteration in range(first_iteration, args.train_iters + 1):
-            try:
-                step = self.train_step(train)
-            except NotFiniteError as error:
-                log.failed(str(error))
-                raise
-            except audits.KernelMismatchError as error:
-                log.failed(str(error))
-                if args.save and iteration > first_iteration:
-                    self._save_before_this_step(log)
-                raise
+        for iteration in range(self.position.iteration + 1, args.train_iters + 1):
+            step = self.train_step(train)
             self.flops += log.flops_per_sample * step.batch_size
-            reason = self._reason_to_stop()
-            validates = valid and args.eval_iters and _is_due(iteration, args.eval_interval)
+            stopping.end_pass()
+            reason = stopping.reason
+            if _is_due(iteration, args.exit_interval):
+                reason = reason or f"--exit-interval {args.exit_interval}"
             ends = reason is not None or iteration == args.train_iters
-            saves = args.save and (ends or _is_due(iteration, args.save_interval))
+            validates = valid and args.eval_iters and _is_due(iteration, args.eval_interval)
+            is_asked_for = ends or _is_due(iteration, args.save_interval)
+            saves = args.save and (is_asked_for or stopping.is_time_to_save)
             garbage.collect(args, before_evaluation=bool(validates))
             log.add(step, self.optimizer, flush=bool(validates or saves or ends))
+            skips.add(step, is_last=iteration == args.train_iters)
             with log.paused():
                 if valid and validates:
-                    log.evaluation(self.evaluate(valid))
                     self.position.consumed_valid_samples += args.eval_iters * args.global_batch_size
+                    log.evaluation(self.evaluate(valid))
                 checkpointing.raise_if_a_save_failed()
-                if saves:
-                    self._save(log)
-            if reason is not None and iteration < args.train_iters:
-                return reason
+                if saves and (ends or not skips.may_be_broken):
+                    if not is_asked_for:
+                        self._saved_by_time.append(iteration)
+                    # Only a later step shows that these weights are sound, so the last checkpoint stays.
+                    sound_up_to = iteration if ends else iteration - 1
+                    self._save(log, None if skips.may_be_broken else sound_up_to)
+            if stopping.reason or (reason and iteration < args.train_iters):
+                return reason or stopping.reason
         return None
 
-    def _save_before_this_step(self, log: Log) -> None:
+    def _evaluate_at_the_end(self, valid: Split | None, test: Split | None, log: Log) -> None:
+        for split, name in ((valid, "validation"), (test, "test")):
+            if split and self.args.eval_iters:
+                log.evaluation(self.evaluate(split), f" on {name} set", write=name == "validation")
+
+    def _save_the_last_good_step(self, log: Log) -> None:
+        """Save as things were before the unfinished step, and delete nothing."""
+        if not (self.args.save and self.position.iteration > self._saved_at):
+            return
         for chunk in self.model:
             chunk.close_step(taken=False)
-        self._save(log)
+        with suppress(bad_steps.BrokenWeightsError):
+            self._save(log, sound_up_to=None)
 
     @phase("save")
-    def _save(self, log: Log) -> None:
-        checkpointing.save_checkpoint(
-            self.position.iteration, self.model, self.optimizer, self.scheduler, self.flops
-        )
+    def _save(self, log: Log, sound_up_to: int | None) -> None:
+        iteration = self.position.iteration
+        bad_steps.require_finite_weights(self.optimizer, iteration)
+        state = self.model, self.optimizer, self.scheduler, self.flops
+        checkpointing.save(iteration, *state, sound_up_to, self._saved_by_time)
+        self._saved_at = iteration
+        self._stopping.saved()
         log.saved(self.flops)
 
     def train_step(self, data: Split) -> Step:
@@ -121,10 +152,7 @@ class Trainer:
             with phase("logging"):
                 audits.finish(args, audited_layer)
         losses = totals.of_losses(reports)
-        with timed(get_timers(), "optimizer", 1):
-            applied, grad_norm, num_zeros, finding = bad_steps.guarded_step(
-                args, optimizer, losses.get(("lm loss", 0)), batch_size
-            )
+        applied, grad_norm, num_zeros, finding = self._update(losses.get(("lm loss", 0)), batch_size)
         if applied:
             self.scheduler.step(increment=batch_size)
         self.position.iteration += 1
@@ -142,10 +170,30 @@ class Trainer:
             finding=finding,
         )
 
+    def _update(self, loss: Tensor | None, batch_size: int) -> tuple[bool, float, int | None, str | None]:
+        if self.failures.error:  # No rank takes a step for which one has a loss that is not finite.
+            loss = torch.full((), torch.nan, device=hardware.accelerator())
+        scale = self.optimizer.loss_scaler.state_dict()
+        try:
+            with timed(get_timers(), "optimizer", 1):
+                result = bad_steps.guarded_step(self.args, self.optimizer, loss, batch_size)
+        except NotFiniteError:
+            self.failures.raise_on_all_ranks()
+            raise
+        applied, *_ = result
+        if not applied:
+            try:
+                self.failures.raise_on_all_ranks()
+            except DataError:  # It was no overflow.
+                self.optimizer.loss_scaler.load_state_dict(scale)
+                raise
+        return result
+
     def _gradients(self, data: Split, must_be_eager: bool) -> tuple[list[Any], list[Metrics]]:
         """Returns what the loss function and the routers reported."""
         microbatches, first_sample = batches.get_num_microbatches(), self.position.consumed_train_samples
         if self._graph and self._graph.takes_this_step and not must_be_eager:
+            self._require_admission(microbatches)
             results = self._graph.forward_backward(data.iterators, microbatches)
             return results.reports, results.metrics
         metrics: list[Metrics] = []
@@ -162,7 +210,9 @@ class Trainer:
             self._set_training(False)
             for _ in range(args.eval_iters):
                 reports += self._forward_backward(data, microbatches, forward_only=True)
+                self._stopping.end_pass()
             self._set_training(True)
+        self.failures.raise_on_all_ranks()
         (losses,) = totals.averages([totals.of_losses(reports)])
         return {name: float(value) for (name, _), value in losses.items()}
 
@@ -173,27 +223,26 @@ class Trainer:
     def _forward_backward(self, data: Split, microbatches: int, **keywords: Any) -> list[Any]:
         if self._graph:
             self._graph.release()
-        return get_forward_backward_func()(
+        if self._stopping.reason:
+            raise GivenUp
+        self._is_in_a_pass = True
+        reports = get_forward_backward_func()(
             forward_step_func=self.forward_step,
             data_iterator=data.iterators,
             model=self.model,
             num_microbatches=microbatches,
             seq_length=self.args.seq_length,
             micro_batch_size=self.args.micro_batch_size,
+            admits=self._stopping.admits,
             **keywords,
         )
+        self._is_in_a_pass = False
+        self._require_admission(microbatches)
+        return reports
 
-    def _reason_to_stop(self) -> str | None:
-        """The same on all ranks."""
-        args, minutes = self.args, self.args.exit_duration_in_mins
-        if _is_due(self.position.iteration, args.exit_interval):
-            return f"--exit-interval {args.exit_interval}"
-        if minutes is None and not args.exit_signal_handler:
-            return None
-        own = [self._signalled, minutes is not None and time.monotonic() - self._started > 60 * minutes]
-        flags = torch.tensor(own, dtype=torch.int32, device=comm.device(comm.world()))
-        signalled, late = comm.all_reduce(flags, comm.world(), "max").tolist()
-        return "received SIGTERM" if signalled else f"--exit-duration-in-mins {minutes}" if late else None
+    def _require_admission(self, microbatches: int) -> None:
+        if not self._stopping.admits(microbatches - 1):
+            raise GivenUp
 
 
 def _is_due(iteration: int, interval: int | None) -> bool:

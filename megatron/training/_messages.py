@@ -5,7 +5,11 @@ knows. The root logger does not get them, or a script that sets it up would show
 """
 
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
 
 from megatron.core._parallel import comm
 
@@ -25,3 +29,47 @@ own_log.propagate = False
 
 log = own_log.getChild("first_rank")
 log.addFilter(lambda _: comm.rank(comm.world()) == 0)
+
+
+@contextmanager
+def only_a_warning(what: object) -> Iterator[None]:
+    """Training matters more than its logs, so a write that fails inside does not end it."""
+    try:
+        yield
+    except OSError as error:
+        own_log.warning(f"cannot write {what} ({error}); going on without it.")
+
+
+class _Tolerant:
+    """Stands in for a stream, and drops what that cannot take: its reader is gone, or its disk is full."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+@contextmanager
+def outlasting_the_terminal() -> Iterator[None]:
+    """Let no `print` end the run."""
+    streams: list[Any] = [_Tolerant(sys.stdout), _Tolerant(sys.stderr)]
+    try:
+        with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+            yield
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Python would try again at its end, and change the exit status.
+                with suppress(OSError):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

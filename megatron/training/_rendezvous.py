@@ -4,6 +4,7 @@ torchrun keeps one store for all attempts, so a restarted rank would read a dead
 attempt therefore gets a prefix. The restart count cannot serve, since machines may count differently.
 """
 
+import os
 import time
 import uuid
 from datetime import timedelta
@@ -11,15 +12,22 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from megatron.core._base.errors import RunError
+from megatron.training._launcher import STORE_FILE
 
 _PAUSE_SECONDS = 0.02
 
 
 def init_process_group(backend: str, timeout: timedelta) -> None:
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    store, rank, world_size = next(dist.rendezvous(_address(), timeout=timeout))
     store.set_timeout(timeout)
     own = dist.PrefixStore(fresh_prefix(store, rank, world_size, timeout), store)
     dist.init_process_group(backend, timeout=timeout, store=own, rank=rank, world_size=world_size)
+
+
+def _address() -> str:
+    if file := os.environ.get(STORE_FILE):
+        return f"file://{file}?rank={os.environ['RANK']}&world_size={os.environ['WORLD_SIZE']}"
+    return "env://"
 
 
 def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config, resolve
 from megatron.core.transformer import TransformerConfig
-from megatron.training._checkpoint import sources
+from megatron.training._checkpoint import inheritance
 from megatron.training._flags import validation
 from megatron.training._flags.args import FIELD_OF, Args
 
@@ -47,13 +47,16 @@ def _set_unless_given(args: Args, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if FIELD_OF.get(name, name) not in args._line.given:
             setattr(args, name, value)
+            args._set_by_script.add(FIELD_OF.get(name, name))
 
 
 def checked(args: Args, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Args:
     """Also against the rules of `more`. Flags that are validated already face only those."""
     if not args._is_validated:
         _set_unless_given(args, defaults or {})
-        validation.validate(sources.adopt_if_asked(args), *more)
+        inheritance.complete(args)
+        args._recorded["typed"] = sorted(args._line.given | args._set_by_script)
+        validation.validate(args, *more)
     elif problems := resolve(args, more):
         raise ConfigError(problems)
     return args

@@ -1,19 +1,28 @@
 """What a run saves, and how it starts from a checkpoint."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megatron.core import dist_checkpointing
-from megatron.core._base.errors import RunError, UserError
+from megatron.core._base.errors import ConfigError, RunError, UserError
 from megatron.core._step.timing import timed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing._format import sharded_leaves
 from megatron.training import global_vars
-from megatron.training._checkpoint import same_model, saved_flags, sources, store, upcycling
+from megatron.training._checkpoint import (
+    fp8_scales,
+    same_model,
+    saved_flags,
+    sources,
+    store,
+    upcycling,
+    vocabulary,
+)
 from megatron.training._checkpoint.background import Writer
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import schedules, validation
@@ -43,6 +52,19 @@ def save_checkpoint(
     num_floating_point_operations_so_far: float = 0,
 ) -> None:
     """Save to `--save`, on all ranks. Only inside `pretrain` does `--async-save` make it return early."""
+    save(iteration, model, optimizer, opt_param_scheduler, num_floating_point_operations_so_far, iteration)
+
+
+def save(
+    iteration: int,
+    model: Sequence[Any],
+    optimizer: Any,
+    opt_param_scheduler: Any,
+    flops: float,
+    sound_up_to: int | None,
+    passing: Collection[int] = (),
+) -> None:
+    """Save, and prune among the checkpoints up to the iteration `sound_up_to`. See `store.Retention`."""
     args, tokenizer = global_vars.get_args(), global_vars.running.get("tokenizer")
     if not args.save:
         raise UserError("save_checkpoint has no folder to save to; give --save.")
@@ -52,22 +74,36 @@ def save_checkpoint(
         "consumed_train_samples": args.consumed_train_samples,
         "consumed_valid_samples": args.consumed_valid_samples,
         "recent_grad_norms": getattr(args, "recent_grad_norms", []),
-        "num_floating_point_operations_so_far": num_floating_point_operations_so_far,
+        "num_floating_point_operations_so_far": flops,
         "args": validation.values(args),
         "vocab_size": tokenizer and tokenizer.vocab_size,
         "tokenizer": tokenizer.saved_paths if tokenizer else {},
+        "vocabulary": tokenizer and tokenizer.checksum(),
         "model": weights_of(model),
+        **getattr(args, "_recorded", {}),
         **OwnParts.of_model(model, validation.values(args)).as_state(),
     }
     if hasattr(args, "_kernels"):
         state["kernels"] = args._kernels.names
     if optimizer is not None and not args.no_save_optim:
         state["optimizer"] = optimizer.sharded_state_dict()
+        if fp8_scales.are_kept(args):
+            state["fp8_scales"] = fp8_scales.of(model)
     if opt_param_scheduler is not None:
         state["opt_param_scheduler"] = opt_param_scheduler.state_dict()
 
+    retention = store.Retention(args.keep_last_checkpoints, args.save_retain_interval, frozenset(passing))
+    went_on_from = getattr(args, "_resumed", {}).pop("iteration_in_save", None)
+    last_of_its_own = args.train_iters if args.finetune else math.inf  # Later ones may be what it tunes.
+
     def write(state: dict[str, Any]) -> None:
-        folder = store.save(root, iteration, state, tokenizer and tokenizer.save, args.keep_last_checkpoints)
+        if went_on_from is not None:
+            store.abandon_after(root, went_on_from, last_of_its_own)
+        if sound_up_to is not None and sound_up_to < iteration:
+            retention.prune(root, sound_up_to)
+        folder = store.save(root, iteration, state, tokenizer and tokenizer.save)
+        if sound_up_to == iteration:
+            retention.prune(root, iteration)
         print_rank_0(f"successfully saved checkpoint from iteration {iteration:7d} to {folder}")
 
     with timed(global_vars.running.get("timers"), "save-checkpoint", 0):
@@ -112,22 +148,31 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
     folder, weights = source.folder, weights_of(ddp_model)
     state = dist_checkpointing.load_common_state_dict(folder)
     own = OwnParts.of_model(ddp_model, validation.values(args))
+    if state.get("hugging_face"):  # What an import has read, an export writes back.
+        args._recorded["hugging_face"] = state["hugging_face"]
     with timed(global_vars.running.get("timers"), "load-checkpoint", 0):
         if not source.only_weights:
-            same_model.loadable(args, state, folder, own, weights, new_run=False)
-            _resume(args, state, source, weights, optimizer, opt_param_scheduler)
+            request = same_model.loadable(args, state, folder, own, weights, new_run=False)
+            _resume(args, state, source, request.weights, optimizer, opt_param_scheduler)
+            if optimizer is not None and fp8_scales.are_kept(args):
+                fp8_scales.restore(args, ddp_model, saved_flags.of(state, folder), folder)
             print_rank_0(f"successfully loaded checkpoint from {folder} at iteration {state['iteration']}")
             return state["iteration"], state["num_floating_point_operations_so_far"]
         if args.moe_use_upcycling:
             _upcycle(args, state, folder, own, weights)
         else:
-            request = same_model.loadable(args, state, folder, own, weights, new_run=True)
-            dist_checkpointing.load({"model": request}, folder)
+            _load_weights(same_model.loadable(args, state, folder, own, weights, new_run=True), folder)
     if optimizer is not None:
         optimizer.reload_model_params()
     verb = "upcycled" if args.moe_use_upcycling else "loaded"
     print_rank_0(f"successfully {verb} the weights of {folder}; starting at iteration 0")
     return 0, 0
+
+
+def _load_weights(request: same_model.Request, folder: Path) -> None:
+    dist_checkpointing.load({"model": request.weights}, folder)
+    if request.first_new_row is not None:
+        vocabulary.start_new_rows(request.weights, request.first_new_row)
 
 
 def _upcycle(
@@ -139,8 +184,8 @@ def _upcycle(
             "\n  ".join([f"--moe-use-upcycling cannot start at the loss of {folder}:", *problems])
         )
     slices = dense["ffn_hidden_size"] // args.moe_ffn_hidden_size
-    request = same_model.loadable(args, state, folder, own, upcycling.request(weights, slices), new_run=True)
-    dist_checkpointing.load({"model": request}, folder)
+    wanted = upcycling.request(weights, slices)
+    _load_weights(same_model.loadable(args, state, folder, own, wanted, new_run=True), folder)
     upcycling.finish(args, weights, slices)
 
 
@@ -167,7 +212,10 @@ def _resume(
     elif continues:
         raise UserError(f"{folder} holds only weights. Add --no-load-optim to resume, or --finetune.")
     if scheduler is not None and continues and "opt_param_scheduler" in state:
-        scheduler.load_state_dict(state["opt_param_scheduler"])
+        try:
+            scheduler.load_state_dict(state["opt_param_scheduler"])
+        except ConfigError as error:  # The schedule counts samples, so the batch size may be the cause.
+            raise ConfigError(["\n".join([*saved_flags.data_changes(args, saved), str(error)])]) from None
     loaded = dist_checkpointing.load(request, folder)
     if "optimizer" in request:
         optimizer.load_state_dict(loaded["optimizer"])
@@ -184,18 +232,12 @@ def _resume(
     if hasattr(args, "_kernels") and (change := args._kernels.changes_since(state.get("kernels", {}))):
         print_rank_0(f"note: {change}")
     if optimizer is not None:
-        _say_what_changed(args, saved)
-
-
-def _say_what_changed(args: Args, saved: dict[str, Any]) -> None:
-    for change in saved_flags.changes_of_objective(validation.values(args), saved):
-        print_rank_0(f"note: {change}")
-    changes = saved_flags.data_changes(args, saved)
-    if changes and args.consumed_train_samples:
-        log.warning(
-            f"{'; '.join(changes)}. That can change the order of the data, so the run, which goes on from "
-            f"sample {args.consumed_train_samples:,}, may repeat some samples and skip others."
-        )
+        for change in saved_flags.changes_of_objective(validation.values(args), saved):
+            print_rank_0(f"note: {change}")
+        args._resumed.update(data=state.get("data"), data_changes=saved_flags.data_changes(args, saved))
+    if sources.is_save(args, folder.parent):
+        args._resumed["iteration_in_save"] = state["iteration"]
+        args._recorded["saved_by_time"] = state.get("saved_by_time", [])[-2:]  # The others are gone.
 
 
 def _with_optimizer(weights: list[ShardedTensor], optimizer: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import signal
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,11 +16,12 @@ from megatron.core import num_microbatches_calculator, parallel_state, tensor_pa
 from megatron.core._base.options import Config, options
 from megatron.core._kernels._adapters import apex, fp8
 from megatron.core.timers import Timers
-from megatron.training import _rendezvous, arguments, global_vars
+from megatron.training import _launcher, _rendezvous, arguments, global_vars
 from megatron.training._agreement import require_agreement
 from megatron.training._flags import schedules, validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
-from megatron.training._monitor import nccl
+from megatron.training._messages import log
+from megatron.training._monitor import metrics_file, nccl
 from megatron.training._monitor.writers import missing_packages
 from megatron.training.tokenizer import build_tokenizer
 
@@ -29,7 +29,6 @@ __all__ = ["initialize_megatron"]
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _MADV_HUGEPAGE, _HUGE_HEAP_BYTES = 14, 2**30 + 2**29
-_PR_SET_PDEATHSIG = 1
 
 
 def initialize_megatron(
@@ -53,8 +52,16 @@ def _check_devices(c: Args) -> Iterator[str]:
 def _check_outputs(c: Args) -> Iterator[str]:
     if c.save is not None and (obstacle := _obstacle(c.save, Path.is_dir)):
         yield f"--save {c.save} cannot be written, as {obstacle} is no writable folder; choose another."
+
+
+def _check_logs(c: Args) -> Iterator[str]:
+    if c.rank != c.world_size - 1:  # Only the last rank writes them.
+        return
+    yield from missing_packages(c)
     if c.metrics_file and _obstacle(c.metrics_file, Path.is_file):
         yield f"--metrics-file {c.metrics_file} is no file that can be written; choose another."
+    elif c.metrics_file and metrics_file.is_foreign(Path(c.metrics_file)):
+        yield f"--metrics-file {c.metrics_file} holds something else than a run's metrics; choose another."
 
 
 def _obstacle(name: str, is_right_kind: Callable[[Path], bool]) -> Path | None:
@@ -69,21 +76,15 @@ def _obstacle(name: str, is_right_kind: Callable[[Path], bool]) -> Path | None:
 class _Machine(Config):
     """What the flags need of this machine."""
 
-    _rules = (_check_devices, _check_outputs, missing_packages, fp8.problems, apex.problems)
+    _rules = (_check_devices, _check_outputs, _check_logs, fp8.problems, apex.problems)
 
 
 def checked(args: Args, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Args:
     return arguments.checked(args, _Machine, *more, defaults=defaults)
 
 
-def _end_with_torchrun() -> None:
-    """Ranks outlive a torchrun that gets SIGKILL, and would go on saving beside the run that resumes them."""
-    if dist.is_torchelastic_launched() and platform.system() == "Linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
-
 def start(args: Args) -> None:
-    _end_with_torchrun()
+    _launcher.end_with_the_launcher()
     tokenizer = build_tokenizer(args)
     args._vocab_size = tokenizer.vocab_size
     args.padded_vocab_size = validation.model_config(args).embedding_rows
@@ -101,6 +102,8 @@ def start(args: Args) -> None:
         if not declared.per_machine
     }
     require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
+    for note in args._notes:
+        log.info(note)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         args.tensor_model_parallel_size,

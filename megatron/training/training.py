@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -27,10 +28,12 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
+from megatron.training._checkpoint import save_folder
 from megatron.training._data import splitting
 from megatron.training._flags import command_line, schedules, validation
 from megatron.training._flags.args import Args
 from megatron.training._loop import Trainer
+from megatron.training._messages import outlasting_the_terminal
 from megatron.training._monitor import summary
 from megatron.training._plan import out_of_memory
 from megatron.training.global_vars import get_args, get_timers
@@ -187,9 +190,12 @@ def run(
     forward_step: Callable[..., Any],
 ) -> None:
     owns_process_group = not dist.is_initialized()
-    initialize.start(args)
-    with out_of_memory.explained(args):
-        _build_and_train(args, datasets, model_provider, forward_step)
+    with outlasting_the_terminal(), ExitStack() as stack:
+        initialize.start(args)
+        if args.save and not args.skip_train:
+            stack.enter_context(save_folder.claimed(Path(args.save)))
+        with out_of_memory.explained(args):
+            _build_and_train(args, datasets, model_provider, forward_step)
     if owns_process_group and dist.is_initialized():
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
@@ -220,8 +226,12 @@ def _build_and_train(
     trainer.position.iteration, trainer.flops = checkpointing.load_checkpoint(
         trainer.model, trainer.optimizer, trainer.scheduler
     )
+    if args.save and trainer.optimizer and args.iteration < args.train_iters:
+        optimizer = {} if args.no_save_optim else trainer.optimizer.sharded_state_dict()
+        state = {"model": checkpointing.weights_of(trainer.model), "optimizer": optimizer}
+        save_folder.require_room(Path(args.save), state)
     with timed(get_timers(), "train/valid/test-data-iterators-setup", 0):
-        splits = splitting.build(args, datasets, len(trainer.model))
+        splits = splitting.build(args, datasets, len(trainer.model), trainer.failures)
     print_rank_0(summary.describe_data(args, splits))
     get_timers().log(
         ["model-and-optimizer-setup", "load-checkpoint", "train/valid/test-data-iterators-setup"], 0

@@ -50,6 +50,7 @@ def stored(root, iteration):
     }
     state = load({"tensors": request}, folder(root, iteration))
     del state["args"]
+    state.pop("typed", None)
     return state.pop("tensors"), state
 
 

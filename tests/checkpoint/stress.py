@@ -89,13 +89,14 @@ def stress(scratch, tiny, rounds, kills, seed=0, report=lambda line: None, first
     whole = scratch / "unbroken"
     expected = curve(_launch(command(tiny, steps, whole), whole)[0])
     probe = scratch / "probe"
-    for _ in range(2):
-        _, events = _launch(command(tiny, steps, probe, f"--exit-interval {STEPS_PER_KILL}"), probe)
+    probing = command(tiny, steps, probe, f"--exit-interval {STEPS_PER_KILL}")
+    of_a_start, of_a_resume = (_launch(probing, probe)[1] for _ in range(2))
     for number in range(rounds):
         mode, root, saved = list(MODES)[number % 2], scratch / f"round{number}", 0
         for attempt in range(kills + 1):
             rank, kind = generator.randrange(RANKS), generator.choice(["forward", "tensor", "file", "file"])
             kind = first_kind if first_kind and not attempt else kind
+            events = of_a_resume if any(root.glob("iter_*")) else of_a_start
             moment = (rank, kind, generator.randint(1, events[rank][kind])) if attempt < kills else None
             drafts = {(path, path.stat().st_mtime_ns) for path in root.glob(".iter_*")}
             run, _ = _launch(command(tiny, steps, root, MODES[mode]), root, moment)

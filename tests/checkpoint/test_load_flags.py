@@ -6,7 +6,7 @@ import sys
 import pytest
 from saved_runs import curve, folder, iterations, write_corpus
 
-from megatron.training._checkpoint import store
+from megatron.core.dist_checkpointing import _checksums
 from megatron.training.arguments import parse_args, validate_args
 from support.trainer import MOE, pretrain_each, run_here, words
 
@@ -104,8 +104,8 @@ def test_taking_the_flags_reads_no_tensors_and_still_falls_back(tiny, tmp_path, 
     common.write_text(common.read_text().replace('"num_moe_experts": 4', '"num_moe_experts": 8'))
     shard.write_bytes(bytes(shard.stat().st_size))
     flags += "--use-checkpoint-args --load", tmp_path
-    hashed, sha256 = set(), store._sha256
-    monkeypatch.setattr(store, "_sha256", lambda path: hashed.add(path.suffix) or sha256(path))
+    hashed, sha256 = set(), _checksums._sha256
+    monkeypatch.setattr(_checksums, "_sha256", lambda path: hashed.add(path.suffix) or sha256(path))
     monkeypatch.setattr(sys, "argv", ["train.py", *words(*flags)])
     assert validate_args(parse_args()).num_moe_experts == 4
     assert ".distcp" not in hashed and capsys.readouterr().err == ""
@@ -158,18 +158,18 @@ def test_damage_is_named_and_resume_falls_back(trained, tmp_path):
     assert run_here(["describe", "--all", str(root)]).status == 0
 
 
-def test_a_change_of_the_data_order_is_reported_before_training(trained, tmp_path):
+def test_a_change_of_the_data_order_is_reported_or_refused_before_training(trained, tmp_path):
     """D5."""
     base, root, _ = trained
     write_corpus(tmp_path / "other", seed=1)
     load = "--load", root, "--ckpt-step 2"
-    cases = {
-        "--train-iters is 5 now and was 4": (*load, "--train-iters 5 --override-opt_param-scheduler"),
-        "--data-path is ['2', ": (*load, "--data-path 2", tmp_path / "other", "1", tmp_path / "other"),
-    }
-    for message, run in run_all(base, **cases).items():
-        before = run.output[: run.output.index("] iteration")]
-        assert f"warning: {message}" in before and "may repeat some samples" in before
+    longer, other = run_all(
+        base,
+        longer=(*load, "--train-iters 5 --override-opt_param-scheduler"),
+        other=(*load, "--data-path 2", tmp_path / "other", "1", tmp_path / "other"),
+    ).values()
+    assert "(train_iters) is 5 now and 4" in longer.output[: longer.output.index("] iteration")]
+    assert_refused(other, "(data_path) is 2 ", "may repeat some samples")
 
 
 def test_restarts_of_a_command_that_begins_elsewhere_resume(trained, tmp_path):

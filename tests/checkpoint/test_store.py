@@ -38,7 +38,8 @@ def write_tokenizer(folder):
 
 def save(root, *iterations, version=None, keep_last=None):
     for iteration in iterations:
-        store.save(root, iteration, state(version or iteration), write_tokenizer, keep_last)
+        store.save(root, iteration, state(version or iteration), write_tokenizer)
+        store.Retention(keep_last).prune(root, iteration)
 
 
 def resume(root, iteration=None):
@@ -158,7 +159,7 @@ def save_without_room_on_rank_1(root, iteration):
 
 def save_with_failing_extra_files(root, iteration):
     with pytest.raises(RunError, match=r"rank 0: .*No such file"):
-        store.save(root, iteration, state(99), lambda folder: shutil.copy(root / "absent", folder), 1)
+        store.save(root, iteration, state(99), lambda folder: shutil.copy(root / "absent", folder))
 
 
 @pytest.mark.parametrize("failing_save", [save_without_room_on_rank_1, save_with_failing_extra_files])

@@ -77,10 +77,10 @@ def test_a_restart_resumes_and_flags_come_from_the_checkpoint(tiny, dense, tmp_p
 def test_what_could_not_start_at_the_dense_loss_is_refused_by_name(tiny, dense, tmp_path):
     source = "--load", dense["gelu"][0]
     cases = {
-        "--moe-router-pre-softmax gives": (*source, "--moe-router-pre-softmax"),
-        "sinkhorn gives": (*source, "--moe-router-load-balancing-type sinkhorn"),
-        "sigmoid with top-1": (*source, "--moe-router-score-function sigmoid --moe-router-topk 1"),
-        "--moe-expert-capacity-factor would": (*source, "--moe-expert-capacity-factor 1"),
+        "--moe-upcycling-granularity 4 does not cut": (
+            *source,
+            "--moe-upcycling-granularity 4 --moe-ffn-hidden-size 16",
+        ),
         "--moe-ffn-hidden-size 24 does not divide": (*source, "--moe-ffn-hidden-size 24"),
         "--moe-router-topk 2 must be a multiple of 4": (*source, "--moe-ffn-hidden-size 8"),
         "(num_layers) is 1 now and 2": (*source, "--num-layers 1"),

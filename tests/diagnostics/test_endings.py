@@ -129,6 +129,7 @@ def rank_dies_on_this_machine():
 
 
 def time_is_up():
+    watchdog._SECONDS_TO_BEGIN_A_SAVE = 3
     slow_disk(8)
     in_step_3(terminated_while_blocked, rank())
 

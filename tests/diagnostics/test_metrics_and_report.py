@@ -49,10 +49,11 @@ def test_a_resumed_run_has_the_unbroken_runs_lines(folder):
 
 def test_a_cut_line_is_dropped_and_another_runs_file_is_kept(tmp_path):
     path = tmp_path / "metrics.jsonl"
-    path.write_text(earlier := '{"iteration": 1, "a": 1}\n{"iteration": 2, "a": 2}\n{"iteration": 3, "a"')
+    whole = "".join(f'{{"iteration": {n}, "findings": [], "a": {n}}}\n' for n in (1, 2))
+    path.write_text(earlier := whole + '{"iteration": 3, "a"')
     file = MetricsFile(path, 0)
     file.close()
-    assert path.read_text() == "" and (tmp_path / "metrics.jsonl.old").read_text() == earlier
+    assert path.read_text() == "" and (tmp_path / "metrics.jsonl.1").read_text() == earlier
     path.write_text(earlier)
     file = MetricsFile(path, 3)
     file.write(4, {"a": float("nan")})

@@ -89,7 +89,7 @@ def stage_delays():
     before(RoutedExperts, "forward", stall_in_backward)
     before(GPTDataset, "__getitem__", read_slowly)
     before(TopKRouter, "routing", once(SlowToFree, 0, 14))
-    before(checkpointing, "save_checkpoint", once(sleep, 1, 16))
+    before(checkpointing, "save", once(sleep, 1, 16))
     for rank in (0, 1):
         before(dist, "all_to_all_single", once(sleep, rank, 18))
 

@@ -161,7 +161,7 @@ def test_the_model_may_come_from_a_checkpoint(plan, name, tmp_path):
     weights = [t for key, t in stored.items() if not re.match(r"optimizer\.|.*expert_bias", key)]
     for source in (
         ["--load", root],
-        ["--num-layers 9 --ckpt-step 3 --load", tmp_path, "--pretrained-checkpoint", root],
+        ["--ckpt-step 3 --load", tmp_path, "--pretrained-checkpoint", root],
     ):
         assert plan(ADOPTING, *source)["parameters"] == sum(math.prod(t.shape) for t in weights)
 

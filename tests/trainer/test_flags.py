@@ -128,7 +128,6 @@ def test_all_problems_come_together_and_each_once():
         ("--use-legacy-models", "--use-legacy-models is not supported"),
         ("--use-flash-attn yes", "switch"),
         ("--save /dev/null/run", "cannot be written"),
-        ("--metrics-file .", "no file that can be written"),
     ],
 )
 def test_a_wrong_flag_is_named_with_a_way_out(flags, message):
@@ -155,3 +154,8 @@ def test_a_data_path_with_its_suffix_is_corrected(corpus):
     prefix = corpus.split()[-1]
     with pytest.raises(ConfigError, match=f"Did you mean {prefix}[?]"):
         checked(f"--data-path {prefix}.bin", base=(BASE, NULL_TOKENIZER, "--train-iters 1"))
+
+
+def test_the_rank_that_writes_the_metrics_checks_their_file():
+    with pytest.raises(ConfigError, match="no file that can be written"):
+        checked("--metrics-file .", world=1)

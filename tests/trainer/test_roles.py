@@ -77,7 +77,6 @@ def checked(flags):
         ("--moe-router-topk 4", "--num-experts is not given"),
         ("--moe-router-class mine:Router", "--num-experts is not given"),
         ("--kv-lora-rank 64", "--multi-latent-attention is not given"),
-        ("--fp8-recipe tensorwise", "--fp8-format is not given"),
     ],
 )
 def test_a_value_that_would_not_be_read_is_refused(flags, cause):

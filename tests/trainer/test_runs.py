@@ -182,7 +182,9 @@ def token_losses(argv):
 def test_an_id_beyond_the_vocabulary_is_named_under_tensor_parallelism(write_corpus):
     corpus = write_corpus([[1, 2, 300, 4] * 8] * 20)
     run = pretrain(TINY, corpus, "--tensor-model-parallel-size 2", ranks=2, check=False)
-    assert run.status and re.search(r"corpus holds token id 300, outside .* of 100", run.output)
+    assert run.status and re.search(
+        r"corpus holds token id 300 in document .*, outside .* of 100", run.output
+    )
 
 
 def test_too_little_data_is_found_before_the_first_step(write_corpus):
@@ -204,7 +206,7 @@ def test_ranks_that_disagree_on_flags_or_data_find_out_at_the_start(write_corpus
     )
     edited = write_corpus([range(50)] * 39 + [[7, *range(1, 50)]], "d/data")
     for second, message in [
-        (words(TINY, edited), "the checksum of the data's tokens is"),
+        (words(TINY, edited), "the train data is 99 samples with checksum"),
         (words(TINY, one, "--lr 0.5"), "--lr is 0.01 on rank 0 and 0.5 on rank 1"),
         (words(TINY, other), "the train data is 99 samples with checksum"),
         (words(TINY, same), None),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import UserError
@@ -11,15 +11,22 @@ from megatron.core._base.roles import Role
 from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.training import global_vars
-from megatron.training._checkpoint import saved_flags
+from megatron.core.transformer.moe import _sinkhorn_offsets
+from megatron.training._checkpoint import saved_flags, vocabulary
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
 from megatron.training.utils import print_rank_0
 
 OPTIMIZER = "optimizer.state."
-_EMBEDDING, _ROUTER = "embedding.word_embeddings.weight", ".mlp.router."
+_ROUTER = ".mlp.router."
+
+
+class Request(NamedTuple):
+    weights: list[ShardedTensor]
+    """Those that come from the checkpoint."""
+    first_new_row: int | None
+    """Of the vocabulary, if the tokenizer has grown."""
 
 
 def loadable(
@@ -29,50 +36,46 @@ def loadable(
     own: OwnParts,
     weights: Sequence[ShardedTensor],
     new_run: bool,
-) -> list[ShardedTensor]:
-    """Give those of `weights` that come from the checkpoint, or say why none can. It is a collective."""
+) -> Request:
+    """Choose among `weights`, or say why the checkpoint holds another model. It is a collective."""
     theirs = OwnParts.in_checkpoint(state)
     now = {**validation.values(args), **(own.settings if theirs else {})}
     then = saved_flags.of_model(state, folder)
     shapes = saved_flags.differences(now, then, {Role.SHAPE})
-    if new_run and args.moe_use_upcycling:
-        shapes.pop("num_moe_experts", None)
-    problems = list(shapes.values())
     behaviour = saved_flags.differences(now, then, {Role.BEHAVIOUR})
     code = list(_changes_of_code(own, theirs)) if theirs else []
     changes = [*behaviour.values(), *code]
-
+    may_differ = []
+    if new_run and args.moe_use_upcycling:
+        shapes.pop("num_moe_experts", None)
+    if new_run and "mtp_num_layers" in shapes:
+        changes.append(shapes.pop("mtp_num_layers"))
+        may_differ.append("mtp.")
+    if new_run and (code or "moe_router_class" in behaviour):
+        may_differ.append(_ROUTER)
     tensors = dist_checkpointing.load_tensors_metadata(folder)
-    tokens = getattr(global_vars.running.get("tokenizer"), "vocab_size", None)
-    rows = tensors[_EMBEDDING].shape[0] if _EMBEDDING in tensors else tokens
-    if tokens and (tokens > rows or tokens != (state["vocab_size"] or tokens)):
-        their_tokens = state["vocab_size"] or rows
-        problems.append(f"The vocabulary has {tokens} tokens now and {their_tokens} in the checkpoint.")
-    elif tokens and tokens < rows and new_run:  # Published models pad their embeddings too.
-        changes.append(
-            f"The tokenizer has {tokens} tokens, so the last of the {rows} embeddings are left out."
-        )
+    tokens = vocabulary.compare(state, folder, tensors, new_run)
+    problems = [*shapes.values(), *filter(None, [tokens.problem])]
+    changes += filter(None, [tokens.change])
 
-    keys = set[str]().union(*comm.all_gather_objects([tensor.key for tensor in weights], comm.world()))
+    needed = [tensor.key for tensor in weights if tensor.key in tensors or not tensor.sharding.is_optional]
+    keys = set[str]().union(*comm.all_gather_objects(needed, comm.world()))
     stored = {key for key in tensors if OPTIMIZER not in key}
-    if not problems:
-        lone = {"The model has no place for": stored - keys, "The checkpoint lacks": keys - stored}
-        for who, them in lone.items():
-            follows_the_router = (code or "moe_router_class" in behaviour) and all(
-                _ROUTER in key for key in them
-            )
-            if them:
-                (changes if follows_the_router else problems).append(
-                    f"{who} {len(them)} tensors, such as {min(them)}."
-                )
-    if problems or (changes and not new_run):
-        way_out = _way_out(args, then, can_be_fine_tuned=not problems)
+    unused = {key for key in stored - keys if not key.endswith(_sinkhorn_offsets.NAME)}
+    lone = {"The model has no place for": unused, "The checkpoint lacks": keys - stored}
+    for who, them in lone.items() if not problems else ():
+        is_expected = all(any(part in key for part in may_differ) for key in them)
+        if them:
+            (changes if is_expected else problems).append(f"{who} {len(them)} tensors, such as {min(them)}.")
+    if problems or (changes and not (new_run or args.allow_resume_changes)):
+        only_the_router = (code or "moe_router_class" in behaviour) and not shapes and not tokens.problem
+        way_out = _way_out(args, then, can_go_on=not problems, can_be_fine_tuned=bool(only_the_router))
         raise UserError(
             "\n  ".join([f"The model differs from that in {folder}:", *problems, *changes, way_out])
         )
     for change in changes:
         print_rank_0(f"note: {change}")
-    return [tensor for tensor in weights if tensor.key in stored]
+    return Request(vocabulary.with_any_rows([t for t in weights if t.key in stored]), tokens.first_new_row)
 
 
 def _changes_of_code(ours: OwnParts, theirs: OwnParts) -> Iterator[str]:
@@ -82,12 +85,14 @@ def _changes_of_code(ours: OwnParts, theirs: OwnParts) -> Iterator[str]:
         yield f"The model used {', '.join(dropped)} in the checkpoint, and does not now."
 
 
-def _way_out(args: Args, then: Mapping[str, Any], can_be_fine_tuned: bool) -> str:
-    ways = ["Give the checkpoint's values, or --use-checkpoint-args"]
+def _way_out(args: Args, then: Mapping[str, Any], can_go_on: bool, can_be_fine_tuned: bool) -> str:
+    ways = ["Give the checkpoint's values, or leave them to --use-checkpoint-args"]
     if code_flags := [o.flags[0] for field, o in options(GPTConfig) if o.names_code and then[field.name]]:
         ways.append(f"{' and '.join(code_flags)} must be typed, as a checkpoint never causes an import")
     if args.num_moe_experts and not then["num_moe_experts"] and not args.moe_use_upcycling:
         ways.append("--moe-use-upcycling makes experts of a dense model")
-    if can_be_fine_tuned:
+    if can_go_on and not args.skip_train:
+        ways.append("--allow-resume-changes goes on with the new ones, the optimizer and the position")
+    if can_go_on or can_be_fine_tuned:
         ways.append("--finetune starts a new run with the new ones")
     return "; ".join(ways) + "."

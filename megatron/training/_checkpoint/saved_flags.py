@@ -17,7 +17,7 @@ from megatron.training._flags.args import FLAG_GROUPS, Args
 
 Flags = Mapping[str, Any]
 DEFAULTS: Flags = defaults(list(Role), *FLAG_GROUPS)
-_TOKENIZER = {
+TOKENIZER = {
     field.name: declared for field, declared in options(*FLAG_GROUPS) if declared.role is Role.TOKENIZER
 }
 
@@ -39,37 +39,17 @@ def describes_the_model(declared: Option) -> bool:
     return (declared.role in OF_THE_MODEL or declared.inherited) and not declared.names_code
 
 
-def adopt(args: Args, folder: Path) -> None:
-    """Overwrite the model's flags with the checkpoint's, and the tokenizer's unless one was given."""
-    state = load_json_state(folder)
-    saved, given = of(state, folder), args._line.given
-    for field, declared in options(*FLAG_GROUPS):
-        is_new = args.moe_use_upcycling and _comes_with_experts(field.name, declared, saved)
-        if describes_the_model(declared) and not is_new and not (declared.inherited and field.name in given):
-            setattr(args, field.name, saved[field.name])
-    if given.isdisjoint(_TOKENIZER):
-        vars(args).update(tokenizer_flags(state, folder))
-
-
-def _comes_with_experts(name: str, declared: Option, dense: Flags) -> bool:
-    without, with_experts = (SimpleNamespace(**{**dense, "num_moe_experts": count}) for count in (None, 2))
-    is_about_experts = not declared.is_read(without) and (
-        declared.inherited or declared.is_read(with_experts)
-    )
-    return name == "num_moe_experts" or is_about_experts
-
-
 def tokenizer_flags(state: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Give the flags that build the checkpoint's own copy of its tokenizer."""
     saved = of(state, folder)
-    flags = {name: saved[name] for name, declared in _TOKENIZER.items() if not declared.per_machine}
+    flags = {name: saved[name] for name, declared in TOKENIZER.items() if not declared.per_machine}
     return flags | {name: str(path) for name, path in tokenizer_paths(state, folder).items()}
 
 
 def tokenizer_paths(state: Mapping[str, Any], folder: Path) -> dict[str, Path]:
     """List them by flag. A checkpoint may not set --trust-remote-code, say, or name an outside file."""
     for flag, name in state["tokenizer"].items():
-        is_path = flag in _TOKENIZER and _TOKENIZER[flag].per_machine
+        is_path = flag in TOKENIZER and TOKENIZER[flag].per_machine
         if not is_path or name == ".." or Path(str(name)).name != name:
             raise UserError(
                 f"{folder} gives its tokenizer as {flag} = {name!r}, which a checkpoint may not do. "
@@ -80,13 +60,18 @@ def tokenizer_paths(state: Mapping[str, Any], folder: Path) -> dict[str, Path]:
 
 def changed_since(args: Args, folder: Path) -> list[str]:
     """List the flags that make this another run than the one that wrote `folder`."""
-    saved = of(load_json_state(folder), folder)
+    state = load_json_state(folder)
+    saved = of(state, folder)
     only_continued = (
         saved["load"] and saved["save"] and Path(saved["load"]).resolve() == Path(saved["save"]).resolve()
     )
     if args.load is None and only_continued:
         saved["load"] = None
     now = validation.values(args)
+    if "data" in state:  # Its files are known by their content, wherever they lie now.
+        saved |= {field.name: now[field.name] for field, o in options(*FLAG_GROUPS) if o.per_machine}
+    if args.skip_train:  # It needs no schedule.
+        saved |= {name: now[name] for name in defaults({Role.OBJECTIVE}, *FLAG_GROUPS)}
     changed = differences(now, saved, OF_THE_RUN) | _other_balancing(now, saved)
     return [validation.flag_of(name) for name in changed]
 
@@ -123,10 +108,7 @@ def _in_words(name: str, value: Any) -> Any:
 
 def data_changes(args: Args, saved: Flags) -> list[str]:
     """Sample n is a function of these flags, and a resumed run goes on from its n."""
-    return [
-        f"{validation.flag_of(name)} is {getattr(args, name)} now and was {saved[name]}"
-        for name in differences(validation.values(args), saved, {Role.DATA_ORDER, Role.LENGTH})
-    ]
+    return list(differences(validation.values(args), saved, {Role.DATA_ORDER, Role.LENGTH}).values())
 
 
 def model_words(saved: Flags) -> Iterator[str]:
@@ -135,10 +117,14 @@ def model_words(saved: Flags) -> Iterator[str]:
     for field, declared in options(GPTConfig):
         value = saved[field.name]
         is_needed = declared.required or declared.is_read(flags)
-        if declared.role not in OF_THE_MODEL or value == field.default or not is_needed:
-            continue
-        yield declared.flags[0]
-        if declared.parse:
-            yield str(value).replace(" ", "").strip("()")
-        elif not isinstance(value, bool):
-            yield from map(str, as_list(value))
+        if declared.role in OF_THE_MODEL and value != field.default and is_needed:
+            yield from words(declared, value)
+
+
+def words(declared: Option, value: Any) -> Iterator[str]:
+    """Spell one flag, whose value is not its default."""
+    yield declared.flags[0]
+    if declared.parse:
+        yield str(value).replace(" ", "").strip("()")
+    elif not isinstance(value, bool):
+        yield from map(str, as_list(value))

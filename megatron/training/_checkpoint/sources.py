@@ -1,11 +1,13 @@
 """Which checkpoint a launch starts from, and whether its --save folder is its own to write in."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron.core._base.errors import UserError
 from megatron.core._base.wording import some
 from megatron.core.dist_checkpointing._loading import load_json_state
+from megatron.core.dist_checkpointing._ranks import alone
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.args import Args
 from megatron.training._flags.validation import flag_of
@@ -21,11 +23,36 @@ class Source(NamedTuple):
     """The same command wrote it."""
 
 
-def adopt_if_asked(args: Args) -> Args:
-    """There is no process group yet to share the hashing, so the tensors are left for `choose` to verify."""
-    if args.use_checkpoint_args and (source := _named(args, only_flags=True)):
-        saved_flags.adopt(args, source.folder)
-    return args
+@alone()
+def peek(args: Args) -> Source | None:
+    """Guess what `choose` will, before the flags are checked.
+
+    The ranks have not met yet to share the hashing, so the tensors are left for `choose` to verify.
+    """
+    try:
+        may_restart = not is_save(args, args.load) and not (args.skip_train and _names_a_source(args))
+        if args.save and may_restart and (latest := store.find(Path(args.save), only_flags=True)):
+            return Source(latest, only_weights=False, is_restart=True)
+        if is_save(args, args.load) and (latest := _after_going_back(args)):
+            return Source(latest, only_weights=False, is_restart=True)
+        return _named(args, only_flags=True)
+    except UserError:
+        if args.use_checkpoint_args:
+            raise
+        return None  # `choose` reports it, after any problems with the flags.
+
+
+def _after_going_back(args: Args) -> Path | None:
+    """Find the latest checkpoint if a run with this --ckpt-step wrote it. That step may be pruned by now."""
+    if args.ckpt_step is None or args.skip_train or not args.save:
+        return None
+    latest = store.find(Path(args.save), only_flags=True)
+    is_its_own = latest and saved_flags.of(load_json_state(latest), latest)["ckpt_step"] == args.ckpt_step
+    return latest if is_its_own else None
+
+
+def _names_a_source(args: Args) -> bool:
+    return args.load is not None or args.pretrained_checkpoint is not None
 
 
 def unverified(args: Args) -> Path | None:
@@ -41,10 +68,12 @@ def choose(args: Args) -> Source | None:
 
     Flags such as --finetune say how a run begins. Its restarts have them too, and must not begin again.
     """
-    if args.save is None or args.skip_train:
+    if args.skip_train:
+        return _to_evaluate(args)
+    if args.save is None:
         return _named(args)
     begins_anew = args.finetune or args.no_load_optim or args.ckpt_step is not None
-    latest = store.find(Path(args.save)) if begins_anew or not _is_save(args, args.load) else None
+    latest = store.find(Path(args.save)) if begins_anew or not is_save(args, args.load) else None
     changed = saved_flags.changed_since(args, latest) if latest else []
     if latest and not changed:
         print_rank_0(f"note: this command wrote {latest}, so it resumes there. To start over, change --save.")
@@ -52,7 +81,7 @@ def choose(args: Args) -> Source | None:
     source = _named(args)
     if _endangers_others(args, source, latest):
         difference = f" (that run differs in {some(changed)})" if changed else ""
-        to_continue = f"--load {args.save} without --finetune" if args.finetune else f"--load {args.save}"
+        to_continue = shlex.join(["--load", args.save]) + (" without --finetune" if args.finetune else "")
         raise UserError(
             f"--save {args.save} holds another run's checkpoints, which this run would overwrite"
             f"{difference}. Give another --save folder; or, to continue that run, give {to_continue}."
@@ -60,13 +89,25 @@ def choose(args: Args) -> Source | None:
     return source
 
 
+def _to_evaluate(args: Args) -> Source:
+    """Choose the run's own latest checkpoint, as a restart does, or else the one that the flags name."""
+    is_named = is_save(args, args.load) or args.ckpt_step is not None
+    latest = store.find(Path(args.save), falls_back=False) if args.save and not is_named else None
+    if latest and not (_names_a_source(args) and saved_flags.changed_since(args, latest)):
+        return Source(latest, _is_new_beginning(args, latest))
+    if source := _named(args):
+        return source
+    raise UserError("--skip-train has no checkpoint to evaluate, only random weights; give --load.")
+
+
 def _named(args: Args, only_flags: bool = False) -> Source | None:
     """The checkpoint that the load flags name."""
     load, pretrained = args.load, args.pretrained_checkpoint
-    may_be_empty = load is None or _is_save(args, load) or (pretrained is not None and Path(load).is_dir())
+    may_be_empty = load is None or is_save(args, load) or (pretrained is not None and Path(load).is_dir())
     # While --load is empty, --ckpt-step is about the pretrained checkpoint.
     step = args.ckpt_step if pretrained is None or (load and store.saved(Path(load))) else None
-    if load is not None and (folder := store.find(Path(load), step, only_flags)):
+    falls_back = not (args.skip_train or args.finetune) or (is_save(args, load) and not args.skip_train)
+    if load is not None and (folder := store.find(Path(load), step, only_flags, falls_back)):
         return Source(folder, args.finetune or _is_new_beginning(args, folder))
     if not may_be_empty:
         raise UserError(
@@ -74,7 +115,7 @@ def _named(args: Args, only_flags: bool = False) -> Source | None:
             "To start afresh, drop --load or make it the --save folder."
         )
     if pretrained is not None:
-        if folder := store.find(Path(pretrained), args.ckpt_step, only_flags):
+        if folder := store.find(Path(pretrained), args.ckpt_step, only_flags, falls_back=False):
             return Source(folder, only_weights=True)
         raise UserError(f"--pretrained-checkpoint {pretrained} holds no checkpoint; check the path.")
     if load is not None:
@@ -83,7 +124,8 @@ def _named(args: Args, only_flags: bool = False) -> Source | None:
                 raise UserError(
                     f"--load {load} holds no checkpoint, and {flag_of(flag)} needs one; check the path."
                 )
-        print_rank_0(f"note: --load {load} holds no checkpoint yet; starting from random weights.")
+        if not only_flags:
+            print_rank_0(f"note: --load {load} holds no checkpoint yet; starting from random weights.")
     return None
 
 
@@ -97,11 +139,11 @@ def _is_new_beginning(args: Args, folder: Path) -> bool:
 def _endangers_others(args: Args, source: Source | None, latest: Path | None) -> bool:
     assert args.save
     held = store.saved(Path(args.save))
-    if source is None or not (_is_save(args, source.folder.parent) or _is_save(args, source.folder)):
+    if source is None or not (is_save(args, source.folder.parent) or is_save(args, source.folder)):
         return bool(held or latest)
     # Beside the weights it starts from, a new run writes and prunes only its own iterations.
     return source.only_weights and any(0 < iteration <= args.train_iters for iteration in held)
 
 
-def _is_save(args: Args, path: str | Path | None) -> bool:
+def is_save(args: Args, path: str | Path | None) -> bool:
     return path is not None and args.save is not None and Path(path).resolve() == Path(args.save).resolve()

@@ -5,26 +5,23 @@ renamed over another, so an earlier `iter_N` waits as `.iter_N.old` in between, 
 A folder to be deleted becomes `.iter_N.deleted` first, so that half of it is never taken for a checkpoint.
 """
 
-import hashlib
-import json
 import os
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron.core._base.errors import UserError
-from megatron.core._parallel import comm
+from megatron.core.dist_checkpointing import _checksums
 from megatron.core.dist_checkpointing._draft import Draft, remove, sync
-from megatron.core.dist_checkpointing._format import MARKER_FILE, read_json, refuse_other_formats
-from megatron.core.dist_checkpointing._ranks import is_first_rank, on_every_rank, on_first_rank
+from megatron.core.dist_checkpointing._format import read_json, refuse_other_formats
+from megatron.core.dist_checkpointing._ranks import is_first_rank, on_first_rank
 from megatron.core.dist_checkpointing._saving import write_state
 from megatron.training._messages import log
 
 TRACKER = "latest_checkpointed_iteration.txt"
-_CHECKSUMS = "checksums.json"
-_SIGNS_OF_A_CHECKPOINT = (_CHECKSUMS, ".metadata", "*.distcp", "mp_rank_*")
+_SIGNS_OF_A_CHECKPOINT = (_checksums.FILE, ".metadata", "*.distcp", "mp_rank_*")
 
 ExtraFiles = Callable[[Path], None]
 
@@ -34,11 +31,10 @@ def save(
     iteration: int,
     state: dict[str, Any],
     extra_files: ExtraFiles | None = None,
-    keep_last: int | None = None,
 ) -> Path:
     """Save the sharded `state`, on all ranks, and return its folder. Rank 0 calls `extra_files(folder)`."""
-    if iteration < 0 or (keep_last is not None and keep_last < 1):
-        raise UserError(f"Cannot save iteration {iteration} and keep the last {keep_last} checkpoints.")
+    if iteration < 0:
+        raise UserError(f"Cannot save iteration {iteration}.")
     folder = root / folder_name(iteration)
     draft, failure = Draft.beside(folder), f"Cannot save {folder} (earlier checkpoints are kept)"
     on_first_rank(failure, lambda: _prepare(folder))
@@ -48,7 +44,7 @@ def save(
     finally:
         if is_first_rank():
             draft.discard()
-    on_first_rank(failure, lambda: _prune(root, iteration, keep_last))
+    on_first_rank(failure, lambda: _delete(root, {iteration: _aside(folder, "old")}))
     return folder
 
 
@@ -60,11 +56,14 @@ def write(root: Path, iteration: int, state: dict[str, Any], extra_files: ExtraF
     return folder
 
 
-def find(root: Path, iteration: int | None = None, only_flags: bool = False) -> Path | None:
+def find(
+    root: Path, iteration: int | None = None, only_flags: bool = False, falls_back: bool = True
+) -> Path | None:
     """Choose and verify the folder to resume from, alike on all ranks. None means that `root` holds none.
 
     That is `iteration` if given, else the one the tracker names or the newest whole one before it. `root`
-    may also be one checkpoint's own folder. Nothing on disk is changed.
+    may also be one checkpoint's own folder. Nothing on disk is changed. Only a resume `falls_back`, since it
+    trains the lost steps again.
 
     `only_flags` is for a first look, before a full `find`: it hashes no tensors and prints no warning.
     """
@@ -72,8 +71,14 @@ def find(root: Path, iteration: int | None = None, only_flags: bool = False) -> 
     folders, faults = candidates(root, iteration)
     for folder in folders:
         # What was passed over belongs in the message too, should this folder be in another format.
-        found = damage(folder, "; ".join([failure, *faults]), hash_tensors=not only_flags)
+        found = _checksums.damage(folder, "; ".join([failure, *faults]), hash_tensors=not only_flags)
         if not found:
+            if faults and not falls_back:
+                earlier = read_json(folder / _checksums.FILE).get("iteration")
+                raise UserError(
+                    f"{failure}: {'; '.join(faults)}. Restore it from a copy, or give --ckpt-step {earlier} "
+                    "to use that earlier one."
+                )
             if faults and not only_flags:
                 log.warning(f"{'; '.join(faults)}. Using {folder} instead.")
             return folder
@@ -88,16 +93,6 @@ def find(root: Path, iteration: int | None = None, only_flags: bool = False) -> 
 def candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str]]:
     """List the folders that `find` tries, in order, and what is already known to be wrong."""
     return on_first_rank(f"Cannot load from {root}", lambda: _candidates(root, iteration))
-
-
-def damage(folder: Path, failure: str, hash_tensors: bool = True) -> list[str]:
-    """List what is wrong with the files of one checkpoint. The ranks share the reading."""
-    files, found = on_first_rank(failure, partial(_inspect, folder))
-    files = {name: sha for name, sha in files.items() if hash_tensors or not name.endswith(".distcp")}
-    if found:
-        return found
-    shares = on_every_rank(failure, partial(_mismatches, folder, files))
-    return [problem for share in shares for problem in share]
 
 
 def saved(root: Path) -> dict[int, Path]:
@@ -133,22 +128,6 @@ def _prepare(folder: Path) -> None:
     refuse_other_formats(folder)
 
 
-def _my_share(names: Iterable[str]) -> list[str]:
-    """Pick the files this rank reads: its own shard, if the layout is the same. Rank 0 takes the rest."""
-    world = comm.world()
-    writers = {name: int(m[1]) if (m := re.match(r"__(\d+)_", name)) else 0 for name in names}
-    return [name for name, writer in writers.items() if writer % comm.size(world) == comm.rank(world)]
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _record(path: Path) -> dict[str, Any]:
-    return {"size": path.stat().st_size, "sha256": _sha256(path)}
-
-
 def _fill(
     folder: Path, iteration: int, state: dict[str, Any], extra_files: ExtraFiles | None, failure: str
 ) -> None:
@@ -159,15 +138,8 @@ def _fill(
             extra_files(folder)
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
-    def add_checksums() -> None:
-        files = {name: record for share in shares for name, record in share.items()}
-        text = json.dumps({"iteration": iteration, "files": files}, indent=1, sort_keys=True)
-        (folder / _CHECKSUMS).write_text(text, "utf-8")
-
     write_state(state, folder, failure)
-    names = on_first_rank(failure, add_extra_files)
-    shares = on_every_rank(failure, lambda: {name: _record(folder / name) for name in _my_share(names)})
-    on_first_rank(failure, add_checksums)
+    _checksums.write(folder, on_first_rank(failure, add_extra_files), iteration, failure)
 
 
 def _publish(draft: Draft, iteration: int) -> None:
@@ -186,25 +158,66 @@ def _publish(draft: Draft, iteration: int) -> None:
     sync(root)
 
 
-def _prune(root: Path, iteration: int, keep_last: int | None) -> None:
-    """Delete old checkpoints. Later, visibly damaged and foreign ones, and iteration 0, do not count."""
+@dataclass(frozen=True)
+class Retention:
+    """Says what a run deletes: never a later, visibly damaged or foreign checkpoint, or iteration 0."""
+
+    keep_last: int | None = None
+    keep_multiples_of: int | None = None
+    passing: Collection[int] = ()
+    """Saved only because time had passed, and so replaced by the next."""
+
+    def prune(self, root: Path, newest: int) -> None:
+        """Delete what is not to be kept once the checkpoints up to `newest` are there. All ranks call it."""
+        on_first_rank(f"Cannot list {root}", lambda: _delete(root, self._doomed(root, newest)))
+
+    def _doomed(self, root: Path, newest: int) -> dict[int, Path]:
+        keep_last = self.keep_last or (1 if self.keep_multiples_of else None)
+        if not (root.is_dir() and (keep_last or self.passing)):
+            return {}
+        own = {n: path for n, path in _saved(root).items() if 0 < n <= newest and _looks_whole(path)}
+        doomed = [n for n in list(own)[1:] if n in self.passing]
+        if keep_last:
+            doomed += [n for n in own if n not in doomed][keep_last:]
+        every = self.keep_multiples_of
+        return {n: own[n] for n in doomed if not (every and n % every == 0)}
+
+
+def _delete(root: Path, doomed: Mapping[int, Path]) -> None:
     try:
-        doomed = {iteration: _aside(root / folder_name(iteration), "old")}
-        if keep_last is not None:
-            earlier = [
-                (n, path) for n, path in _saved(root).items() if 0 < n < iteration and _looks_whole(path)
-            ]
-            doomed.update(earlier[keep_last - 1 :])
         for number, path in doomed.items():
             if os.path.lexists(path):
                 remove(path.rename(_aside(root / folder_name(number), "deleted")))
     except OSError as error:
-        log.warning(f"iteration {iteration} is saved, but an old checkpoint could not be deleted ({error}).")
+        log.warning(f"an old checkpoint could not be deleted ({error}).")
+
+
+def abandon_after(root: Path, iteration: int, up_to: float) -> None:
+    """Move the checkpoints after `iteration` to a folder of their own, as the run goes on another way."""
+
+    def move() -> None:
+        later = {n: path for n, path in _saved(root).items() if iteration < n <= up_to}
+        tracker = _aside(root / TRACKER, "partial")
+        if tracker.exists() and [tracker.read_text("utf-8")] == list(map(str, later)):
+            return  # This run's own save, killed just before the tracker moved.
+        if not later:
+            return
+        tracker.write_text(str(iteration), "utf-8")
+        tracker.replace(root / TRACKER)
+        names = (root / f"abandoned-{n}" for n in range(1, len(os.listdir(root)) + 1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        aside.mkdir()
+        for number, path in later.items():
+            path.rename(aside / folder_name(number))
+        numbers = ", ".join(map(str, sorted(later)))
+        log.info(f"The run went back to iteration {iteration}, so iterations {numbers} are moved to {aside}.")
+
+    on_first_rank(f"Cannot move the later checkpoints of {root} aside", move)
 
 
 def _looks_whole(folder: Path) -> bool:
     try:
-        return not _inspect(folder)[1]
+        return not _checksums.inspect(folder)[1]
     except UserError:
         return False
 
@@ -216,7 +229,7 @@ def _candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str
     if not saved and any(any(root.glob(sign)) for sign in _SIGNS_OF_A_CHECKPOINT):
         if iteration is None or not _looks_whole(root):
             return [root], []
-        saved = {read_json(root / _CHECKSUMS).get("iteration", 0): root}
+        saved = {read_json(root / _checksums.FILE).get("iteration", 0): root}
     held = f"the folder holds {', '.join(map(str, sorted(saved))) or 'no checkpoint'}"
     if iteration is not None:
         if iteration not in saved:
@@ -233,36 +246,3 @@ def _candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str
         [] if int(text) in saved else [f"{tracker} names {folder_name(int(text))}, which is missing ({held})"]
     )
     return [path for number, path in saved.items() if number <= int(text)], absent
-
-
-def _inspect(folder: Path) -> tuple[dict[str, str], list[str]]:
-    """Return each file's expected checksum, and the damage that shows without reading the files."""
-    refuse_other_formats(folder)
-    try:
-        records = read_json(folder / _CHECKSUMS)["files"]
-        files = {name: (record["size"], record["sha256"]) for name, record in records.items()}
-    except UserError as error:
-        return {}, [str(error)]
-    except (KeyError, TypeError, AttributeError):
-        files = {}
-    leads_outside = any(Path(name).is_absolute() or ".." in Path(name).parts for name in files)
-    if MARKER_FILE not in files or leads_outside:
-        return {}, [f"{_CHECKSUMS} is not a list of this folder's files"]
-    damage = []
-    for name, (expected, _) in files.items():
-        if not os.path.isfile(folder / name):
-            damage.append(f"{name} is missing")
-        elif (size := (folder / name).stat().st_size) != expected:
-            damage.append(f"{name} has {size} bytes, not {expected}")
-    return {name: checksum for name, (_, checksum) in files.items()}, damage
-
-
-def _mismatches(folder: Path, files: dict[str, str]) -> list[str]:
-    damage = []
-    for name in _my_share(files):
-        try:
-            if _sha256(folder / name) != files[name]:
-                damage.append(f"{name} does not match its checksum")
-        except OSError as error:
-            damage.append(f"{name} is unreadable: {error.strerror}")
-    return damage

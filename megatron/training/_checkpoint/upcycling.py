@@ -1,20 +1,24 @@
 """An MoE that computes what a dense checkpoint did.
 
 Each expert is a copy of the dense MLP, or one of its G slices if it is 1/G as wide. The G slices of a copy
-get the same router row, so a token picks whole copies. A token's routing weights must then have a fixed sum,
-which is divided out of the experts' output. A shared expert starts with an output of zero.
+get the same router row, so a token picks whole copies. The sum of a token's routing weights is divided out of
+the experts' output. Where that sum is not fixed, the router starts with logits near zero and the sum is taken
+for those, which gives the factor of arXiv 2410.07524. A shared expert starts with an output of zero.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from megatron.core._base.sharding import Sharding
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.transformer._features import as_list
+from megatron.core.transformer._features import uses_sinkhorn
 from megatron.training._flags.args import Args
 
 _EXPERTS, _SHARED, _ROUTER = ".mlp.experts.", ".mlp.shared_experts.", ".mlp.router."
+_FIRST_LOGITS = 0.02
+"""Their standard deviation, for inputs of 1."""
 
 
 def problems(args: Args, dense: Mapping[str, Any]) -> Iterator[str]:
@@ -32,15 +36,11 @@ def problems(args: Args, dense: Mapping[str, Any]) -> Iterator[str]:
             counts[f"The size of each of --moe-router-num-groups {groups}"] = experts // groups
         for name in (name for name, count in counts.items() if count % (wide // width)):
             yield f"{name} must be a multiple of {wide // width}, the experts that make up its MLP of {wide}."
-    varying = "gives each token's experts another total weight"
-    if "sinkhorn" in as_list(args.moe_router_load_balancing_type):
-        yield f"--moe-router-load-balancing-type sinkhorn {varying}; use aux_loss."
-    elif args.moe_router_score_function != "softmax" and topk == 1:
-        yield f"--moe-router-score-function {args.moe_router_score_function} with top-1 {varying}; use top-2."
-    elif args.moe_router_score_function == "softmax" and args.moe_router_pre_softmax and topk < experts:
-        yield f"--moe-router-pre-softmax {varying}; drop it, and use top-2 or more."
-    if args.moe_expert_capacity_factor is not None:
-        yield "--moe-expert-capacity-factor would drop tokens from the MLP; add it later, with --finetune."
+        if args.moe_upcycling_granularity not in (1, wide // width):
+            yield (
+                f"--moe-upcycling-granularity {args.moe_upcycling_granularity} does not cut its MLP of "
+                f"{wide} into experts of --moe-ffn-hidden-size {width}; drop one of the two."
+            )
     if args.moe_router_class:
         yield "--moe-router-class may give the experts any total weight; add it later, with --finetune."
     if args.moe_router_force_load_balancing and wide != width:
@@ -69,7 +69,8 @@ def _experts(stack: ShardedTensor, slices: int) -> Iterator[ShardedTensor]:
 
 def finish(args: Args, weights: list[ShardedTensor], slices: int) -> None:
     """After the load. Routers, and the first layer of shared experts, keep their random values."""
-    total = args.moe_router_topk_scaling_factor or 1
+    even_total = _total_of_even_weights(args)
+    total = (even_total or 1) * (args.moe_router_topk_scaling_factor or 1)
     for tensor in weights:
         key, data = tensor.key, tensor.data
         if key.endswith(_EXPERTS + "linear_fc2.weight"):
@@ -80,3 +81,18 @@ def finish(args: Args, weights: list[ShardedTensor], slices: int) -> None:
             data.zero_()
         elif key.partition(_ROUTER)[2] in ("weight", "bias", "expert_bias"):  # A subclass may have more.
             data.copy_(data[::slices].repeat_interleave(slices, 0))
+            if even_total and args.init_method_std:
+                data.mul_(min(_FIRST_LOGITS / (args.init_method_std * math.sqrt(args.hidden_size)), 1))
+
+
+def _total_of_even_weights(args: Args) -> float | None:
+    """Give the sum of a token's routing weights when all logits are zero, or None if it is always 1."""
+    topk, score = args.moe_router_topk, args.moe_router_score_function
+    share = topk / (args.num_moe_experts or 1)
+    if uses_sinkhorn(args):
+        return 0.5 if topk == 1 else share
+    if score == "softmax":
+        return share if args.moe_router_pre_softmax and share < 1 else None
+    if topk > 1:
+        return None
+    return 0.5 if score == "sigmoid" else math.sqrt(math.log(2))

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron.core._base.errors import ConfigError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset, why_missing
 from megatron.core.datasets.utils import Split, get_blend_from_list
 from megatron.training._agreement import require_agreement
+from megatron.training._data import identity
 from megatron.training._flags.args import Args
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training.global_vars import get_args, get_tokenizer
 
-_FINGERPRINT_SAMPLES, _FINGERPRINT_BLOCKS, _BLOCK_BYTES = 16, 256, 2**16
+_SEQUENCES_TO_LOOK_AT, _TOKENS_TO_LOOK_AT = 256, 2**16
 
 
 def datasets(sizes: list[int]) -> list[Any]:
@@ -27,13 +28,35 @@ def datasets(sizes: list[int]) -> list[Any]:
     if config.split_matrix and not args.eval_iters:  # Nothing would read their indices.
         config.split_matrix[1:] = None, None
     built = BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
-    fingerprints = {
-        f"the {split.name} data": _fingerprint(data) for split, data in zip(Split, built, strict=True)
-    }
+    present = {split.name: data for split, data in zip(Split, built, strict=True) if data is not None}
     if args.world_size > 1:
-        fingerprints["the checksum of the data's tokens"] = _checksum(_prefixes(config))
-    require_agreement(fingerprints, "Give every machine the same files.")
+        fingerprints = {
+            f"the {split.name} data": _fingerprint(args, present.get(split.name)) for split in Split
+        }
+        require_agreement(fingerprints, "Give every machine the same files.")
+    if args.reset_attention_mask or args.reset_position_ids or args.eod_mask_loss:
+        files = {
+            member.dataset_path: member.dataset
+            for data in present.values()
+            for member in identity.members(data)
+        }
+        for path, source in files.items():
+            _require_ends_of_documents(path, source, config.tokenizer.eod)
     return built
+
+
+def _require_ends_of_documents(path: str, source: Any, eod: int) -> None:
+    """Look at both ends of a few sequences, which is where preprocessing puts the token."""
+    for number in range(0, len(source), len(source) // _SEQUENCES_TO_LOOK_AT + 1):
+        length = int(source.sequence_lengths[number])
+        count = min(length, _TOKENS_TO_LOOK_AT)
+        if eod in source.get(number, length - count, count) or eod in source.get(number, 0, count):
+            return
+    raise UserError(
+        f"The data at {path} has no end-of-document token (id {eod}), so --reset-attention-mask, "
+        "--reset-position-ids and --eod-mask-loss would do nothing. Preprocess it with --append-eod, or use "
+        "--dataloader-inter-document-masking."
+    )
 
 
 def dataset_config(args: Args, tokenizer: Any) -> GPTDatasetConfig:
@@ -63,25 +86,11 @@ def dataset_config(args: Args, tokenizer: Any) -> GPTDatasetConfig:
     )
 
 
-def _fingerprint(dataset: Any) -> str:
+def _fingerprint(args: Args, dataset: Any) -> str:
     if dataset is None:
         return "absent"
-    digest = hashlib.sha256()
-    for number in range(0, len(dataset), len(dataset) // _FINGERPRINT_SAMPLES + 1):
-        digest.update(dataset[number]["labels"].numpy().tobytes())
-    return f"{len(dataset):,} samples with checksum {digest.hexdigest()[:8]}"
-
-
-def _checksum(prefixes: list[str]) -> str:
-    """Of evenly spaced blocks, which cover all of a small corpus."""
-    digest = hashlib.sha256()
-    for path in (Path(f"{prefix}.bin") for prefix in prefixes):
-        size, blocks = path.stat().st_size, _FINGERPRINT_BLOCKS // len(prefixes) + 1
-        with path.open("rb") as file:
-            for start in range(0, size, max(size // blocks, _BLOCK_BYTES)):
-                file.seek(start)
-                digest.update(file.read(_BLOCK_BYTES))
-    return digest.hexdigest()[:8]
+    found = f"{identity.content(dataset)} {identity.samples(args, dataset)}"
+    return f"{len(dataset):,} samples with checksum {hashlib.sha256(found.encode()).hexdigest()[:8]}"
 
 
 def _prefixes(config: GPTDatasetConfig) -> list[str]:

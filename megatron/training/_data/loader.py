@@ -15,6 +15,7 @@ from megatron.core._base.daemon_thread import DaemonThread
 from megatron.core._base.errors import RunError
 from megatron.core._base.phases import phase
 from megatron.core.datasets._samplers import sample_numbers
+from megatron.training._data.failures import Failures
 
 _AHEAD = 4
 
@@ -47,7 +48,8 @@ class MicroBatches:
 class Loader(Iterator[Any]):
     """Yields this data-parallel rank's micro-batches, from global sample `first` on."""
 
-    def __init__(self, batches: MicroBatches, first: int, timeout_minutes: float) -> None:
+    def __init__(self, batches: MicroBatches, first: int, timeout_minutes: float, failures: Failures) -> None:
+        self._failures = failures
         self._batches, self._minutes = batches, timeout_minutes
         self._next = first + parallel_state.get_data_parallel_rank() * batches.size
         self._stride = parallel_state.get_data_parallel_world_size() * batches.size
@@ -62,9 +64,11 @@ class Loader(Iterator[Any]):
             self._reads.append(self._thread.submit(partial(self._batches.read, self._next)))
             self._next += self._stride
         try:
-            return self._reads.popleft().result(60 * self._minutes)
+            self._failures.spare = batch = self._reads.popleft().result(60 * self._minutes)
         except TimeoutError:
-            raise RunError(
-                f"Reading a micro-batch took over --distributed-timeout-minutes {self._minutes}; "
-                "check the disk that holds the data."
-            ) from None
+            limit = f"--distributed-timeout-minutes {self._minutes}"
+            problem = f"Reading a micro-batch took over {limit}; check the disk that holds the data."
+            return self._failures.instead_of(RunError(problem))
+        except Exception as error:
+            return self._failures.instead_of(error)
+        return batch

@@ -6,6 +6,8 @@ from typing import Any
 
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
+from megatron.training._data import identity
+from megatron.training._data.failures import Failures
 from megatron.training._data.loader import Loader, MicroBatches
 from megatron.training._flags import schedules
 from megatron.training._flags.args import Args
@@ -27,14 +29,22 @@ def requested_samples(args: Args) -> list[int]:
     return [train, validations * evaluation, evaluation]
 
 
-def build(args: Args, provider: Callable[[list[int]], Any], chunks: int) -> list[Split | None]:
+def build(
+    args: Args, provider: Callable[[list[int]], Any], chunks: int, failures: Failures
+) -> list[Split | None]:
     """Train, valid and test; None for one that no rank has. A collective."""
     is_external, sizes = args.dataloader_type == "external", requested_samples(args)
     datasets = list(provider(sizes))
     lengths = _lengths(datasets, is_external)
     # Megatron's request is too small if earlier batches were larger than the last.
     if (needed := _needed_samples(args)) > max(sizes[0], lengths[0]):
-        datasets = list(provider([needed, *sizes[1:]]))
+        sizes[0] = needed
+        datasets = list(provider(sizes))
+        lengths = _lengths(datasets, is_external)
+    if lengths[0] and not args.skip_train:
+        datasets[0] = identity.continued(
+            args, datasets[0], sizes[0], lambda size: provider([size, *sizes[1:]])[0]
+        )
         lengths = _lengths(datasets, is_external)
     _require_enough(args, lengths[0], needed)
     starts = args.consumed_train_samples, args.consumed_valid_samples, 0
@@ -44,7 +54,7 @@ def build(args: Args, provider: Callable[[list[int]], Any], chunks: int) -> list
             return data if isinstance(data, list) else [data] * chunks
         cyclic = args.dataloader_type == "cyclic"
         batches = MicroBatches(data, args.micro_batch_size, args.seed, cyclic, wrap)
-        return [Loader(batches, first, args.distributed_timeout_minutes) for _ in range(chunks)]
+        return [Loader(batches, first, args.distributed_timeout_minutes, failures) for _ in range(chunks)]
 
     return [
         Split(iterators(data, first, index > 0), None if is_external else length) if length else None

@@ -81,6 +81,13 @@ class Args(Namespace, _Declared):  # type: ignore[misc]
     padded_vocab_size: int
     _line: CommandLine
     _position: Position
+    _notes: list[str]
+    """To print once the ranks have met."""
+    _set_by_script: set[str]
+    _recorded: dict[str, Any]
+    """What the run's checkpoints hold beside its flags and its state."""
+    _resumed: dict[str, Any]
+    """What a resume has learnt from its checkpoint."""
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_THE_POSITION:

@@ -32,6 +32,14 @@ def _check_source(c: "Args") -> Iterator[str]:
             yield f"{flag} needs a checkpoint; give --load or --pretrained-checkpoint."
 
 
+def _check_retention(c: "Args") -> Iterator[str]:
+    if c.save_retain_interval and (not c.save_interval or c.save_retain_interval % c.save_interval):
+        yield (
+            f"--save-retain-interval {c.save_retain_interval} must be a multiple of --save-interval; give "
+            "one."
+        )
+
+
 def _check_upcycling(c: "Args") -> Iterator[str]:
     if c.moe_use_upcycling and not c.num_moe_experts:
         yield "--moe-use-upcycling needs experts to fill; give --num-experts."
@@ -45,8 +53,23 @@ class CheckpointFlags(Config):
     save_interval: int | None = option(
         None, "Steps between saves. The end of the run is always saved.", role=Role.OPERATION, min=1
     )
+    save_interval_minutes: float | None = option(
+        None,
+        "Also save when this long has passed since the last save. Later saves replace such a checkpoint. "
+        "Default: 30, unless --save-interval is given.",
+        role=Role.OPERATION,
+        above=0,
+        derive=lambda c: None if c.save_interval else 30,
+    )
+    save_retain_interval: int | None = option(
+        None,
+        "Keep the checkpoints at multiples of this many steps. Of the others keep the last, or "
+        "--keep-last-checkpoints.",
+        role=Role.OPERATION,
+        min=1,
+    )
     keep_last_checkpoints: int | None = option(
-        None, "Delete all but this many, once a newer is whole.", role=Role.OPERATION, min=1
+        None, "Delete all but this many, once a later step has gone well.", role=Role.OPERATION, min=1
     )
     async_save: bool = option(
         False, "Write checkpoints in the background, from a copy in host memory.", role=Role.OPERATION
@@ -70,8 +93,15 @@ class CheckpointFlags(Config):
     )
     finetune: bool = option(False, "Load only the weights, and start at iteration 0.", role=Role.START)
     no_load_optim: bool = option(False, "Resume with a fresh optimizer and schedule.", role=Role.START)
+    allow_resume_changes: bool = option(
+        False,
+        "Keep the optimizer and the position although the model's behaviour or the data has changed.",
+        role=Role.OPERATION,
+    )
     use_checkpoint_args: bool = option(
-        False, "Take the model's flags and tokenizer from the checkpoint.", role=Role.OPERATION
+        False,
+        "Take the model's flags and tokenizer from the checkpoint, but for those typed.",
+        role=Role.OPERATION,
     )
     override_opt_param_scheduler: bool = option(
         False,
@@ -88,5 +118,11 @@ class CheckpointFlags(Config):
     moe_use_upcycling: bool = option(
         False, "Start the experts as copies of a dense checkpoint's MLP.", role=Role.START
     )
+    moe_upcycling_granularity: int = option(
+        1,
+        "Experts that share one copy of the dense MLP. It gives --moe-ffn-hidden-size its default.",
+        role=Role.START,
+        min=1,
+    )
 
-    _rules = (_check_schedule_source, _check_source, _check_upcycling)
+    _rules = (_check_retention, _check_schedule_source, _check_source, _check_upcycling)

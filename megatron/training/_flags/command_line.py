@@ -4,9 +4,11 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from megatron.core._base.errors import ConfigError
@@ -50,8 +52,12 @@ def read(
     prog: str,
     description: str,
     ignore_unknown: bool = False,
+    absent: Mapping[str, str] | None = None,
 ) -> CommandLine:
-    """Convert the words of `argv` to the fields' types. `--help` prints the flags and exits."""
+    """Convert the words of `argv` to the fields' types. `--help` prints the flags and exits.
+
+    `absent` has the way out for each pattern of flags that are known, but not supported.
+    """
     if "--help" in argv or "-h" in argv:
         _help_parser(classes, prog, description).parse_args(["--help"])
     # argparse stops at its first error. Here it only groups words under flags, which cannot fail.
@@ -62,7 +68,7 @@ def read(
     given = vars(grouped)
 
     known = [flag for _, declared in options(*classes) for flag in declared.flags]
-    problems = [] if ignore_unknown else list(_unknown_flags(unknown, known))
+    problems = list(_unknown_flags(unknown, known, absent or {}, ignore_unknown))
     line = CommandLine(argparse.Namespace(), problems, set(), set(given))
     for field, declared in options(*classes):
         value = field.default
@@ -85,6 +91,8 @@ def describe(field: dataclasses.Field[Any], declared: Option) -> str:
         text = f"No effect: {text}."
     if declared.choices:
         text += f" One of: {', '.join(map(str, declared.choices))}."
+    if declared.max is not None and declared.max > 1:
+        text += f" At most {declared.max:,}."
     if declared.required:
         return f"{text} Required."
     return text if field.default is None or field.type is bool else f"{text} Default: {field.default}."
@@ -108,6 +116,8 @@ def _convert(words: list[str], field: dataclasses.Field[Any], declared: Option) 
     several = several and not declared.parse
     if not words or (len(words) > 1 and not several):
         raise ValueError("give one or more values" if several else "give exactly one value")
+    if not (declared.may_be_empty or all(map(str.strip, words))):
+        raise ValueError("its value is empty; is a shell variable not set?")
     values = [declared.parse(word) if declared.parse else _convert_word(word, kind) for word in words]
     return values if several else values[0]
 
@@ -119,10 +129,14 @@ def _convert_word(word: str, kind: Callable[[str], Any]) -> Any:
         raise ValueError(f"{word!r} is not a {'whole ' if kind is int else ''}number") from None
 
 
-def _unknown_flags(words: list[str], known: list[str]) -> Iterator[str]:
+def _unknown_flags(
+    words: list[str], known: list[str], absent: Mapping[str, str], ignore_unknown: bool
+) -> Iterator[str]:
     for position, word in enumerate(words):
-        if word.startswith("-") or position == 0:
-            flag = word.partition("=")[0]
+        flag = word.partition("=")[0]
+        if way_out := next((text for pattern, text in absent.items() if fnmatchcase(flag, pattern)), None):
+            yield f"{flag} is not supported. {way_out}"
+        elif not ignore_unknown and (re.match(r"-[-a-zA-Z]", word) or position == 0):
             close = difflib.get_close_matches(flag, known, n=1, cutoff=0.75)
             advice = f"did you mean {close[0]}?" if close else "--help lists the flags."
             yield f"{flag} is not a known flag; {advice}"

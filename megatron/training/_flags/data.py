@@ -93,7 +93,10 @@ class DataFlags(Config):
         False, "Positions and attention restart with each stored sequence.", role=Role.OBJECTIVE
     )
     mmap_bin_files: bool = option(
-        True, "Read .bin files without mapping them.", role=Role.SPEED, flags=("--no-mmap-bin-files",)
+        True,
+        "It has no effect: .bin files are never mapped.",
+        role=Role.SPEED,
+        flags=("--no-mmap-bin-files",),
     )
     num_dataset_builder_threads: int = option(
         1, "Threads that index the members of a blend.", role=Role.SPEED, min=1

@@ -71,14 +71,19 @@ class LoggingConfig(Config):
     )
     moe_per_layer_logging: bool = option(False, "Also write each layer's router losses.", role=Role.OPERATION)
     wandb_project: str | None = option(
-        None, "Send scalars to this Weights & Biases project.", role=Role.OPERATION
+        None, "Send scalars to this Weights & Biases project.", role=Role.OPERATION, may_be_empty=True
     )
-    wandb_exp_name: str | None = option(None, "Name of the W&B run.", role=Role.OPERATION, per_machine=True)
-    wandb_entity: str | None = option(None, "W&B user or team that owns the project.", role=Role.OPERATION)
+    wandb_exp_name: str | None = option(
+        None, "Name of the W&B run.", role=Role.OPERATION, may_be_empty=True, per_machine=True
+    )
+    wandb_entity: str | None = option(
+        None, "W&B user or team that owns the project.", role=Role.OPERATION, may_be_empty=True
+    )
     wandb_save_dir: str | None = option(
         None,
         "Directory for W&B's files; by default wandb under --save.",
         role=Role.OPERATION,
+        may_be_empty=True,
         per_machine=True,
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from megatron.core._base.options import options
+from megatron.training._flags import absent
 from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._flags.command_line import describe, sections
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
@@ -28,7 +29,10 @@ def page() -> Iterator[str]:
         by_reason.setdefault(declared.help, []).extend(declared.flags)
     yield from _table("Accepted, with no effect", ["Why"], ((flags, why) for why, flags in by_reason.items()))
     refused = ((declared.flags, declared.help) for _, declared in options(RefusedFlags))
-    yield from _table("Refused", ["Instead"], refused)
+    lacking: dict[str, list[str]] = {}
+    for pattern, way_out in absent.WAY_OUT.items():
+        lacking.setdefault(way_out, []).append(pattern)
+    yield from _table("Refused", ["Instead"], [*refused, *((flags, why) for why, flags in lacking.items())])
 
 
 def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Sequence[str]]]) -> Iterator[str]:

@@ -79,13 +79,13 @@ class RunFlags(Config):
     """Run: batch, length, evaluation and exit."""
 
     seq_length: int = option(
-        None, "Tokens in each sample.", role=Role.DATA_ORDER, inherited=True, required=True, min=1
+        None, "Tokens in each sample.", role=Role.DATA_ORDER, inherited=True, required=True, min=1, max=2**26
     )
     micro_batch_size: int = option(
-        None, "Samples in one forward pass of a DP rank.", role=Role.LAYOUT, required=True, min=1
+        None, "Samples in one forward pass of a DP rank.", role=Role.LAYOUT, required=True, min=1, max=2**24
     )
     global_batch_size: int | None = option(
-        None, "Samples in a step. Default: micro-batch x DP.", role=Role.DATA_ORDER, min=1
+        None, "Samples in a step. Default: micro-batch x DP.", role=Role.DATA_ORDER, min=1, max=2**24
     )
     rampup_batch_size: list[int] | None = option(
         None,
@@ -98,8 +98,12 @@ class RunFlags(Config):
     decrease_batch_size_if_needed: bool = option(
         False, "Round batch sizes down to whole micro-batches.", role=Role.DATA_ORDER
     )
-    train_iters: int | None = option(None, "Length of the run, in steps.", role=Role.LENGTH, min=0)
-    train_samples: int | None = option(None, "Length of the run, in samples.", role=Role.LENGTH, min=0)
+    train_iters: int | None = option(
+        None, "Length of the run, in steps.", role=Role.LENGTH, min=0, max=10**10
+    )
+    train_samples: int | None = option(
+        None, "Length of the run, in samples.", role=Role.LENGTH, min=0, max=10**13
+    )
     seed: int = option(
         1234, "Seed of the weights, dropout and data order.", role=Role.DATA_ORDER, min=1, below=2**32
     )
@@ -107,16 +111,18 @@ class RunFlags(Config):
         None, "Steps between validations. Unset: only at the end.", role=Role.OPERATION, min=0
     )
     eval_iters: int = option(
-        100, "Global batches in each evaluation; 0 turns it off.", role=Role.OPERATION, min=0
+        100, "Global batches in each evaluation; 0 turns it off.", role=Role.OPERATION, min=0, max=10**8
     )
-    skip_train: bool = option(False, "Only evaluate.", role=Role.START)
+    skip_train: bool = option(False, "Only evaluate.", role=Role.OPERATION)
     exit_interval: int | None = option(
         None, "Save and stop at each multiple of this many steps.", role=Role.OPERATION, min=1
     )
     exit_duration_in_mins: float | None = option(
-        None, "Save and stop after this long.", role=Role.OPERATION, above=0
+        None, "Save and stop this long after the launch.", role=Role.OPERATION, above=0
     )
-    exit_signal_handler: bool = option(False, "Save and stop on SIGTERM.", role=Role.OPERATION)
+    exit_signal_handler: bool = option(
+        False, "Stop cleanly on SIGTERM, as a run with --save always does.", role=Role.OPERATION
+    )
     check_for_nan_in_loss_and_grad: bool = option(
         True,
         "Skip a step whose gradient is not finite, instead of stopping.",

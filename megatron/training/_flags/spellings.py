@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
-from megatron.core.models.gpt._config import spell_out
+from megatron.core.models.gpt._config import ffn_width, spell_out
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -63,6 +63,8 @@ class Spellings(Config):
 def translate(args: "Args") -> None:
     """Put each flag into the setting that it stands for. It runs before the checks, on any values."""
     spell_out(args)
+    if args.moe_upcycling_granularity > 1 and args.moe_ffn_hidden_size is None and args.hidden_size:
+        args.moe_ffn_hidden_size = (args.ffn_hidden_size or ffn_width(args)) // args.moe_upcycling_granularity
     if args.recompute_activations or args.moe_layer_recompute:
         args.recompute_granularity = args.recompute_granularity or "selective"
     if args.moe_layer_recompute:

@@ -1,6 +1,7 @@
 """From a command line to checked settings: one flat namespace, with every problem reported at once."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.models.gpt._config import GPTConfig, has_own_code
 from megatron.core.models.gpt._spec import find_spec
 from megatron.core.transformer.moe._router_class import router_class
-from megatron.training._flags import command_line, schedules, spellings, unread
+from megatron.training._flags import absent, command_line, schedules, spellings, unread
 from megatron.training._flags.args import ALL_GROUPS, FLAG_GROUPS, Args
 from megatron.training._flags.data import DEFAULT_SPLIT
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
@@ -111,9 +112,11 @@ def read(
     `tool` has the further flags of a tool that takes the trainer's, and its docstring describes that tool.
     """
     groups, description = ((tool, *ALL_GROUPS), tool.__doc__ or "") if tool else (ALL_GROUPS, _DESCRIPTION)
-    line = command_line.read(argv, groups, prog, description, ignore_unknown)
+    line = command_line.read(argv, groups, prog, description, ignore_unknown, absent.WAY_OUT)
     line.problems += resolve(line.values, [NoEffectFlags, RefusedFlags], line.unreadable)
     args = Args(_line=line, _is_validated=False, _position=Position(), **_WITHOUT_A_FLAG, **vars(line.values))
+    args._read_at = time.monotonic()
+    args._notes, args._set_by_script, args._recorded, args._resumed = [], set(), {}, {}
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
     vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))

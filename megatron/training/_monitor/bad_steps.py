@@ -5,12 +5,54 @@ from statistics import median
 
 from torch import Tensor
 
+from megatron.core._base.errors import RunError
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer._not_finite import NotFiniteError, skipped
 from megatron.training._flags.args import Args
+from megatron.training._monitor.records import Step
 
 _WINDOW = 32
 _LEAST_HISTORY = 5
+_MOST_BAD_STEPS, _MOST_BAD_STEPS_AT_THE_END = 10, 3
+_MOST_OVERFLOWS = 100
+"""A dynamic loss scale falls from 2^32 to 1 in about a third as many."""
+
+
+class BrokenWeightsError(RunError):
+    """All ranks raise it."""
+
+
+class Skips:
+    """Counts the latest steps whose gradient was not finite, and ends a run that takes no others."""
+
+    def __init__(self) -> None:
+        self._in_a_row = self._with_a_cause = 0
+
+    @property
+    def may_be_broken(self) -> bool:
+        return self._with_a_cause > 0
+
+    def add(self, step: Step, is_last: bool) -> None:
+        if step.grad_norm is None or isfinite(step.grad_norm):
+            self._in_a_row = self._with_a_cause = 0
+            return
+        self._in_a_row += 1
+        self._with_a_cause += step.finding is not None
+        most = _MOST_BAD_STEPS_AT_THE_END if is_last else _MOST_BAD_STEPS
+        if self._with_a_cause >= most or self._in_a_row >= _MOST_OVERFLOWS:
+            raise BrokenWeightsError(
+                f"The {self._in_a_row} steps up to iteration {step.iteration} were all skipped, as their "
+                "loss or gradient is not finite. No checkpoint was deleted since. Resume from an earlier "
+                "one with --ckpt-step, and a lower --lr."
+            )
+
+
+def require_finite_weights(optimizer: MegatronOptimizer, iteration: int) -> None:
+    if not isfinite(optimizer.params_norm()):
+        raise BrokenWeightsError(
+            f"The weights have overflowed by iteration {iteration}, so they are not saved. Resume from the "
+            "last checkpoint, with a lower --lr."
+        )
 
 
 def guarded_step(

@@ -20,6 +20,7 @@ from megatron.core.utils import get_model_config
 from megatron.training._flags import command_line, validation
 from megatron.training._flags.args import Args
 from megatron.training._flags.logs import LoggingConfig
+from megatron.training._messages import only_a_warning
 from megatron.training._monitor import lines, links, metrics_file, records, routers, summary, timings, totals
 from megatron.training._monitor.metrics_file import MetricsFile
 from megatron.training._monitor.monitor import Diagnosis, Monitor
@@ -48,12 +49,15 @@ class Log:
             config, args.seq_length, args.padded_vocab_size
         )
         settings = command_line.build(LoggingConfig, args) if is_last_rank() else LoggingConfig()
-        self._writers = stack.enter_context(closing(ScalarWriters(settings, validation.values(args))))
         self._metrics: MetricsFile | None = None
         self._opening: dict[str, Any] = {}
         """For the line of this job's first step."""
         if not args.skip_train:
             self._check_links_and_open_metrics(model, stack)
+        # Without a metrics file, nothing says whether a run went on past this checkpoint.
+        went_back = args.iteration and not args.skip_train and (not self._metrics or self._metrics.went_back)
+        writers = ScalarWriters(settings, validation.values(args), args.iteration if went_back else None)
+        self._writers = stack.enter_context(closing(writers))
         self._unread: list[Step] = []
         self._interval: list[Step] = []
         self._seconds: np.ndarray | float = 0
@@ -115,10 +119,13 @@ class Log:
         if self._metrics:
             self._metrics.write(args.iteration, {"validation" if write else "test": dict(losses)})
 
-    def failed(self, finding: str) -> None:
-        """The run ends here, on all ranks alike."""
+    def flush(self) -> None:
         if self._unread:
             self._read()
+
+    def failed(self, finding: str) -> None:
+        """The run ends here, on all ranks alike."""
+        self.flush()
         if self._metrics:
             self._metrics.write(self._args.iteration, {"findings": [finding]})
         self.monitor.own_routers.check()
@@ -133,9 +140,9 @@ class Log:
     def _progress(self, event: str) -> None:
         args = self._args
         if args.log_progress and args.save and is_last_rank():
-            Path(args.save).mkdir(parents=True, exist_ok=True)
-            with Path(args.save, "progress.txt").open("a") as file:
-                file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}\t# ranks: {args.world_size}\t{event}\n")
+            line = f"{datetime.now():%Y-%m-%d %H:%M:%S}\t# ranks: {args.world_size}\t{event}\n"
+            with only_a_warning("progress.txt"), Path(args.save, "progress.txt").open("a") as file:
+                file.write(line)
 
     def _read(self) -> None:
         steps, self._unread = self._unread, []

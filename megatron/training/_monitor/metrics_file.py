@@ -2,43 +2,52 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron.core._base.errors import UserError
+from megatron.core.datasets._files import replacing
 from megatron.training._messages import own_log
 
 NAME = "metrics.jsonl"
-_WHOLE_LINE = re.compile(rb'\{"iteration": (\d+),.*\}\n')
+_START = b'{"iteration": '
+_BYTES_TO_RECOGNISE = 1 << 20
 
 
 class MetricsFile:
-    """Lines after `iteration`, left by a run that went on past its checkpoint, are dropped.
+    """Damaged lines are dropped, as are those of a run that went on past the checkpoint at `iteration`.
 
-    A file of which nothing would remain belongs to another run, and is kept as `.old`. Training matters more
-    than its metrics, so a failed write is only a warning.
+    A file of which nothing would remain belongs to another run, and is kept under a number. Training matters
+    more than its metrics, so a failed write is only a warning.
     """
 
     def __init__(self, path: Path, iteration: int) -> None:
         self._path, self._last = path.resolve(), (-1, 0)
         self._file: BinaryIO | None = None
+        self.went_back = False
         with self._tolerant():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch()
-            kept = 0
-            with self._path.open("rb") as file:
-                for line in file:
-                    if not (match := _WHOLE_LINE.fullmatch(line)) or int(match[1]) > iteration:
-                        break
-                    self._last, kept = (int(match[1]), kept), kept + len(line)
-            if not kept and self._path.stat().st_size:
-                self._path.replace(f"{self._path}.old")
-                self._path.touch()
+            if self._path.stat().st_size:
+                self._keep_up_to(iteration)
             self._file = self._path.open("r+b")
-            self._file.truncate(kept)
+
+    def _keep_up_to(self, iteration: int) -> None:
+        with self._path.open("rb") as old, replacing(self._path) as new:
+            for line in old:
+                if (step := _iteration_of(line)) is None:
+                    continue
+                if step > iteration or not iteration:
+                    self.went_back = True
+                else:
+                    self._last = step, new.tell()
+                    new.write(line)
+            if not new.tell():
+                numbers = range(1, len(list(self._path.parent.iterdir())) + 1)
+                copies = (Path(f"{self._path}.{number}") for number in numbers)
+                self._path.rename(next(copy for copy in copies if not copy.exists()))
 
     def write(self, iteration: int, fields: Mapping[str, Any]) -> None:
         """Start the line of `iteration`, or add to it if it is the last. Findings accumulate."""
@@ -73,6 +82,25 @@ class MetricsFile:
         except OSError as error:
             own_log.warning(f"cannot write {self._path} ({error}); going on without it.")
             self._file = None
+
+
+def _iteration_of(line: bytes) -> int | None:
+    """Return None for a line that is not one of ours, whole."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    is_ours = line.endswith(b"\n") and isinstance(record, dict) and "findings" in record
+    return record.get("iteration") if is_ours and isinstance(record.get("iteration"), int) else None
+
+
+def is_foreign(path: Path) -> bool:
+    """Say whether a file has content that no run wrote."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_BYTES_TO_RECOGNISE)
+    return bool(start) and not (_START in start and b'"findings": [' in start)
 
 
 def _strict(value: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 
 from megatron.core._base.phases import Recorder
 from megatron.training._flags.args import Args
+from megatron.training._messages import only_a_warning
 from megatron.training.utils import print_rank_0
 
 
@@ -41,6 +42,7 @@ class Profiler:
         self._recorder.annotates = False
         trace.stop()
         path = Path(args.tensorboard_dir or args.save or ".", f"rank{args.rank}.pt.trace.json")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        trace.export_chrome_trace(str(path))
-        print(f"profile: wrote {path}; open it in Perfetto or chrome://tracing", flush=True)
+        with only_a_warning(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            trace.export_chrome_trace(str(path))
+            print(f"profile: wrote {path}; open it in Perfetto or chrome://tracing", flush=True)

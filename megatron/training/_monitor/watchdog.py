@@ -38,6 +38,7 @@ _LINGER_SECONDS = 2 * _ROLL_CALL_SECONDS + _TICK
 _HEARING_SECONDS = 3 * _TICK
 """For the others to fetch an answer, before rank 0 takes the store with it."""
 _LONGEST_ROLL_CALL_TICKS = 240
+_SECONDS_TO_BEGIN_A_SAVE = 60
 _MOST_PLACES = 32
 _AFTER_A_STEP = {"evaluation", "save"}
 _COUNTED_ALREADY = {"evaluation", "save", "logging", "garbage"}
@@ -154,6 +155,9 @@ class Watchdog:
             elif not has_seen_sigterm and self._sigterm.has_come():
                 has_seen_sigterm = True
                 self._on_sigterm()
+            elif has_seen_sigterm and self._is_too_stuck_to_save():
+                self._wind_up("has ended (SIGTERM)", None)
+                self._sigterm.end_process()
             elif self._state.idle >= self._seconds and self._moves != reported_at:
                 is_a_hang = self._on_standstill()
                 if is_a_hang:
@@ -191,13 +195,24 @@ class Watchdog:
             return
         if answer and answer.some_are_silent and self._is_speaker(answer):
             self._report(f"SIGTERM on rank {self._args.rank}. {answer.verdict}")
-        if not self._sigterm.is_fatal():
+        # The trainer's own handler would wait for a save, which needs every rank.
+        cannot_save = self._args.save and (answer is None or answer.some_are_silent)
+        if not (self._sigterm.is_fatal() or cannot_save):
             self._state = replace(self._state, is_alarmed=False)
             return
         self._linger(_HEARING_SECONDS)
         if not self._stop_watching.is_set():
             self._wind_up("has ended (SIGTERM)", answer)
             self._sigterm.end_process()
+
+    def _is_too_stuck_to_save(self) -> bool:
+        """Say whether all ranks stand still, so that the save which SIGTERM asked for will not begin."""
+        if not self._args.save or "save" in self._recorder.host_place().path:
+            return False
+        if self._state.idle < _SECONDS_TO_BEGIN_A_SAVE:
+            return False
+        answer = self._roll_call()
+        return answer is None or answer.least_idle >= _SECONDS_TO_BEGIN_A_SAVE
 
     def _raise_alarm(self) -> Answer | None:
         self._state = replace(self._state, is_alarmed=True)

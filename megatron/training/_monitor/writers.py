@@ -1,6 +1,7 @@
 """Named scalars sent to TensorBoard and Weights & Biases. Either works without the other."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from megatron.core._base.errors import UserError, require
 from megatron.training._flags.logs import LoggingConfig
+from megatron.training._messages import own_log
 
 # Scalars that TensorBoard also gets against consumed samples.
 _TWINNED = {
@@ -45,14 +47,20 @@ def missing_packages(config: LoggingConfig) -> Iterator[str]:
 
 
 class ScalarWriters:
-    """Create it on one rank only. `flags` are recorded as the run's settings."""
+    """Create it on one rank only. `flags` are recorded as the run's settings.
 
-    def __init__(self, config: LoggingConfig, flags: Mapping[str, Any]) -> None:
+    A run that `went_back_to` an iteration has TensorBoard forget the later ones.
+    A writer that fails is dropped.
+    """
+
+    def __init__(
+        self, config: LoggingConfig, flags: Mapping[str, Any], went_back_to: int | None = None
+    ) -> None:
         self._switched_off = [pattern for pattern, name in _SWITCHES.items() if not getattr(config, name)]
         self._tensorboard = self._wandb = None
         try:
             if config.tensorboard_dir:
-                self._tensorboard = _open_tensorboard(config.tensorboard_dir, flags)
+                self._tensorboard = _open_tensorboard(config.tensorboard_dir, flags, went_back_to)
             if config.wandb_project:
                 self._wandb = _open_wandb(config, flags)
         except UserError:
@@ -69,23 +77,35 @@ class ScalarWriters:
             if not any(fnmatchcase(name, pattern) for pattern in self._switched_off)
         }
         if self._tensorboard is not None:
-            for name, value in wanted.items():
-                self._tensorboard.add_scalar(name, value, iteration)
-                if name in _TWINNED:
-                    self._tensorboard.add_scalar(f"{name} vs samples", value, consumed_samples)
+            with self._tolerant("_tensorboard"):
+                for name, value in wanted.items():
+                    self._tensorboard.add_scalar(name, value, iteration)
+                    if name in _TWINNED:
+                        self._tensorboard.add_scalar(f"{name} vs samples", value, consumed_samples)
         if self._wandb is not None:
-            self._wandb.log(wanted | {"samples vs steps": consumed_samples}, step=iteration)
+            with self._tolerant("_wandb"):
+                self._wandb.log(wanted | {"samples vs steps": consumed_samples}, step=iteration)
 
     def close(self) -> None:
         """Flush and end both. A second call does nothing."""
         if self._tensorboard is not None:
-            self._tensorboard.close()
+            with self._tolerant("_tensorboard"):
+                self._tensorboard.close()
         if self._wandb is not None:
-            self._wandb.finish()
+            with self._tolerant("_wandb"):
+                self._wandb.finish()
         self._tensorboard = self._wandb = None
 
+    @contextmanager
+    def _tolerant(self, writer: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library passes on what its own threads have met.
+            own_log.warning(f"cannot write to {writer.lstrip('_')} ({error}); going on without it.")
+            setattr(self, writer, None)
 
-def _open_tensorboard(directory: str, flags: Mapping[str, Any]) -> Any:
+
+def _open_tensorboard(directory: str, flags: Mapping[str, Any], went_back_to: int | None) -> Any:
     module = require(
         "torch.utils.tensorboard", needed_for="--tensorboard-dir", install="pip install tensorboard"
     )
@@ -93,6 +113,15 @@ def _open_tensorboard(directory: str, flags: Mapping[str, Any]) -> Any:
         writer = module.SummaryWriter(directory, max_queue=1000)
     except OSError as error:
         raise UserError(f"Cannot write to --tensorboard-dir {directory} ({error}); choose another.") from None
+    if went_back_to is not None:
+        events = require(
+            "tensorboard.compat.proto.event_pb2",
+            needed_for="--tensorboard-dir",
+            install="pip install tensorboard",
+        )
+        for _ in range(2):  # TensorBoard takes the first such event of a folder for the run's start.
+            restart = events.Event(session_log=events.SessionLog(status=events.SessionLog.START))
+            writer.file_writer.add_event(restart, went_back_to + 1)
     for name, value in flags.items():
         writer.add_text(name, str(value))
     return writer

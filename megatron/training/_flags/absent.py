@@ -1,0 +1,38 @@
+"""Megatron's flags for features that this library lacks. Each is refused by name, with a way out."""
+
+_GROUPS = {
+    "It is for Megatron's inference server; export the model, and serve that.": """
+        --inference-* --incoming-requests-* --max-tokens-to-oom --num-tokens-to-generate
+        --prompts --prompt-file* --top-n-logprobs
+        --output-path --output-every-n-results --return-log-probs --temperature --top_k --top_p
+        --flash-decode --enable-chunked-prefill --use-legacy-static-engine --suspend-* --stop-words
+        --termination-id --decode-only-cuda-graphs --use-coordinator --no-record-throughput --async-mode
+        --moe-pad-experts-for-cuda-graph-inference --use-flashinfer-fused-rope""",
+    "There is no reinforcement learning here.": """
+        --rl-* --no-rl-* --grpo-* --langrl-* --perform-rl-step --refit-method --moe-enable-routing-replay""",
+    "Only attention layers are built in; --spec gives layers of your own.": """
+        --mamba-* --hybrid-* --is-hybrid-model --linear-attention-* --linear-conv-* --linear-key-*
+        --linear-num-* --linear-value-* --experimental-attention-variant --dsa-*""",
+    "That part is not built in; --spec gives parts of your own.": """
+        --activation-func-clamp-value --attention-output-gate --glu-linear-offset --quick-geglu --openai-gelu
+        --softmax-type --window-attn-skip-freq --no-rope-freq --moe-latent-size --mtp-use-repeated-layer
+        --no-yarn-correction-range-round-to-int --qk-l2-norm --qk-clip* --moe-apply-probs-on-input
+        --apply-residual-connection-post-layernorm --use-mup --mup-*""",
+    "Only decoders of text are trained here.": """
+        --encoder-* --decoder-num-layers --decoder-seq-length --bert-* --img-h --img-w --patch-dim
+        --vocab-extra-ids --disable-vision-class-token --dataset-provider --model-provider --total-seq-length
+        --language-model-checkpoint --dataloader-seq-length --packing-buffer-size --use-packed-sequence""",
+    "There is no distillation, quantisation or elastic training here.": """
+        --export-* --flextron --enable-router --budget-* --*-int-list --binary-mask --soft-mask --slice
+        --hard-sample-th --linear-scaler-* --loss-alpha --lr-mult-router --original-model-sample-prob
+        --router-beta --router-gbs --router-inter-dim --router-std --tau-*""",
+    "The optimizers are adam and sgd.": "--muon-* --no-use-layer-wise-param-layout",
+    "Vectors are never decayed; drop it.": "--apply-wd-to-qk-layernorm",
+    "Samples are cut from plain token files.": "--sft --sft-* --fim-*",
+    "FP8 covers every layer, or none.": "--first-last-layers-bf16 --num-layers-at-*-in-bf16",
+    "Use --skip-spikes-above.": "--check-for-large-grads",
+    "Evaluation takes --eval-iters batches of --global-batch-size.": "--eval-global-batch-size",
+    "It tests Megatron itself; drop it.": "--error-injection-* --test-mode",
+}
+WAY_OUT = {pattern: way_out for way_out, patterns in _GROUPS.items() for pattern in patterns.split()}
+"""By flag. A * stands for any text."""

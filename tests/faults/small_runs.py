@@ -1,0 +1,111 @@
+"""What the tests of whole runs and their files share."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import torch
+
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
+from megatron.training import _gpt, get_args
+from support.ranks import launch
+from support.reference import ROOT
+from support.trainer import run_here, words
+
+LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
+QUIET = "--hidden-dropout 0 --attention-dropout 0"
+
+
+def write_tokens(prefix, seed=0, documents=100, change=lambda number, ids: ids):
+    generator = np.random.default_rng(seed)
+    with IndexedDatasetBuilder(f"{prefix}.bin") as builder:
+        for number in range(documents):
+            builder.add_document(change(number, generator.integers(0, 99, 40)), [40])
+        builder.finalize(f"{prefix}.idx")
+    return prefix
+
+
+def _in_turn(commands, prepare):
+    if prepare:
+        prepare()
+    return [command() if callable(command) else run_here(words(*command)) for command in commands]
+
+
+def jobs(*commands, prepare=None):
+    """Jobs of `megatron`, and functions between them, in a fresh process."""
+    return launch(1, _in_turn, commands, prepare, timeout=280)[0]
+
+
+def iterations(root):
+    return sorted(int(path.name[5:]) for path in root.glob("iter_*"))
+
+
+def tensors(root, iteration):
+    folder = root / f"iter_{iteration:07d}"
+    request = {
+        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
+        for key, (shape, dtype) in load_tensors_metadata(folder).items()
+    }
+    return load({"tensors": request}, folder)["tensors"]
+
+
+def flip_a_bit(root, iteration):
+    path = next((root / f"iter_{iteration:07d}").glob("*.distcp"))
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def _before_each_pass(action):
+    step = _gpt.forward_step
+
+    def with_action(batches, model):
+        action(get_args().iteration + 1, model.training)
+        return step(batches, model)
+
+    _gpt.forward_step = with_action
+
+
+def before_each_pass(action):
+    """A `prepare` that has `action(step, is_training)` called before each micro-batch."""
+    return partial(_before_each_pass, action)
+
+
+def send_once(number, at, rank, step, _):
+    if step == at and int(os.environ["RANK"]) == rank and not os.environ.get("SIGNAL_SENT"):
+        os.environ["SIGNAL_SENT"] = "1"
+        os.kill(os.getpid(), number)
+
+
+def start(*command, **options):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    return subprocess.Popen([sys.executable, *words(*command)], env=environment, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def children_of(pid):
+    listed = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True, timeout=30)
+    return [int(word) for word in listed.stdout.split()]
+
+
+def is_running(pid):
+    listed = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True, timeout=30)
+    return listed.stdout.strip()[:1] not in ("", "Z")
+
+
+def kill(*pids):
+    for pid in filter(is_running, pids):
+        os.kill(pid, signal.SIGKILL)
