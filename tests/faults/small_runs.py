@@ -62,6 +62,7 @@ def flip_a_bit(root, iteration):
 
 
 def _before_each_pass(action):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     step = _gpt.forward_step
 
     def with_action(batches, model):
