@@ -18,7 +18,7 @@ def _check_parallelism(c: "ModelParallelConfig") -> Iterator[str]:
         yield "--sequence-parallel needs --tensor-model-parallel-size above 1; set that, or turn it off."
     if (c.virtual_pipeline_model_parallel_size or 1) > 1 and c.pipeline_model_parallel_size == 1:
         yield (
-            f"{c.virtual_pipeline_model_parallel_size} virtual pipeline stages need "
+            f"--num-virtual-stages-per-pipeline-rank {c.virtual_pipeline_model_parallel_size} needs "
             "--pipeline-model-parallel-size above 1; set that, or drop the virtual stages."
         )
 

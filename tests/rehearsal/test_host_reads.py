@@ -8,7 +8,7 @@ import pytest
 from rehearsed_runs import PACKED, RECOMPUTED, SPLIT_OPTIMIZER, TORCH_KERNELS
 
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.training._loop import Trainer
+from megatron.training._monitor.log import Log
 from support import rehearsal
 from support.trainer import MOCK, MOE, TINY
 
@@ -95,7 +95,10 @@ def in_each_layer(action):
 
 
 def between_steps(action):
-    Trainer._reason_to_stop = lambda trainer: action(trainer.model[0])
+    add = Log.add
+    Log.add = lambda log, step, optimizer, flush: (
+        action(optimizer.model_chunks[0]) or add(log, step, optimizer, flush)
+    )
 
 
 @more

@@ -40,9 +40,8 @@ class _Watch:
             writes_norm and args.tensorboard_log_interval,
         )
         if not is_paused:
-            may_stop = args.exit_duration_in_mins is not None or args.exit_signal_handler
-            # Each of these uploads a flag, and reads what all ranks make of it.
-            self._require("the time between two steps", found, 2 * may_stop + 2 * args.async_save)
+            # A background save uploads a flag, and reads what all ranks make of it.
+            self._require("the time between two steps", found, 2 * args.async_save)
         self._layer_passes = 0
 
     def after_a_step(self):
