@@ -366,6 +366,8 @@ def test_a_sinkhorn_model_evaluates_with_its_offsets(run, tmp_path):
 def other_values(field, declared, value, folder):
     """The words of a flag with another value than `value`, or None if there is none to make up."""
     flag = declared.flags[0]
+    if flag == "--fp16":  # From the usual scale, these few steps would all overflow.
+        return [flag, "--initial-loss-scale", "1024"]
     if isinstance(field.default, bool):
         return [flag]
     if others := [choice for choice in declared.choices if choice != value]:
@@ -407,6 +409,8 @@ def test_one_changed_flag_is_harmless_printed_or_refused_as_its_role_says(run, t
             assert losses == pytest.approx(expected, rel=1e-2), change
         elif declared.role in (Role.OBJECTIVE, Role.DATA_ORDER, Role.LENGTH) or declared.inherited:
             assert is_harmless or is_named, (change, job.output)
+        elif change[0] == "--micro-batch-size":  # The balancing loss is taken over one.
+            assert is_named
         else:
             assert is_harmless, change
     assert outcomes == {"refused", "harmless", "printed"}

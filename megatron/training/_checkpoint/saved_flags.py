@@ -86,7 +86,10 @@ def differences(now: Flags, then: Flags, roles: Collection[Role]) -> dict[str, s
 
 
 def changes_of_objective(now: Flags, then: Flags) -> list[str]:
-    return [*differences(now, then, {Role.OBJECTIVE}).values(), *_other_balancing(now, then).values()]
+    changes = [*differences(now, then, {Role.OBJECTIVE}).values(), *_other_balancing(now, then).values()]
+    if now["num_moe_experts"] and now["micro_batch_size"] != then["micro_batch_size"]:
+        changes.append(f"{_sentence('micro_batch_size', now, then)} Experts are balanced over a micro-batch.")
+    return changes
 
 
 def _other_balancing(now: Flags, then: Flags) -> dict[str, str]:
