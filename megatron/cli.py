@@ -17,7 +17,7 @@ __all__ = ["main"]
 _JOBS = {
     "pretrain": ("training._pretrain", "train a GPT or Mixture-of-Experts model"),
     "launch": ("_tools.launch", "pretrain on several ranks of this machine, without torchrun"),
-    "preprocess": ("_tools.preprocess", "tokenize JSON lines into a .bin/.idx pair"),
+    "preprocess": ("_tools.preprocess", "tokenize a corpus into a .bin/.idx pair"),
     "merge": ("_tools.merge", "concatenate .bin/.idx pairs"),
     "train-tokenizer": ("_tools.train_tokenizer", "train a SentencePiece tokenizer"),
     "plan": ("_tools.plan", "work out whether a run fits, and which layouts would"),
@@ -25,6 +25,9 @@ _JOBS = {
     "gpu-check": ("_tools.gpu_check", "train on this GPU, then check and time every kernel"),
     "convert": ("_tools.convert", "convert weights to and from Hugging Face, and from Megatron-LM"),
     "describe": ("_tools.describe", "print what a checkpoint holds and check its sums"),
+    "average": ("_tools.average", "average the weights of several checkpoints"),
+    "evaluate": ("_tools.evaluate", "measure a checkpoint's loss on whole data sets, or run benchmarks"),
+    "experts": ("_tools.experts", "show what a checkpoint's routers have learned"),
     "report": ("_tools.report", "draw runs as one HTML page"),
     "generate": ("_tools.generate", "sample text from a checkpoint"),
 }

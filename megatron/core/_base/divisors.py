@@ -1,5 +1,6 @@
 """The ways in which a number can be split evenly."""
 
+from collections.abc import Iterator
 from math import isqrt
 
 
@@ -11,3 +12,8 @@ def divisors(number: int) -> list[int]:
 def divisor_list(number: int) -> str:
     """For a message."""
     return ", ".join(map(str, divisors(number)))
+
+
+def indivisible(flag: str, value: int, by_flag: str, by: int) -> Iterator[str]:
+    if value % by:
+        yield f"{flag} {value} cannot be split over {by_flag} {by}; sizes that work: {divisor_list(value)}."

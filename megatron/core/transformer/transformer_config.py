@@ -1,47 +1,26 @@
 """The model's settings. Field names and defaults are Megatron's."""
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import torch.nn.functional as F
-from torch import Tensor
 
 from megatron.core._base.options import option, with_default
 from megatron.core._base.roles import Role
 from megatron.core._initialization import InitMethod
 from megatron.core._kernels.backends import BACKENDS
 from megatron.core.model_parallel_config import ModelParallelConfig
-from megatron.core.transformer._config_rules import AUX_LOSS_NAMES, RULES, latent_attention
 from megatron.core.transformer._features import (
     has_capacity,
-    has_dense_layers,
-    has_experts,
     is_latent,
     moe_layers,
-    rotates,
-    uses_sinkhorn,
-    uses_yarn,
 )
-from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer._settings import layer_rules
+from megatron.core.transformer._settings.attention import AttentionSettings, latent_attention
+from megatron.core.transformer._settings.moe import MoESettings
+from megatron.core.transformer._settings.sizes import SizeSettings
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.utils import init_method_normal, scaled_init_method_normal
 
 __all__ = ["MLATransformerConfig", "TransformerConfig"]
-
-
-def _even_head_size(c: "TransformerConfig") -> int:
-    """0, which a rule reports, if the heads do not divide the hidden size."""
-    size, rest = divmod(c.hidden_size, c.num_attention_heads)
-    return max(size, 1) if c.multi_latent_attention else size * (rest == 0)
-
-
-def _parse_window(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(-?\d+), *(-?\d+)", text.strip("'\"()[] "))
-    if not match:
-        raise ValueError("give two whole numbers, left and right, as in 4095,0")
-    return int(match[1]), int(match[2])
 
 
 def _kernel(operation: str, *names: str) -> Any:
@@ -64,56 +43,9 @@ class _Heads(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class TransformerConfig(ModelParallelConfig):
-    """Model."""
+class TransformerConfig(MoESettings, AttentionSettings, SizeSettings, ModelParallelConfig):
+    """Model: norms, initial weights, kernels, placement and recomputation."""
 
-    num_layers: int = option(None, "Transformer layers.", role=Role.SHAPE, required=True, min=1, max=2048)
-    hidden_size: int = option(
-        None, "Width of the residual stream.", role=Role.SHAPE, required=True, min=1, max=2**18
-    )
-    num_attention_heads: int = option(None, "Query heads.", role=Role.SHAPE, required=True, min=1, max=2**14)
-    num_query_groups: int = option(
-        None,
-        "Key and value heads, with --group-query-attention.",
-        role=Role.SHAPE,
-        when=lambda c: c.group_query_attention,
-        min=1,
-        derive=lambda c: c.num_attention_heads,
-    )
-    kv_channels: int = option(
-        None,
-        "Head size. Default: hidden size / heads.",
-        role=Role.SHAPE,
-        when=lambda c: not c.multi_latent_attention,
-        tolerated=True,
-        min=1,
-        max=2**16,
-        derive=_even_head_size,
-    )
-    ffn_hidden_size: int = option(
-        None,
-        "MLP width. Default: 4 x hidden size, or 8/3 x hidden size rounded down to 64 with --swiglu.",
-        role=Role.SHAPE,
-        when=has_dense_layers,
-        tolerated=True,
-        min=1,
-        max=2**22,
-        derive=lambda c: 4 * c.hidden_size,
-    )
-    activation_func: Callable[[Tensor], Tensor] = F.gelu
-    gated_linear_unit: bool = False
-    bias_activation_fusion: bool = False
-    """With linear biases this selects the tanh form of GELU, which Megatron's fused kernel computes."""
-    add_bias_linear: bool = option(
-        True, "No biases in linear layers.", role=Role.SHAPE, flags=("--disable-bias-linear",)
-    )
-    add_qkv_bias: bool = option(
-        False,
-        "Keep the QKV bias under --disable-bias-linear.",
-        role=Role.SHAPE,
-        when=lambda c: not c.add_bias_linear,
-        tolerated=True,
-    )
     normalization: str = option(
         "LayerNorm", "Kind of norm.", role=Role.SHAPE, choices=("LayerNorm", "RMSNorm")
     )
@@ -126,27 +58,6 @@ class TransformerConfig(ModelParallelConfig):
         role=Role.SHAPE,
         flags=("--apply-layernorm-1p",),
     )
-    qk_layernorm: bool = option(
-        False,
-        "Normalise each query and key head before the rotation; in latent attention, the latents.",
-        role=Role.SHAPE,
-        effect=lambda c: c.qk_layernorm and not c.qk_layernorm_full_width,
-    )
-    qk_layernorm_full_width: bool = option(
-        False,
-        "Normalise the queries, and the keys, over all their heads together, as OLMoE does.",
-        role=Role.SHAPE,
-    )
-    multi_latent_attention: bool = option(
-        False, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
-    )
-    window_size: tuple[int, int] | None = option(
-        None,
-        "left,right: how far back and ahead a token may look; -1 is no limit. Attention stays causal.",
-        role=Role.BEHAVIOUR,
-        min=-1,
-        parse=_parse_window,
-    )
     mtp_num_layers: int | None = option(
         None, "Further tokens to predict, with a layer for each.", role=Role.SHAPE, min=0, max=64
     )
@@ -157,56 +68,8 @@ class TransformerConfig(ModelParallelConfig):
         when=lambda c: c.mtp_num_layers,
         min=0,
     )
-    rotary_scaling_factor: float = option(
-        1.0,
-        "YaRN: how many times longer the context is than the original.",
-        role=Role.BEHAVIOUR,
-        when=uses_yarn,
-        above=0,
-    )
-    original_max_position_embeddings: int = option(
-        4096,
-        "YaRN: the original context.",
-        role=Role.BEHAVIOUR,
-        when=uses_yarn,
-        flags=("--yarn-original-max-position-embeddings", "--original-max-position-embeddings"),
-        min=1,
-    )
-    beta_fast: float = option(
-        32.0,
-        "YaRN: channels that turn this often in it keep their speed.",
-        role=Role.BEHAVIOUR,
-        when=uses_yarn,
-        flags=("--yarn-beta-fast",),
-        above=0,
-    )
-    beta_slow: float = option(
-        1.0,
-        "YaRN: channels that turn this seldom are fully slowed.",
-        role=Role.BEHAVIOUR,
-        when=uses_yarn,
-        flags=("--yarn-beta-slow",),
-        above=0,
-    )
-    mscale: float = option(
-        1.0, "YaRN: strength of the gain on rotated channels.", role=Role.BEHAVIOUR, when=uses_yarn, min=0
-    )
-    mscale_all_dim: float = option(
-        0.0,
-        "YaRN: strength of latent attention's gain on all channels.",
-        role=Role.BEHAVIOUR,
-        when=uses_yarn,
-        min=0,
-    )
-    rotary_interleaved: bool = option(
-        False, "Rotate channels 2i and 2i+1 together, not i and i + d/2.", role=Role.SHAPE, when=rotates
-    )
-    softmax_scale: float | None = None
     hidden_dropout: float = option(
         0.1, "Dropout on embeddings and on each residual branch.", role=Role.OBJECTIVE, min=0, below=1
-    )
-    attention_dropout: float = option(
-        0.1, "Dropout on attention weights.", role=Role.OBJECTIVE, min=0, below=1
     )
     fp32_residual_connection: bool = option(False, "Keep the residual stream in fp32.", role=Role.PRECISION)
 
@@ -220,170 +83,6 @@ class TransformerConfig(ModelParallelConfig):
     output_layer_init_method: InitMethod = None  # type: ignore[assignment]
     """For the projections that write to the residual stream. Default: std / sqrt(2 x layers)."""
     embedding_init_method: InitMethod = None  # type: ignore[assignment]
-
-    num_moe_experts: int | None = option(
-        None,
-        "Experts in each MoE layer. Unset or 0: a dense model.",
-        role=Role.SHAPE,
-        flags=("--num-experts",),
-        min=0,
-        max=2**20,
-    )
-    moe_ffn_hidden_size: int = option(
-        None,
-        "Expert width. Default: the MLP width.",
-        role=Role.SHAPE,
-        when=has_experts,
-        min=1,
-        max=2**22,
-        derive=lambda c: c.ffn_hidden_size if c.num_moe_experts else None,
-    )
-    moe_layer_freq: int | list[int] = option(
-        1,
-        "N: every Nth layer from the first is MoE. Or a 0/1 list such as [0]*3+[1]*58.",
-        role=Role.SHAPE,
-        when=has_experts,
-        effect=moe_layers,
-        parse=parse_layer_freq,
-    )
-    moe_shared_expert_intermediate_size: int | None = option(
-        None, "Width of an MLP that sees every token.", role=Role.SHAPE, when=has_experts, min=1, max=2**22
-    )
-    moe_shared_expert_gate: bool = option(
-        False,
-        "Scale the shared expert's output by a learned sigmoid gate.",
-        role=Role.SHAPE,
-        when=has_experts,
-    )
-    moe_router_class: str | None = option(
-        None,
-        "MODULE:CLASS of a subclass of TopKRouter. Modules are found in the working folder too.",
-        role=Role.BEHAVIOUR,
-        when=has_experts,
-        names_code=True,
-    )
-    moe_router_topk: int = option(
-        2, "Experts each token is sent to.", role=Role.BEHAVIOUR, when=has_experts, min=1
-    )
-    moe_router_score_function: str = option(
-        "softmax",
-        "How logits become weights.",
-        role=Role.BEHAVIOUR,
-        when=has_experts,
-        choices=("softmax", "sigmoid", "sqrtsoftplus"),
-    )
-    moe_router_pre_softmax: bool = option(
-        False,
-        "Take the softmax over all experts and do not renormalise.",
-        role=Role.BEHAVIOUR,
-        when=has_experts,
-    )
-    moe_router_topk_scaling_factor: float | None = option(
-        None, "Multiplies the routing weights.", role=Role.BEHAVIOUR, when=has_experts, above=0
-    )
-    moe_router_num_groups: int | None = option(
-        None, "Groups of experts, for group-limited routing.", role=Role.BEHAVIOUR, when=has_experts, min=1
-    )
-    moe_router_group_topk: int | None = option(
-        None, "Groups whose experts a token may choose.", role=Role.BEHAVIOUR, when=has_experts, min=1
-    )
-    moe_router_group_score_topk: int | None = option(
-        None,
-        "A group's score sums its best N experts. Default: top-k / --moe-router-group-topk.",
-        role=Role.BEHAVIOUR,
-        when=lambda c: c.num_moe_experts and c.moe_router_group_topk,
-        min=1,
-    )
-    moe_router_dtype: str | None = option(
-        None,
-        "Precision of the router's logits.",
-        role=Role.PRECISION,
-        when=has_experts,
-        inherited=True,
-        choices=("fp32", "fp64"),
-    )
-    moe_input_jitter_eps: float | None = option(
-        None, "Multiply the router's input by U(1-eps, 1+eps).", role=Role.OBJECTIVE, when=has_experts, min=0
-    )
-    moe_router_load_balancing_type: str | list[str] = option(
-        "aux_loss",
-        "How load is balanced; several losses may be given.",
-        role=Role.BEHAVIOUR,
-        inherited=True,
-        when=has_experts,
-        effect=uses_sinkhorn,
-        choices=(*AUX_LOSS_NAMES, "sinkhorn", "none"),
-    )
-    moe_aux_loss_coeff: float | list[float] = option(
-        0.0,
-        "Weight of each balancing loss. A new run that names no way of balancing gets 0.01.",
-        role=Role.OBJECTIVE,
-        when=has_experts,
-        inherited=True,
-        min=0,
-    )
-    moe_z_loss_coeff: float | None = option(
-        None, "Weight of the router z-loss.", role=Role.OBJECTIVE, when=has_experts, min=0
-    )
-    moe_router_enable_expert_bias: bool = option(
-        False, "Balance by a bias on the scores that select experts.", role=Role.SHAPE, when=has_experts
-    )
-    moe_router_bias_update_rate: float = option(
-        1e-3,
-        "How far the expert bias moves each step.",
-        role=Role.OBJECTIVE,
-        when=lambda c: c.num_moe_experts and c.moe_router_enable_expert_bias,
-        min=0,
-    )
-    moe_sinkhorn_tol: float = option(
-        1e-3,
-        "Sinkhorn stops once no expert's log-scale moves this much.",
-        role=Role.OBJECTIVE,
-        when=lambda c: c.num_moe_experts and uses_sinkhorn(c),
-        min=0,
-    )
-    moe_sinkhorn_max_iters: int = option(
-        30,
-        "Sinkhorn stops after this many rounds.",
-        role=Role.OBJECTIVE,
-        when=lambda c: c.num_moe_experts and uses_sinkhorn(c),
-        min=1,
-        max=10**6,
-    )
-    moe_router_force_load_balancing: bool = option(
-        False,
-        "For benchmarks: route by random logits.",
-        role=Role.BEHAVIOUR,
-        inherited=True,
-        when=has_experts,
-    )
-    moe_expert_capacity_factor: float | None = option(
-        None,
-        "Drop an expert's tokens beyond this multiple of the mean load. Unset or negative: dropless.",
-        role=Role.BEHAVIOUR,
-        inherited=True,
-        when=has_experts,
-    )
-    moe_token_drop_policy: str = option(
-        "probs",
-        "Which tokens an expert keeps.",
-        role=Role.BEHAVIOUR,
-        inherited=True,
-        when=lambda c: c.num_moe_experts and has_capacity(c),
-        choices=("probs", "position"),
-    )
-    moe_pad_expert_input_to_capacity: bool = option(
-        False,
-        "Fill the routing map to capacity with zero-weight tokens. The experts skip them.",
-        role=Role.OBJECTIVE,
-        when=has_experts,
-    )
-    moe_token_dispatcher_type: str = option(
-        "allgather",
-        "How tokens reach their experts; flex is alltoall.",
-        role=Role.SPEED,
-        choices=("allgather", "alltoall", "flex"),
-    )
 
     moe_kernel: str = option(
         "auto",
@@ -479,9 +178,6 @@ class TransformerConfig(ModelParallelConfig):
         tolerated=True,
         choices=("most_recent", "max"),
     )
-    moe_token_dropping: bool = option(
-        False, "Use --moe-expert-capacity-factor.", role=Role.OBJECTIVE, unsupported=True
-    )
     _padded_vocabulary: tuple[int, int] | None = None
     """From the trainer: its padded size and its tokenizer's, since Megatron gives a model only the first."""
 
@@ -512,7 +208,7 @@ class TransformerConfig(ModelParallelConfig):
     distribute_saved_activations: bool | None = None
     cp_comm_type: Any = None
 
-    _rules = (*ModelParallelConfig._rules, *RULES)  # type: ignore[assignment]
+    _rules = (*ModelParallelConfig._rules, *AttentionSettings._rules, *layer_rules.RULES, *MoESettings._rules)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()

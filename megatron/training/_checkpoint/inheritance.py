@@ -9,8 +9,8 @@ from megatron.core._base.options import Option, options
 from megatron.core._base.roles import Role
 from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer._config_rules import AUX_LOSS_NAMES
 from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.core.transformer._settings.moe_rules import AUX_LOSS_NAMES
 from megatron.training._checkpoint import saved_flags, sources
 from megatron.training._checkpoint.saved_flags import DEFAULTS, Flags
 from megatron.training._checkpoint.sources import Source

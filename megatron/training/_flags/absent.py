@@ -10,14 +10,9 @@ _GROUPS = {
         --moe-pad-experts-for-cuda-graph-inference --use-flashinfer-fused-rope""",
     "There is no reinforcement learning here.": """
         --rl-* --no-rl-* --grpo-* --langrl-* --perform-rl-step --refit-method --moe-enable-routing-replay""",
-    "Only attention layers are built in; --spec gives layers of your own.": """
-        --mamba-* --hybrid-* --is-hybrid-model --linear-attention-* --linear-conv-* --linear-key-*
-        --linear-num-* --linear-value-* --experimental-attention-variant --dsa-*""",
     "That part is not built in; --spec gives parts of your own.": """
-        --activation-func-clamp-value --attention-output-gate --glu-linear-offset --quick-geglu --openai-gelu
-        --softmax-type --window-attn-skip-freq --no-rope-freq --moe-latent-size --mtp-use-repeated-layer
-        --no-yarn-correction-range-round-to-int --qk-l2-norm --qk-clip* --moe-apply-probs-on-input
-        --apply-residual-connection-post-layernorm --use-mup --mup-*""",
+        --mamba-* --hybrid-* --is-hybrid-model --dsa-* --openai-gelu --no-rope-freq --mtp-use-repeated-layer
+        --qk-l2-norm --moe-apply-probs-on-input --apply-residual-connection-post-layernorm""",
     "Only decoders of text are trained here.": """
         --encoder-* --decoder-num-layers --decoder-seq-length --bert-* --img-h --img-w --patch-dim
         --vocab-extra-ids --disable-vision-class-token --dataset-provider --model-provider --total-seq-length
@@ -26,9 +21,8 @@ _GROUPS = {
         --export-* --flextron --enable-router --budget-* --*-int-list --binary-mask --soft-mask --slice
         --hard-sample-th --linear-scaler-* --loss-alpha --lr-mult-router --original-model-sample-prob
         --router-beta --router-gbs --router-inter-dim --router-std --tau-*""",
-    "The optimizers are adam and sgd.": "--muon-* --no-use-layer-wise-param-layout",
-    "Vectors are never decayed; drop it.": "--apply-wd-to-qk-layernorm",
-    "Samples are cut from plain token files.": "--sft --sft-* --fim-*",
+    "Muon shares its matrices out by itself; drop it.": "--no-use-layer-wise-param-layout",
+    "There is no filling in of the middle here.": "--fim-*",
     "FP8 covers every layer, or none.": "--first-last-layers-bf16 --num-layers-at-*-in-bf16",
     "Use --skip-spikes-above.": "--check-for-large-grads",
     "Evaluation takes --eval-iters batches of --global-batch-size.": "--eval-global-batch-size",

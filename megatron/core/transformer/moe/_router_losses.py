@@ -6,8 +6,8 @@ from megatron.core._kernels.router import Z_LOSS, Sums, balance_slope, losses_an
 from megatron.core._parallel import comm, transfers
 from megatron.core._step.microbatches import Replayable
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer._config_rules import AUX_LOSS_NAMES
 from megatron.core.transformer._features import as_list
+from megatron.core.transformer._settings.moe_rules import AUX_LOSS_NAMES
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.transformer_config import TransformerConfig
 

@@ -1,0 +1,182 @@
+"""The settings of attention, and their rules."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megatron.core._base.divisors import divisor_list, indivisible
+from megatron.core._base.options import Config, option
+from megatron.core._base.roles import Role
+from megatron.core.transformer._features import (
+    as_list,
+    rotates,
+    uses_yarn,
+)
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+
+def _even_head_size(c: "TransformerConfig") -> int:
+    """0, which a rule reports, if the heads do not divide the hidden size."""
+    size, rest = divmod(c.hidden_size, c.num_attention_heads)
+    return max(size, 1) if c.multi_latent_attention else size * (rest == 0)
+
+
+def _parse_window(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(-?\d+), *(-?\d+)", text.strip("'\"()[] "))
+    if not match:
+        raise ValueError("give two whole numbers, left and right, as in 4095,0")
+    return int(match[1]), int(match[2])
+
+
+def _heads(c: "TransformerConfig") -> Iterator[str]:
+    heads, groups, tp = c.num_attention_heads, c.num_query_groups, c.tensor_model_parallel_size
+    yield from indivisible("--num-attention-heads", heads, "--num-query-groups", groups)
+    yield from indivisible("--num-attention-heads", heads, "--tensor-model-parallel-size", tp)
+    if heads % tp == 0 and groups % tp and (tp % groups or 2 * groups * c.kv_channels % tp):
+        yield (
+            f"--num-query-groups {groups} must be a multiple or a divisor of --tensor-model-parallel-size "
+            f"{tp} (and 2 x groups x --kv-channels a multiple of it); sizes that work: "
+            f"{divisor_list(groups)}."
+        )
+
+
+def _head_size(c: "TransformerConfig") -> Iterator[str]:
+    if not c.kv_channels:
+        yield (
+            f"--hidden-size {c.hidden_size} cannot be split over --num-attention-heads "
+            f"{c.num_attention_heads}; give --kv-channels, or one of these head counts: "
+            f"{divisor_list(c.hidden_size)}."
+        )
+
+
+def _window(c: "TransformerConfig") -> Iterator[str]:
+    if c.window_size is not None and len(as_list(c.window_size)) != 2:
+        yield f"--window-size {c.window_size} must be two numbers, left and right, as in 4095,0."
+
+
+def _yarn(c: "TransformerConfig") -> Iterator[str]:
+    if c.beta_fast < c.beta_slow:
+        yield f"--yarn-beta-fast {c.beta_fast} is below --yarn-beta-slow {c.beta_slow}; swap them."
+
+
+def latent_attention(c: "MLATransformerConfig") -> Iterator[str]:
+    if not c.multi_latent_attention:
+        return
+    conflicts = {
+        f"--group-query-attention with --num-query-groups {c.num_query_groups}": (
+            c.num_query_groups != c.num_attention_heads
+        ),
+        "--rotary-interleaved": c.rotary_interleaved,
+        "--add-qkv-bias": c.add_qkv_bias,
+        "--qk-layernorm-full-width": c.qk_layernorm_full_width,
+    }
+    for flag in (flag for flag, conflict in conflicts.items() if conflict):
+        yield f"{flag} does not combine with --multi-latent-attention; drop one of them."
+    if c.qk_pos_emb_head_dim % 2:
+        yield f"--qk-pos-emb-head-dim {c.qk_pos_emb_head_dim} must be even, since channels rotate in pairs."
+
+
+@dataclass(kw_only=True)
+class AttentionSettings(Config):
+    """Model: attention."""
+
+    num_attention_heads: int = option(None, "Query heads.", role=Role.SHAPE, required=True, min=1, max=2**14)
+    num_query_groups: int = option(
+        None,
+        "Key and value heads, with --group-query-attention.",
+        role=Role.SHAPE,
+        when=lambda c: c.group_query_attention,
+        min=1,
+        derive=lambda c: c.num_attention_heads,
+    )
+    kv_channels: int = option(
+        None,
+        "Head size. Default: hidden size / heads.",
+        role=Role.SHAPE,
+        when=lambda c: not c.multi_latent_attention,
+        tolerated=True,
+        min=1,
+        max=2**16,
+        derive=_even_head_size,
+    )
+    add_qkv_bias: bool = option(
+        False,
+        "Keep the QKV bias under --disable-bias-linear.",
+        role=Role.SHAPE,
+        when=lambda c: not c.add_bias_linear,
+        tolerated=True,
+    )
+    qk_layernorm: bool = option(
+        False,
+        "Normalise each query and key head before the rotation; in latent attention, the latents.",
+        role=Role.SHAPE,
+        effect=lambda c: c.qk_layernorm and not c.qk_layernorm_full_width,
+    )
+    qk_layernorm_full_width: bool = option(
+        False,
+        "Normalise the queries, and the keys, over all their heads together, as OLMoE does.",
+        role=Role.SHAPE,
+    )
+    multi_latent_attention: bool = option(
+        False, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
+    )
+    window_size: tuple[int, int] | None = option(
+        None,
+        "left,right: how far back and ahead a token may look; -1 is no limit. Attention stays causal.",
+        role=Role.BEHAVIOUR,
+        min=-1,
+        parse=_parse_window,
+    )
+    rotary_scaling_factor: float = option(
+        1.0,
+        "YaRN: how many times longer the context is than the original.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        above=0,
+    )
+    original_max_position_embeddings: int = option(
+        4096,
+        "YaRN: the original context.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        flags=("--yarn-original-max-position-embeddings", "--original-max-position-embeddings"),
+        min=1,
+    )
+    beta_fast: float = option(
+        32.0,
+        "YaRN: channels that turn this often in it keep their speed.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        flags=("--yarn-beta-fast",),
+        above=0,
+    )
+    beta_slow: float = option(
+        1.0,
+        "YaRN: channels that turn this seldom are fully slowed.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        flags=("--yarn-beta-slow",),
+        above=0,
+    )
+    mscale: float = option(
+        1.0, "YaRN: strength of the gain on rotated channels.", role=Role.BEHAVIOUR, when=uses_yarn, min=0
+    )
+    mscale_all_dim: float = option(
+        0.0,
+        "YaRN: strength of latent attention's gain on all channels.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
+        min=0,
+    )
+    rotary_interleaved: bool = option(
+        False, "Rotate channels 2i and 2i+1 together, not i and i + d/2.", role=Role.SHAPE, when=rotates
+    )
+    softmax_scale: float | None = None
+    attention_dropout: float = option(
+        0.1, "Dropout on attention weights.", role=Role.OBJECTIVE, min=0, below=1
+    )
+
+    _rules = (_heads, _head_size, _window, _yarn)
