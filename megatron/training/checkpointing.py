@@ -224,6 +224,10 @@ def _resume(
     args.consumed_train_samples = state["consumed_train_samples"]
     args.consumed_valid_samples = state["consumed_valid_samples"]
     args.recent_grad_norms = state.get("recent_grad_norms", [])
+    args._resumed["flops"] = state["num_floating_point_operations_so_far"]
+    # The tokens so far are the samples x --seq-length, and these, if earlier samples had another length.
+    longer_by = saved["seq_length"] - args.seq_length
+    args._recorded["extra_tokens"] = state.get("extra_tokens", 0) + args.consumed_train_samples * longer_by
     if args.train_samples is not None and not args.skip_train:  # The batch size may have changed.
         left = schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
         if (last := state["iteration"] + left) != args.train_iters:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from megatron.core._base.errors import UserError
 from megatron.core.datasets._files import replacing
-from megatron.training._messages import own_log
+from megatron.training._messages import only_a_warning
 
 NAME = "metrics.jsonl"
 _START = b'{"iteration": '
@@ -77,11 +77,13 @@ class MetricsFile:
 
     @contextmanager
     def _tolerant(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            own_log.warning(f"cannot write {self._path} ({error}); going on without it.")
-            self._file = None
+        """Give up the file after a failed write."""
+        with only_a_warning(self._path):
+            try:
+                yield
+            except OSError:
+                self._file = None
+                raise
 
 
 def _iteration_of(line: bytes) -> int | None:

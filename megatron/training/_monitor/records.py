@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from megatron.training._flags.args import Args
 from megatron.training._monitor import routers, timings
 from megatron.training._monitor.monitor import Diagnosis
 from megatron.training._monitor.totals import Totals
@@ -63,6 +64,17 @@ def of_step(step: Step) -> dict[str, Any]:
         **step.own,
     }
     return {name: value for name, value in record.items() if value is not None}
+
+
+def start(args: Args, flops_per_sample: float) -> dict[str, float]:
+    """Say how much training came before this job, and what each of its samples adds."""
+    samples = args.consumed_train_samples
+    return {
+        "samples": samples,
+        "tokens": samples * args.seq_length + args._recorded.get("extra_tokens", 0),
+        "flops": args._resumed.get("flops", 0),
+        "flops per sample": flops_per_sample,
+    }
 
 
 def scalars(step: Step) -> dict[str, float]:
