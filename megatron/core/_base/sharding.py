@@ -5,7 +5,7 @@ Initialisation, gradient reduction, the gradient norm and checkpoints all read t
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -62,6 +62,8 @@ class Sharding:
     """Groups, beside the data-parallel one, over which the gradient is only a partial sum."""
     copy_of: str | None = None
     """The key of the tensor on another pipeline stage that this one is tied to."""
+    matrix_rows: tuple[int, ...] = ()
+    """The weight fuses several matrices, which take turns to give it this many rows each."""
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -119,6 +121,21 @@ class Placed:
     """The same in every layout: layers are numbered across the pipeline."""
     tensor: Tensor
     sharding: Sharding
+    is_torch_embedding: bool = False
+    """It is the table of an `nn.Embedding`."""
+
+
+def declare_matrices(linear: nn.Module, rows: tuple[int, ...]) -> None:
+    """State that the layer's `weight` fuses several matrices, for update rules that work on whole ones.
+
+    Its first `rows[0]` rows belong to the first, the next `rows[1]` to the second, and so on. That repeats
+    to the end of the whole weight, however it is split. A user's layer without a `weight` is left alone.
+    """
+    weight = dict(linear.named_parameters(recurse=False)).get("weight")
+    if weight is not None:
+        shardings = vars(linear).setdefault("_shardings", {})
+        sharding = shardings.get("weight") or Sharding(tuple(weight.shape))
+        shardings["weight"] = replace(sharding, matrix_rows=rows)
 
 
 def placed_tensors(root: nn.Module) -> Iterator[Placed]:
@@ -128,6 +145,7 @@ def placed_tensors(root: nn.Module) -> Iterator[Placed]:
     `_key`, if it has one, replaces its own name in keys.
     """
     seen = set()
+    tables = {id(module.weight) for module in root.modules() if isinstance(module, nn.Embedding)}
     for name, tensor in root.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and id(tensor) not in seen:
             seen.add(id(tensor))
@@ -137,4 +155,5 @@ def placed_tensors(root: nn.Module) -> Iterator[Placed]:
                 owner = getattr(owner, part)
                 key.append(vars(owner).get("_key", part))
             sharding = vars(owner).get("_shardings", {}).get(attribute) or Sharding(tuple(tensor.shape))
-            yield Placed(name, sharding.copy_of or ".".join([*key, attribute]), tensor, sharding)
+            whole_key = sharding.copy_of or ".".join([*key, attribute])
+            yield Placed(name, whole_key, tensor, sharding, id(tensor) in tables)

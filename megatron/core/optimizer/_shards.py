@@ -61,6 +61,16 @@ class Shard:
             return run
         return run.view(-1, *self.placed.tensor.shape[1:])  # Padding rows are not among them.
 
+    def scale_rows(self, factors: Tensor) -> None:
+        """Multiply each row of the parameter by its factor, in the master and in the weight."""
+        columns = prod(self.placed.tensor.shape[1:])
+        first, skipped = divmod(self.span.start, columns)
+        last = (self.span.stop - 1) // columns
+        by_element = factors[first : last + 1, None].to(self.dtype).expand(-1, columns).flatten()
+        self.master.mul_(by_element[skipped : skipped + len(self.span)])
+        if self.has_master_copy:
+            self.weight.copy_(self.master)
+
     def state(self) -> dict[str, Tensor]:
         state = {kind: moment.values() for kind, moment in self.moments.items()}
         if self.has_master_copy:

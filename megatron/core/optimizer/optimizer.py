@@ -51,6 +51,9 @@ class MegatronOptimizer:
         for shard in self.shards:
             shard.group.settings["params"].append(shard.master)
         self.param_groups = [group.settings for group in groups.all()]
+        self._shard_of = {id(shard.placed.tensor): shard for shard in self.shards}
+        modules = (module for chunk in self.model_chunks for module in chunk.modules())
+        self._row_scalers: list[Any] = [module for module in modules if hasattr(module, "row_factors")]
 
         ranks = self.model_chunks[0].pg_collection
         self._axes = ranks.tp, ranks.dp_cp, ranks.pp
@@ -235,5 +238,16 @@ class MegatronOptimizer:
                 clear_gradients=self._clears_grads,
                 timers=self.config.timers,
             )
+        self._scale_rows()
         for chunk in self.model_chunks:
             chunk.grads_are_zero = self._clears_grads
+
+    def _scale_rows(self) -> None:
+        """Let modules shrink their updated weights, as QK-clip does.
+
+        A module's `row_factors()` yields parameters, each with a factor for every row that this rank holds.
+        """
+        for module in self._row_scalers:
+            for parameter, factors in module.row_factors():
+                if shard := self._shard_of.get(id(parameter)):
+                    shard.scale_rows(factors)
