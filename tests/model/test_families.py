@@ -53,6 +53,12 @@ FAMILIES = {  # Their model and settings; our config fields and model arguments.
         {"kv_channels": 64, "rotary_scaling_factor": 4.0},
         {"position_embedding_type": "yarn"},
     ),
+    "yarn, not rounded": (
+        "llama",
+        WIDE | {"rope_parameters": YARN | {"truncate": False}},
+        {"kv_channels": 64, "rotary_scaling_factor": 4.0, "yarn_correction_range_round_to_int": False},
+        {"position_embedding_type": "yarn"},
+    ),
     "window": ("mistral", {"sliding_window": 8}, {"window_size": (7, 0)}, {}),
     "full-width norm": (
         "olmoe",
@@ -61,6 +67,12 @@ FAMILIES = {  # Their model and settings; our config fields and model arguments.
         {},
     ),
     "latent": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": 16}, LATENT, {}),
+    "latent, with its own epsilon": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": 16, "rms_norm_eps": 0.1},
+        LATENT | {"layernorm_epsilon": 0.1, "latent_layernorm_epsilon": 1e-6},
+        {},
+    ),
     "latent, direct queries": (
         "deepseek_v3",
         DEEPSEEK | {"q_lora_rank": None},

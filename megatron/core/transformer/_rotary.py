@@ -44,14 +44,14 @@ def yarn(frequencies: Tensor, base: float, config: TransformerConfig) -> tuple[T
     """
 
     def setting(name: str) -> Any:  # Megatron's users attach these to a config as `yarn_<name>`.
-        return getattr(config, f"yarn_{name}", getattr(config, name, True))
+        return getattr(config, f"yarn_{name}", getattr(config, name))
 
     pairs, factor = len(frequencies), setting("rotary_scaling_factor")
     first, last = (
         pairs * math.log(setting("original_max_position_embeddings") / (2 * math.pi * turns), base)
         for turns in (setting("beta_fast"), setting("beta_slow"))
     )
-    if setting("correction_range_round_to_int"):
+    if config.yarn_correction_range_round_to_int:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed_share = ((torch.arange(pairs, device="cpu") - first) / (last - first or 1e-3)).clamp(0, 1)

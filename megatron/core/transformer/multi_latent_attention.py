@@ -28,6 +28,7 @@ from megatron.core.transformer._costs.cost import (
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer._settings.attention import latent_epsilon
 from megatron.core.transformer.attention import output_projection
 from megatron.core.transformer.dot_product_attention import DotProductAttention, keeps_given_keys
 from megatron.core.transformer.enums import AttnMaskType
@@ -120,7 +121,7 @@ class MLASelfAttention(MegatronModule):
 
         def norm(spec: Any, width: int) -> Any:
             return build_module(
-                spec or IdentityOp, config=config, hidden_size=width, eps=config.layernorm_epsilon
+                spec or IdentityOp, config=config, hidden_size=width, eps=latent_epsilon(config)
             )
 
         hidden, heads, rotated = config.hidden_size, config.num_attention_heads, config.qk_pos_emb_head_dim

@@ -24,6 +24,11 @@ def _even_head_size(c: "TransformerConfig") -> int:
     return max(size, 1) if c.multi_latent_attention else size * (rest == 0)
 
 
+def latent_epsilon(c: "TransformerConfig") -> float:
+    """Return the epsilon of latent attention's two norms."""
+    return c.layernorm_epsilon if c.latent_layernorm_epsilon is None else c.latent_layernorm_epsilon
+
+
 def _parse_window(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(-?\d+), *(-?\d+)", text.strip("'\"()[] "))
     if not match:
@@ -123,6 +128,15 @@ class AttentionSettings(Config):
     multi_latent_attention: bool = option(
         False, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
     )
+    latent_layernorm_epsilon: float | None = option(
+        None,
+        "Epsilon of the two norms in latent attention. Default: --norm-epsilon.",
+        role=Role.BEHAVIOUR,
+        when=lambda c: c.multi_latent_attention and c.qk_layernorm,
+        effect=latent_epsilon,
+        flags=("--latent-norm-epsilon",),
+        min=0,
+    )
     window_size: tuple[int, int] | None = option(
         None,
         "left,right: how far back and ahead a token may look; -1 is no limit. Attention stays causal.",
@@ -160,6 +174,12 @@ class AttentionSettings(Config):
         when=uses_yarn,
         flags=("--yarn-beta-slow",),
         above=0,
+    )
+    yarn_correction_range_round_to_int: bool = option(
+        True,
+        "YaRN: do not round the ends of the blended range to whole pairs of channels.",
+        role=Role.BEHAVIOUR,
+        when=uses_yarn,
     )
     mscale: float = option(
         1.0, "YaRN: strength of the gain on rotated channels.", role=Role.BEHAVIOUR, when=uses_yarn, min=0
