@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron.core._base.errors import UserError
+from megatron.core._base.sharding import declare_matrices
 from megatron.core._kernels.rope import rotate
 from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -69,6 +70,7 @@ class SelfAttention(MegatronModule):
             bias=config.add_bias_linear or config.add_qkv_bias,
             tp_group=self.pg_collection.tp,
         )
+        declare_matrices(self.linear_qkv, (heads // groups * head_size, head_size, head_size))
         norm = {"config": config, "hidden_size": head_size, "eps": config.layernorm_epsilon}
         self.q_layernorm, self.k_layernorm = (
             FullWidthNorm(config, count, self.pg_collection.tp)
