@@ -54,9 +54,9 @@ def _means(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean(step[name] for step in steps if name in step) for name in names}
 
 
-def evaluation_block(when: str, losses: Mapping[str, float]) -> str:
-    """Describe an evaluation. `when` is such as "iteration 1000" or "iteration 1000 on test set"."""
-    line = f" validation loss at {when} | "
+def evaluation_block(when: str, losses: Mapping[str, float], label: str = "") -> str:
+    """Describe an evaluation. `when` is such as "iteration 1000 on test set", and `label` "-wiki"."""
+    line = f" validation{label} loss at {when} | "
     for name, loss in losses.items():
         line += f"{name} value: {loss:.6E} | {name} PPL: {perplexity(loss):.6E} | "
     dashes = "-" * (len(line) + 1)

@@ -21,8 +21,7 @@ _TWINNED = {
     "num-zeros",
     "params-norm",
     "world-size",
-    "lm loss validation",
-    "lm loss validation ppl",
+    "lm loss validation*",
 }
 # Scalars that are written only if a field of the config is set.
 _SWITCHES = {
@@ -31,7 +30,7 @@ _SWITCHES = {
     "*-time": "log_timers_to_tensorboard",
     "throughput": "log_timers_to_tensorboard",
     "mem-*": "log_memory_to_tensorboard",
-    "* validation ppl": "log_validation_ppl_to_tensorboard",
+    "* validation* ppl": "log_validation_ppl_to_tensorboard",
     "moe/*_layer_*": "moe_per_layer_logging",
 }
 
@@ -80,7 +79,7 @@ class ScalarWriters:
             with self._tolerant("_tensorboard"):
                 for name, value in wanted.items():
                     self._tensorboard.add_scalar(name, value, iteration)
-                    if name in _TWINNED:
+                    if any(fnmatchcase(name, pattern) for pattern in _TWINNED):
                         self._tensorboard.add_scalar(f"{name} vs samples", value, consumed_samples)
         if self._wandb is not None:
             with self._tolerant("_wandb"):
