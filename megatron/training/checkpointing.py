@@ -239,6 +239,7 @@ def _resume(
         for change in saved_flags.changes_of_objective(validation.values(args), saved):
             print_rank_0(f"note: {change}")
         args._resumed.update(data=state.get("data"), data_changes=saved_flags.data_changes(args, saved))
+        args._resumed["phase"] = state.get("phase")
     if sources.is_save(args, folder.parent):
         args._resumed["iteration_in_save"] = state["iteration"]
         args._recorded["saved_by_time"] = state.get("saved_by_time", [])[-2:]  # The others are gone.
