@@ -1,6 +1,7 @@
 """The model's settings. Field names and defaults are Megatron's."""
 
 from dataclasses import dataclass
+from math import sqrt
 from typing import Any, NamedTuple
 
 from megatron.core._base.options import option, with_default
@@ -16,6 +17,7 @@ from megatron.core.transformer._features import (
 from megatron.core.transformer._settings import layer_rules
 from megatron.core.transformer._settings.attention import AttentionSettings, latent_attention
 from megatron.core.transformer._settings.moe import MoESettings
+from megatron.core.transformer._settings.mup import MupSettings
 from megatron.core.transformer._settings.sizes import SizeSettings
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.utils import init_method_normal, scaled_init_method_normal
@@ -43,7 +45,7 @@ class _Heads(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class TransformerConfig(MoESettings, AttentionSettings, SizeSettings, ModelParallelConfig):
+class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSettings, ModelParallelConfig):
     """Model: norms, initial weights, kernels, placement and recomputation."""
 
     normalization: str = option(
@@ -218,13 +220,15 @@ class TransformerConfig(MoESettings, AttentionSettings, SizeSettings, ModelParal
             self.moe_expert_capacity_factor = None
         if self.window_size is not None:
             self.window_size = self.window_size[0], self.window_size[1]
-        if self.init_method is None:
-            self.init_method = init_method_normal(self.init_method_std)
-        if self.output_layer_init_method is None:
-            self.output_layer_init_method = scaled_init_method_normal(self.init_method_std, self.num_layers)
         if self.embedding_init_method is None:
             std = self.embedding_init_method_std
-            self.embedding_init_method = self.init_method if std is None else init_method_normal(std)
+            usual = self.init_method or init_method_normal(self.init_method_std)
+            self.embedding_init_method = usual if std is None else init_method_normal(std)
+        hidden_std = self.init_method_std / sqrt(self.mup_width_mult)
+        if self.init_method is None:
+            self.init_method = init_method_normal(hidden_std)
+        if self.output_layer_init_method is None:
+            self.output_layer_init_method = scaled_init_method_normal(hidden_std, self.num_layers)
 
     @property
     def moe_layer_pattern(self) -> list[bool]:
