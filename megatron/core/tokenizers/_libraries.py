@@ -55,6 +55,11 @@ class MegatronTokenizer(ABC):
             raise UserError("The tokenizer has no end-of-sequence token to end documents; use one that has.")
         return self._eod
 
+    @property
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        """List the tokens that stand for no text, by roles such as "bos_token"."""
+        return {}
+
     @abstractmethod
     def tokenize(self, text: str) -> list[int]:
         """Return the ids of `text`, without an EOD."""
@@ -229,6 +234,16 @@ class HuggingFaceTokenizer(MegatronTokenizer):
         self.vocab_size = max(len(loaded), max(loaded.get_vocab().values()) + 1)
         others = [token for role, token in loaded.special_tokens_map.items() if role != "pad_token"]
         self.pad = None if loaded.pad_token in others else loaded.pad_token_id
+
+    @property
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        """Those without a role are listed under their text."""
+        loaded = self._tokenizer
+        texts = {
+            token.content: token.content for token in loaded.added_tokens_decoder.values() if token.special
+        }
+        texts |= {role: text for role, text in loaded.special_tokens_map.items() if isinstance(text, str)}
+        return {role: SpecialToken(text, loaded.convert_tokens_to_ids(text)) for role, text in texts.items()}
 
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, verbose=False)
