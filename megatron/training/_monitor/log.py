@@ -72,7 +72,9 @@ class Log:
         self._peak_flops, findings = checked.peak_flops, [checked.warning] if checked.warning else []
         print_rank_0("\n".join([*checked.lines, *findings]))
         about = "\n".join([summary.describe(args, model), *checked.lines])
-        self._opening = {"run": {"summary": about, "flags": validation.values(args)}, "findings": findings}
+        start = records.start(args, self.flops_per_sample)
+        run = {"summary": about, "flags": validation.values(args), "start": start}
+        self._opening = {"run": run, "findings": findings}
         path = args.metrics_file
         if not path and args.save:
             path = str(Path(args.save, metrics_file.NAME))
