@@ -110,16 +110,26 @@ class Log:
         yield
         self._clock += time.perf_counter() - start
 
-    def evaluation(self, losses: Mapping[str, float], suffix: str = "", write: bool = True) -> None:
+    def evaluation(
+        self,
+        losses: Mapping[str, float],
+        suffix: str = "",
+        write: bool = True,
+        label: str = "",
+        tokens: int | None = None,
+    ) -> None:
+        """`label` tells one of several validation sets from the others, as "-wiki" does."""
         args = self._args
         self.monitor.own_routers.check()
-        print_rank_last(lines.evaluation_block(f"iteration {args.iteration}{suffix}", losses))
+        print_rank_last(lines.evaluation_block(f"iteration {args.iteration}{suffix}", losses, label))
         get_timers().log(["evaluate"] if args.timing_log_level else [])
         for name, loss in losses.items() if write else ():
-            scalars = {f"{name} validation": loss, f"{name} validation ppl": lines.perplexity(loss)}
+            title = f"{name} validation{label}"
+            scalars = {title: loss, f"{title} ppl": lines.perplexity(loss)}
             self._writers.write(scalars, args.iteration, args.consumed_train_samples)
         if self._metrics:
-            self._metrics.write(args.iteration, {"validation" if write else "test": dict(losses)})
+            record = dict(losses) if tokens is None else {**losses, "tokens": tokens}
+            self._metrics.write(args.iteration, {f"validation{label}" if write else "test": record})
 
     def flush(self) -> None:
         if self._unread:
