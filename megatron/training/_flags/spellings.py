@@ -30,6 +30,11 @@ def _check_virtual_stages(c: "Args") -> Iterator[str]:
         yield f"{flag} and another flag both set the virtual stages; keep one."
 
 
+def _check_rounding(c: "Args") -> Iterator[str]:
+    if c.yarn_rounds and not c.yarn_correction_range_round_to_int:
+        yield "--yarn-correction-range-round-to-int is given with and without no-; keep one."
+
+
 def _virtual_stages(c: "Args") -> int | None:
     """On each rank, by --num-layers-per-virtual-pipeline-stage. None if that gives no whole number."""
     layers, ranks = c.num_layers_per_virtual_pipeline_stage or 0, c.pipeline_model_parallel_size
@@ -56,8 +61,14 @@ class Spellings(Config):
     moe_layer_recompute: bool = option(
         False, "Selective recomputation that includes the MoE layers.", role=Role.RECOMPUTATION
     )
+    yarn_rounds: bool = option(
+        False,
+        "Says the default: the opposite of --no-yarn-correction-range-round-to-int.",
+        role=Role.SPELLING,
+        flags=("--yarn-correction-range-round-to-int",),
+    )
 
-    _rules = (_check_virtual_stages,)
+    _rules = (_check_virtual_stages, _check_rounding)
 
 
 def translate(args: "Args") -> None:
