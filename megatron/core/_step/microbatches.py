@@ -31,6 +31,9 @@ class Microbatch:
     """Global number of the sample in row 0. None: each model counts the samples it has seen."""
     aux_loss_scale: Tensor | float | None = None
     """Weight of the router losses in backward. None: what `MoEAuxLossAutoScaler` was given."""
+    loss_share: float = 1.0
+    """Of the tokens that are not padding, the share that has a loss. A loss per token is divided by the
+    number of those, so the routers' sums over all tokens are scaled by this to keep their weight."""
     boundaries: Boundaries | None = None
     """Of packed sequences or of documents. None: each row is one sequence."""
     metrics: Journal[tuple[str, Any], Tensor] = field(default_factory=Journal)
@@ -71,6 +74,11 @@ def recomputing() -> Iterator[None]:
         yield
     finally:
         _thread.recomputes = earlier
+
+
+def repeats_a_recorded_pass() -> bool:
+    """Say whether our own checkpoint is repeating a pass, which has then run with gradients before."""
+    return _thread.recomputes
 
 
 def is_recomputing() -> bool:
