@@ -1,28 +1,23 @@
-"""Reads a corpus of JSON lines, for preprocessing and tokenizer training alike."""
+"""The texts of a corpus, for preprocessing and tokenizer training alike."""
 
-import glob
-import gzip
-import io
-import json
 import os
 import sys
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from tqdm import tqdm
 
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, tool_option
+from megatron.core.datasets._corpus import files, lines
+from megatron.core.datasets._corpus.files import File
+from megatron.core.datasets._corpus.reading import Reader
+from megatron.core.datasets._corpus.rows import Record, Rows, is_unicode, quoted
 
-_MAX_LINE_CHARACTERS = 1 << 28
-_BATCH_CHARACTERS = 1 << 18
 _BAD_LINES_SHOWN = 5
-_FROM_PLAIN_TEXT = r"""If it is plain text, this makes a document of each paragraph:
-  python -c 'import json, sys
-for text in sys.stdin.read().split("\n\n"): print(json.dumps({"text": text}))' < my.txt > corpus.jsonl"""
 
 
 @dataclass
@@ -30,71 +25,67 @@ class CorpusConfig(Config):
     """Corpus."""
 
     input: list[str] = tool_option(
-        None, "Files or patterns, read in order: one JSON object a line, in UTF-8. May be .gz.", required=True
+        None,
+        "Files, folders or patterns, read in order: Parquet, Arrow, JSON lines or plain text. The last two "
+        "may be .gz, .zst, .xz or .bz2.",
+        required=True,
+    )
+    input_format: str | None = tool_option(
+        None, "The format of every file. Default: by its suffix.", choices=tuple(files.SUFFIXES)
     )
     json_keys: list[str] = tool_option(
-        None, "The fields that hold the text. Default: text.", derive=lambda _: ["text"]
+        None, "The fields or columns that hold the text. Default: text.", derive=lambda _: ["text"]
+    )
+    text_documents: str = tool_option(
+        "file",
+        "What a document is in plain text: a whole file, or each paragraph between blank lines.",
+        choices=("file", "paragraph"),
     )
     skip_bad_lines: bool = tool_option(
-        False, "Count the lines that cannot be used, instead of stopping at one."
+        False, "Count the lines and rows that cannot be used, instead of stopping at one."
     )
-
-
-@dataclass
-class Lines:
-    """Holds a batch of consecutive lines of one file."""
-
-    path: str
-    first_number: int
-    lines: list[str]
-
-    def convert(self, keys: Sequence[str], function: Callable[[list[str]], Any]) -> list[Any]:
-        """Apply `function` to every key's texts, line by line. A bad line's result is its UserError."""
-        results: list[Any] = []
-        for number, line in enumerate(self.lines, self.first_number):
-            # A byte-order mark can start any line, because files are joined with `cat`.
-            if line := line.removeprefix("\ufeff").strip():
-                try:
-                    record = _record(line)
-                    results.append([function(_texts(record, key)) for key in keys])
-                except UserError as error:
-                    results.append(UserError(f"{self.path}, line {number}: {error}."))
-        return results
 
 
 class Corpus:
-    """Reads the files of a `CorpusConfig`. Parsing is a step of its own, so that workers can share it."""
+    """Reads the files of a `CorpusConfig`, and says which they are."""
 
     def __init__(self, config: CorpusConfig) -> None:
-        self.paths = [path for pattern in config.input for path in _files(pattern)]
+        self._config = config
         self.keys = list(dict.fromkeys(config.json_keys))
-        self._skip_bad_lines = config.skip_bad_lines
+        listing = files.find(config.input, config.input_format)
+        if not config.input_format:
+            listing.files = [self._by_content(file) for file in listing.files]
+        self._files = listing.files
+        for note in listing.notes():
+            print(note)
+        has_text = any(file.format == "text" for file in self._files)
+        if has_text and config.text_documents == "file":
+            print("Each text file is one document; --text-documents paragraph divides it at blank lines.")
 
-    def batches(self) -> Generator[Lines, None, None]:
-        """Yield all lines in order, with a progress bar if standard error is a terminal."""
-        total = sum(map(os.path.getsize, self.paths))
-        with tqdm(total=total or None, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-            for path in self.paths:
-                with open(path, "rb") as raw:
-                    before = bar.n
-                    for batch in _read(path, raw):
-                        if raw.seekable():
-                            bar.update(before + raw.tell() - bar.n)
-                        else:
-                            bar.update(sum(map(len, batch.lines)))
-                        yield batch
+    def _by_content(self, file: File) -> File:
+        """JSON lines are often saved as .txt, and their braces and escapes are not text to train on."""
+        can_look = file.format == "text" and os.path.isfile(file.path)
+        if can_look and lines.starts_with_a_record(file.path, self.keys[0]):
+            return File(file.path, "jsonl")
+        return file
+
+    def batches(self) -> Generator[Rows, None, None]:
+        reader = Reader(self.keys, by_paragraph=self._config.text_documents == "paragraph")
+        return reader.batches(self._files)
+
+    def converter(self, function: Callable[[list[str]], Any]) -> Callable[[Rows], list[Any]]:
+        """Make what applies `function` to every key's texts in each row of a batch. A worker can run it."""
+        return partial(Rows.convert, function=partial(_convert_fields, self.keys, function))
 
     def documents(self, converted: Iterable[list[Any]]) -> Iterator[Any]:
-        """Yield the good lines among the results of `Lines.convert`. A bad one is raised, or counted."""
+        """Yield the good rows among the results of a `converter`. A bad one is raised, or counted."""
         good = bad = 0
         for result in (result for batch in converted for result in batch):
             if not isinstance(result, UserError):
                 good += 1
                 yield result
-            elif not self._skip_bad_lines:
-                is_plain = not good and self.paths[0].lower().endswith(".txt")
-                way_out = _FROM_PLAIN_TEXT if is_plain else "Fix the line, or pass --skip-bad-lines."
-                raise UserError(f"{result} {way_out}")
+            elif not self._config.skip_bad_lines:
+                raise UserError(f"{result} {self._way_out(is_first=not good)}")
             else:
                 bad += 1
                 if bad <= _BAD_LINES_SHOWN:
@@ -102,9 +93,16 @@ class Corpus:
         if bad:
             print(f"Skipped {bad:,} bad {'line' if bad == 1 else 'lines'} of {good + bad:,}.")
         if not good:
-            raise UserError(
-                f'No document in {", ".join(self.paths)}; a line should be like {{"text": "Hi."}}.'
-            )
+            paths = files.some_of([file.path for file in self._files])
+            reason = "--skip-bad-lines has left nothing" if bad else "there is nothing to read"
+            raise UserError(f"No document in {paths}: {reason}.")
+
+    def _way_out(self, is_first: bool) -> str:
+        way_out = "Fix it, or pass --skip-bad-lines."
+        is_guessed = not (self._config.input_format or files.format_by_name(self._files[0].path))
+        if is_first and is_guessed:
+            return f"{way_out} If the file is not JSON lines, pass --input-format text, parquet or arrow."
+        return way_out
 
     def all_empty(self) -> UserError:
         return UserError(
@@ -119,69 +117,17 @@ def prepare_output(prefix: str) -> None:
     Path(prefix).parent.mkdir(parents=True, exist_ok=True)
 
 
-def _files(pattern: str) -> list[str]:
-    paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
-    if not paths:
-        raise UserError(f"--input {pattern}: there is no such file.")
-    for path in filter(os.path.isdir, paths):
-        raise UserError(f"--input {path} is a folder; name its files, as in '{Path(path, '*.jsonl')}'.")
-    return paths
+def _convert_fields(keys: Sequence[str], function: Callable[[list[str]], Any], record: Record) -> list[Any]:
+    return [function(_texts(record, key)) for key in keys]
 
 
-def _read(path: str, raw: BinaryIO) -> Iterator[Lines]:
-    file: Any = gzip.GzipFile(fileobj=raw) if path.lower().endswith(".gz") else raw
-    batch, size, number = Lines(path, 1, []), 0, 1
-    # Bytes that are not UTF-8 pass as surrogates, so that they spoil only their own line.
-    with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
-        try:
-            while line := text.readline(_MAX_LINE_CHARACTERS + 1):
-                if len(line) > _MAX_LINE_CHARACTERS:
-                    raise UserError(
-                        f"{path}, line {number} is over {_MAX_LINE_CHARACTERS:,} characters long. "
-                        "Put each document on a line of its own, and divide longer ones."
-                    )
-                batch.lines.append(line)
-                size, number = size + len(line), number + 1
-                if size >= _BATCH_CHARACTERS:
-                    yield batch
-                    batch, size = Lines(path, number, []), 0
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(
-                f"{path}, line {number}: not a whole gzip file ({error}). Copy it again."
-            ) from None
-        yield batch
-
-
-def _record(line: str) -> dict[str, Any]:
-    if not _is_unicode(line):
-        raise UserError("not UTF-8 text (save the file as UTF-8, uncompressed or as .gz)")
-    try:
-        record = json.loads(line, strict=False)
-    except json.JSONDecodeError as error:
-        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise UserError(f"not one JSON object on one line ({reason})") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"JSON that cannot be read ({error})") from None
-    if not isinstance(record, dict):
-        raise UserError(f'expected a JSON object such as {{"text": "Hi."}}, not {line[:40]}')
-    return record
-
-
-def _texts(record: dict[str, Any], key: str) -> list[str]:
+def _texts(record: Record, key: str) -> list[str]:
     if key not in record:
         raise UserError(f"there is no {key!r} among the fields {list(record)[:10]} (--json-keys chooses)")
     texts = record[key] if isinstance(record[key], list) else [record[key]]
     for text in texts:
         if not isinstance(text, str):
-            raise UserError(f"{key!r} must be text or a list of texts, not {json.dumps(text)[:40]}")
-        if not _is_unicode(text):
+            raise UserError(f"{key!r} must be text or a list of texts, not {quoted(text)}")
+        if not is_unicode(text):
             raise UserError(f"{key!r} holds half of a surrogate pair, which is not a character")
     return texts
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True

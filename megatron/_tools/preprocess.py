@@ -1,6 +1,5 @@
-"""`megatron preprocess`: JSON lines to a .bin/.idx pair for each text field."""
+"""`megatron preprocess`: a corpus to a .bin/.idx pair for each text field."""
 
-import os
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -9,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from megatron._tools._corpus import Corpus, CorpusConfig, Lines, prepare_output
-from megatron._tools._workers import parallel_map
+from megatron._tools._corpus import Corpus, CorpusConfig, prepare_output
 from megatron.core._base.options import Config, defaults, no_effect, tool_option
 from megatron.core._base.roles import Role
+from megatron.core._base.workers import cores, parallel_map
 from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.core.tokenizers._long_texts import ids_in_parts
@@ -24,10 +23,6 @@ _EARLY_LOOK = 100
 """Documents after which the output is first compared with files that it would replace."""
 
 
-def _cores(_: object) -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @dataclass
 class OutputConfig(Config):
     """Output."""
@@ -35,7 +30,9 @@ class OutputConfig(Config):
     output_prefix: str = tool_option(None, "Writes PREFIX_<key>_document.bin and .idx.", required=True)
     overwrite: bool = tool_option(False, "Replace files of other content at --output-prefix.")
     append_eod: bool = tool_option(False, "End each non-empty document with the end-of-document token.")
-    workers: int = tool_option(None, "Processes that tokenize. Default: one a core.", min=1, derive=_cores)
+    workers: int = tool_option(
+        None, "Processes that tokenize. Default: one a core.", min=1, derive=lambda _: cores()
+    )
     split_sentences: bool = tool_option(
         False, "Make the field a list of sentences: each item becomes a sequence.", unsupported=True
     )
@@ -49,7 +46,7 @@ class OutputConfig(Config):
 
 def main(argv: Sequence[str]) -> None:
     configs = [CorpusConfig, TokenizerConfig, OutputConfig]
-    args = parse(argv, configs, "megatron preprocess", "Tokenize JSON lines into a .bin/.idx pair.")
+    args = parse(argv, configs, "megatron preprocess", "Tokenize a corpus into a .bin/.idx pair.")
     if unused := [name for name in defaults({Role.NO_EFFECT}, OutputConfig) if getattr(args, name)]:
         print("No effect here:", ", ".join("--" + name.replace("_", "-") for name in unused))
     config = build(OutputConfig, args)
@@ -58,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
     tokenizer.tokenize("")  # A tokenizer that cannot work fails here, and not as a bad line.
     dtype = DType.optimal_dtype(tokenizer.vocab_size)
     encode = partial(_encode, tokenizer, tokenizer.eod if config.append_eod else None, dtype)
-    convert = partial(Lines.convert, keys=corpus.keys, function=encode)
+    convert = corpus.converter(encode)
 
     prepare_output(config.output_prefix)
     prefixes = [f"{config.output_prefix}_{key}_document" for key in corpus.keys]

@@ -38,14 +38,14 @@ class ModelConfig(Config):
 
 
 def main(argv: Sequence[str]) -> None:
-    description = "Train a SentencePiece tokenizer on JSON lines."
+    description = "Train a SentencePiece tokenizer on a corpus."
     args = parse(argv, [CorpusConfig, ModelConfig], "megatron train-tokenizer", description)
     config = build(ModelConfig, args)
     corpus = Corpus(build(CorpusConfig, args))
     prepare_output(config.output_prefix)
     path = Path(f"{config.output_prefix}.model")
     with replacing(path, config.overwrite) as file:
-        documents = corpus.documents(batch.convert(corpus.keys, list) for batch in corpus.batches())
+        documents = corpus.documents(map(corpus.converter(list), corpus.batches()))
         passages = _sample(_passages(text for fields in documents for texts in fields for text in texts))
         if not any(passage.strip() for passage in passages):
             raise corpus.all_empty()

@@ -11,10 +11,10 @@ import sys
 import numpy as np
 import pytest
 
-from megatron._tools import _corpus
-from megatron._tools._workers import parallel_map
 from megatron.cli import main
 from megatron.core._base.errors import RunError
+from megatron.core._base.workers import parallel_map
+from megatron.core.datasets._corpus import lines, rows
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from support.reference import ROOT
 
@@ -35,8 +35,8 @@ def output(folder):
 
 
 def test_fields_lists_and_empty_texts(tmp_path):
-    lines = [{"a": "1 2", "b": ["3", "", "4 5"]}, {"a": "", "b": []}, {"a": "6", "b": "7"}]
-    preprocess(tmp_path, "\n".join(map(json.dumps, lines)).encode(), "--json-keys", "a", "b")
+    records = [{"a": "1 2", "b": ["3", "", "4 5"]}, {"a": "", "b": []}, {"a": "6", "b": "7"}]
+    preprocess(tmp_path, "\n".join(map(json.dumps, records)).encode(), "--json-keys", "a", "b")
     a, b = (IndexedDataset(tmp_path / f"out/a_{key}_document") for key in "ab")
     assert ([s.tolist() for s in a], a.document_indices.tolist()) == ([[1, 2, 99], [6, 99]], [0, 1, 1, 2])
     assert ([s.tolist() for s in b], b.document_indices.tolist()) == (
@@ -69,7 +69,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
 
 def test_workers_and_partitions_do_not_change_the_output(tmp_path, monkeypatch, capsys):
     expected = preprocess(tmp_path, CLEAN)
-    monkeypatch.setattr(_corpus, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(rows, "BATCH_SIZE", 100)
     assert preprocess(tmp_path, CLEAN, "--workers", "3", "--partitions", "2") == expected
     assert "No effect here: --partitions" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="line 41: "):
@@ -116,26 +116,17 @@ def test_a_bad_line_is_located_or_counted(tmp_path, capsys, line, reason):
         ("a", b"prose", ["--skip-bad-lines"], "No document"),
         ("a", b'{"text": ""}', [], "is empty"),
         ("a", b"", ["--input", "mistyped.jsonl"], "no such file"),
-        ("a.gz", gzip.compress(CLEAN)[:-20], ["--skip-bad-lines"], "not a whole gzip file"),
+        ("a.gz", gzip.compress(CLEAN)[:-20], ["--skip-bad-lines"], "damaged or cut short"),
         ("a", b"x" * 501, ["--skip-bad-lines"], "line 1 is over 500 characters"),
     ],
     ids=range(6),
 )
 def test_unusable_input_leaves_earlier_output(tmp_path, monkeypatch, name, content, flags, reason):
-    monkeypatch.setattr(_corpus, "_MAX_LINE_CHARACTERS", 500)
+    monkeypatch.setattr(lines, "_MAX_CHARACTERS", 500)
     before = preprocess(tmp_path, CLEAN)
     with pytest.raises(SystemExit, match=reason):
         preprocess(tmp_path, content, *flags, name=name)
     assert output(tmp_path) == before
-
-
-def test_plain_text_is_refused_with_a_command_that_converts_it(tmp_path):
-    with pytest.raises(SystemExit, match="plain text") as refusal:
-        preprocess(tmp_path, b"1 2\n3\n\n4\n", name="my.txt")
-    command = str(refusal.value).partition("\n  python")[2]
-    subprocess.run(["sh", "-c", f'"$0"{command}', sys.executable], cwd=tmp_path, check=True, timeout=60)
-    files = preprocess(tmp_path, (tmp_path / "corpus.jsonl").read_bytes(), name="lines.txt")
-    assert files["a_text_document.bin"] == np.array([1, 2, 3, 99, 4, 99], "<u2").tobytes()
 
 
 def test_sentence_splitting_is_refused(tmp_path, capsys):
@@ -162,8 +153,8 @@ def test_the_tools_do_not_load_torch():
 def test_merging_parts_equals_preprocessing_the_whole(tmp_path):
     parts = tmp_path / "parts"
     whole = preprocess(tmp_path, CLEAN)
-    for name, lines in ("v1.1", LINES[:7]), ("v1.2", LINES[7:]):
-        preprocess(tmp_path, b"\n".join(lines), "--output-prefix", str(parts / name))
+    for name, part in ("v1.1", LINES[:7]), ("v1.2", LINES[7:]):
+        preprocess(tmp_path, b"\n".join(part), "--output-prefix", str(parts / name))
     preprocess(tmp_path, LINES[0])
     merge = [
         "merge",

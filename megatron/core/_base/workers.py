@@ -8,6 +8,7 @@ pools share one queue among their workers, and can wait on it for ever.
 """
 
 import multiprocessing
+import os
 import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -19,6 +20,10 @@ from typing import Any
 from megatron.core._base.errors import RunError, UserError
 
 _REPLY_SECONDS = 3600
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def parallel_map(
