@@ -34,6 +34,10 @@ def default_folder(dataset_path: str | None) -> Path | None:
     return Path(dataset_path, "cache", "GPTDataset_indices") if dataset_path else None
 
 
+def user_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron-moe/indices").expanduser()
+
+
 def cached(
     folder: str | Path | None,
     label: str,
@@ -46,9 +50,7 @@ def cached(
     name = f"{hashlib.sha256(description.encode()).hexdigest()[:32]}-{label}.index"
     folders = [] if folder is None else [Path(folder)]
     if size > _WORTH_ANOTHER_FOLDER:
-        folders.append(
-            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron-moe/indices").expanduser()
-        )
+        folders.append(user_folder())
     paths = [place / name for place in folders]
     for path in paths:
         if stored := _load(path):
@@ -56,7 +58,7 @@ def cached(
     arrays: Sequence[np.ndarray] = ()
     for path in paths:
         try:
-            with _turn_to_build(path):
+            with turn_to_build(path):
                 if stored := _load(path):
                     return stored
                 arrays = arrays or _built(label, size, build)
@@ -78,7 +80,7 @@ def _built(label: str, size: int, build: Callable[[], Sequence[np.ndarray]]) -> 
 
 
 @contextmanager
-def _turn_to_build(path: Path) -> Iterator[None]:
+def turn_to_build(path: Path) -> Iterator[None]:
     """Wait while another process builds `path`. Without locks, racing writers produce the same bytes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = path.with_suffix(".lock")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import sentencepiece
 
 from megatron.core._base.errors import UserError, require
+from megatron.core.tokenizers._chat import ChatTemplate
 from megatron.core.tokenizers._folders import files_of_own_code, refuse_mistyped_path
 
 _HF_EXTRA = "pip install 'megatron-moe[hf]'"
@@ -76,6 +77,13 @@ class MegatronTokenizer(ABC):
         """Identify the meaning of the first `count` ids, by default of all."""
         pieces = self.pieces()
         return None if pieces is None else hashlib.sha256(json.dumps(pieces[:count]).encode()).hexdigest()
+
+    def chat_template(self) -> ChatTemplate:
+        """Return what tokenizes conversations."""
+        raise UserError(
+            f"{type(self).__name__} has no chat template, which --sft needs. Use --tokenizer-type "
+            "HuggingFaceTokenizer, with the --tokenizer-model of a chat model."
+        )
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -253,6 +261,20 @@ class HuggingFaceTokenizer(MegatronTokenizer):
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False)
+
+    def chat_template(self) -> ChatTemplate:
+        given = f"--tokenizer-model {self._tokenizer.name_or_path}"
+        templates = self._tokenizer.chat_template
+        if not templates or (isinstance(templates, dict) and "default" not in templates):
+            raise UserError(
+                f"{given} has no chat template, which --sft needs. Give the tokenizer of a chat model, or "
+                "put a chat_template.jinja in a copy of this one's folder."
+            )
+        if not self._tokenizer.is_fast:
+            raise UserError(
+                f"{given} cannot say where its tokens lie in a text; --sft needs a tokenizer.json."
+            )
+        return ChatTemplate(self._tokenizer)
 
     def save(self, folder: Path) -> None:
         if not self._own_code:

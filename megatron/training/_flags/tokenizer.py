@@ -33,7 +33,11 @@ class TokenizerConfig(Config):
     """Tokenizer."""
 
     tokenizer_type: str = option(
-        "GPT2BPETokenizer", "The kind of tokenizer.", role=Role.TOKENIZER, choices=tuple(NEEDED_FLAGS)
+        "GPT2BPETokenizer",
+        "The kind of tokenizer. SFTTokenizer stands for HuggingFaceTokenizer.",
+        role=Role.TOKENIZER,
+        choices=tuple(NEEDED_FLAGS),
+        parse=lambda word: "HuggingFaceTokenizer" if word == "SFTTokenizer" else word,
     )
     tokenizer_model: str | None = option(
         None, "A SentencePiece file, or a Hugging Face name or folder.", role=Role.TOKENIZER, per_machine=True
