@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof.choice import Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
-from megatron.core._kernels.activation import Activation
+from megatron.core._kernels.activation import Activation, quick_gelu
 from megatron.core._kernels.backends import BACKENDS
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 
 SWIGLU = Activation(F.silu, gated=True)
+GPT_OSS = Activation(quick_gelu, gated=True, offset=1.0, limit=7.0)
 SHAPES = {  # tokens, hidden, ffn, experts, top-k
     "coarse": (2048, 256, 896, 8, 2),
     "fine": (2048, 256, 128, 64, 8),
@@ -27,7 +28,9 @@ SHAPES = {  # tokens, hidden, ffn, experts, top-k
 }
 
 
-def make_step(shape: str, skew: float, device: torch.device, dtype: torch.dtype) -> Callable[[str], float]:
+def make_step(
+    shape: str, skew: float, device: torch.device, dtype: torch.dtype, like_gpt_oss: bool
+) -> Callable[[str], float]:
     """Make a function that runs the layer once on a back end and returns the seconds it took."""
     count, hidden, ffn, experts, top_k = SHAPES[shape]
     generator = torch.Generator().manual_seed(0)
@@ -37,14 +40,17 @@ def make_step(shape: str, skew: float, device: torch.device, dtype: torch.dtype)
 
     probs, ids = (random(count, experts) + random(experts, std=skew)).float().softmax(1).topk(top_k)
     tokens, grad = random(count, hidden), random(count, hidden)
-    matrices = random(experts, 2 * ffn, hidden, std=0.02), random(experts, hidden, ffn, std=0.02)
+    matrices = [random(experts, 2 * ffn, hidden, std=0.02), random(experts, hidden, ffn, std=0.02)]
+    if like_gpt_oss:
+        matrices += random(experts, 2 * ffn), random(experts, hidden)
+    activation = GPT_OSS if like_gpt_oss else SWIGLU
     for matrix in matrices:
         vars(matrix.requires_grad_())["main_grad"] = torch.zeros_like(matrix, dtype=torch.float32)
 
     def step(backend: str) -> float:
         x, p = tokens.detach().requires_grad_(), probs.detach().requires_grad_()
         start = time.perf_counter()
-        routed_experts(x, ids, p, ExpertWeights(*matrices), SWIGLU, backend).backward(grad)
+        routed_experts(x, ids, p, ExpertWeights(*matrices), activation, backend).backward(grad)
         torch.get_device_module(device).synchronize()
         return time.perf_counter() - start
 
@@ -58,6 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--skew", type=float, default=0.0, help="spread of the experts' mean router logits")
+    parser.add_argument("--gpt-oss", action="store_true", help="also time its biases and clamped activation")
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args(argv)
     dtype = getattr(torch, args.dtype)
@@ -66,22 +73,25 @@ def main(argv: list[str] | None = None) -> None:
         case = ExpertsCase(
             dtype=dtype, experts=experts, hidden=hidden, ffn=ffn, topk=top_k, function="silu", gated=True
         )
-        seconds: dict[str, list[float]] = {}
+        backends = []
         for backend in args.backends or BACKENDS[1:]:
             try:
-                seconds[decide_here([Request(case, backend)], args.device)[0].require()] = []
+                backends.append(decide_here([Request(case, backend)], args.device)[0].require())
             except UserError as error:
                 if args.backends:
                     parser.error(str(error))
-        step = make_step(shape, args.skew, args.device, dtype)
+        steps = {"SwiGLU": make_step(shape, args.skew, args.device, dtype, like_gpt_oss=False)}
+        if args.gpt_oss:
+            steps["gpt_oss"] = make_step(shape, args.skew, args.device, dtype, like_gpt_oss=True)
+        seconds: dict[tuple[str, str], list[float]] = {(b, kind): [] for b in backends for kind in steps}
         for _ in range(1 + args.repeats):
-            for backend, times in seconds.items():
-                times.append(step(backend))
-        for backend, (_, *times) in seconds.items():
+            for (backend, kind), times in seconds.items():
+                times.append(steps[kind](backend))
+        for (backend, kind), (_, *times) in seconds.items():
             median = statistics.median(times)
             rate = 18 * count * top_k * hidden * ffn / median / 1e9
             print(
-                f"{shape:7} {backend:11} median {median * 1e3:7.1f} ms ({rate:5.0f} GFLOP/s), "
+                f"{shape:7} {backend:11} {kind:7} median {median * 1e3:7.1f} ms ({rate:5.0f} GFLOP/s), "
                 f"best {min(times) * 1e3:7.1f} ms"
             )
 

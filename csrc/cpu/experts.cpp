@@ -85,7 +85,7 @@ class WavePass {
         if (pre_ && pre_.data != pre.data)
           k_.write(pre.floats(row, column), n, pre_.at(row, column), pre_.dtype);
       }
-      k_.activate(layer_.function, pre.floats(row, gate), s_.gated ? pre.floats(row, up) : nullptr,
+      k_.activate(layer_.activation, pre.floats(row, gate), s_.gated ? pre.floats(row, up) : nullptr,
                   scale_[row], scaled_.floats(row, gate), n);
     });
   }
@@ -98,7 +98,7 @@ class WavePass {
     return EachRow(wave_.spans[tile.product].first + tile.row, touched, [=](Index row) {
       float widened[2][kTileColumns];
       *d_scale_.floats(row, gate / kTileColumns) = k_.activate_backward(
-          layer_.function, k_.read(pre_.at(row, gate), pre_.dtype, n, widened[0]),
+          layer_.activation, k_.read(pre_.at(row, gate), pre_.dtype, n, widened[0]),
           s_.gated ? k_.read(pre_.at(row, up), pre_.dtype, n, widened[1]) : nullptr, scale_[row],
           scaled_.floats(row, gate), wide_.floats(row, gate), s_.gated ? wide_.floats(row, up) : nullptr, n);
     });

@@ -22,7 +22,7 @@ struct Weights {
 
 struct Layer {
   Sizes sizes;
-  Function function;
+  Activation activation;
   Matrix input;        // [tokens, hidden]
   const float* probs;  // [tokens, slots]
   Weights weights;

@@ -20,7 +20,13 @@ enum class Dtype { float32, bfloat16, float16 };
 
 inline Index item_size(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 
-enum class Function { gelu, gelu_tanh, silu, relu, squared_relu };
+enum class Function { gelu, gelu_tanh, silu, relu, squared_relu, quick_gelu };
+
+// With a gate: function(min(gate, limit)) * (clamp(up, -limit, limit) + offset).
+struct Activation {
+  Function function;
+  float offset, limit;  // The limit is infinite if there is none, as it always is without a gate.
+};
 
 // A row-major matrix that someone else owns.
 struct Matrix {
@@ -155,11 +161,10 @@ struct Kernels {
   // total += scale * source
   void (*add)(float* total, float scale, const char* source, Dtype dtype, Index n);
   float (*dot)(const char* a, const char* b, Dtype dtype, Index n);
-  // scaled = scale * function(gate) * up. `up` is null for an ungated activation.
-  void (*activate)(Function function, const float* gate, const float* up, float scale, float* scaled,
-                   Index n);
+  // scaled = scale * activation(gate, up). `up` is null for an ungated activation.
+  void (*activate)(Activation a, const float* gate, const float* up, float scale, float* scaled, Index n);
   // `z` holds the gradient of `scaled`, and is replaced by `scaled` itself. Returns the gradient of `scale`.
-  float (*activate_backward)(Function function, const float* gate, const float* up, float scale, float* z,
+  float (*activate_backward)(Activation a, const float* gate, const float* up, float scale, float* z,
                              float* d_gate, float* d_up, Index n);
   // Softmax in place; sums[0] is the peak, and sums[1] the sum of exp(x - peak). A row of -inf gives zeros.
   void (*softmax)(float* row, Index n, float* sums);

@@ -76,8 +76,9 @@ struct Argument {
   void read(Product& x) const { unpack(x.form, x.a, x.b, x.c, x.m, x.n, x.k, x.accumulate); }
   void read(Sizes& x) const { unpack(x.tokens, x.slots, x.experts, x.hidden, x.ffn, x.gated); }
   void read(Weights& x) const { unpack(x.w1, x.w2, x.b1, x.b2); }
+  void read(Activation& x) const { unpack(x.function, x.offset, x.limit); }
   void read(Layer& x) const {
-    unpack(x.sizes, x.function, x.input, x.probs, x.weights, x.pair, x.ends, x.pre);
+    unpack(x.sizes, x.activation, x.input, x.probs, x.weights, x.pair, x.ends, x.pre);
   }
   void read(Dropout& x) const { unpack(x.rows, x.columns, x.threshold, x.kept); }
   void read(Rotation& x) const { unpack(x.angles, x.pairs, x.interleaved, x.gain, x.backwards); }
@@ -137,7 +138,7 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes
 #endif
 }
 
-int interface_number() { return 3; }  // Python refuses a module left over from other sources.
+int interface_number() { return 4; }  // Python refuses a module left over from other sources.
 
 bool has_bfloat16() {
 #ifdef __x86_64__

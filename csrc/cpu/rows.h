@@ -57,6 +57,9 @@ INLINE Point evaluate(Function function, Floats x) {
   Point weight;  // The others are x times a weight that rises from 0 to 1.
   if (function == Function::silu) {
     weight = sigmoid(x);
+  } else if (function == Function::quick_gelu) {
+    weight = sigmoid(1.702f * x);
+    weight.slope *= 1.702f;
   } else if (function == Function::gelu) {
     weight = normal_cdf(x);
   } else {  // (1 + tanh u) / 2 is sigmoid(2u).
@@ -67,24 +70,37 @@ INLINE Point evaluate(Function function, Floats x) {
   return {x * weight.value, weight.value + x * weight.slope};
 }
 
-void activate(Function function, const float* gate, const float* up, float scale, float* scaled, Index n) {
+// The two factors of a gated activation. As in torch, NaN stays NaN, and the limit itself still has a slope.
+INLINE Point gate_factor(Activation a, Floats x) {
+  const Ints is_cut = x > a.limit;
+  const Point point = evaluate(a.function, select(is_cut, splat(a.limit), x));
+  return {point.value, select(is_cut, Floats{}, point.slope)};
+}
+
+INLINE Point up_factor(Activation a, Floats x) {
+  const Floats clamped = larger(splat(-a.limit), select(x > a.limit, splat(a.limit), x));
+  return {clamped + a.offset, select(magnitude(x) > a.limit, Floats{}, splat(1))};
+}
+
+void activate(Activation a, const float* gate, const float* up, float scale, float* scaled, Index n) {
   each_vector(n, [=](Index i, auto count) {
-    const Floats value = evaluate(function, load(gate + i, count)).value;
-    store(scaled + i, scale * (up ? value * load(up + i, count) : value), count);
+    const Floats value = gate_factor(a, load(gate + i, count)).value;
+    store(scaled + i, scale * (up ? value * up_factor(a, load(up + i, count)).value : value), count);
   });
 }
 
-float activate_backward(Function function, const float* gate, const float* up, float scale, float* z,
+float activate_backward(Activation a, const float* gate, const float* up, float scale, float* z,
                         float* d_gate, float* d_up, Index n) {
   Floats d_scale{};
   each_vector(n, [&](Index i, auto count) {
-    const Point point = evaluate(function, load(gate + i, count));
-    const Floats factor = up ? load(up + i, count) : splat(1), incoming = load(z + i, count);
-    const Floats active = point.value * factor, d_active = scale * incoming;
+    const Point point = gate_factor(a, load(gate + i, count));
+    const Point factor = up ? up_factor(a, load(up + i, count)) : Point{splat(1), Floats{}};
+    const Floats incoming = load(z + i, count);
+    const Floats active = point.value * factor.value, d_active = scale * incoming;
     d_scale += incoming * active;
     store(z + i, scale * active, count);
-    store(d_gate + i, d_active * factor * point.slope, count);
-    if (up) store(d_up + i, d_active * point.value, count);
+    store(d_gate + i, d_active * factor.value * point.slope, count);
+    if (up) store(d_up + i, d_active * point.value * factor.slope, count);
   });
   return sum(d_scale);
 }

@@ -20,7 +20,7 @@ from megatron.core._base import rng
 from megatron.core._kernels._experts_types import ExpertWeights, Layer
 from megatron.core._kernels._proof.experts import ExpertInputs
 from megatron.core._kernels._triton.softmax import softmax_
-from megatron.core._kernels.activation import FUNCTIONS, Activation, activate
+from megatron.core._kernels.activation import FUNCTIONS, Activation, activate, quick_gelu
 from megatron.core._kernels.dispatch import ExpertRanks, Message, new_route
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.norm import NormWeights, add_and_normalize
@@ -29,6 +29,7 @@ from megatron.core._kernels.router import LOSSES, Rule, losses_and_slopes, route
 from megatron.core._kernels.sinkhorn import balance
 
 SWIGLU = Activation(F.silu, gated=True)
+GPT_OSS = Activation(quick_gelu, gated=True, offset=1.0, limit=7.0)
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -54,7 +55,8 @@ def others(dtype=torch.bfloat16, interleaved=False, turned=128, count=128, key=-
     for tokens in (64, 1 << 20):
         balance(meta(tokens, count, dtype=torch.float32), 1e-3, 1, kernel="triton")
     softmax_(meta(4096, 151936, dtype=dtype))
-    activate(x, SWIGLU, "triton").sum().backward()
+    for activation in (SWIGLU, GPT_OSS):
+        activate(x, activation, "triton").sum().backward()
 
 
 def norm(width, dtype=torch.bfloat16, bias=False, branch=True):
@@ -108,6 +110,7 @@ def launch_everything(thorough):
             norm(width, torch.float32, bias=True)
         experts(4096, 14336, 8, 2)
         experts(2880, 1440, 3, 1, dtype=torch.float16, bias=True)
+        experts(2880, 2880, 32, 4, GPT_OSS, bias=True)
         experts(1024, 512, 64, 8, dtype=torch.float32)
         for function in FUNCTIONS.values():
             for gated in (False, True):

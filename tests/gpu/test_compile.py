@@ -12,6 +12,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof import choice
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._step.microbatches import Microbatch
+from megatron.core.activations import quick_gelu
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import checkpoint, model_parallel_cuda_manual_seed
@@ -26,11 +27,18 @@ LLAMA = {
     "normalization": "RMSNorm",
 }
 MOE = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.01}
+CLAMPED = {
+    "gated_linear_unit": True,
+    "activation_func": quick_gelu,
+    "glu_linear_offset": 1,
+    "activation_func_clamp_value": 0.5,
+}
 TRITON = {f"{name}_kernel": "triton" for name in ("norm", "rope", "activation", "dropout")}
 LAYERS = {
     "dense": QUIET | LLAMA,
     "Qwen3": QUIET | LLAMA | MOE | {"num_query_groups": 2, "qk_layernorm": True, "moe_router_dtype": "fp32"},
     "defaults": MOE,
+    "clamped": QUIET | MOE | CLAMPED | {"moe_shared_expert_intermediate_size": 16},
     "latent": QUIET | LLAMA | MOE | {"multi_latent_attention": True, "recompute_granularity": "selective"},
     "Triton": LLAMA
     | MOE

@@ -8,15 +8,23 @@ from torch.testing import assert_close
 
 from megatron.core._kernels._proof import choice
 from megatron.core._kernels._proof.experts import ExpertInputs, ExpertsCase, ids_for
-from megatron.core._kernels.activation import Activation, gelu_tanh, squared_relu
+from megatron.core._kernels.activation import Activation, gelu_tanh, quick_gelu, squared_relu
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 
-FUNCTIONS = [F.gelu, gelu_tanh, F.silu, F.relu, squared_relu]
+FUNCTIONS = [F.gelu, gelu_tanh, F.silu, F.relu, squared_relu, quick_gelu]
 SWIGLU = Activation(F.silu, gated=True)
 CPU = torch.device("cpu")
 NAMES = ["output", "d_tokens", "d_probs", "d_w1", "d_w2", "d_b1", "d_b2"]
 # Of the largest expected value.
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 3e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def plain_activation(pre, activation):
+    if not activation.gated:
+        return activation.function(pre)
+    gate, up = pre.chunk(2, dim=-1)
+    limit = activation.limit or torch.inf
+    return activation.function(gate.clamp(max=limit)) * (up.clamp(-limit, limit) + activation.offset)
 
 
 @dataclass
@@ -43,8 +51,7 @@ class Case:
         for e in range(len(w1)):
             b1, b2 = [bias[e] for bias in biases] or [None, None]
             token, slot = torch.where(self.ids == e)
-            pre, ffn = F.linear(tokens[token], w1[e], b1), w2.shape[2]
-            active = self.activation.function(pre[:, :ffn]) * (pre[:, ffn:] if self.activation.gated else 1)
+            active = plain_activation(F.linear(tokens[token], w1[e], b1), self.activation)
             output = output.index_add(0, token, F.linear(active, w2[e], b2) * probs[token, slot, None])
         return [output, *torch.autograd.grad(output, leaves, self.grad.double())]
 

@@ -1,5 +1,6 @@
 """The kernels in csrc/cpu. They take shapes and strides on trust, and allocate no tensor."""
 
+import math
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -16,7 +17,7 @@ from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activ
 # In the order of the enum in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _TILE_ROWS, _TILE_COLUMNS = 384, 256
-_INTERFACE = 3
+_INTERFACE = 4
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
 _CPU = torch.device("cpu")
 _per_thread = threading.local()
@@ -166,7 +167,9 @@ def _run_experts(kernel: str, layer: Layer, saved: Sequence[Tensor], *arguments:
     weights = tuple(map(rows, layer.weights))
     pair, ends, pre = saved
     function = list(FUNCTIONS.values()).index(layer.activation.function)
-    described = sizes, function, rows(layer.tokens), layer.probs, weights, pair, ends, rows(pre)
+    limit = math.inf if layer.activation.limit is None else layer.activation.limit
+    activation = function, layer.activation.offset, limit
+    described = sizes, activation, rows(layer.tokens), layer.probs, weights, pair, ends, rows(pre)
     run(kernel, described, *arguments, workspace=workspace_for("experts", sizes))
 
 

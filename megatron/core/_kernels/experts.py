@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
 from megatron.core._kernels._operator import operator
-from megatron.core._kernels.activation import FUNCTIONS, Activation, input_width
+from megatron.core._kernels.activation import Activation, input_width
 from megatron.core._kernels.backends import load_backend
 
 __all__ = ["ExpertWeights", "routed_experts"]
@@ -124,8 +124,8 @@ def _forward(
 ) -> tuple[Tensor, list[Tensor]]:
     if _is_traced(call):
         most = expert_ids.numel() if call.assignments is None else call.assignments
-        backend, function, gated, tensors = _flattened(call, layer)
-        output, *saved = _experts(backend, function, gated, tensors, expert_ids, most, for_backward)
+        tensors, activation = _flattened(layer), call.activation.flattened()
+        output, *saved = _experts(call.backend, tensors, expert_ids, most, for_backward, *activation)
         return output, saved
     output, kept = load_backend(call.backend).forward(layer, expert_ids, call.assignments, for_backward)
     return output, list(kept)
@@ -135,34 +135,26 @@ def _backward(
     call: _Call, layer: Layer, saved: list[Tensor], grad: Tensor, into: ExpertGradients
 ) -> tuple[Tensor, Tensor]:
     if _is_traced(call):
-        backend, function, gated, tensors = _flattened(call, layer)
+        tensors, activation = _flattened(layer), call.activation.flattened()
         return _experts_backward(
-            backend, function, gated, tensors, saved, grad, into.w1, into.w2, into.b1, into.b2
+            call.backend, tensors, saved, grad, into.w1, into.w2, into.b1, into.b2, *activation
         )
     return load_backend(call.backend).backward(layer, saved, grad, into)
 
 
-def _flattened(call: _Call, layer: Layer) -> tuple[str, str, bool, list[Tensor | None]]:
-    """Return the first arguments of the two operators."""
-    tensors = [layer.tokens, layer.probs, *layer.weights]
-    return call.backend, call.activation.name or "", call.activation.gated, tensors
+def _flattened(layer: Layer) -> list[Tensor | None]:
+    return [layer.tokens, layer.probs, *layer.weights]
 
 
-def _unflattened(function: str, gated: bool, tensors: Sequence[Any]) -> Layer:
+def _unflattened(tensors: Sequence[Any], *activation: Any) -> Layer:
     tokens, probs, *weights = tensors
-    return _layer(tokens.contiguous(), probs.contiguous(), weights, Activation(FUNCTIONS[function], gated))
+    return _layer(tokens.contiguous(), probs.contiguous(), weights, Activation.named(*activation))
 
 
 def _like_experts(
-    backend: str,
-    function: str,
-    gated: bool,
-    tensors: list[Any],
-    _: Tensor,
-    assignments: int,
-    for_backward: bool,
+    backend: str, tensors: list[Any], _: Tensor, assignments: int, for_backward: bool, *activation: Any
 ) -> list[Tensor]:
-    layer = _unflattened(function, gated, tensors)
+    layer = _unflattened(tensors, *activation)
     return [
         torch.empty_like(layer.tokens),
         *load_backend(backend).saved_like(layer, assignments, for_backward),
@@ -172,21 +164,21 @@ def _like_experts(
 @operator(_like_experts)
 def _experts(
     backend: str,
-    function: str,
-    gated: bool,
     tensors: Sequence[Tensor | None],
     expert_ids: Tensor,
     assignments: int,
     for_backward: bool,
+    function: str,
+    gated: bool,
+    offset: float,
+    limit: float | None,
 ) -> list[Tensor]:
-    layer = _unflattened(function, gated, tensors)
+    layer = _unflattened(tensors, function, gated, offset, limit)
     output, saved = load_backend(backend).forward(layer, expert_ids.contiguous(), assignments, for_backward)
     return [output, *saved]
 
 
-def _like_gradients(
-    backend: str, function: str, gated: bool, tensors: list[Any], *_: Any
-) -> tuple[Tensor, ...]:
+def _like_gradients(backend: str, tensors: list[Any], *_: Any) -> tuple[Tensor, ...]:
     tokens, probs = tensors[:2]
     return tokens.new_empty(tokens.shape), probs.new_empty(probs.shape)
 
@@ -194,8 +186,6 @@ def _like_gradients(
 @operator(_like_gradients, mutates=("d_w1", "d_w2", "d_b1", "d_b2"))
 def _experts_backward(
     backend: str,
-    function: str,
-    gated: bool,
     tensors: Sequence[Tensor | None],
     saved: list[Tensor],
     grad: Tensor,
@@ -203,6 +193,11 @@ def _experts_backward(
     d_w2: Tensor | None,
     d_b1: Tensor | None,
     d_b2: Tensor | None,
+    function: str,
+    gated: bool,
+    offset: float,
+    limit: float | None,
 ) -> tuple[Tensor, Tensor]:
-    layer, into = _unflattened(function, gated, tensors), ExpertGradients(d_w1, d_w2, d_b1, d_b2)
+    layer = _unflattened(tensors, function, gated, offset, limit)
+    into = ExpertGradients(d_w1, d_w2, d_b1, d_b2)
     return load_backend(backend).backward(layer, saved, grad.contiguous(), into)

@@ -45,7 +45,7 @@ class MLP(MegatronModule):
         width, halves = ffn_hidden_size or config.ffn_hidden_size, 1 + config.gated_linear_unit
         common = {"config": config, "bias": config.add_bias_linear, "tp_group": self.pg_collection.tp}
         self._width = width
-        self.activation = _kernel_cases.activation_of(config)
+        self.activation = config.mlp_activation
         own_width = width // comm.size(self.pg_collection.tp)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.activation(config, own_width))
         self.linear_fc1 = build_module(

@@ -12,7 +12,7 @@ from torch import nn
 
 from megatron.core._base.options import options
 from megatron.core._base.roles import OF_THE_MODEL
-from megatron.core._kernels.activation import squared_relu
+from megatron.core._kernels.activation import quick_gelu, squared_relu
 from megatron.core._parallel import comm
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
@@ -91,7 +91,7 @@ def _is_same(first: str, second: str) -> bool:
 
 def _beyond_the_flags(config: TransformerConfig) -> Iterator[str]:
     """Name what the config has that no flag can say."""
-    usual = (F.silu,) if config.gated_linear_unit else (F.gelu, squared_relu)
+    usual = (F.silu, quick_gelu) if config.gated_linear_unit else (F.gelu, squared_relu)
     if config.activation_func not in usual:
         yield _path(config.activation_func)
     if config.softmax_scale is not None:
@@ -103,7 +103,8 @@ def _settings(model: GPTModel) -> dict[str, Any]:
     config = model.config
     of_the_model = (field.name for field, declared in options(type(config)) if declared.role in OF_THE_MODEL)
     settings = {name: getattr(config, name) for name in of_the_model} | model.built_with
-    settings["swiglu"] = config.gated_linear_unit
+    settings["quick_geglu"] = config.gated_linear_unit and config.activation_func is quick_gelu
+    settings["swiglu"] = config.gated_linear_unit and not settings["quick_geglu"]
     settings["squared_relu"] = config.activation_func is squared_relu
     settings["bias_gelu_fusion"] = config.bias_activation_fusion
     if config.num_query_groups != config.num_attention_heads:

@@ -19,14 +19,23 @@ def rows(named_texts: Iterable[tuple[str, str]]) -> str:
 
 
 def of_model(c: GPTConfig) -> str:
-    activation = "SwiGLU" if c.swiglu else "squared ReLU" if c.squared_relu else "GELU"
     output = "untied" if c.untie_embeddings_and_output_weights else "tied"
     text = (
         f"{c.num_layers} layers, hidden size {c.hidden_size}, {c.num_attention_heads} heads "
-        f"({c.heads.description}), {activation}, {c.normalization}, {c.position_embedding_type} positions, "
-        f"vocabulary {c.vocab_size:,}, {output} output"
+        f"({c.heads.description}), {_activation(c)}, {c.normalization}, "
+        f"{c.position_embedding_type} positions, vocabulary {c.vocab_size:,}, {output} output"
     )
     return f"{text}; layers of --spec {' '.join(c.spec)}" if c.spec else text
+
+
+def _activation(c: GPTConfig) -> str:
+    names = {"SwiGLU": c.swiglu, "quick GEGLU": c.quick_geglu, "squared ReLU": c.squared_relu}
+    text = next((name for name, is_chosen in names.items() if is_chosen), "GELU")
+    if c.activation_func_clamp_value is not None:
+        text += f" clamped at {c.activation_func_clamp_value:g}"
+    if c.glu_linear_offset:
+        text += f" with an offset of {c.glu_linear_offset:g}"
+    return text
 
 
 def of_mlps(c: GPTConfig) -> Iterator[tuple[str, str]]:

@@ -142,7 +142,7 @@ def validate(
     args.params_dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
     args.grad_reduce_in_fp32 |= args.bf16 and not args.grad_reduce_in_bf16 and args.main_grads_dtype == "fp32"
     args.check_for_nan_in_loss_and_grad &= not args.fp16 or bool(args.loss_scale)
-    args.gated_linear_unit = args.swiglu
+    args.gated_linear_unit = args.swiglu or args.quick_geglu
     if args.split is None and (args.data_path or args.data_args_path):
         args.split = DEFAULT_SPLIT
     args._is_validated = True

@@ -31,7 +31,8 @@ class Recording:
         self._grad: Tensor | None = None
         self._before: dict[str, Tensor] = {}
         # fp16 gradients underflow by design, and rounding may flip a slope that jumps.
-        checks_backward = tokens.dtype != torch.float16 and activation.name not in ("relu", None)
+        slope_jumps = activation.name in ("relu", None) or activation.limit is not None
+        checks_backward = tokens.dtype != torch.float16 and not slope_jumps
         if output.grad_fn and checks_backward:
             output.grad_fn.register_prehook(self._before_backward)
             output.grad_fn.register_hook(self._after_backward)

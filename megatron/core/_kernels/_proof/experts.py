@@ -10,8 +10,9 @@ from torch import Tensor
 
 from megatron.core._base import hardware
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
-from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
-from megatron.core._kernels.activation import FUNCTIONS, Activation, input_width
+from megatron.core._kernels._proof.activated import ActivatedCase
+from megatron.core._kernels._proof.case import Results, Trial, Workload, normal, widened, with_gradients
+from megatron.core._kernels.activation import Activation, input_width
 from megatron.core._kernels.backends import load_backend
 
 _WIDEST_TO_FUSE = 1024
@@ -22,7 +23,7 @@ _REFERENCE_ROWS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertsCase(Case):
+class ExpertsCase(ActivatedCase):
     operation: ClassVar[str] = "experts"
     flag: ClassVar[str] = "--moe-kernel"
 
@@ -32,14 +33,7 @@ class ExpertsCase(Case):
     ffn: int
     """After the activation, on this rank."""
     topk: int
-    function: str | None
-    """None for the user's own, which only torch's operations run. The trials then use another."""
-    gated: bool
     bias: bool = False
-
-    @property
-    def activation(self) -> Activation:
-        return Activation(FUNCTIONS[self.function] if self.function else torch.tanh, self.gated)
 
     def candidates(self, device: torch.device) -> Sequence[str]:
         """List the back ends, with those first that add weight gradients in fp32."""
@@ -65,7 +59,8 @@ class ExpertsCase(Case):
     def random_weights(self, device: torch.device) -> ExpertWeights:
         """Draw the experts' weights.
 
-        With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip a ReLU's slope.
+        With tokens of -1, 0 and 1, the first product is exact, so rounding cannot flip the slope of a
+        ReLU or a clamp.
         """
         width = input_width(self.ffn, self.gated)
         step = 2.0 ** -(self.hidden.bit_length() // 2)

@@ -11,8 +11,9 @@ from torch import Tensor
 from megatron.core._base import rng
 from megatron.core._kernels._adapters import apex
 from megatron.core._kernels._optional import triton_kernels
+from megatron.core._kernels._proof.activated import ActivatedCase
 from megatron.core._kernels._proof.case import Case, Results, Trial, Workload, normal, widened, with_gradients
-from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activation, activate, input_width
+from megatron.core._kernels.activation import UNKNOWN_FUNCTION, activate, input_width
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.norm import NormWeights, add_and_normalize, normalize
 from megatron.core._kernels.rope import rotate
@@ -111,16 +112,13 @@ class DropoutCase(Case):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActivationCase(Case):
+class ActivationCase(ActivatedCase):
     """Of a dense MLP or a shared expert."""
 
     operation: ClassVar[str] = "activation"
     flag: ClassVar[str] = "--activation-kernel"
 
     ffn: int
-    function: str | None
-    """None for the user's own."""
-    gated: bool
 
     def candidates(self, device: torch.device) -> Sequence[str]:
         return ("torch",) if device.type == "cpu" else ("triton", "torch")
@@ -131,11 +129,10 @@ class ActivationCase(Case):
         return super().unsuitable(kernel, device)
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
-        activation = Activation(FUNCTIONS[self.function] if self.function else torch.tanh, self.gated)
         x = normal((workload.tokens + 1, input_width(self.ffn, self.gated)), device, self.dtype, seed=0)
         grad = normal((len(x), self.ffn), device, self.dtype, seed=1)
         yield _trial(
-            "a micro-batch", partial(activate, activation=activation), {"input": x}, {"output": grad}
+            "a micro-batch", partial(activate, activation=self.activation), {"input": x}, {"output": grad}
         )
 
 

@@ -46,16 +46,25 @@ def write(pointers, x, mask):
     tl.store(pointers, rounded(x, pointers), mask)
 
 
-def constants(activation: Activation) -> dict[str, Any]:
-    return {"FUNCTION": activation.name, "GATED": activation.gated}
+def keywords_of(activation: Activation) -> dict[str, Any]:
+    """Give a kernel its activation. An `offset` or `limit` of None is compiled away."""
+    return {
+        "FUNCTION": activation.name,
+        "GATED": activation.gated,
+        "offset": activation.offset or None,
+        "limit": activation.limit,
+    }
 
 
 @triton.jit
-def activate(x, FUNCTION: tl.constexpr):
+def _function(x, FUNCTION: tl.constexpr):
     """The value and the slope. NaN stays NaN."""
     if FUNCTION == "silu":
         share = 1 / (1 + tl.exp(-x))
         return x * share, share * (1 + x * (1 - share))
+    elif FUNCTION == "quick_gelu":
+        share = 1 / (1 + tl.exp(-1.702 * x))
+        return x * share, share * (1 + 1.702 * x * (1 - share))
     elif FUNCTION == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         return x * share, share + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
@@ -71,17 +80,47 @@ def activate(x, FUNCTION: tl.constexpr):
 
 
 @triton.jit
+def activate(x, limit, FUNCTION: tl.constexpr):
+    """The function's value and slope. As in torch, the limit itself still has a slope."""
+    if limit is None:
+        value, slope = _function(x, FUNCTION)
+    else:
+        value, slope = _function(tl.where(x > limit, limit, x), FUNCTION)
+        slope = tl.where(x > limit, 0, slope)
+    return value, slope
+
+
+@triton.jit
+def up_factor(up, offset, limit):
+    """What a gated activation multiplies the function by. NaN stays NaN."""
+    if limit is not None:
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if offset is not None:
+        up += offset
+    return up
+
+
+@triton.jit
+def up_gradient(grad, up, limit):
+    """The gradient of `up`, from that of its factor."""
+    if limit is not None:
+        grad = tl.where(tl.abs(up) > limit, 0, grad)
+    return grad
+
+
+@triton.jit
 def activation_backward(
-    pre, scaled, d_pre, z, scale, row, column, mask,
+    pre, scaled, d_pre, z, scale, row, column, mask, offset, limit,
     FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     """Store s A and dH for a tile of Z, and return its Z A. The three pointers are at the tile's row 0."""
     at = row * (FFN + FFN * GATED) + column
-    active, slope = activate(read(pre + at, mask), FUNCTION)
+    active, slope = activate(read(pre + at, mask), limit, FUNCTION)
     if GATED:
         up = read(pre + at + FFN, mask)
-        write(d_pre + at + FFN, z * scale * active, mask)
-        active, slope = active * up, slope * up
+        write(d_pre + at + FFN, up_gradient(z * scale * active, up, limit), mask)
+        factor = up_factor(up, offset, limit)
+        active, slope = active * factor, slope * factor
     write(d_pre + at, z * scale * slope, mask)
     write(scaled + row * FFN + column, active * scale, mask)
     return tl.where(mask, z * active, 0)

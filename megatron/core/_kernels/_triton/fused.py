@@ -10,9 +10,10 @@ from megatron.core._kernels._experts_types import Layer
 from megatron.core._kernels._triton.common import (
     activate,
     activation_backward,
-    constants,
+    keywords_of,
     read,
     rounded,
+    up_factor,
     write,
 )
 from megatron.core._kernels._triton.tiles import find_tile, products, quarters, row_launch
@@ -26,7 +27,7 @@ def up(layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     grid, keywords = row_launch("up", w1, rows, experts, ffn)
     _up[grid](
         layer.tokens, w1, b1, scale, plan.pair, plan.ends, pre, scaled,
-        plan.row.shape[1], hidden, ffn, **constants(layer.activation), **keywords,
+        plan.row.shape[1], hidden, ffn, **keywords_of(layer.activation), **keywords,
     )  # fmt: skip
     return pre, scaled
 
@@ -35,7 +36,7 @@ def up(layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
 def _up(
     tokens, w1, b1, scale, pairs, ends, pre, scaled,
     TOPK: tl.constexpr, HIDDEN: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    offset, limit, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     expert, first, count, first_column = find_tile(ends, FFN, EXPERTS, PADDED_EXPERTS, ROWS, COLUMNS)
@@ -54,11 +55,11 @@ def _up(
     # The activation starts from the rounded H, as it will in backward.
     gate = rounded(gate, pre)
     tl.store(at, gate, mask)
-    active, _ = activate(gate.to(tl.float32), FUNCTION)
+    active, _ = activate(gate.to(tl.float32), limit, FUNCTION)
     if GATED:
         linear = rounded(linear, pre)
         tl.store(at + FFN, linear, mask)
-        active *= linear.to(tl.float32)
+        active *= up_factor(linear.to(tl.float32), offset, limit)
     write(scaled + first * FFN + (row * FFN + column), active * read(scale + first + row, row < count), mask)
 
 
@@ -73,7 +74,7 @@ def down_grad(
     shares = scale.new_empty(rows, triton.cdiv(ffn, keywords["COLUMNS"]))
     _down_grad[grid](
         grad, w2, pre, scale, plan.pair, plan.ends, scaled, d_pre, shares,
-        plan.row.shape[1], hidden, ffn, **constants(layer.activation), **keywords,
+        plan.row.shape[1], hidden, ffn, **keywords_of(layer.activation), **keywords,
     )  # fmt: skip
     return scaled, d_pre, shares.sum(1, keepdim=True)
 
@@ -82,7 +83,7 @@ def down_grad(
 def _down_grad(
     grad, w2, pre, scale, pairs, ends, scaled, d_pre, shares,
     TOPK: tl.constexpr, HIDDEN: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    offset, limit, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     expert, first, count, first_column = find_tile(ends, FFN, EXPERTS, PADDED_EXPERTS, ROWS, COLUMNS)
@@ -102,7 +103,7 @@ def _down_grad(
         some = first_column + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
         mask = (row < count) & (some < FFN)
         terms += activation_backward(
-            pre, scaled, d_pre, parts[part], s, row, some, mask, FFN, FUNCTION, GATED
+            pre, scaled, d_pre, parts[part], s, row, some, mask, offset, limit, FFN, FUNCTION, GATED
         )
     at = shares + (first + row) * ((FFN + COLUMNS - 1) // COLUMNS) + first_column // COLUMNS
     tl.store(at, tl.sum(terms, 1)[:, None], row < count)

@@ -6,7 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron.core._kernels._experts_torch import Plan
-from megatron.core._kernels._triton.common import activate, activation_backward, constants, read, write
+from megatron.core._kernels._triton.common import (
+    activate,
+    activation_backward,
+    keywords_of,
+    read,
+    up_factor,
+    write,
+)
 from megatron.core._kernels.activation import Activation, output_width
 
 _TILE = 4096
@@ -48,21 +55,21 @@ def _gather(
 def act(pre: Tensor, scale: Tensor, activation: Activation, ends: Tensor) -> Tensor:
     scaled = pre.new_empty(len(pre), output_width(pre.shape[1], activation.gated))
     grid, tile = row_tiles(*scaled.shape)
-    _act[grid](pre, scale, ends, scaled, len(ends), scaled.shape[1], **constants(activation), **tile)
+    _act[grid](pre, scale, ends, scaled, len(ends), scaled.shape[1], **keywords_of(activation), **tile)
     return scaled
 
 
 @triton.jit
 def _act(
     pre, scale, ends, scaled,
-    EXPERTS: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+    EXPERTS: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, offset, limit,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, used, mask = own_tile(tl.load(ends + EXPERTS - 1), FFN, ROWS, COLUMNS)
     at = pre + row * (FFN + FFN * GATED) + column
-    active, _ = activate(read(at, mask), FUNCTION)
+    active, _ = activate(read(at, mask), limit, FUNCTION)
     if GATED:
-        active *= read(at + FFN, mask)
+        active *= up_factor(read(at + FFN, mask), offset, limit)
     write(scaled + row * FFN + column, active * read(scale + row, used), mask)
 
 
@@ -72,7 +79,7 @@ def dact(
     grid, tile = row_tiles(*z.shape)
     scaled, d_pre, shares = torch.empty_like(z), torch.empty_like(pre), scale.new_empty(len(z), grid[1])
     _dact[grid](
-        pre, scale, z, ends, scaled, d_pre, shares, len(ends), z.shape[1], **constants(activation), **tile
+        pre, scale, z, ends, scaled, d_pre, shares, len(ends), z.shape[1], **keywords_of(activation), **tile
     )
     return scaled, d_pre, shares.sum(1, keepdim=True)
 
@@ -80,12 +87,14 @@ def dact(
 @triton.jit
 def _dact(
     pre, scale, z, ends, scaled, d_pre, shares,
-    EXPERTS: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+    EXPERTS: tl.constexpr, FFN: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, offset, limit,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, used, mask = own_tile(tl.load(ends + EXPERTS - 1), FFN, ROWS, COLUMNS)
     z_tile, s = read(z + row * FFN + column, mask), read(scale + row, used)
-    terms = activation_backward(pre, scaled, d_pre, z_tile, s, row, column, mask, FFN, FUNCTION, GATED)
+    terms = activation_backward(
+        pre, scaled, d_pre, z_tile, s, row, column, mask, offset, limit, FFN, FUNCTION, GATED
+    )
     tl.store(shares + row * tl.num_programs(1) + tl.program_id(1), tl.sum(terms, 1)[:, None], used)
 
 

@@ -1,31 +1,48 @@
 """One config for a whole GPT model: the layers' settings, and the positions, tying and vocabulary."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import defaults, option, options, with_default
 from megatron.core._base.roles import OF_THE_SPLIT, Role
-from megatron.core._kernels.activation import squared_relu
+from megatron.core._kernels.activation import quick_gelu, squared_relu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer._features import as_list, has_capacity, is_latent, rotates
 
 POSITION_EMBEDDINGS = ("learned_absolute", "rope", "yarn", "none")
+ACTIVATION_FLAGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "swiglu": F.silu,
+    "quick_geglu": quick_gelu,
+    "squared_relu": squared_relu,
+}
+"""The function that each switch chooses in place of GELU."""
+
+
+def is_gated(c: Any) -> bool:
+    """Say whether the flags choose a gated activation."""
+    return c.swiglu or c.quick_geglu
+
+
+def _chosen_activations(c: Any) -> list[str]:
+    return [name for name in ACTIVATION_FLAGS if getattr(c, name)]
 
 
 def ffn_width(c: "GPTConfig") -> int:
-    """With a gate, 2/3 of the usual width keeps the parameter count."""
+    """With a gate, 2/3 of the usual width keeps the parameter count. Megatron does so for SwiGLU alone."""
     return max(8 * c.hidden_size // 3 // 64 * 64, 64) if c.swiglu else 4 * c.hidden_size
 
 
 def _check_activation(c: "GPTConfig") -> Iterator[str]:
-    if c.swiglu and c.squared_relu:
-        yield "--swiglu and --squared-relu exclude each other; keep one."
+    flags = [f"--{name.replace('_', '-')}" for name in _chosen_activations(c)]
+    if len(flags) > 1:
+        yield f"{' and '.join(flags)} exclude each other; keep one."
 
 
 def _check_positions(c: "GPTConfig") -> Iterator[str]:
@@ -80,6 +97,10 @@ class GPTConfig(MLATransformerConfig):
     q_lora_rank: int | None = with_default(MLATransformerConfig, "q_lora_rank", None)
     kv_lora_rank: int = with_default(MLATransformerConfig, "kv_lora_rank", 32)
     ffn_hidden_size: int = with_default(MLATransformerConfig, "ffn_hidden_size", None, derive=ffn_width)
+    glu_linear_offset: float = with_default(MLATransformerConfig, "glu_linear_offset", 0.0, when=is_gated)
+    activation_func_clamp_value: float | None = with_default(
+        MLATransformerConfig, "activation_func_clamp_value", None, when=is_gated
+    )
 
     spec: list[str] | None = option(
         None,
@@ -89,12 +110,13 @@ class GPTConfig(MLATransformerConfig):
         names_code=True,
     )
     swiglu: bool = option(False, "SiLU-gated MLPs, instead of GELU.", role=Role.SHAPE)
+    quick_geglu: bool = option(False, "MLPs gated by x sigmoid(1.702 x), instead of GELU.", role=Role.SHAPE)
     squared_relu: bool = option(False, "Squared ReLU, instead of GELU.", role=Role.SHAPE)
     bias_gelu_fusion: bool = option(
         True,
         "With linear biases, the exact GELU instead of its tanh form.",
         role=Role.BEHAVIOUR,
-        when=lambda c: c.add_bias_linear and not c.swiglu and not c.squared_relu,
+        when=lambda c: c.add_bias_linear and not _chosen_activations(c),
         tolerated=True,
     )
     group_query_attention: bool = option(
@@ -172,11 +194,11 @@ class GPTConfig(MLATransformerConfig):
         own = {field.name: flags.get(field.name, field.default) for field, _ in options(cls)}
         c = SimpleNamespace(**own)
         spell_out(c)
-        activation = squared_relu if c.squared_relu else F.gelu
+        chosen = _chosen_activations(c)
         return cls(
             **vars(c),
-            activation_func=F.silu if c.swiglu else activation,
-            gated_linear_unit=c.swiglu,
+            activation_func=ACTIVATION_FLAGS[chosen[0]] if chosen else F.gelu,
+            gated_linear_unit=is_gated(c),
             bias_activation_fusion=c.bias_gelu_fusion,
             params_dtype=flags.get("params_dtype", cls.params_dtype),
         ).with_vocabulary(vocab_size)

@@ -62,7 +62,7 @@ class RoutedExperts(MegatronModule):
         by_expert = Split("ep", 0, comm.rank(ep), comm.size(ep))
         rows = Split("expt_tp", 1, comm.rank(etp), comm.size(etp), halves)
         columns = Split("expt_tp", 2, comm.rank(etp), comm.size(etp))
-        self.activation = _kernel_cases.activation_of(config)
+        self.activation = config.mlp_activation
         self.linear_fc1 = _Projection(
             (experts, halves * width, hidden), by_expert, rows, config.init_method, config
         )
