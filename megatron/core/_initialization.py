@@ -78,7 +78,7 @@ def _megatron_attributes(sharding: Sharding) -> dict[str, Any]:
     return {
         "tensor_model_parallel": split is not None,
         "partition_dim": split.dim if split else -1,
-        "partition_stride": split.segments if split else 1,
+        "partition_stride": split.segments if split and isinstance(split.segments, int) else 1,
         "sequence_parallel": "tp" in sharding.partial_over,
         "allreduce": not sharding.is_expert,
         "shared": sharding.copy_of is not None,

@@ -18,14 +18,20 @@ class Split:
     """Dimension `dim` is cut into `parts` equal parts along a mesh `axis`, and this rank has part `index`.
 
     With `segments` = 2, the two halves (gate rows and up rows) are cut separately and the rank holds its
-    part of each, one after the other.
+    part of each, one after the other. Unequal segments are given by their lengths.
     """
 
     axis: str
     dim: int
     index: int
     parts: int
-    segments: int = 1
+    segments: int | tuple[int, ...] = 1
+
+    def lengths(self, whole: int) -> tuple[int, ...]:
+        """Give the length of each segment, in a dimension of `whole`."""
+        return (
+            self.segments if isinstance(self.segments, tuple) else (whole // self.segments,) * self.segments
+        )
 
 
 @dataclass(frozen=True)
@@ -104,11 +110,13 @@ class Sharding:
         """Yield each run of `dim` that this rank holds: its start in the whole, and its local slice."""
         unsplit = Split("", dim, index=0, parts=1)
         split = next((split for split in self.splits if split.dim == dim), unsplit)
-        run = self._padded(dim) // (split.segments * split.parts)
-        for segment in range(split.segments):
-            start = (segment * split.parts + split.index) * run
+        held = 0
+        for segment in split.lengths(self._padded(dim)):
+            run = segment // split.parts
+            start = held * split.parts + split.index * run
             if (length := min(run, self.shape[dim] - start)) > 0:
-                yield start, slice(segment * run, segment * run + length)
+                yield start, slice(held, held + length)
+            held += run
 
 
 @dataclass(frozen=True)

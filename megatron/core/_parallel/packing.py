@@ -43,6 +43,8 @@ class Boundaries:
     keys: Tensor
     """Likewise for the keys of `spans`: for each chunk on this rank, its sequence up to the chunk's end."""
     key_places: Tensor
+    document_places: Tensor
+    """int32 [s, b or 1]: of all the ranks' tokens, from 0 in each document and packed sequence."""
     spans: Spans
 
 
@@ -89,6 +91,7 @@ def _describe(
     held = [_positions_of_rank(cuts, ranks, other) for other in range(ranks)]
     gathered = np.empty(cuts[-1], np.int64)
     gathered[np.concatenate(held)] = np.arange(cuts[-1])
+    restarts = np.maximum(starts, cuts[:-1].repeat(np.diff(cuts)))
     return Boundaries(
         positions=_upload(positions, device),
         places=_upload(places, device),
@@ -96,6 +99,7 @@ def _describe(
         gathered=_upload(gathered, device),
         keys=_upload(gathered[key_positions], device),
         key_places=_upload(key_positions - cuts[sequences[chunk_of_key]], device),
+        document_places=_upload(np.ascontiguousarray((np.arange(cuts[-1]) - restarts).T, np.int32), device),
         spans=_spans(first_keys, own_keys, device),
     )
 

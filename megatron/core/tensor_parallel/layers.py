@@ -47,13 +47,22 @@ def check_ids(ids: Tensor, limit: int, kind: str, table: str) -> None:
         )
 
 
-def _split(shape: tuple[int, ...], dim: int, group: Group, segments: int = 1) -> Sharding:
-    if shape[dim] % (comm.size(group) * segments):
-        raise UserError(
-            f"A width of {shape[dim] // segments} cannot be split over {comm.size(group)} tensor-parallel "
-            "ranks; use a multiple of that."
-        )
+def split_over(
+    group: Group, shape: tuple[int, ...], dim: int, segments: int | tuple[int, ...] = 1
+) -> Sharding:
+    """Split each segment of a dimension over a tensor-parallel group."""
     split = Split("tp", dim, index=comm.rank(group), parts=comm.size(group), segments=segments)
+    lengths = split.lengths(shape[dim])
+    if sum(lengths) != shape[dim]:
+        raise UserError(
+            f"A width of {shape[dim]} does not consist of segments of {lengths}; change the stride."
+        )
+    for length in lengths:
+        if length % split.parts:
+            raise UserError(
+                f"A width of {length} cannot be split over {split.parts} tensor-parallel ranks; use a "
+                "multiple of that."
+            )
     return Sharding(shape, (split,))
 
 
@@ -62,7 +71,7 @@ def vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group:
     real = rows if unpadded_rows is None else unpadded_rows
     if not 0 < real <= rows:
         raise UserError(f"The vocabulary has {real} tokens, so its padded size cannot be {rows}; raise that.")
-    padded = _split((rows, width), 0, group)
+    padded = split_over(group, (rows, width), 0)
     return dataclasses.replace(padded, shape=(real, width), padding_rows=rows - real, is_vocabulary=True)
 
 
@@ -70,7 +79,8 @@ class ColumnParallelLinear(ShardedModule):
     """Each rank computes a slice of the output features. The weight is [out / TP, in].
 
     Under sequence parallelism the input is this rank's slice of the sequence, and the output covers all of
-    it. With `stride` 2, each rank holds its slice of both halves of the output.
+    it. With `stride` 2, each rank holds its slice of both halves of the output. A tuple gives the
+    lengths of unequal segments.
     """
 
     def __init__(
@@ -82,7 +92,7 @@ class ColumnParallelLinear(ShardedModule):
         init_method: Callable[[Tensor], Any],
         bias: bool = True,
         gather_output: bool = False,
-        stride: int = 1,
+        stride: int | tuple[int, ...] = 1,
         skip_bias_add: bool = False,
         skip_weight_param_allocation: bool = False,
         is_expert: bool = False,
@@ -98,7 +108,7 @@ class ColumnParallelLinear(ShardedModule):
         self.skip_bias_add = skip_bias_add
         self.sequence_parallel = config.sequence_parallel
         self.tp_group = _resolve_group(tp_group, config)
-        sharding = _split((output_size, input_size), 0, self.tp_group, stride)
+        sharding = split_over(self.tp_group, (output_size, input_size), 0, stride)
         self.output_size_per_partition = sharding.local_shape[0]
         self._linear = choose_linear(config, sharding.local_shape)
         self.weight: Tensor | None = None
@@ -106,7 +116,7 @@ class ColumnParallelLinear(ShardedModule):
         if not skip_weight_param_allocation:
             self.weight = add_parameter(self, "weight", sharding, init_method, config, "column_linear")
         if bias:
-            bias_sharding = _split((output_size,), 0, self.tp_group, stride)
+            bias_sharding = split_over(self.tp_group, (output_size,), 0, stride)
             self.bias = add_parameter(self, "bias", bias_sharding, 0.0, config)
 
     def forward(
@@ -153,7 +163,7 @@ class RowParallelLinear(ShardedModule):
         self.skip_bias_add = skip_bias_add
         self.sequence_parallel = config.sequence_parallel
         self.tp_group = _resolve_group(tp_group, config)
-        sharding = _split((output_size, input_size), 1, self.tp_group)
+        sharding = split_over(self.tp_group, (output_size, input_size), 1)
         self.input_size_per_partition = sharding.local_shape[1]
         self._linear = choose_linear(config, sharding.local_shape)
         self.weight = add_parameter(self, "weight", sharding, init_method, config, "row_linear")

@@ -39,6 +39,20 @@ def is_latent(c: "TransformerConfig") -> bool:
     return c.multi_latent_attention
 
 
+def has_linear_attention(c: "TransformerConfig") -> bool:
+    return c.experimental_attention_variant is not None
+
+
+def linear_layers(c: "TransformerConfig") -> list[bool]:
+    """Say of each layer whether it has linear attention."""
+    freq = c.linear_attention_freq
+    if not has_linear_attention(c) or freq is None:
+        return [False] * c.num_layers
+    if isinstance(freq, int):
+        return [number % freq != 0 for number in range(1, c.num_layers + 1)]
+    return [bool(entry) for entry in freq]
+
+
 def rotates(c: Any) -> bool:
     return c.position_embedding_type in ("rope", "yarn") or is_latent(c)
 

@@ -38,6 +38,13 @@ class Norm(ShardedModule):
         return NormWeights(self.weight, self.bias, self.eps, self.zero_centered)
 
 
+class HeadRMSNorm(Norm):
+    """Of each head. It is an RMSNorm with a plain gain, whatever the config says of the other norms."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(config.with_plain_rms_norms(), hidden_size, eps, per_head=True)
+
+
 def add_then_normalize(
     norm: nn.Module, stream: Tensor, branch: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

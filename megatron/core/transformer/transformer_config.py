@@ -1,8 +1,9 @@
 """The model's settings. Field names and defaults are Megatron's."""
 
+import copy
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from megatron.core._base.options import option, with_default
 from megatron.core._base.roles import Role
@@ -12,10 +13,12 @@ from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.transformer._features import (
     has_capacity,
     is_latent,
+    linear_layers,
     moe_layers,
 )
 from megatron.core.transformer._settings import layer_rules
 from megatron.core.transformer._settings.attention import AttentionSettings, latent_attention
+from megatron.core.transformer._settings.linear_attention import LinearAttentionSettings
 from megatron.core.transformer._settings.moe import MoESettings
 from megatron.core.transformer._settings.mup import MupSettings
 from megatron.core.transformer._settings.sizes import SizeSettings
@@ -41,11 +44,18 @@ class _Heads(NamedTuple):
     interleaved: bool
     norm_widths: tuple[int, ...]
     are_expanded: bool = False
-    """Whether they come from something narrower, so that computing them again saves memory."""
+    """Whether attention keeps much more than its inputs, so that computing it again saves memory."""
+
+
+def _linear_share(c: "TransformerConfig") -> str:
+    layers = sum(linear_layers(c))
+    return f"; Gated DeltaNet in {layers} of the layers" if layers else ""
 
 
 @dataclass(kw_only=True)
-class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSettings, ModelParallelConfig):
+class TransformerConfig(
+    MoESettings, LinearAttentionSettings, AttentionSettings, MupSettings, SizeSettings, ModelParallelConfig
+):
     """Model: norms, initial weights, kernels, placement and recomputation."""
 
     normalization: str = option(
@@ -94,6 +104,7 @@ class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSetting
     )
     router_kernel: str = _kernel("the router, Sinkhorn and the all-to-all dispatcher", "triton")
     attention_kernel: str = _kernel("attention", "flash_attn_3", "cudnn", "flash_attn_2", "flash", "cpp")
+    linear_attention_kernel: str = _kernel("Gated DeltaNet", "fla")
     norm_kernel: str = _kernel("the norms", "triton", "cpp", "apex")
     rope_kernel: str = _kernel("rotary positions", "triton", "cpp")
     activation_kernel: str = _kernel("the activation of dense MLPs and shared experts", "triton")
@@ -139,7 +150,16 @@ class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSetting
         None,
         "What selective recomputation covers. Default: core_attn.",
         role=Role.RECOMPUTATION,
-        choices=("core_attn", "layernorm", "mlp", "moe", "shared_experts", "moe_act", "mla_up_proj"),
+        choices=(
+            "core_attn",
+            "layernorm",
+            "mlp",
+            "moe",
+            "shared_experts",
+            "moe_act",
+            "mla_up_proj",
+            "gdn_norm_out",
+        ),
     )
 
     fp8: str | None = option(
@@ -210,7 +230,13 @@ class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSetting
     distribute_saved_activations: bool | None = None
     cp_comm_type: Any = None
 
-    _rules = (*ModelParallelConfig._rules, *AttentionSettings._rules, *layer_rules.RULES, *MoESettings._rules)  # type: ignore[assignment]
+    _rules = (
+        *ModelParallelConfig._rules,
+        *AttentionSettings._rules,
+        *LinearAttentionSettings._rules,
+        *layer_rules.RULES,
+        *MoESettings._rules,
+    )  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,6 +261,12 @@ class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSetting
         """Whether each layer is an MoE layer."""
         return moe_layers(self)
 
+    def with_plain_rms_norms(self) -> Self:
+        """Give a copy for a norm that does not follow the model's kind."""
+        plain = copy.copy(self)
+        plain.normalization, plain.layernorm_zero_centered_gamma = "RMSNorm", False
+        return plain
+
     @property
     def heads(self) -> _Heads:
         groups, size = self.num_query_groups, self.kv_channels
@@ -244,7 +276,7 @@ class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSetting
         elif self.qk_layernorm:
             norm_widths = (size,)
         return _Heads(
-            description=f"{groups} for keys and values",
+            description=f"{groups} for keys and values{_linear_share(self)}",
             groups=groups,
             key_size=size,
             value_size=size,
@@ -252,6 +284,7 @@ class TransformerConfig(MoESettings, AttentionSettings, MupSettings, SizeSetting
             rotated_size=size,
             interleaved=self.rotary_interleaved,
             norm_widths=norm_widths,
+            are_expanded=any(linear_layers(self)),
         )
 
 
@@ -297,7 +330,7 @@ class MLATransformerConfig(TransformerConfig):
             return super().heads
         latents = tuple(rank for rank in (self.q_lora_rank, self.kv_lora_rank) if rank)
         return _Heads(
-            description="latent attention",
+            description=f"latent attention{_linear_share(self)}",
             groups=self.num_attention_heads,
             key_size=self.qk_head_dim + self.qk_pos_emb_head_dim,
             value_size=self.v_head_dim,

@@ -24,14 +24,17 @@ from megatron.core.transformer._costs.cost import (
     cost_of,
 )
 from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._features import linear_layers
 from megatron.core.transformer._megatron_names import IN_A_LAYER, rename_keys
 from megatron.core.transformer._noise import HiddenDropout
 from megatron.core.transformer._norm import add_then_normalize
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._rotary import Rotation
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import build_module, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -96,6 +99,20 @@ class TransformerLayer(MegatronModule):
             self.pre_mlp_layernorm = build_module(submodules.pre_mlp_layernorm, **norm)
             self.mlp = build_part(submodules.mlp, **place)
             self.mlp_dropout = HiddenDropout(self.hidden_dropout, groups, config)
+        self._require_the_configs_attention()
+
+    def _require_the_configs_attention(self) -> None:
+        """Multi-token prediction follows the last layer. Attention of the user's own may be of any kind."""
+        attention, pattern = self.self_attention, linear_layers(self.config)
+        wants_linear = pattern[min(self.layer_number, len(pattern)) - 1]
+        is_full = isinstance(attention, SelfAttention | MLASelfAttention)
+        is_linear = getattr(attention, "is_linear_attention", False)
+        if (wants_linear and is_full) or (is_linear and not wants_linear):
+            raise UserError(
+                f"The spec gives layer {self.layer_number} {type(attention).__name__}, but "
+                f"--linear-attention-freq gives it {'linear' if wants_linear else 'full'} attention. Start "
+                "from the layers of get_gpt_decoder_block_spec(config), which follows that flag."
+            )
 
     def forward(
         self,

@@ -1,4 +1,4 @@
-"""Other people's GPU libraries. None owns a parameter, and `auto` tries only FlashAttention."""
+"""Other people's GPU libraries. None owns a parameter, and `auto` tries only FlashAttention and fla."""
 
 from itertools import pairwise
 from types import ModuleType

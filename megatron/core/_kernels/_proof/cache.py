@@ -27,6 +27,7 @@ _LIBRARIES = (
     "grouped-gemm",
     "nv-grouped-gemm",
     "apex",
+    "fla-core",
 )
 
 

@@ -2,6 +2,7 @@
 
 from megatron.core._base.errors import UserError
 from megatron.core._parallel.pipeline_stages import layers_per_stage
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import (
     ModuleSpec,
@@ -9,6 +10,7 @@ from megatron.core.transformer import (
     TransformerLayer,
     TransformerLayerSubmodules,
 )
+from megatron.core.transformer._features import linear_layers
 from megatron.core.transformer._norm import Norm
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -62,6 +64,10 @@ def _attention_spec(is_latent: bool, is_normed: bool) -> ModuleSpec:
     return ModuleSpec(SelfAttention, causal, parts)
 
 
+def linear_attention_spec() -> ModuleSpec:
+    return ModuleSpec(GatedDeltaNet, submodules=GatedDeltaNetSubmodules())
+
+
 get_gpt_layer_with_transformer_engine_spec = get_gpt_layer_local_spec
 
 
@@ -73,10 +79,10 @@ def get_gpt_decoder_block_spec(
     vp_stage: int | None = None,
     pp_rank: int | None = None,
 ) -> TransformerBlockSubmodules:
-    """This stage's layers, dense or MoE as `moe_layer_freq` says."""
+    """This stage's layers, of the kinds that `moe_layer_freq` and `linear_attention_freq` say."""
     first = get_transformer_layer_offset(config, vp_stage, pp_rank)
-    pattern = config.moe_layer_pattern[first : first + get_num_layers_to_build(config, vp_stage, pp_rank)]
-    return TransformerBlockSubmodules([_layer_spec(config, is_moe, qk_l2_norm) for is_moe in pattern])
+    kinds = _kinds(config)[first : first + get_num_layers_to_build(config, vp_stage, pp_rank)]
+    return TransformerBlockSubmodules([_layer_spec(config, *kind, qk_l2_norm) for kind in kinds])
 
 
 def get_gpt_mtp_block_spec(
@@ -93,14 +99,24 @@ def get_gpt_mtp_block_spec(
     ):
         return None
     layers = [spec] if isinstance(spec, ModuleSpec) else spec.layer_specs
-    last = layers[-1] if layers else _layer_spec(config, config.moe_layer_pattern[-1])
+    last = layers[-1] if layers else _layer_spec(config, *_kinds(config)[-1])
     return MultiTokenPredictionBlockSubmodules([last] * config.mtp_num_layers)
 
 
-def _layer_spec(config: TransformerConfig, is_moe: bool, qk_l2_norm: bool = False) -> ModuleSpec:
-    return get_gpt_layer_local_spec(
+def _kinds(config: TransformerConfig) -> list[tuple[bool, bool]]:
+    """Say of each layer whether it has experts, and whether its attention is linear."""
+    return list(zip(config.moe_layer_pattern, linear_layers(config), strict=True))
+
+
+def _layer_spec(
+    config: TransformerConfig, is_moe: bool, is_linear: bool, qk_l2_norm: bool = False
+) -> ModuleSpec:
+    layer = get_gpt_layer_local_spec(
         config.num_moe_experts if is_moe else None,
         qk_layernorm=config.qk_layernorm,
         multi_latent_attention=config.multi_latent_attention,
         qk_l2_norm=qk_l2_norm,
     )
+    if is_linear:
+        layer.submodules.self_attention = linear_attention_spec()
+    return layer

@@ -1,0 +1,21 @@
+"""Megatron's names for the specs of models with linear attention."""
+
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, linear_attention_spec
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+
+__all__ = [
+    "get_gated_delta_net_module_spec",
+    "get_transformer_block_with_experimental_attention_variant_spec",
+]
+
+
+def get_gated_delta_net_module_spec(config: TransformerConfig) -> ModuleSpec:
+    """For the `self_attention` of a layer. Its sizes come from the config that the layer is built with."""
+    return linear_attention_spec()
+
+
+def get_transformer_block_with_experimental_attention_variant_spec(
+    config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
+) -> TransformerBlockSubmodules:
+    return get_gpt_decoder_block_spec(config, vp_stage=vp_stage, pp_rank=pp_rank)
