@@ -5,13 +5,16 @@ import torch
 from megatron.core._base import rng
 
 
-def dense_attention(query, key, value, hidden, scale, dropped=None, probability=0.0):
+def dense_attention(query, key, value, hidden, scale, dropped=None, probability=0.0, sinks=None):
     """[s, b, heads, d] in and out, and the log-sum-exp. `hidden` broadcasts to [b, heads, queries, keys]."""
     sharers = query.shape[2] // key.shape[2]
     key, value = (x.repeat_interleave(sharers, dim=2) for x in (key, value))
     scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * scale
     sees_nothing = hidden.all(-1, keepdim=True)
     weights = scores.masked_fill(hidden & ~sees_nothing, -torch.inf).softmax(-1).masked_fill(sees_nothing, 0)
+    if sinks is not None:
+        further = sinks[:, None, None].expand(*scores.shape[:3], 1)
+        weights = torch.cat([scores.masked_fill(hidden, -torch.inf), further], -1).softmax(-1)[..., :-1]
     if dropped is not None:
         weights = weights.masked_fill(dropped, 0) / (1 - probability)
     log_sums = scores.detach().masked_fill(hidden, -torch.inf).logsumexp(-1)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from megatron.core._base import hardware
 from megatron.core._kernels._adapters.fp8 import size_multiple
-from megatron.core._kernels._attention_types import UNLIMITED
 from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.choice import KernelChoice, Request, decide_here
 from megatron.core._kernels._proof.experts import ExpertsCase
@@ -20,6 +19,7 @@ from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, Norm
 from megatron.core._kernels.activation import Activation, gelu_tanh
 from megatron.core._kernels.router import Rule
 from megatron.core.transformer._features import as_list
+from megatron.core.transformer._settings.attention import watches_logits, window_of
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 
@@ -56,7 +56,8 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
             yield activation(config, config.moe_shared_expert_intermediate_size // tp)
     if not all(pattern):
         yield activation(config, config.ffn_hidden_size // tp)
-    yield attention(config, tp, config.context_parallel_size)
+    for layer_number in range(1, config.num_layers + 1):
+        yield attention(config, tp, config.context_parallel_size, layer_number)
     for width in (config.hidden_size, *config.heads.norm_widths):
         yield norm(config, width)
     yield rope(config, tp)
@@ -141,17 +142,20 @@ def activation(config: TransformerConfig, ffn: int) -> Request:
     return Request(case, config.activation_kernel)
 
 
-def attention(config: TransformerConfig, tp: int, cp: int) -> Request:
+def attention(config: TransformerConfig, tp: int, cp: int, layer_number: int = 1) -> Request:
+    left, _ = window_of(config, layer_number)
     case = AttentionCase(
         dtype=config.params_dtype,
         heads=config.num_attention_heads // tp,
         groups=max(config.heads.groups // tp, 1),
         key_size=config.heads.key_size,
         value_size=config.heads.value_size,
-        window=max(config.window_size[0], UNLIMITED) if config.window_size else UNLIMITED,
+        window=left,
         context_ranks=cp,
         dropout=config.attention_dropout,
         deterministic=config.deterministic_mode,
+        has_sinks=config.softmax_type != "vanilla",
+        notes_largest=watches_logits(config),
     )
     return Request(case, config.attention_kernel)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharding import Sharding, placed_tensors
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 
@@ -61,6 +62,27 @@ def refuse_split_by_hand(model: nn.Module, whole: nn.Module) -> None:
                 "but a plain parameter is taken to be the same on every rank. Make experts' weights with "
                 "Experts.add_stack, and split others with ColumnParallelLinear and RowParallelLinear."
             )
+
+
+def refuse_unread_attention_settings(whole: nn.Module, config: TransformerConfig) -> None:
+    """Refuse a setting of attention that no part of the whole model implements."""
+    parts = list(whole.modules())
+
+    def any_has(attribute: str) -> bool:
+        return any(hasattr(part, attribute) for part in parts)
+
+    is_gated = any(isinstance(part, SelfAttention) for part in parts)
+    unread = {
+        f"--softmax-type {config.softmax_type}": config.softmax_type != "vanilla"
+        and not any_has("softmax_offset"),
+        "--attention-output-gate": config.attention_output_gate and not is_gated,
+        "--qk-clip": config.qk_clip and not any_has("row_factors"),
+        "--log-max-attention-logit": config.log_max_attention_logit and not any_has("largest_logits"),
+    }
+    if flags := [flag for flag, is_unread in unread.items() if is_unread]:
+        raise UserError(
+            f"No attention in --spec implements {' or '.join(flags)}. Drop that, or subclass SelfAttention."
+        )
 
 
 def _layer_of(key: str) -> str | None:

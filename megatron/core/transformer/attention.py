@@ -1,8 +1,10 @@
 """Self-attention with grouped queries, split by heads over the tensor-parallel group."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron.core._base.errors import UserError
@@ -24,6 +26,7 @@ from megatron.core.transformer._features import rotates
 from megatron.core.transformer._norm import FullWidthNorm
 from megatron.core.transformer._recompute import is_recomputed, selectively
 from megatron.core.transformer._rotary import Rotation
+from megatron.core.transformer._settings.attention import watches_logits
 from megatron.core.transformer.dot_product_attention import keeps_given_keys
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
@@ -44,7 +47,7 @@ class SelfAttentionSubmodules:
 
 
 class SelfAttention(MegatronModule):
-    """The rows of `linear_qkv` go by query group: its query heads, its key head, its value head."""
+    """The rows of `linear_qkv` go by query group: its queries, their gates if any, its key, its value."""
 
     parts_that_see_own_heads = "q_layernorm", "k_layernorm", "core_attention"
 
@@ -61,16 +64,17 @@ class SelfAttention(MegatronModule):
             raise UserError("The config has multi_latent_attention=True; give the layer spec the same.")
         self.layer_number = layer_number
         heads, groups, head_size = config.num_attention_heads, config.num_query_groups, config.kv_channels
+        rows_of_a_group = tuple(count * head_size for count in _heads_of_a_group(config) if count)
         self.linear_qkv = build_module(
             submodules.linear_qkv,
             config.hidden_size,
-            (heads + 2 * groups) * head_size,
+            groups * sum(rows_of_a_group),
             config=config,
             init_method=config.init_method,
             bias=config.add_bias_linear or config.add_qkv_bias,
             tp_group=self.pg_collection.tp,
         )
-        declare_matrices(self.linear_qkv, (heads // groups * head_size, head_size, head_size))
+        declare_matrices(self.linear_qkv, rows_of_a_group)
         norm = {"config": config, "hidden_size": head_size, "eps": config.layernorm_epsilon}
         self.q_layernorm, self.k_layernorm = (
             FullWidthNorm(config, count, self.pg_collection.tp)
@@ -90,6 +94,7 @@ class SelfAttention(MegatronModule):
             pg_collection=self.pg_collection,
         )
         self.linear_proj = output_projection(self, submodules.linear_proj, head_size)
+        require_capable_core(self)
 
     def forward(
         self,
@@ -99,7 +104,10 @@ class SelfAttention(MegatronModule):
         rotary_pos_emb: Tensor | Rotation | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """[s, b, h] to the same, and the bias still to be added."""
-        query, key, value = self.get_query_key_value_tensors(hidden_states)
+        if self.config.attention_output_gate:
+            query, key, value, gate = self.get_query_key_value_tensors(hidden_states, output_gate=True)
+        else:
+            query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             angles, gain = Rotation(rotary_pos_emb) if isinstance(rotary_pos_emb, Tensor) else rotary_pos_emb
             interleaved, kernel = self.config.rotary_interleaved, self.rope_kernel.name_for(query)
@@ -107,35 +115,50 @@ class SelfAttention(MegatronModule):
         context = selectively(
             self.config, "core_attn", self.core_attention, query, key, value, attention_mask
         )
+        if self.config.attention_output_gate:
+            context = context * gate.sigmoid().flatten(2)
         return self.linear_proj(context)
 
-    def get_query_key_value_tensors(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """This rank's heads, each [s, b, heads, d]."""
+    def get_query_key_value_tensors(
+        self, hidden_states: Tensor, output_gate: bool = False
+    ) -> tuple[Tensor, ...]:
+        """This rank's heads, each [s, b, heads, d]. With `output_gate`, the gates come fourth."""
         config, tp = self.config, self.pg_collection.tp
-        per_group = config.num_attention_heads // config.num_query_groups
+        counts = _heads_of_a_group(config)
         sharers = comm.size(tp) // config.num_query_groups
         mixed, _ = self.linear_qkv(hidden_states)
         if sharers > 1:  # More ranks than groups: several share a group, and divide its queries.
             groups = transfers.all_gather(mixed, tp, dim=-1).chunk(config.num_query_groups, dim=-1)
             mixed = groups[comm.rank(tp) // sharers]
-        query, key, value = mixed.unflatten(-1, (-1, per_group + 2, config.kv_channels)).split(
-            [per_group, 1, 1], 3
-        )
+        query, gate, key, value = mixed.unflatten(-1, (-1, sum(counts), config.kv_channels)).split(counts, 3)
         if sharers > 1:
-            query = query.chunk(sharers, dim=3)[comm.rank(tp) % sharers]
-        return self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
+            query, gate = (x.tensor_split(sharers, dim=3)[comm.rank(tp) % sharers] for x in (query, gate))
+        heads = self.q_layernorm(query.flatten(2, 3)), self.k_layernorm(key.squeeze(3)), value.squeeze(3)
+        return (*heads, gate.flatten(2, 3)) if output_gate else heads
+
+    def row_factors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """QK-clip's factor for each row of a weight. A group's heads share their key, and so one factor."""
+        config = self.config
+        if not config.qk_clip:
+            return
+        logits, weight = self.core_attention.largest_logits, self.linear_qkv.weight
+        shrinkage, alpha = logits.shrinkage(config.num_query_groups), config.qk_clip_alpha
+        one = torch.ones_like(shrinkage)
+        queries, gates, key, value = (count * config.kv_channels for count in _heads_of_a_group(config))
+        runs = (shrinkage**alpha, queries), (one, gates), (shrinkage ** (1 - alpha), key), (one, value)
+        yield weight, logits.own_rows(weight, runs)
 
     def planned_cost(self, s: Scenario) -> Cost:
         c, unit = s.config, s.tokens * s.width
         heads, groups = c.num_attention_heads // s.tp, max(c.num_query_groups // s.tp, 1)
         queries, keys = heads * c.kv_channels, groups * c.kv_channels
-        whole = (c.num_attention_heads + 2 * c.num_query_groups) * c.kv_channels
+        whole = c.num_query_groups * sum(_heads_of_a_group(c)) * c.kv_channels
         projection, mixed = pieces.column(s, c.hidden_size, whole / s.tp), whole / s.tp
         if s.tp > c.num_query_groups:
             projection, mixed = chain(projection, pieces.gather(s, "tp", unit * whole)), whole
         is_normed, is_rotated = c.qk_layernorm or c.qk_layernorm_full_width, rotates(c)
         norms = _cost_of_head_norms(s, queries + keys).beside(unit * mixed) if is_normed else Cost()
-        core, keeps_keys = cost_of(self.core_attention, s), keeps_given_keys(s)
+        core, keeps_keys = cost_of(self.core_attention, s), keeps_given_keys(s, self.layer_number)
         if is_recomputed(c, "core_attn"):
             core, keeps_keys = core.recomputed(0), True
 
@@ -149,7 +172,16 @@ class SelfAttention(MegatronModule):
             kept += mixed
         rotated = queries + keys if is_rotated else 0
         turning = kernel(unit * kept, unit * rotated, calls=16 if is_rotated else 0)
-        return chain(projection, norms, turning, core, pieces.row(s, queries))
+        gating = (
+            kernel(2 * unit * queries, 3 * unit * queries, calls=3) if c.attention_output_gate else Cost()
+        )
+        return chain(projection, norms, turning, core, gating, pieces.row(s, queries))
+
+
+def _heads_of_a_group(config: TransformerConfig) -> list[int]:
+    """Count its queries, gates, keys and values."""
+    queries = config.num_attention_heads // config.num_query_groups
+    return [queries, queries if config.attention_output_gate else 0, 1, 1]
 
 
 def _cost_of_head_norms(s: Scenario, channels: int) -> Cost:
@@ -158,6 +190,21 @@ def _cost_of_head_norms(s: Scenario, channels: int) -> Cost:
     moments = 2 if s.config.normalization == "LayerNorm" else 1
     means = pieces.summed(s, "tp", 2 * s.tokens * 4 * moments)
     return chain(transfer(means, means), kernel(8 * s.tokens * channels, 16 * s.tokens * channels))
+
+
+def require_capable_core(attention: Any) -> None:
+    """Refuse the settings that a user's own `core_attention` would pass over."""
+    config, core = attention.config, attention.core_attention
+    if config.softmax_type != "vanilla" and not hasattr(core, "softmax_offset"):
+        flag = f"--softmax-type {config.softmax_type}"
+    elif watches_logits(config) and not hasattr(core, "largest_logits"):
+        flag = "--qk-clip" if config.qk_clip else "--log-max-attention-logit"
+    else:
+        return
+    raise UserError(
+        f"{type(core).__name__} does not implement {flag}. Drop the flag, or subclass DotProductAttention "
+        "and call its forward."
+    )
 
 
 def output_projection(attention: MegatronModule, spec: Any, head_size: int) -> Any:

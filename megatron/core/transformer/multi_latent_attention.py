@@ -1,5 +1,6 @@
 """DeepSeek's attention, whose queries, keys and values are expanded from narrow latents."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._settings.attention import latent_epsilon
-from megatron.core.transformer.attention import output_projection
+from megatron.core.transformer.attention import output_projection, require_capable_core
 from megatron.core.transformer.dot_product_attention import DotProductAttention, keeps_given_keys
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
@@ -106,10 +107,11 @@ class MLASelfAttention(MegatronModule):
             layer_number=layer_number,
             attn_mask_type=attn_mask_type,
             attention_type="self",
-            softmax_scale=config.softmax_scale or sharpening * key_size**-0.5,
+            softmax_scale=config.softmax_scale or sharpening * config.attention_scale(key_size),
             pg_collection=self.pg_collection,
         )
         self.linear_proj = output_projection(self, submodules.linear_proj, config.v_head_dim)
+        require_capable_core(self)
 
     def _build_projections(self, parts: MLASelfAttentionSubmodules) -> None:
         config, tp = self.config, self.pg_collection.tp
@@ -156,8 +158,7 @@ class MLASelfAttention(MegatronModule):
 
     def _attend(self, q_latent: Tensor, kv_latent: Tensor, shared_key: Tensor, mask: Tensor | None) -> Tensor:
         config, plain = self.config, self.config.qk_head_dim
-        expand_queries = self.linear_q_proj if config.q_lora_rank is None else self.linear_q_up_proj
-        query, q_rotary = _heads(expand_queries(q_latent)[0], [plain, config.qk_pos_emb_head_dim])
+        query, q_rotary = _heads(self._expand_queries(q_latent)[0], [plain, config.qk_pos_emb_head_dim])
         key, value = _heads(self.linear_kv_up_proj(kv_latent)[0], [plain, config.v_head_dim])
         to_all_heads = transfers.all_gather if config.sequence_parallel else transfers.share
         k_rotary = to_all_heads(shared_key, self.pg_collection.tp)[:, :, None]
@@ -167,11 +168,27 @@ class MLASelfAttention(MegatronModule):
         key = torch.cat([key, k_rotary.expand_as(q_rotary)], dim=-1)
         return self.core_attention(query, key, value, mask)
 
+    @property
+    def _expand_queries(self) -> Any:
+        return self.linear_q_proj if self.config.q_lora_rank is None else self.linear_q_up_proj
+
     def _angles(self, x: Tensor) -> Tensor:
         positions = context_parallel.positions(
             len(x), self.pg_collection.cp, None, microbatches.current().boundaries, x.device, restart=True
         )
         return _rotary.angles(positions, self._frequencies, interleaved=True)
+
+    def row_factors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """QK-clip's factor for each row of a weight. All heads share the rotated key, so it stays."""
+        c = self.config
+        if not c.qk_clip:
+            return
+        logits = self.core_attention.largest_logits
+        shrinkage, alpha = logits.shrinkage(c.num_attention_heads), c.qk_clip_alpha
+        of_queries = (shrinkage**alpha, c.qk_head_dim), (shrinkage, c.qk_pos_emb_head_dim)
+        of_keys = (shrinkage ** (1 - alpha), c.qk_head_dim), (torch.ones_like(shrinkage), c.v_head_dim)
+        for linear_layer, runs in (self._expand_queries, of_queries), (self.linear_kv_up_proj, of_keys):
+            yield linear_layer.weight, logits.own_rows(linear_layer.weight, runs)
 
     def planned_cost(self, s: Scenario) -> Cost:
         c, unit = self.config, s.tokens * s.width
@@ -182,7 +199,7 @@ class MLASelfAttention(MegatronModule):
         norms = counted(pieces.norm(s, normed) if c.qk_layernorm else Cost(), 2 * normed)
         expanded = heads * (c.qk_head_dim + c.v_head_dim)
         kept = heads * key_size
-        if keeps_given_keys(s):
+        if keeps_given_keys(s, self.layer_number):
             kept += heads * key_size + expanded
         attend = chain(
             pieces.column(s, q_rank or c.hidden_size, heads * key_size, keeps_input=bool(q_rank)),

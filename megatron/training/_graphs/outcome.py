@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron.core._kernels._proof.comparison import disagreement
+from megatron.core.transformer._qk_clip import largest_logits_in
 from megatron.training._graphs.passes import Results
 from megatron.training._monitor import totals
 
@@ -27,6 +28,8 @@ class Outcome:
         reported = totals.of_losses(results.reports) | totals.of_metrics(results.metrics)
         values = {f"{name} of layer {n}" if n else name: total for (name, n), total in reported.items()}
         values["count of the experts' tokens"] = torch.cat([each.flatten() for each in counts]).double()
+        if watched := largest_logits_in(model):
+            values["largest attention logits"] = torch.cat([logits.so_far for logits in watched])
         if results.tokens is not None:
             values["count of tokens"] = results.tokens.double()
         gradients = {}

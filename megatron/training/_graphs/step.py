@@ -17,6 +17,7 @@ from megatron.core._base.phases import phase
 from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.transformer._qk_clip import largest_logits_in
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _gpt
 from megatron.training._flags import graphs
@@ -151,6 +152,8 @@ class StepGraph:
             chunk.zero_grad_buffer()
         for counts in self._counts:
             counts.zero_()
+        for logits in largest_logits_in(self._model):
+            logits.so_far.zero_()
         for router in self._routers:
             router.end_step()  # With no counts, the expert bias stays where it is.
 

@@ -36,6 +36,8 @@ class AttentionCase(Case):
     context_ranks: int = 1
     dropout: float = 0.0
     deterministic: bool = False
+    has_sinks: bool = False
+    notes_largest: bool = False
 
     def candidates(self, device: torch.device) -> Sequence[str]:
         return ("cpp", "torch") if device.type == "cpu" else (*GPU_KERNELS, "torch")
@@ -81,7 +83,7 @@ class AttentionCase(Case):
         return None
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
-        ranks = self.context_ranks
+        ranks, sinks = self.context_ranks, self._sinks(device)
         length = workload.length
         whole_rows = None
         if ranks > 1:
@@ -93,12 +95,14 @@ class AttentionCase(Case):
             keys = length if boundaries is None else len(boundaries.keys)
             inputs = self._inputs(length // ranks, keys, workload.batch, device)
             settings = self._settings(boundaries)
-            yield _forward_trial(name, inputs, settings)
+            yield _forward_trial(name, inputs, settings, sinks)
             for_a_replay = () if boundaries is documents else list(inputs.values())
-            yield _backward_trial(name, inputs, settings)._replace(inputs=for_a_replay)
+            yield _backward_trial(name, inputs, settings, sinks)._replace(inputs=for_a_replay)
+            if self.notes_largest:
+                yield _trial_of_largest(name, inputs, settings)
         for tokens in _PROMPT_LENGTHS:
             inputs = self._inputs(tokens, tokens, 1, device)
-            yield _forward_trial(f"a prompt of {tokens}", inputs, self._settings(None))
+            yield _forward_trial(f"a prompt of {tokens}", inputs, self._settings(None), sinks)
         if self.dropout:
             inputs = self._inputs(self.value_size, self.value_size, workload.batch, device)
             positions = torch.arange(self.value_size, device=device)
@@ -112,12 +116,16 @@ class AttentionCase(Case):
                 key_positions=positions,
             )
             settings = Settings(self.key_size**-0.5, Visibility(), dropout, self.deterministic)
-            trial = _DropoutTrial(inputs, settings, self.dropout)
+            trial = _DropoutTrial(inputs, settings, self.dropout, sinks)
             yield Trial("dropout", trial.run, trial.expected, repeats=self.deterministic)
 
     def _settings(self, boundaries: Boundaries | None) -> Settings:
         visibility = Visibility(self.window, spans=None if boundaries is None else boundaries.spans)
         return Settings(self.key_size**-0.5, visibility, deterministic=self.deterministic)
+
+    def _sinks(self, device: torch.device) -> Tensor | None:
+        """They take most of a short row. Their own gradient is plain torch's work, and is not tried."""
+        return torch.linspace(2, -1, self.heads, device=device) if self.has_sinks else None
 
     def _inputs(self, queries: int, keys: int, rows: int, device: torch.device) -> dict[str, Tensor]:
         """Draw the heads. The values have gaps, as a view of a projection's output does."""
@@ -138,11 +146,11 @@ def _document_starts(rows: int, length: int) -> np.ndarray:
     return np.maximum.accumulate(starts, axis=1)
 
 
-def _forward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
+def _forward_trial(name: str, inputs: Results, settings: Settings, sinks: Tensor | None) -> Trial:
     """Try the forward pass, which in every kernel gives the same bits twice."""
 
     def forward(query: Tensor, key: Tensor, value: Tensor, kernel: str) -> Results:
-        output, log_sums = attention_and_log_sum_exp(query, key, value, settings, kernel)
+        output, log_sums = attention_and_log_sum_exp(query, key, value, settings, kernel, sinks)
         return {"output": output, "log-sum-exp": log_sums}
 
     query, key, value = inputs.values()
@@ -153,7 +161,7 @@ def _forward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
     )
 
 
-def _backward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
+def _backward_trial(name: str, inputs: Results, settings: Settings, sinks: Tensor | None) -> Trial:
     """Try the backward pass, which adds with atomics unless it is asked not to."""
     upstream = _upstream(inputs)
 
@@ -161,15 +169,30 @@ def _backward_trial(name: str, inputs: Results, settings: Settings) -> Trial:
         # The allocator hands these out again, so a gradient that is never written shows.
         poison = [torch.full_like(upstream["output"], torch.nan) for _ in range(6)]
         poison.clear()
-        return with_gradients(partial(attention, settings=settings, kernel=kernel), inputs, upstream)
+        attend = partial(attention, settings=settings, kernel=kernel, sinks=sinks)
+        return with_gradients(attend, inputs, upstream)
 
     def in_blocks(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attention_and_log_sum_exp(query, key, value, settings, "torch")[0]
+        return attention_and_log_sum_exp(query, key, value, settings, "torch", sinks)[0]
 
     def expected() -> Results:
         return with_gradients(in_blocks, {key: widened(x) for key, x in inputs.items()}, upstream)
 
     return Trial(name, run, expected, repeats=settings.deterministic)
+
+
+def _trial_of_largest(name: str, inputs: Results, settings: Settings) -> Trial:
+    def find(query: Tensor, key: Tensor, value: Tensor, kernel: str) -> Results:
+        largest = query.new_zeros(query.shape[2], dtype=torch.float64)
+        attention(query, key, value, settings, kernel, largest=largest)
+        return {"largest score": largest}
+
+    query, key, value = inputs.values()
+    return Trial(
+        name,
+        run=partial(find, query, key, value),
+        expected=lambda: find(widened(query), widened(key), widened(value), "torch"),
+    )
 
 
 def _upstream(inputs: Results) -> Results:
@@ -183,8 +206,8 @@ class _DropoutTrial:
     Zero queries and the rows of the identity as values then make the output show which scores were kept.
     """
 
-    def __init__(self, inputs: Results, settings: Settings, probability: float) -> None:
-        self._inputs, self._settings, self._probability = inputs, settings, probability
+    def __init__(self, inputs: Results, settings: Settings, probability: float, sinks: Tensor | None) -> None:
+        self._inputs, self._settings, self._probability, self._sinks = inputs, settings, probability, sinks
         keys = len(inputs["key"])
         self._visible = inputs["key"].new_ones(keys, keys, dtype=torch.bool).tril()
         self._kept = self._visible
@@ -194,7 +217,7 @@ class _DropoutTrial:
         identity = torch.eye(len(value), dtype=value.dtype, device=value.device)[:, None, None]
         shown = attention(torch.zeros_like(query), key, identity.expand_as(value), self._settings, kernel)
         self._kept = shown.permute(1, 2, 0, 3) > 0
-        attend = partial(attention, settings=self._settings, kernel=kernel)
+        attend = partial(attention, settings=self._settings, kernel=kernel, sinks=self._sinks)
         results = with_gradients(attend, self._inputs, _upstream(self._inputs))
         return results | {"share of kept scores": 1 + self._unexplained_share()}
 
@@ -213,5 +236,9 @@ class _DropoutTrial:
         sharers = query.shape[2] // key.shape[2]
         key, value = key.repeat_interleave(sharers, dim=2), value.repeat_interleave(sharers, dim=2)
         scores = torch.einsum("qbhd,kbhd->bhqk", query, key) * self._settings.scale
-        weights = scores.masked_fill(~self._visible, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~self._visible, -torch.inf)
+        if self._sinks is not None:
+            sinks = self._sinks[:, None, None].expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        weights = scores.softmax(-1)[..., : len(key)]
         return torch.einsum("bhqk,kbhd->qbhd", weights * self._kept / (1 - self._probability), value)

@@ -1,5 +1,6 @@
 """Builds the model that a `GPTConfig` describes. The trainer, the planner and the converters all use this."""
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from megatron.core.models.gpt._spec import layer_specs
 from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _own_parts, _whole_sequences
+from megatron.core.transformer._settings.attention import window_of
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 
 def build_model(
@@ -44,13 +47,25 @@ def build_model(
 def _fit_own_parts(model: GPTModel, config: GPTConfig) -> None:
     groups = model.pg_collection
     _own_parts.place_plain_parameters(model, config)
-    for layer in model.all_layers():
+    for layer, number in zip(model.all_layers(), _layer_numbers(model), strict=True):
         _own_parts.check_results(layer)
-        _whole_sequences.show_to(layer, groups, config)
+        of_layer = copy.copy(config)
+        of_layer.window_size = window_of(config, number)
+        _whole_sequences.show_to(layer, groups, of_layer)
+    if model.pre_process and model.post_process:  # With a pipeline, the outline is.
+        _own_parts.refuse_unread_attention_settings(model, config)
     if comm.size(groups.tp) > 1 and not config.sequence_parallel:
         _own_parts.refuse_unclear_gradients(model)
     if comm.size(groups.tp) * comm.size(groups.tp_ep) > 1 and (whole := _on_meta(config)):
         _own_parts.refuse_split_by_hand(model, whole)
+
+
+def _layer_numbers(model: GPTModel) -> list[int]:
+    """Number `all_layers` from 1 across the pipeline. A user's own layer need not know its number."""
+    config = model.config
+    first = get_transformer_layer_offset(config, model.vp_stage, comm.rank(model.pg_collection.pp)) + 1
+    further = len(model.mtp.layers) if model.mtp_process else 0
+    return list(range(first, first + len(model.decoder.layers) + further))
 
 
 def outline(config: GPTConfig) -> GPTModel:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from megatron.core._base.divisors import divisor_list, indivisible
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.core._kernels._attention_types import UNLIMITED
 from megatron.core.transformer._features import (
     as_list,
     rotates,
     uses_yarn,
 )
+from megatron.core.transformer._layer_pattern import parse_layer_freq
 
 if TYPE_CHECKING:
     from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
@@ -27,6 +29,31 @@ def _even_head_size(c: "TransformerConfig") -> int:
 def latent_epsilon(c: "TransformerConfig") -> float:
     """Return the epsilon of latent attention's two norms."""
     return c.layernorm_epsilon if c.latent_layernorm_epsilon is None else c.latent_layernorm_epsilon
+
+
+def window_of(c: "TransformerConfig", layer_number: int) -> tuple[int, int]:
+    """Return how far back and ahead a layer sees. Layers count from 1, across the pipeline.
+
+    As in Megatron, those of multi-token prediction begin the pattern again.
+    """
+    if c.window_size is None or not _has_window(c, (layer_number - 1) % c.num_layers + 1):
+        return UNLIMITED, UNLIMITED
+    return max(c.window_size[0], UNLIMITED), max(c.window_size[1], UNLIMITED)
+
+
+def _has_window(c: "TransformerConfig", layer_number: int) -> bool:
+    freq = c.window_attn_skip_freq
+    if isinstance(freq, list):
+        return bool(freq[layer_number - 1])
+    return freq is None or layer_number % freq != 0
+
+
+def _windowed_layers(c: "TransformerConfig") -> list[bool]:
+    return [_has_window(c, number) for number in range(1, c.num_layers + 1)]
+
+
+def watches_logits(c: "TransformerConfig") -> bool:
+    return c.qk_clip or c.log_max_attention_logit
 
 
 def _parse_window(text: str) -> tuple[int, int]:
@@ -62,6 +89,18 @@ def _window(c: "TransformerConfig") -> Iterator[str]:
         yield f"--window-size {c.window_size} must be two numbers, left and right, as in 4095,0."
 
 
+def _window_pattern(c: "TransformerConfig") -> Iterator[str]:
+    freq = c.window_attn_skip_freq
+    if isinstance(freq, list):
+        if len(freq) != c.num_layers or not set(freq) <= {0, 1}:
+            yield (
+                f"--window-attn-skip-freq has {len(freq)} entries with values {sorted(set(freq))}; "
+                f"give one 0 or 1 for each of --num-layers {c.num_layers}."
+            )
+    elif freq is not None and (not isinstance(freq, int) or freq < 1):
+        yield f"--window-attn-skip-freq {freq} must be a whole number of at least 1, or a list of 0 and 1."
+
+
 def _yarn(c: "TransformerConfig") -> Iterator[str]:
     if c.beta_fast < c.beta_slow:
         yield f"--yarn-beta-fast {c.beta_fast} is below --yarn-beta-slow {c.beta_slow}; swap them."
@@ -76,6 +115,7 @@ def latent_attention(c: "MLATransformerConfig") -> Iterator[str]:
         ),
         "--rotary-interleaved": c.rotary_interleaved,
         "--add-qkv-bias": c.add_qkv_bias,
+        "--attention-output-gate": c.attention_output_gate,
         "--qk-layernorm-full-width": c.qk_layernorm_full_width,
     }
     for flag in (flag for flag, conflict in conflicts.items() if conflict):
@@ -125,6 +165,17 @@ class AttentionSettings(Config):
         "Normalise the queries, and the keys, over all their heads together, as OLMoE does.",
         role=Role.SHAPE,
     )
+    attention_output_gate: bool = option(
+        False,
+        "Multiply the heads' output by the sigmoid of a gate that is projected like a query.",
+        role=Role.SHAPE,
+    )
+    softmax_type: str = option(
+        "vanilla",
+        "Attention sinks: a logit for each head, learnable or fixed at 0, joins every softmax.",
+        role=Role.SHAPE,
+        choices=("vanilla", "off-by-one", "learnable"),
+    )
     multi_latent_attention: bool = option(
         False, "DeepSeek's attention, which expands keys and values from a narrow latent.", role=Role.SHAPE
     )
@@ -143,6 +194,14 @@ class AttentionSettings(Config):
         role=Role.BEHAVIOUR,
         min=-1,
         parse=_parse_window,
+    )
+    window_attn_skip_freq: int | list[int] | None = option(
+        None,
+        "N: every Nth layer has no window. Or a list such as [1,0]*12, where 1 is a layer with the window.",
+        role=Role.BEHAVIOUR,
+        when=lambda c: c.window_size is not None,
+        effect=_windowed_layers,
+        parse=parse_layer_freq,
     )
     rotary_scaling_factor: float = option(
         1.0,
@@ -198,5 +257,28 @@ class AttentionSettings(Config):
     attention_dropout: float = option(
         0.1, "Dropout on attention weights.", role=Role.OBJECTIVE, min=0, below=1
     )
+    qk_clip: bool = option(
+        False,
+        "After each step, shrink the query and key weights of heads whose logits passed the threshold.",
+        role=Role.OBJECTIVE,
+    )
+    qk_clip_threshold: float = option(
+        100.0,
+        "The largest logit that --qk-clip allows.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.qk_clip,
+        above=0,
+    )
+    qk_clip_alpha: float = option(
+        0.5,
+        "The queries' share of the shrinking, as an exponent. The keys take the rest.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.qk_clip,
+        above=0,
+        below=1,
+    )
+    log_max_attention_logit: bool = option(
+        False, "Log each step's largest attention logit, as --qk-clip does.", role=Role.OPERATION
+    )
 
-    _rules = (_heads, _head_size, _window, _yarn)
+    _rules = (_heads, _head_size, _window, _window_pattern, _yarn)
