@@ -11,6 +11,7 @@ from megatron.core._base import hardware
 from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core._kernels._proof.choice import KernelChoice, Request, decide_here
+from megatron.core._kernels._proof.delta_rule import DeltaRuleCase
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.loss import LossCase
 from megatron.core._kernels._proof.padded_experts import PaddedExpertsCase
@@ -18,7 +19,7 @@ from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
 from megatron.core._kernels.activation import Activation, gelu_tanh
 from megatron.core._kernels.router import Rule
-from megatron.core.transformer._features import as_list
+from megatron.core.transformer._features import as_list, linear_layers
 from megatron.core.transformer._settings.attention import watches_logits, window_of
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -60,6 +61,9 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
         yield attention(config, tp, config.context_parallel_size, layer_number)
     for width in (config.hidden_size, *config.heads.norm_widths):
         yield norm(config, width)
+    if any(linear_layers(config)):
+        yield linear_attention(config, tp, config.context_parallel_size)
+        yield norm(config.with_plain_rms_norms(), config.linear_value_head_dim)
     yield rope(config, tp)
     if config.hidden_dropout:
         yield dropout(config)
@@ -158,6 +162,18 @@ def attention(config: TransformerConfig, tp: int, cp: int, layer_number: int = 1
         notes_largest=watches_logits(config),
     )
     return Request(case, config.attention_kernel)
+
+
+def linear_attention(config: TransformerConfig, tp: int, cp: int) -> Request:
+    case = DeltaRuleCase(
+        dtype=config.params_dtype,
+        key_heads=config.linear_num_key_heads // (tp * cp),
+        value_heads=config.linear_num_value_heads // (tp * cp),
+        key_size=config.linear_key_head_dim,
+        value_size=config.linear_value_head_dim,
+        context_ranks=cp,
+    )
+    return Request(case, config.linear_attention_kernel)
 
 
 def norm(config: TransformerConfig, width: int) -> Request:
