@@ -98,7 +98,7 @@ class ChatTemplate:
         if len(after) != 1 or not before.startswith(prompt):
             raise UserError(f"the chat template writes an answer apart from the prompt for it; {_ADD_MARKS}")
         opening, closing = before.removeprefix(prompt), after[0]
-        has_generation_prompt = prompt != self._render([_QUESTION], tools)
+        has_generation_prompt = not self._render([_QUESTION], tools).startswith(prompt)
         header = "" if has_generation_prompt else opening.rstrip(" ")  # A space belongs to the next word.
 
         controls = [
