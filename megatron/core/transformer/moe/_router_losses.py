@@ -4,6 +4,7 @@ from torch import Tensor
 
 from megatron.core._kernels.router import Z_LOSS, Sums, balance_slope, losses_and_slopes
 from megatron.core._parallel import comm, transfers
+from megatron.core._step import microbatches
 from megatron.core._step.microbatches import Replayable
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._features import as_list
@@ -51,7 +52,7 @@ class RouterLosses:
             losses[_GLOBAL_BALANCE] = (slope * given.probs).sum()
             Sums.of(slopes).probs.add_(slope, alpha=coefficients[_GLOBAL_BALANCE])
         if config.calculate_per_token_loss:
-            slopes = slopes * Sums.of(sums.detach()).lengths.sum()
+            slopes = slopes * (Sums.of(sums.detach()).lengths.sum() * microbatches.current().loss_share)
         weights = MoEAuxLossAutoScaler.apply(weights, sums, slopes)
         return weights, {name: losses[name] for name in coefficients}
 

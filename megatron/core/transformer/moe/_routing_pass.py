@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm, transfers
+from megatron.core._step import microbatches
 from megatron.core.transformer.moe._choice_checks import Guard, describe
 from megatron.core.transformer.moe._router_losses import LOSS_NAMES
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
@@ -122,5 +123,5 @@ class RoutingPass:
             return weights
         is_broken = ~torch.stack(own_losses).isfinite().all()
         weights = guard.watch(weights, is_broken[None], is_to_blame=self._tokens.isfinite().all())
-        slope = torch.ones_like(count) if per_token_loss else 1 / count
+        slope = torch.full_like(count, microbatches.current().loss_share) if per_token_loss else 1 / count
         return MoEAuxLossAutoScaler.apply(weights, torch.stack(terms).sum(), slope)
