@@ -15,6 +15,8 @@ VOCABULARY = 67
 """A prime, so that every layout pads it."""
 _SHRINKABLE = [f"{a}_parallel_size" for a in ("expert_model", "context", "tensor_model", "expert_tensor")]
 _LONGEST_PRIME_CHAIN = 64
+_MOST_MUON_ROUNDS = 5
+"""Each multiplies the rounding error in a matrix of low rank by about 3.5."""
 
 
 def shrink(args: Args) -> tuple[dict[str, Any], int]:
@@ -30,6 +32,7 @@ def shrink(args: Args) -> tuple[dict[str, Any], int]:
     c.seq_length = c.max_position_embeddings = at_least(16, 2 * cp * tp)
     c.make_vocab_size_divisible_by = min(c.make_vocab_size_divisible_by, 8)
     c.bucket_size = 2000  # Several buckets, as in the real run.
+    c.muon_num_ns_steps = min(c.muon_num_ns_steps, _MOST_MUON_ROUNDS)
     _shrink_parts(c)
     return vars(c) | {"padded_vocab_size": None}, ranks
 
@@ -88,6 +91,8 @@ def _shrink_widths(c: Args) -> None:
     groups = groups if tp % groups == 0 or groups % tp == 0 else tp
     c.num_query_groups, c.num_attention_heads = groups, lcm(2 * groups if is_grouped else groups, tp)
     c.hidden_size, c.ffn_hidden_size = at_least(32, tp), at_least(24, tp)
+    if c.use_mup:
+        c.mup_base_hidden_size = c.hidden_size // 2
     c.kv_channels = at_least(8, 2 * tp if groups < tp else 2)
     rotated_pairs = max(int(c.rotary_percent * c.kv_channels / 2), 1)
     c.rotary_percent = min(2 * rotated_pairs / c.kv_channels + 1e-9, 1.0)

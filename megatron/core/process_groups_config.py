@@ -79,7 +79,7 @@ class ProcessGroupCollection:
         """Return a number that is 0 on exactly one of the ranks that hold the same part of a tensor."""
         tensor_axis = "expt_tp" if sharding.is_expert else "tp"
         is_split = any(split.axis == tensor_axis for split in sharding.splits)
-        tensor_rank = 0 if is_split else comm.rank(getattr(self, tensor_axis))
+        tensor_rank = 0 if is_split else comm.rank(self.tensor_parallel_group(sharding))
         data_rank = comm.rank(self.data_parallel_group(sharding)) if count_data_parallel else 0
         stage_rank = 0 if sharding.copy_of is None else 1
         return tensor_rank + data_rank + stage_rank
@@ -87,6 +87,10 @@ class ProcessGroupCollection:
     def data_parallel_group(self, sharding: Sharding) -> Group:
         """Return the ranks that hold the same part of a tensor and see other tokens."""
         return self.expt_dp if sharding.is_expert else self.dp_cp
+
+    def tensor_parallel_group(self, sharding: Sharding) -> Group:
+        """Return the ranks that split a tensor, or one expert's, among them, or else all hold it whole."""
+        return self.expt_tp if sharding.is_expert else self.tp
 
     def __deepcopy__(self, _: object) -> "ProcessGroupCollection":
         """Return these very groups, so that a copied model runs on them."""

@@ -18,12 +18,11 @@ from test_optimizer_on_ranks import (
 from torch import nn
 
 from megatron.core import ModelParallelConfig, dist_checkpointing
-from megatron.core._base.errors import ConfigError
 from megatron.core._base.sharding import placed_tensors
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.distributed._buckets import BucketLayout, Entry, group_into_buckets
 from megatron.core.optimizer import OptimizerConfig, _shards, get_megatron_optimizer
-from megatron.core.optimizer._rule import UpdateRule
+from megatron.core.optimizer._rule import MatrixRule, UpdateRule
 from megatron.core.optimizer._rules import RULES
 from support.ranks import launch
 
@@ -48,25 +47,31 @@ class Squashed(UpdateRule):
             weight -= settings["lr"] * (self.direction(trace) + settings["weight_decay"] * weight)
 
 
-class Cubed(Squashed):
+class Cubed(Squashed, MatrixRule):
     """Each element's update depends on its whole matrix."""
 
-    needs_whole_matrices = True
     fallback = "squashed"
 
     def takes(self, parameter):
-        return parameter.tensor.ndim >= 2 and not parameter.key.endswith("bias")
+        return parameter.tensor.ndim >= 2 and not parameter.key.endswith(("bias", "embeddings.weight"))
+
+    def matrix_rows(self, sharding):
+        return (sharding.shape[-2],)
 
     def direction(self, trace):
-        return trace + trace @ trace.mT @ trace
+        return 0
+
+    def directions(self, batch, settings):
+        yield from batch.state["trace"]
+
+    def transform(self, matrices):
+        return matrices + matrices @ matrices.mT @ matrices
+
+    def flops(self, rows, columns):
+        return 4 * rows * rows * columns
 
 
-class CubedOutput(Cubed):
-    def takes(self, parameter):
-        return parameter.key.endswith("layers.1.self_attention.linear_proj.weight")
-
-
-own_rules = mock.patch.dict(RULES, squashed=Squashed, cubed=Cubed, cubed_output=CubedOutput)
+own_rules = mock.patch.dict(RULES, squashed=Squashed, cubed=Cubed)
 
 
 def config_of(rule, **settings):
@@ -95,7 +100,8 @@ def by_formula(rule, steps):
         for key, weight in weights.items():
             traces[key] = trace = traces[key] / 2 + 1000 * weight.grad
             is_matrix = "norm" not in key and "bias" not in key
-            move = trace + trace @ trace.mT @ trace if is_matrix and rule == "cubed" else trace.tanh()
+            is_cubed = rule == "cubed" and is_matrix and "embeddings" not in key
+            move = trace + trace @ trace.mT @ trace if is_cubed else trace.tanh()
             weight.data -= ADAM["lr"] * (move + is_matrix * ADAM["weight_decay"] * weight.data)
         for layer in net.decoder.layers:
             layer.mlp.router.end_step()
@@ -127,40 +133,12 @@ def take_a_step_in_each(rule, runs, expected, folder):
     ("rule", "runs", "groups"),
     [
         ("squashed", [Run(sharded=True), Run(tp=2, etp=2), Run(ep=2, sharded=True)], ["squashed"] * 2),
-        ("cubed", [Run(ep=2), Run(pp=2, sharded=True), Run(cp=2)], ["cubed"] * 2 + ["squashed"] * 2),
+        ("cubed", [Run(ep=2, sharded=True), Run(pp=2), Run(tp=2, etp=2)], ["cubed"] * 2 + ["squashed"] * 2),
     ],
 )
 def test_a_rule_follows_its_formula_through_layouts_and_checkpoints(rule, runs, groups, tmp_path):
     expected = by_formula(rule, len(runs))
     assert launch(2, take_a_step_in_each, rule, runs, expected, tmp_path) == [groups] * 2
-
-
-def refusals(cases):
-    messages = []
-    for rule, run in cases:
-        with own_rules, pytest.raises(ConfigError) as raised:
-            build(rule, run)
-        messages.append(str(raised.value))
-    return messages
-
-
-def test_a_layout_that_cuts_a_matrix_is_refused_by_name():
-    cases = [("cubed", run) for run in (Run(tp=2, ep=2), Run(etp=2), Run(sharded=True))]
-    first, second = launch(2, refusals, cases)
-    assert first == second
-    flags = [
-        "--tensor-model-parallel-size 2",
-        "--expert-tensor-parallel-size 2",
-        "--use-distributed-optimizer",
-    ]
-    for message, flag in zip(first, flags, strict=True):
-        assert f"rule cubed needs whole matrices, but {flag} cuts" in message
-    assert "experts.linear_fc1.weight" in first[1] and "attention" not in first[1]
-
-
-def test_a_stage_without_such_a_matrix_refuses_too():
-    for [message] in launch(4, refusals, [("cubed_output", Run(pp=2, sharded=True))]):
-        assert "cuts decoder.layers.1.self_attention.linear_proj.weight;" in message
 
 
 @own_rules
@@ -194,7 +172,7 @@ def test_the_stated_bytes_are_those_that_are_held(rule, settings, dtype, total):
     held = {kind: moment._data.itemsize for kind, moment in shard.moments.items()}
     if shard.master is not shard.weight:
         held["fp32_param"] = shard.master.itemsize
-    assert _shards.state_bytes(config, dtype) == held
+    assert _shards.state_bytes(shard.group.rule, dtype) == held
     assert sum(held.values()) == total
 
 

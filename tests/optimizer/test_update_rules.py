@@ -227,9 +227,9 @@ def test_megatrons_timers_run():
 def test_bad_input_is_named():
     with pytest.raises(ConfigError) as raised:
         OptimizerConfig(
-            optimizer="muon", exp_avg_dtype=torch.uint8, main_params_dtype=torch.float16, decoupled_min_lr=1
+            optimizer="lion", exp_avg_dtype=torch.uint8, main_params_dtype=torch.float16, decoupled_min_lr=1
         )
-    for words in ("--optimizer muon", "--exp-avg-dtype fp8", "--main-params-dtype fp16", "--decoupled-lr"):
+    for words in ("--optimizer lion", "--exp-avg-dtype fp8", "--main-params-dtype fp16", "--decoupled-lr"):
         assert words in str(raised.value)
     with pytest.raises(UserError, match="DistributedDataParallel"):
         get_megatron_optimizer(OptimizerConfig(lr=1), [Net()])

@@ -40,6 +40,7 @@ TP, PP, CP, EP = (
     f"--{a}-parallel-size" for a in ("tensor-model", "pipeline-model", "context", "expert-model")
 )
 SP = f"{TP} 2 --sequence-parallel"
+WIDE_MUON = f"{LLAMA} {MOE} --optimizer muon --hidden-size 256 --seq-length 16 --num-layers 2"
 
 CASES = {
     1: {
@@ -50,12 +51,15 @@ CASES = {
         "mostly state, bf16 moments": f"""{LLAMA} {MOE} --hidden-size 256 --seq-length 16 --num-layers 2
             --bf16 --grad-reduce-in-bf16 --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16""",
         "mostly logits, SGD": f"{NO_DROPOUT} --vocab-size 8000 --num-layers 1 --optimizer sgd --squared-relu",
+        "mostly Muon": f"{WIDE_MUON} --num-layers 1",
     },
     2: {
         "EP, all-to-all, ZeRO": f"{LLAMA} {MOE} {EP} 2 {ALL_TO_ALL} {ZERO} --ddp-bucket-size 50000",
         "PP, tied": f"{NO_DROPOUT} {PP} 2 --global-batch-size 8",
         "TP with SP, selective": f"{LLAMA} {MOE} {SP} {SELECTIVE} moe",
         "CP": f"{LLAMA} {CP} 2 {ZERO}",
+        "Muon, TP": f"{WIDE_MUON} {SP}",
+        "Muon, ZeRO": f"{WIDE_MUON} {ZERO}",
     },
     4: {
         "DeepSeek, PP x EP, virtual stages": f"""{DEEPSEEK} {PP} 2 {EP} 2 {ALL_TO_ALL} {ZERO}
@@ -80,6 +84,7 @@ MORE_CASES = {
         "TP without SP, Sinkhorn": f"""{LLAMA} --num-experts 4 {TP} 2 {FULL} 2 --qk-layernorm-full-width
             --moe-router-load-balancing-type sinkhorn""",
         "TP above the groups, bf16": f"{LLAMA} --num-query-groups 1 {SP} --bf16",
+        "Muon, DP, bf16": f"{WIDE_MUON} --bf16",
         "DP, global balance": f"{LLAMA} {MOE} --moe-router-load-balancing-type global_aux_loss",
     },
     4: {
@@ -126,8 +131,9 @@ def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks, cases):
         )
     for name, measured, planned, sent in results:
         assert planned.state == (measured.weights, measured.gradients, measured.optimizer), name
-        # How many ranks a token visits is a matter of chance.
-        assert sent == pytest.approx(measured.sent, rel=0.02 if ALL_TO_ALL in cases[name] else 1e-4), name
+        # How many ranks a token visits is a matter of chance. Muon's figure is the mean rank's.
+        is_rough = ALL_TO_ALL in cases[name] or WIDE_MUON in cases[name]
+        assert sent == pytest.approx(measured.sent, rel=0.02 if is_rough else 1e-4), name
     for name, measured, planned, _ in results:
         assert planned.peak == pytest.approx(measured.peak, rel=0.1), name
 

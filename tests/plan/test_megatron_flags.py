@@ -89,7 +89,7 @@ def test_a_choice_that_is_not_implemented_is_refused_by_name():
                 declared.choices and values and values[0] not in map(str, declared.choices)
             ):
                 refused.append([flag, *values])
-    assert ["--optimizer", "muon"] in refused
+    assert ["--optimizer", "lion"] in refused
     for given in refused:
         with pytest.raises(ConfigError, match=re.escape(" ".join(given)) + r"(\.0)? is not supported"):
             validation.validate(validation.read([*words(TINY, MOCK), *given]))

@@ -146,10 +146,10 @@ def barrier(group: Group) -> None:
             dist.barrier(group)
 
 
-def broadcast(tensor: Tensor, group: Group) -> None:
-    """Overwrite `tensor` with that of the group's first rank."""
+def broadcast(tensor: Tensor, group: Group, source: int = 0) -> None:
+    """Overwrite `tensor` with that of the group's rank `source`."""
     _require_contiguous(tensor)
-    _start("broadcast", group, lambda: None, dist.broadcast, tensor, members(group)[0]).wait()
+    _start("broadcast", group, lambda: None, dist.broadcast, tensor, members(group)[source]).wait()
 
 
 def all_reduce(tensor: Tensor, group: Group, op: str = "sum") -> Tensor:

@@ -114,7 +114,11 @@ class Bucket:
 
     def owned_ranges(self) -> list[range]:
         """List, for each member, the elements of its flattened tensor that this rank updates."""
-        return self._layout.owned_ranges(self._owner)
+        return self.ranges_of(self._owner)
+
+    def ranges_of(self, owner: int) -> list[range]:
+        """List the same for any of the `owners`."""
+        return self._layout.owned_ranges(owner)
 
     @property
     def is_reducing(self) -> bool:

@@ -21,6 +21,9 @@ class AdamW(UpdateRule):
     def settings(self) -> dict[str, Any]:
         return {"betas": (self.config.adam_beta1, self.config.adam_beta2), "eps": self.config.adam_eps}
 
+    def mup_settings(self, is_hidden: bool, width: float) -> dict[str, float]:
+        return {"lr_mult": 1 / width, "eps": self.config.adam_eps / width} if is_hidden else {}
+
     def update(self, batch: Batch, settings: Settings) -> None:
         if self._runs_in_cpp(batch.weights[0]):
             in_cpp(batch, settings)

@@ -5,17 +5,18 @@ from enum import Enum, auto
 from typing import Any
 
 from megatron.core._base.sharding import Placed
+from megatron.core.optimizer import _parameters
 from megatron.core.optimizer._rule import UpdateRule
 from megatron.core.optimizer._rules import RULES
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
-
-_VOCABULARY_MATRICES = ("embedding.word_embeddings.weight", "output_layer.weight")
 
 
 class _Kind(Enum):
     DECAYED = auto()
     UNDECAYED = auto()
     DECOUPLED = auto()
+    HIDDEN = auto()
+    """Decayed too. Only muP tells these from the others."""
 
 
 @dataclass(eq=False)
@@ -28,17 +29,20 @@ class Group:
 class Groups:
     """Holds the same groups on every rank, whatever parameters the rank has.
 
-    The chosen rule has one with weight decay, one without, and with `decoupled_lr` a third. Its fallback, if
-    it names one, has as many again.
+    The chosen rule has one with weight decay and one without. `decoupled_lr` adds one, and so does a muP
+    `width` other than 1. The rule's fallback, if it names one, has as many again.
     """
 
-    def __init__(self, config: OptimizerConfig) -> None:
-        self._config = config
+    def __init__(self, config: OptimizerConfig, width: float = 1.0) -> None:
+        self._config, self._width = config, width
         kinds = [_Kind.DECAYED, _Kind.UNDECAYED]
         if config.decoupled_lr is not None:
             kinds.append(_Kind.DECOUPLED)
-        self._rules = {config.optimizer: RULES[config.optimizer](config)}
-        if fallback := self._rules[config.optimizer].fallback:
+        if width != 1:
+            kinds.append(_Kind.HIDDEN)
+        self.rule = RULES[config.optimizer](config)
+        self._rules = {config.optimizer: self.rule}
+        if fallback := self.rule.fallback:
             self._rules[fallback] = RULES[fallback](config)
         self._groups = {
             (name, kind): Group(rule, self._settings(name, kind))
@@ -52,23 +56,23 @@ class Groups:
     def of(self, parameter: Placed) -> Group:
         """Return the group that updates this parameter."""
         name = self._config.optimizer
-        rule = self._rules[name]
-        if rule.fallback and not rule.takes(parameter):
-            name = rule.fallback
+        if self.rule.fallback and not self.rule.takes(parameter):
+            name = self.rule.fallback
         return self._groups[name, self._kind(parameter)]
 
     def _kind(self, parameter: Placed) -> _Kind:
-        # Biases go by name as well as by shape, since those of stacked experts are matrices.
-        if parameter.tensor.ndim <= 1 or parameter.key.endswith(".bias"):
-            return _Kind.UNDECAYED
-        is_marked = getattr(parameter.tensor, "is_embedding_or_output_parameter", False)
-        is_vocabulary = is_marked or parameter.key.endswith(_VOCABULARY_MATRICES)
-        if is_vocabulary and self._config.decoupled_lr is not None:
+        config = self._config
+        if _parameters.is_bias_or_gain(parameter):
+            decays = config.apply_wd_to_qk_layernorm and _parameters.is_of_a_qk_norm(parameter)
+            return _Kind.DECAYED if decays else _Kind.UNDECAYED
+        if config.decoupled_lr is not None and _parameters.is_embedding_or_output(parameter):
             return _Kind.DECOUPLED
+        if self._width != 1 and _parameters.is_hidden(parameter):
+            return _Kind.HIDDEN
         return _Kind.DECAYED
 
     def _settings(self, rule_name: str, kind: _Kind) -> dict[str, Any]:
-        config = self._config
+        config, rule = self._config, self._rules[rule_name]
         wd_mult = 0.0 if kind is _Kind.UNDECAYED else 1.0
         settings = {
             "params": [],
@@ -78,10 +82,14 @@ class Groups:
             "is_decoupled_lr": kind is _Kind.DECOUPLED,
             "weight_decay": config.weight_decay * wd_mult,
             "wd_mult": wd_mult,
-            **self._rules[rule_name].settings(),
+            **rule.settings(),
         }
         if kind is _Kind.DECOUPLED:
             settings["lr"] = settings["max_lr"] = config.decoupled_lr
             if config.decoupled_min_lr is not None:
                 settings["min_lr"] = config.decoupled_min_lr
+        elif self._width != 1:
+            settings |= rule.mup_settings(kind is _Kind.HIDDEN, self._width)
+            if config.lr is not None:
+                settings["lr"] = config.lr * settings["lr_mult"]
         return settings

@@ -1,14 +1,15 @@
 """What an update rule is. The rules themselves are listed in `_rules.py`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from megatron.core._base.sharding import Placed
+from megatron.core._base.sharding import Placed, Sharding
+from megatron.core.optimizer._parameters import is_matrix
 
 if TYPE_CHECKING:  # The config takes its choices from the rules.
     from megatron.core.optimizer.optimizer_config import OptimizerConfig
@@ -21,8 +22,7 @@ Settings = Mapping[str, Any]
 class Batch:
     """Some weights of one parameter group, all in fp32 or all in float64. Each list has an entry a weight.
 
-    The tensors are flat slices of their parameters, unless the rule `needs_whole_matrices`. Then they have
-    the parameter's shape: the last two dimensions are a matrix, and a first counts this rank's experts.
+    The tensors are flat slices of their parameters, cut anywhere.
     """
 
     parameters: list[Placed]
@@ -61,8 +61,6 @@ class UpdateRule(ABC):
     allocates, splits and saves the state.
     """
 
-    needs_whole_matrices: ClassVar[bool] = False
-    """False promises that an element's update depends on that element alone, so any slice will do."""
     fallback: ClassVar[str | None] = None
     """The name of the rule for the parameters that this one declines in `takes`."""
 
@@ -78,11 +76,19 @@ class UpdateRule(ABC):
 
     @abstractmethod
     def update(self, batch: Batch, settings: Settings) -> None:
-        """Change the batch's weights and state in place."""
+        """Change the batch's weights and state in place, each element by itself."""
 
     def settings(self) -> dict[str, Any]:
         """Return what the rule's parameter groups hold beside the learning rate and the weight decay."""
         return {}
+
+    def mup_settings(self, is_hidden: bool, width: float) -> dict[str, float]:
+        """Return what muP changes in a group, for a model `width` times as wide as its base."""
+        return {"lr_mult": 1 / width} if is_hidden else {}
+
+    def cautions(self, uses_mup: bool) -> Iterator[str]:
+        """Yield warnings about settings that do not do what a user may expect."""
+        yield from ()
 
     def takes(self, parameter: Placed) -> bool:
         """Say whether the rule updates this parameter. Only a rule with a `fallback` is asked."""
@@ -91,3 +97,34 @@ class UpdateRule(ABC):
     def can_clear_gradients(self, weight: Tensor) -> bool:
         """Say whether `update` can zero the gradient of this weight in passing."""
         return False
+
+
+class MatrixRule(UpdateRule):
+    """A rule in which an element's move depends on its whole matrix. Its state is stored in fp32.
+
+    After `update`, the optimizer brings the `directions` of each matrix together on one rank, has them
+    transformed there, and subtracts `lr` times the result from the weights.
+    """
+
+    def takes(self, parameter: Placed) -> bool:
+        return is_matrix(parameter)
+
+    @abstractmethod
+    def directions(self, batch: Batch, settings: Settings) -> Iterator[Tensor]:
+        """Yield a tensor for each weight, element by element, and change nothing."""
+
+    @abstractmethod
+    def transform(self, matrices: Tensor) -> Tensor:
+        """Turn whole directions [n, rows, columns] into moves of that shape. It may overwrite them."""
+
+    @abstractmethod
+    def flops(self, rows: int, columns: int) -> int:
+        """Count the work of transforming one matrix, by which matrices are dealt out and runs planned."""
+
+    def matrix_rows(self, sharding: Sharding) -> tuple[int, ...]:
+        """Say how a weight's rows part into matrices, in the manner of `Sharding.matrix_rows`."""
+        return sharding.matrix_rows or (sharding.shape[-2],)
+
+    def matrix_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype in which directions are sent and transformed."""
+        return torch.promote_types(weight_dtype, torch.float32)

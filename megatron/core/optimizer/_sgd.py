@@ -14,6 +14,9 @@ class SGD(UpdateRule):
     def settings(self) -> dict[str, Any]:
         return {"momentum": self.config.sgd_momentum}
 
+    def mup_settings(self, is_hidden: bool, width: float) -> dict[str, float]:
+        return {} if is_hidden else {"lr_mult": width}
+
     def update(self, batch: Batch, settings: Settings) -> None:
         torch._fused_sgd_(
             batch.weights,

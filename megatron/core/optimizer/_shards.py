@@ -6,27 +6,18 @@ from math import prod
 import torch
 from torch import Tensor
 
-from megatron.core._base.errors import ConfigError
 from megatron.core._base.sharding import Placed
-from megatron.core._base.wording import some
 from megatron.core._kernels._cpp import on_huge_pages
-from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
-from megatron.core.distributed._buckets import Bucket
 from megatron.core.optimizer._groups import Group, Groups
 from megatron.core.optimizer._moments import Moment, ScaledMoment
-from megatron.core.optimizer.optimizer_config import OptimizerConfig
+from megatron.core.optimizer._rule import UpdateRule
 
 CPU_RUN = 2**20
 GPU_RUN = 2**26
 """Elements that are updated at a time. This bounds the fp32 copies of 16-bit gradients and moments."""
 _MASTER = "fp32_param"
-_SPLITTING_FLAGS = {
-    "tp": "--tensor-model-parallel-size",
-    "expt_tp": "--expert-tensor-parallel-size",
-    "ep": "--expert-model-parallel-size",
-}
 
 
 class Shard:
@@ -48,18 +39,12 @@ class Shard:
         storage = group.rule.state()
         widens = self.has_master_copy or any(stored != "fp32" for stored in storage.values())
         self.run_limit = CPU_RUN if self.weight.is_cpu and widens else GPU_RUN
-        length = len(span) if group.rule.needs_whole_matrices else self.run_limit
-        self.runs = [slice(start, min(start + length, len(span))) for start in range(0, len(span), length)]
+        starts = range(0, len(span), self.run_limit)
+        self.runs = [slice(start, min(start + self.run_limit, len(span))) for start in starts]
 
         self.moments = {kind: self._new_moment(stored) for kind, stored in storage.items()}
         self.kinds = [*self.moments, _MASTER] if self.has_master_copy else list(self.moments)
         """What a checkpoint needs beside the weights."""
-
-    def for_rule(self, run: Tensor) -> Tensor:
-        """View a run of this shard's elements in the shape that its rule takes."""
-        if not self.group.rule.needs_whole_matrices:
-            return run
-        return run.view(-1, *self.placed.tensor.shape[1:])  # Padding rows are not among them.
 
     def scale_rows(self, factors: Tensor) -> None:
         """Multiply each row of the parameter by its factor, in the master and in the weight."""
@@ -98,16 +83,9 @@ class Shard:
         return Moment(on_huge_pages(data).zero_())
 
 
-def state_bytes(
-    config: OptimizerConfig, weight_dtype: torch.dtype, parameter: Placed | None = None
-) -> dict[str, int]:
-    """Return the bytes that each kind of optimizer state takes for one element, a master weight included.
-
-    Without a `parameter`, the answer is that of the chosen rule and not of its fallback.
-    """
-    groups = Groups(config)
-    group = groups.all()[0] if parameter is None else groups.of(parameter)
-    dtypes = {kind: _storage_dtype(stored, weight_dtype) for kind, stored in group.rule.state().items()}
+def state_bytes(rule: UpdateRule, weight_dtype: torch.dtype) -> dict[str, int]:
+    """Return the bytes that each kind of the rule's state takes for one element, a master weight included."""
+    dtypes = {kind: _storage_dtype(stored, weight_dtype) for kind, stored in rule.state().items()}
     if _arithmetic_dtype(weight_dtype) != weight_dtype:
         dtypes[_MASTER] = _arithmetic_dtype(weight_dtype)
     return {kind: dtype.itemsize for kind, dtype in dtypes.items()}
@@ -124,40 +102,6 @@ def owned_shards(groups: Groups, chunks: Sequence[DistributedDataParallel]) -> I
                         placed.sharding, count_data_parallel=not bucket.sharded
                     )
                     yield Shard(f"{number}.{placed.name}", placed, span, replica, groups.of(placed))
-
-
-def refuse_cut_matrices(groups: Groups, chunks: Sequence[DistributedDataParallel]) -> None:
-    """Raise an error on all ranks if the layout cuts a matrix whose rule needs it whole."""
-    if not any(group.rule.needs_whole_matrices for group in groups.all()):
-        return
-    found = []
-    for bucket in (bucket for chunk in chunks for bucket in chunk.buckets):
-        for placed in reversed(bucket.members):
-            group = groups.of(placed)
-            if group.rule.needs_whole_matrices:
-                found += [
-                    (group.settings["rule"], flag, placed.key) for flag in _cutting_flags(placed, bucket)
-                ]
-    cut: dict[tuple[str, str], list[str]] = {}
-    for of_stage in comm.all_gather_objects(found, chunks[0].pg_collection.pp):
-        for rule, flag, key in of_stage:
-            cut.setdefault((rule, flag), []).append(key)
-    problems = [
-        f"The update rule {rule} needs whole matrices, but {flag} cuts {some(keys)}; "
-        "drop that flag, or choose another --optimizer."
-        for (rule, flag), keys in cut.items()
-    ]
-    if problems:
-        raise ConfigError(problems)
-
-
-def _cutting_flags(placed: Placed, bucket: Bucket) -> Iterator[str]:
-    """Yield the flags that leave a rank with part of a matrix. Dealing out a stack of matrices cuts none."""
-    for split in placed.sharding.splits:
-        if split.parts > 1 and split.dim >= placed.tensor.ndim - 2:
-            yield f"{_SPLITTING_FLAGS[split.axis]} {split.parts}"
-    if bucket.owners > 1:
-        yield "--use-distributed-optimizer"
 
 
 def _arithmetic_dtype(weight_dtype: torch.dtype) -> torch.dtype:

@@ -24,32 +24,34 @@ def update(
 ) -> None:
     """Take step number `step` along each gradient / `divisor`."""
     for runs in _batches(shards):
-        first = runs[0][0]
         with timed(timers, "optimizer-copy-to-main-grad", 1):
-            gradients = [shard.for_rule(shard.grad[run].to(shard.dtype)) for shard, run in runs]
+            batch = as_batch(runs, step, divisor, clear_gradients)
         with timed(timers, "optimizer-inner-step", 1):
-            masters = [shard.for_rule(shard.master[run]) for shard, run in runs]
-            state = {
-                kind: [shard.for_rule(shard.moments[kind].read(run).to(shard.dtype)) for shard, run in runs]
-                for kind in first.moments
-            }
-            batch = Batch(
-                parameters=[shard.placed for shard, _ in runs],
-                weights=masters,
-                state=state,
-                raw_gradients=gradients,
-                divisor=divisor,
-                step=step,
-                clear_gradients=clear_gradients,
-            )
             rule.update(batch, settings)
-            del batch  # Or its widened copies would outlive the making of the next batch's.
+            masters, state = batch.weights, batch.state
+            del batch  # Or its widened gradients would outlive the making of the next batch's.
             for kind, updated in state.items():
                 for (shard, run), values in zip(runs, updated, strict=True):
-                    shard.moments[kind].write(run, values.flatten())
+                    shard.moments[kind].write(run, values)
         with timed(timers, "optimizer-copy-main-to-model-params", 1):
-            if first.has_master_copy:
-                torch._foreach_copy_([shard.for_rule(shard.weight[run]) for shard, run in runs], masters)
+            if runs[0][0].has_master_copy:
+                torch._foreach_copy_([shard.weight[run] for shard, run in runs], masters)
+
+
+def as_batch(runs: Sequence[_Run], step: int, divisor: float, clear_gradients: bool = False) -> Batch:
+    """Show runs of one group's shards to its rule. What is stored in 16 bits is copied to fp32."""
+    return Batch(
+        parameters=[shard.placed for shard, _ in runs],
+        weights=[shard.master[run] for shard, run in runs],
+        raw_gradients=[shard.grad[run].to(shard.dtype) for shard, run in runs],
+        state={
+            kind: [shard.moments[kind].read(run).to(shard.dtype) for shard, run in runs]
+            for kind in runs[0][0].moments
+        },
+        divisor=divisor,
+        step=step,
+        clear_gradients=clear_gradients,
+    )
 
 
 def can_clear_gradients(shard: Shard) -> bool:

@@ -1,5 +1,6 @@
 """One optimizer step: measure the gradient, decide on all ranks alike, update."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from math import isfinite, sqrt
 from typing import Any
@@ -11,11 +12,13 @@ from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.optimizer._groups import Groups
 from megatron.core.optimizer._loss_scale import LossScale
+from megatron.core.optimizer._matrix_rounds import plan_rounds
 from megatron.core.optimizer._norms import squared_norms
 from megatron.core.optimizer._not_finite import NotFiniteError, find_cause
-from megatron.core.optimizer._shards import owned_shards, refuse_cut_matrices
+from megatron.core.optimizer._shards import owned_shards
 from megatron.core.optimizer._update import can_clear_gradients, update
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
 
@@ -37,21 +40,25 @@ class MegatronOptimizer:
                 "The optimizer needs a list of model chunks, each wrapped in "
                 "megatron.core.distributed.DistributedDataParallel."
             )
-        groups = Groups(config)
-        refuse_cut_matrices(groups, self.model_chunks)
+        groups = _groups_for(config, self.model_chunks[0].config)
         for chunk in self.model_chunks:
             chunk.has_megatron_optimizer = True
         self._wait_for_weights()
 
         self.shards = list(owned_shards(groups, self.model_chunks))
-        self._members = [
-            (group.rule, [shard for shard in self.shards if shard.group is group]) for group in groups.all()
-        ]
-        """The rule and the shards of each of `param_groups`."""
         for shard in self.shards:
             shard.group.settings["params"].append(shard.master)
         self.param_groups = [group.settings for group in groups.all()]
         self._shard_of = {id(shard.placed.tensor): shard for shard in self.shards}
+        self._members = [
+            (
+                group.rule,
+                [shard for shard in self.shards if shard.group is group],
+                plan_rounds(group, groups, self.model_chunks, self._shard_of),
+            )
+            for group in groups.all()
+        ]
+        """The rule, the shards and the rounds of whole matrices of each of `param_groups`."""
         modules = (module for chunk in self.model_chunks for module in chunk.modules())
         self._row_scalers: list[Any] = [module for module in modules if hasattr(module, "row_factors")]
 
@@ -151,6 +158,11 @@ class MegatronOptimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take a `state_dict`, or what `dist_checkpointing.load` made of a `sharded_state_dict`."""
+        if (saved := state_dict.get("rule", self.config.optimizer)) != self.config.optimizer:
+            raise UserError(
+                f"The given state is that of {saved}, but the optimizer is {self.config.optimizer}. "
+                "To go on with a fresh one, load only the weights and call reload_model_params()."
+            )
         given = state_dict.get("state", {})
         for shard in self.shards:
             for kind in shard.kinds:
@@ -183,7 +195,11 @@ class MegatronOptimizer:
         finalize_model_grads(self.model_chunks)
 
     def _common_state(self) -> dict[str, Any]:
-        return {"step": self._steps, "grad_scaler": self.loss_scaler.state_dict()}
+        return {
+            "rule": self.config.optimizer,
+            "step": self._steps,
+            "grad_scaler": self.loss_scaler.state_dict(),
+        }
 
     def _wait_for_weights(self) -> None:
         for chunk in self.model_chunks:
@@ -228,7 +244,7 @@ class MegatronOptimizer:
     def _apply(self, divisor: float) -> None:
         self._wait_for_weights()  # Those that no forward pass has used may still be arriving.
         self._steps += 1
-        for settings, (rule, shards) in zip(self.param_groups, self._members, strict=True):
+        for settings, (rule, shards, rounds) in zip(self.param_groups, self._members, strict=True):
             update(
                 rule,
                 settings,
@@ -238,6 +254,9 @@ class MegatronOptimizer:
                 clear_gradients=self._clears_grads,
                 timers=self.config.timers,
             )
+            for matrices in rounds:
+                with timed(self.config.timers, f"optimizer-{settings['rule']}", 1):
+                    matrices.run(settings, self._steps, divisor)
         self._scale_rows()
         for chunk in self.model_chunks:
             chunk.grads_are_zero = self._clears_grads
@@ -251,3 +270,12 @@ class MegatronOptimizer:
             for parameter, factors in module.row_factors():
                 if shard := self._shard_of.get(id(parameter)):
                     shard.scale_rows(factors)
+
+
+def _groups_for(config: OptimizerConfig, model_config: ModelParallelConfig) -> Groups:
+    """Make the groups, under the model's muP if it has that. The first rank gives the rule's warnings."""
+    groups = Groups(config, getattr(model_config, "mup_width_mult", 1.0))
+    if comm.rank(comm.world()) == 0:
+        for caution in groups.rule.cautions(uses_mup=getattr(model_config, "use_mup", False)):
+            warnings.warn(caution, stacklevel=4)
+    return groups

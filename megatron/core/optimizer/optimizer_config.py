@@ -7,12 +7,27 @@ import torch
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.core.optimizer._muon import COEFFICIENTS, SCALES
 from megatron.core.optimizer._rules import RULES
 from megatron.core.timers import Timers
 
 __all__ = ["OptimizerConfig"]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
+
+
+def _uses_adam(c: "OptimizerConfig") -> bool:
+    return c.optimizer in ("adam", "muon")
+
+
+def _uses_muon(c: "OptimizerConfig") -> bool:
+    return c.optimizer == "muon"
+
+
+def spell_out_optimizer(c: "OptimizerConfig") -> None:
+    """Replace the old name of distributed Muon, in place."""
+    if c.optimizer == "dist_muon":
+        c.optimizer, c.use_distributed_optimizer = "muon", True
 
 
 def _check_loss_scale(c: "OptimizerConfig") -> Iterator[str]:
@@ -38,7 +53,10 @@ class OptimizerConfig(Config):
     """
 
     optimizer: str = option(
-        "adam", "The update rule. adam is AdamW.", role=Role.OBJECTIVE, choices=tuple(RULES)
+        "adam",
+        "The update rule. adam is AdamW, and dist_muon is muon with --use-distributed-optimizer.",
+        role=Role.OBJECTIVE,
+        choices=(*RULES, "dist_muon"),
     )
     lr: float | None = option(None, "Learning rate at the end of the warm-up.", role=Role.OBJECTIVE, min=0)
     min_lr: float | None = option(
@@ -53,11 +71,14 @@ class OptimizerConfig(Config):
     weight_decay: float = option(
         0.01, "Weight decay of everything but biases and vectors.", role=Role.OBJECTIVE, min=0
     )
+    apply_wd_to_qk_layernorm: bool = option(
+        False, "Decay the weights of the query and key norms too.", role=Role.OBJECTIVE
+    )
     adam_beta1: float = option(
         0.9,
         "Decay of Adam's mean gradient.",
         role=Role.OBJECTIVE,
-        when=lambda c: c.optimizer == "adam",
+        when=_uses_adam,
         tolerated=True,
         min=0,
         below=1,
@@ -66,7 +87,7 @@ class OptimizerConfig(Config):
         0.999,
         "Decay of Adam's mean squared gradient.",
         role=Role.OBJECTIVE,
-        when=lambda c: c.optimizer == "adam",
+        when=_uses_adam,
         tolerated=True,
         min=0,
         below=1,
@@ -75,7 +96,7 @@ class OptimizerConfig(Config):
         1e-8,
         "Added to Adam's denominator.",
         role=Role.OBJECTIVE,
-        when=lambda c: c.optimizer == "adam",
+        when=_uses_adam,
         tolerated=True,
         above=0,
     )
@@ -88,6 +109,64 @@ class OptimizerConfig(Config):
     sgd_momentum: float = option(
         0.9, "Momentum of SGD.", role=Role.OBJECTIVE, when=lambda c: c.optimizer == "sgd", min=0
     )
+    muon_momentum: float = option(
+        0.95, "Decay of Muon's mean gradient.", role=Role.OBJECTIVE, when=_uses_muon, min=0, below=1
+    )
+    muon_nesterov: bool = option(
+        False, "Muon's momentum is Nesterov's.", role=Role.OBJECTIVE, when=_uses_muon
+    )
+    muon_split_qkv: bool = option(
+        True,
+        "Orthogonalise linear_qkv as one matrix, and not its queries, keys and values apart.",
+        role=Role.OBJECTIVE,
+        when=_uses_muon,
+        flags=("--muon-no-split-qkv",),
+    )
+    muon_scale_mode: str = option(
+        "spectral",
+        "How the size of Muon's update follows a matrix's shape.",
+        role=Role.OBJECTIVE,
+        when=_uses_muon,
+        choices=tuple(SCALES),
+    )
+    muon_extra_scale_factor: float = option(
+        1.0,
+        "Factor on Muon's update. With spectral, 0.2 gives about AdamW's size.",
+        role=Role.OBJECTIVE,
+        when=_uses_muon,
+        min=0,
+    )
+    muon_coefficient_type: str = option(
+        "quintic",
+        "The polynomials of the Newton-Schulz iteration.",
+        role=Role.OBJECTIVE,
+        when=_uses_muon,
+        choices=tuple(COEFFICIENTS),
+    )
+    muon_num_ns_steps: int = option(
+        5, "Rounds of that iteration.", role=Role.OBJECTIVE, when=_uses_muon, min=1, max=100
+    )
+    muon_scalar_optimizer: str = option(
+        "adam",
+        "The rule for what Muon leaves: the word embedding, the output layer, and all but matrices.",
+        role=Role.OBJECTIVE,
+        when=_uses_muon,
+        choices=("adam",),
+    )
+    muon_fp32_matmul_prec: str = option(
+        "medium",
+        "A 16-bit run iterates in bf16, or with high in fp32. An fp32 run iterates in fp32.",
+        role=Role.PRECISION,
+        when=_uses_muon,
+        choices=("low", "medium", "high"),
+    )
+    muon_tp_mode: str = option(
+        "duplicated",
+        "All three give the same update: each matrix is orthogonalised whole, on one rank.",
+        role=Role.NO_EFFECT,
+        choices=("blockwise", "duplicated", "distributed"),
+    )
+    muon_use_syrk: bool = option(False, "Megatron's hint about speed, without effect.", role=Role.NO_EFFECT)
     clip_grad: float = option(
         1.0, "Scale the gradient down to this L2 norm. 0 turns clipping off.", role=Role.OBJECTIVE, min=0
     )
@@ -162,6 +241,7 @@ class OptimizerConfig(Config):
     _rules = (_check_loss_scale, _check_decoupled_lr)
 
     def __post_init__(self) -> None:
+        spell_out_optimizer(self)
         names = {dtype: name for name, dtype in _DTYPES.items()}
         for field in ("main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
             given = getattr(self, field)

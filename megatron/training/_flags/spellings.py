@@ -8,6 +8,7 @@ from megatron.core._base.divisors import divisor_list
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.models.gpt._config import ffn_width, spell_out
+from megatron.core.optimizer.optimizer_config import spell_out_optimizer
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -67,6 +68,12 @@ class Spellings(Config):
         role=Role.SPELLING,
         flags=("--yarn-correction-range-round-to-int",),
     )
+    no_weight_decay_cond_type: str | None = option(
+        None,
+        "Old spelling of --apply-wd-to-qk-layernorm.",
+        role=Role.SPELLING,
+        choices=("apply_wd_to_qk_layernorm",),
+    )
 
     _rules = (_check_virtual_stages, _check_rounding)
 
@@ -74,6 +81,9 @@ class Spellings(Config):
 def translate(args: "Args") -> None:
     """Put each flag into the setting that it stands for. It runs before the checks, on any values."""
     spell_out(args)
+    spell_out_optimizer(args)
+    if args.no_weight_decay_cond_type:
+        args.apply_wd_to_qk_layernorm = True
     if args.moe_upcycling_granularity > 1 and args.moe_ffn_hidden_size is None and args.hidden_size:
         args.moe_ffn_hidden_size = (args.ffn_hidden_size or ffn_width(args)) // args.moe_upcycling_granularity
     if args.recompute_activations or args.moe_layer_recompute:

@@ -37,7 +37,7 @@ _STEP_TIMERS = """
     backward-send-backward-recv forward-backward-send-forward-backward-recv layernorm-grads-all-reduce
     embedding-grads-all-reduce all-grads-sync params-all-gather optimizer-copy-to-main-grad
     optimizer-unscale-and-check-inf optimizer-clip-main-grad optimizer-count-zeros optimizer-inner-step
-    optimizer-copy-main-to-model-params optimizer
+    optimizer-copy-main-to-model-params optimizer-muon optimizer
 """.split()  # noqa: SIM905
 
 

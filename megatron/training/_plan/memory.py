@@ -4,13 +4,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megatron.core._kernels import _cpp
+from megatron.core.optimizer._rules import RULES
 from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags import graphs
+from megatron.training._plan import matrices
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
+from megatron.training._plan.weights import Bucket
 
 _MARGIN = 1.05
 """On the worst case, which has to cover the index tensors and statistics that go uncounted."""
@@ -29,12 +32,25 @@ def state(run: Run, chunks: tuple[Chunk, ...]) -> State:
     held = padded = sum(bucket.size for bucket in buckets)
     if not run.args.use_distributed_optimizer:  # Then only the gradients live in the buckets.
         held = sum(weight.size for chunk in chunks for weight in run.weights(chunk))
+    optimizer = sum(owned * sum(widths) for owned, widths in _by_rule(run, buckets))
+    return State(held * run.width, padded * run.grad_width, optimizer)
+
+
+def _by_rule(run: Run, buckets: list[Bucket]) -> list[tuple[int, list[int]]]:
+    """List the elements that each update rule has on this rank, and the bytes of each kind of its state."""
     owned = sum(bucket.owned for bucket in buckets)
-    return State(held * run.width, padded * run.grad_width, owned * sum(run.optimizer_widths))
+    if not run.rule.fallback:
+        return [(owned, run.optimizer_widths(run.rule))]
+    of_matrices = sum(bucket.owned_of_matrices for bucket in buckets)
+    fallback = RULES[run.rule.fallback](run.rule.config)
+    return [
+        (of_matrices, run.optimizer_widths(run.rule)),
+        (owned - of_matrices, run.optimizer_widths(fallback)),
+    ]
 
 
-def activations(model: Model, rank: int, lasting: State) -> int:
-    """All else, at its peak: in the passes or, for a small batch, in the optimizer's step."""
+def activations(model: Model, rank: int, updating: int) -> int:
+    """All else, at its peak: in the passes or, for a small batch, what the optimizer needs for `updating`."""
     run = model.run
     costs = [model.chunk(chunk) for chunk in run.stages[rank]]
     passes = max(
@@ -45,7 +61,7 @@ def activations(model: Model, rank: int, lasting: State) -> int:
     )
     between_stages = run.scenario.stream * (run.pp > 1) * min(run.microbatches, 2)
     together = sum if _holds_a_graph(run) else max
-    most = together([passes + between_stages, _update(run, lasting)]) + _workspace(model, rank)
+    most = together([passes + between_stages, updating]) + _workspace(model, rank)
     return int(most * (_MARGIN if model.scenario.worst_routing and run.ep > 1 else 1))
 
 
@@ -86,9 +102,15 @@ def _workspace(model: Model, rank: int) -> int:
     return 4 * max(floats)
 
 
-def _update(run: Run, lasting: State) -> int:
+def update(run: Run, chunks: tuple[Chunk, ...]) -> int:
+    """Count the most bytes that the optimizer's step needs beside the state."""
+    buckets = [bucket for chunk in chunks for bucket in run.buckets(chunk)]
+    widened = (_widened(run, owned, widths) for owned, widths in _by_rule(run, buckets))
+    return max(*widened, matrices.temporary_bytes(run, chunks))
+
+
+def _widened(run: Run, owned: int, widths: list[int]) -> int:
     """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
-    gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in run.optimizer_widths)
-    owned = lasting.optimizer // max(sum(run.optimizer_widths), 1)
+    gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in widths)
     batch = min(owned, CPU_RUN if run.device.is_cpu else GPU_RUN)
     return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

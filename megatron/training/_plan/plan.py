@@ -30,6 +30,7 @@ class Plan:
     def __init__(self, run: Run, like: "Plan | None" = None) -> None:
         self.run, self._model = run, Model(run)
         self.states: list[memory.State] = like.states if like else self._by_stage()
+        self._updates: dict[int, int] = like._updates if like else {}
         self._syncs: dict[int, Work] = like._syncs if like else {}
 
     def _by_stage(self) -> list[memory.State]:
@@ -37,7 +38,9 @@ class Plan:
         return [states[chunks] for chunks in self.run.stages]
 
     def stage(self, rank: int, model: Model | None = None) -> Stage:
-        return Stage(self.states[rank], memory.activations(model or self._model, rank, self.states[rank]))
+        if rank not in self._updates:
+            self._updates[rank] = memory.update(self.run, self.run.stages[rank])
+        return Stage(self.states[rank], memory.activations(model or self._model, rank, self._updates[rank]))
 
     def stages(self, worst: bool = False) -> list[Stage]:
         model = Model(self.run, worst)
@@ -86,7 +89,10 @@ class Plan:
             if rank not in self._syncs:
                 self._syncs[rank] = traffic.after_backward(run, run.stages[rank])
             sync = self._sending(self._syncs[rank]) * (1 - _HIDDEN_BY_OVERLAP * run.args.overlap_grad_reduce)
-            syncs.append(sync + 2 * sum(self.states[rank]) / run.device.memory_rate)
+            updating = (
+                self._computing(self._syncs[rank]) + 2 * sum(self.states[rank]) / run.device.memory_rate
+            )
+            syncs.append(sync + updating)
         return max(passes) * run.microbatches / (1 - self.bubble) + max(syncs)
 
     def _computing(self, work: Work) -> float:

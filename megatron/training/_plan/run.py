@@ -10,6 +10,8 @@ from megatron.core._parallel.layout import Layout
 from megatron.core._parallel.pipeline_stages import layers_per_stage
 from megatron.core.distributed._buckets import default_bucket_size
 from megatron.core.optimizer import OptimizerConfig
+from megatron.core.optimizer._rule import UpdateRule
+from megatron.core.optimizer._rules import RULES
 from megatron.core.optimizer._shards import state_bytes
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.training._flags import command_line
@@ -79,11 +81,12 @@ class Run:
         return any(self.config.moe_layer_pattern)
 
     @cached_property
-    def optimizer_widths(self) -> list[int]:
+    def rule(self) -> UpdateRule:
+        return RULES[self.args.optimizer](command_line.build(OptimizerConfig, self.args))
+
+    def optimizer_widths(self, rule: UpdateRule) -> list[int]:
         """List the bytes of each kind of state for an element, with the fp32 copy of a 16-bit weight."""
-        return list(
-            state_bytes(command_line.build(OptimizerConfig, self.args), self.config.params_dtype).values()
-        )
+        return list(state_bytes(rule, self.config.params_dtype).values())
 
     def weights(self, chunk: Chunk) -> list[Weight]:
         """List them in the model's order. The last stage has a copy of the embeddings that it needs."""
@@ -116,7 +119,7 @@ class Run:
             size, unpadded = (rows * self.config.hidden_size for rows in self.scenario.vocabulary_rows)
         else:
             size = unpadded = prod(whole.shape) // prod(self.groups[split.axis] for split in whole.splits)
-        return Weight(size, unpadded, whole.is_expert, frozenset(partial_over))
+        return Weight(size, unpadded, whole.is_expert, frozenset(partial_over), whole)
 
     def buckets(self, chunk: Chunk) -> list[Bucket]:
         dense, experts = self.groups["dp_cp"], self.groups["expt_dp"]

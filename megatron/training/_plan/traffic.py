@@ -8,7 +8,7 @@ from typing import NamedTuple
 from megatron.core.transformer._costs.cost import Work, scaled, sent, total
 from megatron.core.transformer._costs.pieces import exchanged, summed
 from megatron.training._flags.args import Args
-from megatron.training._plan import devices
+from megatron.training._plan import devices, matrices
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
@@ -42,8 +42,8 @@ def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
 
 
 def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
-    """Gradients, new weights, and the counts that move the expert biases."""
-    c, works = run.args, []
+    """Gradients, new weights, the counts that move the expert biases, and Muon's matrices and FLOPs."""
+    c, works = run.args, [matrices.work(run, chunks)]
     # gloo is quicker at an all-reduce than at a reduce-scatter, so it does that instead.
     reductions = 1 if c.use_distributed_optimizer and not run.device.is_cpu else 2
     for bucket in (bucket for chunk in chunks for bucket in run.buckets(chunk)):

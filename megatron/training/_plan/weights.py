@@ -1,15 +1,17 @@
 """A model's layers and weights, read from its outline on the meta device, and the state that they need."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from torch import nn
 
-from megatron.core._base.sharding import Sharding, placed_tensors
+from megatron.core._base.sharding import Placed, Sharding, placed_tensors
 from megatron.core.distributed._buckets import BucketLayout, Entry, group_into_buckets
 from megatron.core.models.gpt._builder import outline
 from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.optimizer._parameters import is_matrix
 
 
 class Inventory:
@@ -37,7 +39,15 @@ class Inventory:
 def _trained(module: nn.Module, without: Sequence[nn.Module] = ()) -> tuple[Sharding, ...]:
     left_out = {id(weight) for part in without for weight in part.parameters()}
     tensors = (placed for placed in placed_tensors(module) if id(placed.tensor) not in left_out)
-    return tuple(placed.sharding for placed in tensors if placed.tensor.requires_grad)
+    return tuple(_with_matrix_rows(placed) for placed in tensors if placed.tensor.requires_grad)
+
+
+def _with_matrix_rows(placed: Placed) -> Sharding:
+    """Give `matrix_rows` to every weight that a `MatrixRule` would take, fused or not, and to no other."""
+    sharding = placed.sharding
+    if not is_matrix(placed):
+        return replace(sharding, matrix_rows=())
+    return replace(sharding, matrix_rows=sharding.matrix_rows or (sharding.shape[-2],))
 
 
 def count(weights: Sequence[Sharding], experts_only: bool = False) -> int:
@@ -52,6 +62,11 @@ class Weight(NamedTuple):
     is_expert: bool
     partial_over: frozenset[str]
     """The groups, beside the data-parallel one, that sum its gradient."""
+    whole: Sharding
+
+    @property
+    def is_matrix(self) -> bool:
+        return bool(self.whole.matrix_rows)
 
 
 class Bucket(NamedTuple):
@@ -59,6 +74,7 @@ class Bucket(NamedTuple):
     """With the gaps that align its members."""
     owned: int
     """The elements that the first rank of its group updates."""
+    owned_of_matrices: int
     is_expert: bool
 
 
@@ -70,4 +86,6 @@ def fill_buckets(weights: Sequence[Weight], target: int, owners: tuple[int, int]
         is_expert = members[0].is_expert
         layout = BucketLayout([member.size for member in members], owners[is_expert])
         spans = zip(layout.owned_ranges(0), members, strict=True)
-        yield Bucket(layout.size, sum(min(len(span), member.unpadded) for span, member in spans), is_expert)
+        owned = [min(len(span), member.unpadded) for span, member in spans]
+        of_matrices = sum(size for size, member in zip(owned, members, strict=True) if member.is_matrix)
+        yield Bucket(layout.size, sum(owned), of_matrices, is_expert)

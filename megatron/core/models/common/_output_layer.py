@@ -52,6 +52,8 @@ class OutputLayer(MegatronModule):
     ) -> Tensor:
         """From [s, b, h], the loss [b, s] of `labels`, or else logits [b, s, V / TP] with padding at -inf."""
         tp, is_split = self.pg_collection.tp, self.config.sequence_parallel
+        if self.config.logit_multiplier != 1:  # On the input, as the fused loss never holds all the logits.
+            hidden = hidden * self.config.logit_multiplier
         if labels is not None:
             # A negative label is the usual mark of a token whose loss the caller will mask.
             check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")

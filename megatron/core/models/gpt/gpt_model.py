@@ -165,8 +165,9 @@ class GPTModel(MegatronModule):
         config, groups = self.config, self.pg_collection
         table = vocabulary_sharding(self.vocab_size, unpadded_vocab_size, config.hidden_size, groups.tp)
         tied_init = None if hasattr(self, "embedding") else 0.0
+        own_init = config.embedding_init_method if config.use_mup else config.init_method
         with rng.scope("output"):
-            init = tied_init if self.share_embeddings_and_output_weights else config.init_method
+            init = tied_init if self.share_embeddings_and_output_weights else own_init
             self.output_layer = OutputLayer(config, groups, table, init)
 
     def _tie_across_stages(self) -> None:

@@ -70,6 +70,8 @@ class LanguageModelEmbedding(MegatronModule):
             check_ids(position_ids, len(self.position_embeddings.weight), "position", "learned positions")
             own_positions = transfers.split(position_ids.T, self.pg_collection.tp if is_split else None)
             hidden = hidden + self.position_embeddings(own_positions)
+        if self.config.embedding_multiplier != 1:
+            hidden = hidden * self.config.embedding_multiplier
         if self.config.fp32_residual_connection:
             hidden = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
         return self.embedding_dropout(hidden)

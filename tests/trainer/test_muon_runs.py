@@ -1,0 +1,145 @@
+"""Muon and muP through the trainer: flags, layouts, checkpoints, timers and the rehearsal."""
+
+import random
+import re
+
+import pytest
+import torch
+from test_layouts import SIZE, draw, record_then_compare
+
+from megatron._tools import _miniature, _world
+from megatron._tools.verify_layout import VerifyFlags
+from megatron.core._base.errors import ConfigError
+from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
+from megatron.training._flags import validation
+from support import rehearsal
+from support.ranks import launch
+from support.trainer import MOCK, MOE, TINY, pretrain_each, words
+
+MUON = f"{TINY} {MOCK} {MOE} --optimizer muon --muon-extra-scale-factor 0.2"
+TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
+OVERLAPPED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+MUP = "--use-mup --mup-base-hidden-size 16 --mup-embedding-mult 3 --mup-base-head-dim 4"
+VARIANTS = [
+    "--optimizer muon",
+    "--optimizer muon --muon-nesterov --muon-coefficient-type simple --muon-extra-scale-factor 0.2",
+    "--optimizer muon --muon-no-split-qkv --muon-scale-mode shape_scaling --apply-wd-to-qk-layernorm",
+    f"--optimizer muon --muon-scale-mode unit_rms_norm {MUP}",
+]
+
+
+def checked(*flags):
+    return validation.validate(validation.read(words(TINY, MOCK, *flags)))
+
+
+def stored(folder):
+    request = {
+        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
+        for key, (shape, dtype) in load_tensors_metadata(folder).items()
+    }
+    return load({"tensors": request}, folder)["tensors"]
+
+
+def test_the_flags_have_megatrons_defaults_and_old_spellings():
+    args = checked("--optimizer dist_muon --overlap-param-gather --muon-use-syrk --muon-tp-mode distributed")
+    assert (args.optimizer, args.use_distributed_optimizer) == ("muon", True)
+    assert (args.muon_momentum, args.muon_nesterov, args.muon_split_qkv) == (0.9, False, True)
+    assert checked("--no-weight-decay-cond-type apply_wd_to_qk_layernorm").apply_wd_to_qk_layernorm
+    for flags, cause in ("--muon-nesterov", "--optimizer is adam"), ("--mup-output-mult 2", "--use-mup is"):
+        with pytest.raises(ConfigError, match=f"would have no effect, as {cause}"):
+            unread = validation.read(words(TINY, MOCK, flags))
+            validation.validate(unread, validation.BuiltInModel)
+
+
+def assert_same_as_one_process(argv):
+    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
+    (records,) = launch(1, record_then_compare, flags)
+    float64, float32 = launch(ranks, record_then_compare, flags, records, timeout=280)[0]
+    print(f"{float64.worst:.1e} {float32.worst:.1e}")
+    assert float64.tensors > 50
+    assert float64.worst <= 1e-9, (float64.first_failure, " ".join(argv))
+    assert float32.worst <= 1e-4, (float32.first_failure, " ".join(argv))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--world-size 4 {TP2} {OVERLAPPED} --swiglu --group-query-attention {VARIANTS[1]}",
+        pytest.param(
+            f"""--world-size 4 --pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 2
+            --global-batch-size 4 --mtp-num-layers 1 {VARIANTS[3]}""",
+            marks=pytest.mark.more,
+        ),
+        f"""--world-size 2 {TP2} --multi-latent-attention --position-embedding-type rope --mtp-num-layers 1
+        --untie-embeddings-and-output-weights {MUP}""",
+    ],
+    ids=["TP, split optimizer", "positions on two stages", "muP"],
+)
+def test_a_layout_trains_the_same_model(flags):
+    assert_same_as_one_process(words(SIZE, "--num-layers 4 --micro-batch-size 1", flags))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1100))
+def test_so_does_a_random_one(seed):
+    assert_same_as_one_process(draw(seed) + words(random.Random(seed).choice(VARIANTS)))
+
+
+def test_a_run_resumes_bitwise_and_not_with_another_optimizer(tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    common = MUON, "--bf16 --muon-nesterov --expert-model-parallel-size 2", OVERLAPPED
+    again = *common, "--load", broken, "--save", broken, "--exit-interval 2"
+    adam = TINY, MOCK, MOE, "--bf16 --ckpt-step 2 --load", broken
+    commands = [
+        (*common, "--timing-log-level 1 --save", whole),
+        again,
+        again,
+        (*adam, "--no-load-optim"),
+        adam,
+    ]
+    runs = unbroken, first, second, fresh, refused = pretrain_each(commands, ranks=2, check=False)
+    assert [run.status for run in runs[:4]] == [0] * 4, [run.output for run in runs]
+    assert first.column("lm loss") + second.column("lm loss") == unbroken.column("lm loss")
+    torch.testing.assert_close(
+        stored(broken / "iter_0000004"), stored(whole / "iter_0000004"), rtol=0, atol=0
+    )
+    assert re.search(r"optimizer-muon \.+: \(\d", unbroken.output)
+    assert fresh.column("iteration") == [3, 4]
+    assert refused.status and "--optimizer is adam now and muon in" in refused.output
+
+
+def test_a_run_goes_on_in_another_layout(tmp_path):
+    """In fp32 the iteration multiplies rounding errors by up to 493, hence the bound on the tensors."""
+    common = MUON, "--attention-dropout 0 --adam-eps 1e-4 --swiglu"
+    source, layouts = (
+        tmp_path / "source",
+        [TP2, "--pipeline-model-parallel-size 2", "--context-parallel-size 2"],
+    )
+    commands = [(*common, OVERLAPPED, "--save-interval 2 --save", source)]
+    for number, layout in enumerate(layouts):
+        commands.append((*common, layout, "--ckpt-step 2 --load", source, "--save", tmp_path / str(number)))
+    whole, *resumed = pretrain_each(commands, ranks=2)
+    expected = stored(source / "iter_0000004")
+    experts = "decoder.layers.0.mlp.experts.linear_fc1"
+    assert expected[f"optimizer.state.momentum_buffer.{experts}.weight"].shape == (4, 64, 32)
+    assert f"optimizer.state.exp_avg.{experts}.bias" in expected
+    assert f"optimizer.state.exp_avg.{experts}.weight" not in expected
+    for number, run in enumerate(resumed):
+        assert run.column("lm loss") == pytest.approx(whole.column("lm loss")[2:], rel=1e-5)
+        tensors = stored(tmp_path / str(number) / "iter_0000004")
+        assert tensors.keys() == expected.keys()
+        for key, tensor in expected.items():
+            assert (tensors[key] - tensor).abs().max() <= 1e-3 * tensor.abs().max(), (layouts[number], key)
+
+
+@pytest.mark.more
+def test_on_rehearsed_cards_muon_adds_no_wait_and_trains_alike():
+    operations = "router", "attention", "norm", "rope", "activation", "dropout", "loss"
+    kernels = " ".join(f"--{operation}-kernel torch" for operation in operations)
+    common = MUON, "--bf16 --num-layers 1 --train-iters 3 --log-interval 3 --attention-dropout 0", kernels
+    layouts = "", f"{OVERLAPPED} --muon-nesterov --timing-log-level 1", f"{TP2} {MUP}"
+    on_cards = [(*common, "--moe-kernel grouped_mm", layout) for layout in layouts]
+    expected = pretrain_each([(*common, layout) for layout in layouts], ranks=2)
+    for run, on_cpus in zip(rehearsal.pretrain_each(on_cards, ranks=2), expected, strict=True):
+        assert [[wait.file for wait in steps[-1]] for steps in run.waits] == [["optimizer.py"]] * 2
+        assert run.column("lm loss") == pytest.approx(on_cpus.column("lm loss"), rel=2e-3)
