@@ -4,9 +4,11 @@ from math import lcm
 from typing import Any
 
 from megatron.core._base.errors import UserError
+from megatron.core._base.options import options
 from megatron.core.models.gpt._builder import outline
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._costs.miniature import at_least
+from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
 
@@ -77,11 +79,18 @@ def _shrink_depth(c: Args) -> None:
     stages = c.pipeline_model_parallel_size * (c.virtual_pipeline_model_parallel_size or 1)
     counted = c.account_for_embedding_in_pipeline_split + c.account_for_loss_in_pipeline_split
     layers = min(c.num_layers, at_least(3 + counted, stages) - counted)
-    if isinstance(pattern := c.moe_layer_freq, list):
-        c.moe_layer_freq = [pattern[i * len(pattern) // layers] for i in range(layers)]
-        if len(set(c.moe_layer_freq)) < len(set(pattern)):
-            c.moe_layer_freq[-1] = 1 - c.moe_layer_freq[-1]
+    for field, declared in options(GPTConfig):
+        if declared.parse is parse_layer_freq and declared.effect and declared.is_read(c):
+            setattr(c, field.name, _shortened(declared.effect(c), layers))
     c.num_layers, c.num_layers_per_virtual_pipeline_stage = layers, None
+
+
+def _shortened(pattern: list[bool], layers: int) -> list[int]:
+    """Both kinds of layer stay, if the pattern has both."""
+    short = [int(pattern[i * len(pattern) // layers]) for i in range(layers)]
+    if len(set(short)) < len(set(pattern)):
+        short[-1] = 1 - short[-1]
+    return short
 
 
 def _shrink_widths(c: Args) -> None:

@@ -23,7 +23,7 @@ class Inventory:
         self.of_layers = [_trained(layer) for layer in layers]
         kinds: dict[object, int] = {}
         self.kinds = tuple(
-            kinds.setdefault((tuple(map(type, layer.modules())), weights), number)
+            kinds.setdefault((_make_of(layer), weights), number)
             for number, (layer, weights) in enumerate(zip(layers, self.of_layers, strict=True))
         )
         self.of_embedding = _trained(self.model.embedding)
@@ -34,6 +34,11 @@ class Inventory:
     @property
     def everything(self) -> list[Sharding]:
         return [*self.of_embedding, *(weight for layer in self.of_layers for weight in layer), *self.of_head]
+
+
+def _make_of(layer: nn.Module) -> tuple[object, ...]:
+    """A part whose cost depends on more than its class and weights says on what, in `planned_kind`."""
+    return tuple((type(part), getattr(part, "planned_kind", None)) for part in layer.modules())
 
 
 def _trained(module: nn.Module, without: Sequence[nn.Module] = ()) -> tuple[Sharding, ...]:

@@ -21,6 +21,7 @@ from megatron.core.models.gpt._config import POSITION_EMBEDDINGS, scaling_proble
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.tensor_parallel.layers import vocabulary_sharding
 from megatron.core.transformer import (
     MegatronModule,
@@ -63,6 +64,8 @@ def _check_positions(
 def _reads_boundaries(layer: torch.nn.Module) -> bool:
     """A caller's own attention knows only masks."""
     attention: Any = getattr(layer, "self_attention", None)
+    if type(attention) is GatedDeltaNet:
+        return True
     is_ours = type(attention) in (SelfAttention, MLASelfAttention)
     return is_ours and type(attention.core_attention) is DotProductAttention
 
