@@ -1,6 +1,7 @@
 """Context parallelism for a recurrence: the ranks trade parts of the sequence for shares of the heads."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,27 +20,36 @@ def own_heads(x: Tensor, segments: Sequence[int], cp: comm.Group) -> Tensor:
 
 def to_heads(segments: Sequence[Tensor], cp: comm.Group) -> Tensor:
     """Turn tensors [s / CP, b, width] into one [s, b, all widths / CP], in order. One all-to-all."""
-    ranks = comm.size(cp)
-    by_rank = torch.cat([x.unflatten(-1, (ranks, -1)).movedim(2, 0) for x in segments], dim=-1)
-    received = _all_to_all(by_rank, cp).flatten(0, 1)
-    return received.index_select(0, _order(received, cp))
+    by_rank = torch.cat([x.unflatten(-1, (comm.size(cp), -1)).movedim(2, 0) for x in segments], dim=-1)
+    order = _order(by_rank.shape[1], cp, by_rank.device)
+    return Transfer(by_rank, cp, partial(_collect, order), partial(_deal_out, order)).wait()
 
 
 def to_sequence(x: Tensor, cp: comm.Group) -> Tensor:
     """Turn [s, b, heads / CP, d] into [s / CP, b, heads, d]. One all-to-all."""
-    by_rank = torch.empty_like(x).index_copy_(0, _order(x, cp), x).unflatten(0, (comm.size(cp), -1))
-    return _all_to_all(by_rank, cp).movedim(0, 2).flatten(2, 3)
+    order = _order(len(x) // comm.size(cp), cp, x.device)
+    by_rank = Transfer(x, cp, partial(_deal_out, order), partial(_collect, order)).wait()
+    return by_rank.movedim(0, 2).flatten(2, 3)
 
 
-def _order(whole: Tensor, cp: comm.Group) -> Tensor:
+def _order(own_tokens: int, cp: comm.Group, device: torch.device) -> Tensor:
     """Say where each position is found once the ranks' tokens are laid end to end."""
-    boundaries = microbatches.current().boundaries
-    return (boundaries or context_parallel.whole_rows(len(whole) // comm.size(cp), cp, whole.device)).gathered
+    boundaries = microbatches.current().boundaries or context_parallel.whole_rows(own_tokens, cp, device)
+    return boundaries.gathered
 
 
-def _all_to_all(by_rank: Tensor, cp: comm.Group) -> Tensor:
-    def start(tensor: Tensor, group: comm.Group) -> comm.Pending:
-        one_each = [1] * len(tensor)
-        return comm.start_all_to_all(tensor, one_each, one_each, group)
+def _collect(order: Tensor, by_rank: Tensor, cp: comm.Group) -> comm.Pending:
+    """[CP, s / CP, ...], a part for each rank, to [s, ...]."""
+    parts = _all_to_all(by_rank, cp)
+    return comm.Pending(lambda: parts.wait().flatten(0, 1).index_select(0, order))
 
-    return Transfer(by_rank, cp, start, start).wait()
+
+def _deal_out(order: Tensor, whole: Tensor, cp: comm.Group) -> comm.Pending:
+    """Undo `_collect`."""
+    end_to_end = whole.new_empty(whole.shape).index_copy_(0, order, whole)
+    return _all_to_all(end_to_end.unflatten(0, (comm.size(cp), -1)), cp)
+
+
+def _all_to_all(by_rank: Tensor, cp: comm.Group) -> comm.Pending:
+    one_each = [1] * len(by_rank)
+    return comm.start_all_to_all(by_rank, one_each, one_each, cp)
