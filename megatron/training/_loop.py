@@ -1,10 +1,11 @@
 """The training loop."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from megatron.training import checkpointing
 from megatron.training._data.failures import DataError, Failures
 from megatron.training._data.splitting import Split
 from megatron.training._flags.args import Args
+from megatron.training._flags.run import validates
 from megatron.training._graphs.step import StepGraph, is_possible
 from megatron.training._monitor import audits, bad_steps, garbage, totals
 from megatron.training._monitor.log import Log
@@ -31,6 +33,14 @@ from megatron.training.global_vars import get_timers
 from megatron.training.utils import print_rank_0
 
 _ON_ALL_RANKS = NotFiniteError, DataError, audits.KernelMismatchError
+_MICROBATCHES_IN_A_PASS = 64
+"""Over a whole set. They keep a pipeline full, and a run can stop between two passes."""
+
+
+class Evaluation(NamedTuple):
+    losses: dict[str, float]
+    tokens: int | None
+    """That "lm loss" is the mean of, if they are those of a whole set."""
 
 
 @dataclass
@@ -92,17 +102,20 @@ class Trainer:
             reason = stopping.reason
             if _is_due(iteration, args.exit_interval):
                 reason = reason or f"--exit-interval {args.exit_interval}"
+            if iteration in (args.phase_transition_iterations or ()):
+                reason = reason or "a phase of --phase-transition-iterations ends"
             ends = reason is not None or iteration == args.train_iters
-            validates = valid and args.eval_iters and _is_due(iteration, args.eval_interval)
+            is_validated = valid and validates(args) and _is_due(iteration, args.eval_interval)
             is_asked_for = ends or _is_due(iteration, args.save_interval)
             saves = args.save and (is_asked_for or stopping.is_time_to_save)
-            garbage.collect(args, before_evaluation=bool(validates))
-            log.add(step, self.optimizer, flush=bool(validates or saves or ends))
+            garbage.collect(args, before_evaluation=bool(is_validated))
+            log.add(step, self.optimizer, flush=bool(is_validated or saves or ends))
             skips.add(step, is_last=iteration == args.train_iters)
             with log.paused():
-                if valid and validates:
-                    self.position.consumed_valid_samples += args.eval_iters * args.global_batch_size
-                    log.evaluation(self.evaluate(valid))
+                if valid and is_validated:
+                    if not args.full_validation:
+                        self.position.consumed_valid_samples += args.eval_iters * args.global_batch_size
+                    self._report(valid, log)
                 checkpointing.raise_if_a_save_failed()
                 if saves and (ends or not skips.may_be_broken):
                     if not is_asked_for:
@@ -115,9 +128,15 @@ class Trainer:
         return None
 
     def _evaluate_at_the_end(self, valid: Split | None, test: Split | None, log: Log) -> None:
-        for split, name in ((valid, "validation"), (test, "test")):
-            if split and self.args.eval_iters:
-                log.evaluation(self.evaluate(split), f" on {name} set", write=name == "validation")
+        if valid and validates(self.args):
+            self._report(valid, log, " on validation set")
+        if test and self.args.eval_iters:
+            self._report(test, log, " on test set", write=False)
+
+    def _report(self, split: Split, log: Log, suffix: str = "", write: bool = True) -> None:
+        for label, data in (split.sets or {"": split}).items():
+            losses, tokens = self.evaluate(data)
+            log.evaluation(losses, suffix, write, label, tokens)
 
     def _save_the_last_good_step(self, log: Log) -> None:
         """Save as things were before the unfinished step, and delete nothing."""
@@ -201,20 +220,34 @@ class Trainer:
         return reports, metrics
 
     @torch.no_grad()
-    def evaluate(self, data: Split) -> dict[str, float]:
-        """The losses over `--eval-iters` global batches, on every rank."""
-        args = self.args
-        microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
-        reports = []
+    def evaluate(self, data: Split) -> Evaluation:
+        """Give every rank the losses over a whole set, or else over `--eval-iters` global batches."""
+        own: totals.Totals = {}
         with timed(get_timers(), "evaluate", 0):
             self._set_training(False)
-            for _ in range(args.eval_iters):
-                reports += self._forward_backward(data, microbatches, forward_only=True)
+            for microbatches in self._passes(data):
+                reports = self._forward_backward(data, microbatches, forward_only=True)
+                if data.is_whole:
+                    totals.require_counts(reports)
+                own = totals.added(own, totals.of_losses(reports))
                 self._stopping.end_pass()
             self._set_training(True)
         self.failures.raise_on_all_ranks()
-        (losses,) = totals.averages([totals.of_losses(reports)])
-        return {name: float(value) for (name, _), value in losses.items()}
+        (sums,) = totals.of_all_ranks([own])
+        losses = {name: float(totals.mean(total)) for (name, _), total in sums.items()}
+        is_counted = data.is_whole and "lm loss" in losses
+        return Evaluation(losses, round(sums["lm loss", 0][-1]) if is_counted else None)
+
+    def _passes(self, data: Split) -> Iterator[int]:
+        """Yield the number of micro-batches in each pass of an evaluation."""
+        args = self.args
+        samples_at_once = args.micro_batch_size * args.data_parallel_size
+        if not data.is_whole:
+            yield from repeat(args.global_batch_size // samples_at_once, args.eval_iters)
+            return
+        assert data.length
+        for left in range(-(-data.length // samples_at_once), 0, -_MICROBATCHES_IN_A_PASS):
+            yield min(left, _MICROBATCHES_IN_A_PASS)
 
     def _set_training(self, training: bool) -> None:
         for chunk in self.model:

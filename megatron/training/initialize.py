@@ -50,21 +50,21 @@ def _check_devices(c: Args) -> Iterator[str]:
 
 
 def _check_outputs(c: Args) -> Iterator[str]:
-    if c.save is not None and (obstacle := _obstacle(c.save, Path.is_dir)):
-        yield f"--save {c.save} cannot be written, as {obstacle} is no writable folder; choose another."
+    if c.save is not None and (in_the_way := obstacle(c.save, Path.is_dir)):
+        yield f"--save {c.save} cannot be written, as {in_the_way} is no writable folder; choose another."
 
 
 def _check_logs(c: Args) -> Iterator[str]:
     if c.rank != c.world_size - 1:  # Only the last rank writes them.
         return
     yield from missing_packages(c)
-    if c.metrics_file and _obstacle(c.metrics_file, Path.is_file):
+    if c.metrics_file and obstacle(c.metrics_file, Path.is_file):
         yield f"--metrics-file {c.metrics_file} is no file that can be written; choose another."
     elif c.metrics_file and metrics_file.is_foreign(Path(c.metrics_file)):
         yield f"--metrics-file {c.metrics_file} holds something else than a run's metrics; choose another."
 
 
-def _obstacle(name: str, is_right_kind: Callable[[Path], bool]) -> Path | None:
+def obstacle(name: str, is_right_kind: Callable[[Path], bool]) -> Path | None:
     """The path itself, or else its nearest ancestor that exists, if that keeps it from being written."""
     path = Path(name).absolute()
     existing = next(filter(os.path.exists, [path, *path.parents]))

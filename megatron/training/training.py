@@ -183,22 +183,29 @@ def build_trainer(
     return Trainer(args, model, optimizer, scheduler, forward_step, args._position)
 
 
+@contextmanager
+def started(args: Args) -> Iterator[None]:
+    """Start the ranks, and end their groups afterwards unless the caller had begun them."""
+    owns_process_group = not dist.is_initialized()
+    with outlasting_the_terminal():
+        initialize.start(args)
+        yield
+    if owns_process_group and dist.is_initialized():
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
 def run(
     args: Args,
     datasets: Callable[..., Any],
     model_provider: Callable[..., Any],
     forward_step: Callable[..., Any],
 ) -> None:
-    owns_process_group = not dist.is_initialized()
-    with outlasting_the_terminal(), ExitStack() as stack:
-        initialize.start(args)
+    with started(args), ExitStack() as stack:
         if args.save and not args.skip_train:
             stack.enter_context(save_folder.claimed(Path(args.save)))
         with out_of_memory.explained(args):
             _build_and_train(args, datasets, model_provider, forward_step)
-    if owns_process_group and dist.is_initialized():
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
 
 
 def _require_distinct_keys(model: list[Any]) -> None:

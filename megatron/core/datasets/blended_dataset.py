@@ -19,7 +19,7 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """Holds `size` items, each the next one of the dataset that is furthest behind its weight.
 
     Item i is item `dataset_sample_index[i]` of dataset `dataset_index[i]`. With no size, the weights are the
-    numbers of items to take.
+    numbers of items to take. Dataset d gives `counts[d]` items, and may give `limits[d]`.
     """
 
     def __init__(
@@ -35,15 +35,15 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         lengths = [len(dataset) for dataset in datasets]
         # Weights that count items are also limits: a dataset that has given them all drops out.
         counts_items = size is None or (list(weights) == lengths and size <= sum(lengths))
-        limits = np.array(weights if counts_items else [total] * len(datasets), np.int64)
-        self.dataset_index, self.dataset_sample_index, counts = cached(
+        self.limits = limits = np.array(weights if counts_items else [total] * len(datasets), np.int64)
+        self.dataset_index, self.dataset_sample_index, self.counts = cached(
             config.path_to_cache or default_folder(getattr(datasets[0], "dataset_path", None)),
             f"BlendedDataset-{self.split.name}",
             {"weights": list(map(float, self.weights)), "limits": limits.tolist(), "size": int(total)},
             12 * int(total),
             lambda: index_helpers().blend_order(np.array(self.weights), limits, total),
         )
-        for dataset, taken in zip(datasets, counts, strict=True):
+        for dataset, taken in zip(datasets, self.counts, strict=True):
             if taken > len(dataset):
                 raise UserError(
                     f"The {self.split.name} blend takes {taken} samples from {dataset.dataset_path}, which "

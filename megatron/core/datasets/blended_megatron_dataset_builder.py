@@ -48,7 +48,12 @@ class BlendedMegatronDatasetBuilder:
         if span is None or not blend:
             return None
         prefixes, weights = blend
-        sizes: list[int | None] = [size] if len(prefixes) == 1 else [None] * len(prefixes)
+        are_apart = split is Split.valid and config.multiple_validation_sets
+        if split is Split.valid and config.full_validation:
+            size, weights = None, None
+        if are_apart:
+            weights = None
+        sizes = [size if len(prefixes) == 1 or are_apart else None] * len(prefixes)
         if weights is not None:
             if size is None:
                 raise UserError(f"A weighted blend needs a number of {split.name} samples in `sizes`.")
@@ -67,6 +72,10 @@ class BlendedMegatronDatasetBuilder:
         with ThreadPoolExecutor(config.num_dataset_builder_threads) as threads:
             members = list(threads.map(build_member, prefixes, sources, sizes))
         lengths = [len(member) for member in members]
+        if are_apart:
+            if not all(lengths):
+                raise UserError(self._too_small(members[lengths.index(0)], split))
+            return members
         if not any(lengths) and (split is not Split.train or size == 0):
             return None
         if not any(lengths) or (weights is not None and size and not all(lengths)):
@@ -79,8 +88,11 @@ class BlendedMegatronDatasetBuilder:
 
     def _too_small(self, member: Any, split: Split) -> str:
         share = f" under --split {self.config.split}" if self.config.split else ""
+        need = f"too few for one sample of --seq-length {self.config.sequence_length}"
+        if split is Split.valid and self.config.full_validation:
+            need = "with no token to predict"
         return (
             f"The {split.name} part of {member.dataset_path} has {len(member.indices)} of its "
-            f"{len(member.dataset)} sequences{share}, too few for one sample of --seq-length "
-            f"{self.config.sequence_length}. Add documents{' or give it a larger share' if share else ''}."
+            f"{len(member.dataset)} sequences{share}, {need}. "
+            f"Add documents{' or give it a larger share' if share else ''}."
         )

@@ -37,6 +37,10 @@ class BlendedMegatronDatasetConfig:
     """Anything with `eod`. Its `vocab_size` is used if it has one."""
     mid_level_dataset_surplus: float = 0.005
     """Spare samples that each member of a weighted blend is built with, as a fraction."""
+    full_validation: bool = False
+    """The valid split holds all of its tokens once, in the order of the files, whatever the weights."""
+    multiple_validation_sets: bool = False
+    """The valid split is a list, with a dataset for each prefix."""
 
     def __post_init__(self) -> None:
         problems = list(self._problems())

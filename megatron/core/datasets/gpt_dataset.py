@@ -1,6 +1,6 @@
 """Fixed-length samples cut from shuffled sequences, in Megatron's order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +48,8 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     `document_index` lists the shuffled sequences of all epochs, which form one stream of tokens. Row j of
     `sample_index` locates token j * sequence_length of it, as (place in `document_index`, offset). Item i is
     sample `shuffle_index[i]`.
+
+    Under `config.full_validation` the valid split `is_whole`: one epoch in order, with its partial sample.
     """
 
     def __init__(
@@ -67,10 +69,21 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
         lengths = self.dataset.sequence_lengths[self.indices]
         tokens = int(lengths.sum(dtype=np.int64))
-        keep_partial = index_split is Split.valid and not config.drop_last_partial_validation_sequence
-        self.document_index, self.sample_index, self.shuffle_index = cached(
-            config.path_to_cache or default_folder(dataset_path),
-            f"GPTDataset-{index_split.name}",
+        self.is_whole = index_split is Split.valid and config.full_validation
+        indices = self._in_order(tokens) if self.is_whole and tokens else self._shuffled(lengths, tokens)
+        self.document_index, self.sample_index, self.shuffle_index = indices
+
+    def _in_order(self, tokens: int) -> Sequence[np.ndarray]:
+        samples = -(-(tokens - 1) // self.config.sequence_length)
+        sequences = np.array(self.indices, np.int32 if max(len(self.dataset), samples) < 2**31 else np.int64)
+        return sequences, self._sample_starts(sequences, samples), np.arange(samples)
+
+    def _shuffled(self, lengths: np.ndarray, tokens: int) -> Sequence[np.ndarray]:
+        config, num_samples = self.config, self.num_samples
+        keep_partial = self.index_split is Split.valid and not config.drop_last_partial_validation_sequence
+        return cached(
+            config.path_to_cache or default_folder(self.dataset_path),
+            f"GPTDataset-{self.index_split.name}",
             {
                 "sequences": fingerprint(self.indices),
                 "lengths": fingerprint(lengths),
@@ -107,9 +120,11 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         for array, cut in (sequences, len(sequences) - len(self.indices)), (order, earlier_samples):
             for part in np.split(array, [cut] if apart else []):
                 random.shuffle(part)
+        return sequences, self._sample_starts(sequences, samples), order
+
+    def _sample_starts(self, sequences: np.ndarray, samples: int) -> np.ndarray:
         lengths = np.require(self.dataset.sequence_lengths, np.int32, ["ALIGNED", "C"])
-        starts = index_helpers().sample_starts(lengths, sequences, length, samples)
-        return sequences, starts, order
+        return index_helpers().sample_starts(lengths, sequences, int(self.config.sequence_length), samples)
 
     def __len__(self) -> int:
         return len(self.shuffle_index)
@@ -133,6 +148,8 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             "loss_mask": (~(padding[1:] | (ends & config.eod_mask_loss))).astype(np.float32),
             "position_ids": positions - counted_from,
         }
+        if self.is_whole:
+            sample["padding_mask"] = padding[1:]
         if config.create_attention_mask:
             hidden = (positions > positions[:, None]) | (positions < visible_from[:, None])
             sample["attention_mask"] = hidden[None]

@@ -1,7 +1,6 @@
 """The datasets of `pretrain_gpt.py`, and the checks of their files."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from megatron.core._base.options import Config
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset, why_missing
-from megatron.core.datasets.utils import Split, get_blend_from_list
+from megatron.core.datasets.utils import get_blend_from_list
 from megatron.training._agreement import require_agreement
-from megatron.training._data import identity
+from megatron.training._data import identity, streams
 from megatron.training._flags.args import Args
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
+from megatron.training._flags.run import validates
 from megatron.training.global_vars import get_args, get_tokenizer
 
 _SEQUENCES_TO_LOOK_AT, _TOKENS_TO_LOOK_AT = 256, 2**16
@@ -23,25 +23,34 @@ _SEQUENCES_TO_LOOK_AT, _TOKENS_TO_LOOK_AT = 256, 2**16
 
 def datasets(sizes: list[int]) -> list[Any]:
     args = get_args()
-    kind = MockGPTDataset if args.mock_data else GPTDataset
-    config = dataset_config(args, get_tokenizer())
-    if config.split_matrix and not args.eval_iters:  # Nothing would read their indices.
-        config.split_matrix[1:] = None, None
-    built = BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
-    present = {split.name: data for split, data in zip(Split, built, strict=True) if data is not None}
-    if args.world_size > 1:
-        fingerprints = {
-            f"the {split.name} data": _fingerprint(args, present.get(split.name)) for split in Split
-        }
-        require_agreement(fingerprints, "Give every machine the same files.")
+    built = build(args, sizes, are_read=(True, validates(args), args.eval_iters > 0))
     if args.reset_attention_mask or args.reset_position_ids or args.eod_mask_loss:
         files = {
             member.dataset_path: member.dataset
-            for data in present.values()
-            for member in identity.members(data)
+            for data in built
+            if data is not None
+            for member in streams.members(data)
         }
         for path, source in files.items():
-            _require_ends_of_documents(path, source, config.tokenizer.eod)
+            _require_ends_of_documents(path, source, get_tokenizer().eod)
+    return built
+
+
+def build(args: Args, sizes: Sequence[int | None], are_read: Sequence[bool]) -> list[Any]:
+    """Build train, valid and test. A share of --split that is not read is left out. It is a collective."""
+    kind = MockGPTDataset if args.mock_data else GPTDataset
+    config = dataset_config(args, get_tokenizer())
+    if config.split_matrix:
+        spans = zip(config.split_matrix, are_read, strict=True)
+        config.split_matrix = [span if is_read else None for span, is_read in spans]
+    _, valid, test = built = BlendedMegatronDatasetBuilder(kind, sizes, lambda: True, config).build()
+    if args.world_size > 1:  # The training data is compared where the run's place in it is found.
+        sets = valid if isinstance(valid, list) else [valid]
+        fingerprints = {
+            "the valid data": ", ".join(_fingerprint(args, data) for data in sets),
+            "the test data": _fingerprint(args, test),
+        }
+        require_agreement(fingerprints, identity.SAME_FILES)
     return built
 
 
@@ -83,14 +92,15 @@ def dataset_config(args: Args, tokenizer: Any) -> GPTDatasetConfig:
         eod_mask_loss=args.eod_mask_loss,
         inter_document_masking=args.dataloader_inter_document_masking,
         create_attention_mask=False,
+        full_validation=args.full_validation,
+        multiple_validation_sets=args.multiple_validation_sets,
     )
 
 
 def _fingerprint(args: Args, dataset: Any) -> str:
     if dataset is None:
         return "absent"
-    found = f"{identity.content(dataset)} {identity.samples(args, dataset)}"
-    return f"{len(dataset):,} samples with checksum {hashlib.sha256(found.encode()).hexdigest()[:8]}"
+    return identity.fingerprint(len(dataset), identity.content(dataset), identity.samples(args, dataset))
 
 
 def _prefixes(config: GPTDatasetConfig) -> list[str]:

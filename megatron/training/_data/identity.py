@@ -4,7 +4,6 @@ The data is known by content: a checksum of its files, and of a few of its sampl
 samples that a run has used are still the same, none repeats and none is skipped, whatever flags have changed.
 """
 
-import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,58 +13,33 @@ import numpy as np
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core.datasets._samplers import sample_numbers
-from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.gpt_dataset import GPTDataset
-from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.training._agreement import require_agreement
+from megatron.training._data import phases, streams
+from megatron.training._data.streams import LEAST_BYTES_OF_A_FILE, members
 from megatron.training._flags.args import Args
 from megatron.training._messages import log
 
-_CONTENT_BYTES, _LEAST_BYTES_OF_A_FILE = 1 << 24, 1 << 13
+SAME_FILES = "Give every machine the same files."
+_CONTENT_BYTES = 1 << 24
 _EVEN_SAMPLES = 16
-
-
-class _Continued:
-    """The samples of datasets of growing length. Sample n comes from the first that has as many."""
-
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self.parts = parts
-
-    def __len__(self) -> int:
-        return max(map(len, self.parts))
-
-    def __getitem__(self, number: int) -> Any:
-        return next(part for part in self.parts if number < len(part))[number]
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    """Continue each member of a blend by itself. A longer blend takes from them in the same turns."""
-    if not isinstance(parts[-1], BlendedDataset):
-        return _Continued(parts)
-    blend = copy.copy(max(parts, key=len))
-    blend.datasets = [_Continued(same) for same in zip(*(part.datasets for part in parts), strict=True)]
-    return blend
 
 
 def _order(dataset: Any) -> str:
     """Identify how each member begins, since the few samples that are compared may miss a small one."""
     digest = hashlib.sha256()
     for member in members(dataset):
-        first = member.parts[0] if isinstance(member, _Continued) else member
+        first = streams.of(member).orders[0]
         for index in (first.document_index, first.shuffle_index):
             digest.update(index[:_EVEN_SAMPLES].astype(np.int64).tobytes())
     return digest.hexdigest()[:16]
 
 
-def members(dataset: Any) -> list[Any]:
-    return list(dataset.datasets) if isinstance(dataset, BlendedDataset) else [dataset]
-
-
 def content(dataset: Any) -> str:
     """Identify the files of a built-in dataset, in their order and wherever they lie."""
     sources = [member.dataset for member in members(dataset)]
-    budget = max(_CONTENT_BYTES // len(sources), _LEAST_BYTES_OF_A_FILE)
-    sums = [source.checksum(budget) if isinstance(source, IndexedDataset) else "" for source in sources]
+    budget = max(_CONTENT_BYTES // len(sources), LEAST_BYTES_OF_A_FILE)
+    sums = [streams.checksum(source, budget) for source in sources]
     weights = [f"{weight:.9g}" for weight in getattr(dataset, "weights", [1])]
     return hashlib.sha256(" ".join([*sums, *weights]).encode()).hexdigest()[:16]
 
@@ -86,6 +60,12 @@ def samples(args: Args, dataset: Any, numbers: Sequence[int] | None = None) -> d
     return found
 
 
+def fingerprint(length: int, files: str, some_samples: Mapping[int, str]) -> str:
+    """Describe a dataset, for the ranks to compare, by its `content` and its `samples`."""
+    checksum = hashlib.sha256(f"{files} {some_samples}".encode()).hexdigest()[:8]
+    return f"{length:,} samples with checksum {checksum}"
+
+
 def continued(args: Args, train: Any, size: int, of_size: Callable[[int], Any]) -> Any:
     """Return the training data with which the run goes on, and note it for checkpoints. It is a collective.
 
@@ -96,32 +76,74 @@ def continued(args: Args, train: Any, size: int, of_size: Callable[[int], Any]) 
     if not all(comm.all_gather_objects(is_built_in, comm.world())):
         _warn_of_unknown_order(args, changes)
         return train
-    files, sizes = content(train), [size]
-    require_agreement({"the checksum of the training data": files}, "Give every machine the same files.")
-    if saved is None:
+    files, some, names = content(train), samples(args, train), streams.names(train)
+    require_agreement({"the train data": fingerprint(len(train), files, some)}, SAME_FILES)
+    places = _places(args, saved)
+    data, sizes = train, [size]
+    if saved is None or (phases.begins_now(args) and not places):
         _warn_of_unknown_order(args, changes)
-    elif files != saved["content"]:
-        _refuse(
-            args, ["The training data has other content, or other weights, than the checkpoint's.", *changes]
-        )
-    elif not _has_the_used_samples(args, train, saved):
-        # Megatron's order follows the number of samples asked for. The earlier order can be finished first.
-        parts = [of_size(earlier) for earlier in saved["sizes"]]
-        sizes = list(saved["sizes"])
-        if args.dataloader_type == "single" and size > max(map(len, parts)):
-            parts, sizes = [*parts, train], [*sizes, size]
-        if _has_the_used_samples(args, _joined(parts), saved):
-            train = _joined(parts)
-            _say(changes)
-            log.info("The samples keep the order in which the run began.")
-        else:
-            sizes = [size]
-            _refuse(args, ["The training samples come in another order than before.", *changes])
-    else:
+    elif phases.begins_now(args):
+        data = _in_a_new_phase(args, train, size, names, places)
         _say(changes)
-    some = list(samples(args, train).items())
-    args._recorded["data"] = {"content": files, "sizes": sizes, "order": _order(train), "samples": some}
-    return train
+    elif files != saved["content"]:
+        reason = "The training data has other content, or other weights, than the checkpoint's."
+        phase = f"A new mix can begin here with --phase-transition-iterations {args.iteration}."
+        _refuse(args, [reason, *changes, phase])
+    else:
+        is_in_a_later_phase = phases.current(args).iteration > 0
+        if is_in_a_later_phase and not streams.obstacles(train, names, places, _is_in_order(args)):
+            data = streams.going_on(train, size, names, places)
+        else:
+            data, sizes = _in_the_earlier_order(args, train, size, of_size, saved)
+        if _has_the_used_samples(args, data, saved):
+            _say(changes)
+            if sizes != [size]:
+                log.info("The samples keep the order in which the run began.")
+        else:
+            data, sizes = train, [size]
+            _refuse(args, ["The training samples come in another order than before.", *changes])
+    args._recorded["data"] = {
+        "content": files,
+        "sizes": sizes,
+        "order": _order(data),
+        "samples": list((some if data is train else samples(args, data)).items()),
+        "reading": streams.record(data, names, places, _is_in_order(args)),
+    }
+    return data
+
+
+def _is_in_order(args: Args) -> bool:
+    return args.dataloader_type == "single"
+
+
+def _places(args: Args, saved: Mapping[str, Any] | None) -> dict[str, streams.Place]:
+    """Find where each data set stood when this phase began. Earlier releases did not record it."""
+    if saved is None or "reading" not in saved:
+        return {}
+    samples_between = phases.current(args).first_sample - phases.of_checkpoint(args).first_sample
+    return streams.places(saved["reading"], samples_between)
+
+
+def _in_a_new_phase(
+    args: Args, train: Any, size: int, names: Sequence[str], places: Mapping[str, streams.Place]
+) -> Any:
+    if obstacles := streams.obstacles(train, names, places, _is_in_order(args)):
+        _refuse(args, list(obstacles.values()))
+    usable = {name: place for name, place in places.items() if name not in obstacles}
+    return streams.going_on(train, size, names, usable)
+
+
+def _in_the_earlier_order(
+    args: Args, train: Any, size: int, of_size: Callable[[int], Any], saved: Mapping[str, Any]
+) -> tuple[Any, list[int]]:
+    """Megatron's order follows the number of samples asked for. The earlier order can be finished first."""
+    sizes = list(saved["sizes"])
+    if sizes == [size] or _has_the_used_samples(args, train, saved):
+        return train, [size]
+    parts = [of_size(earlier) for earlier in sizes]
+    if _is_in_order(args) and size > max(map(len, parts)):
+        parts, sizes = [*parts, train], [*sizes, size]
+    return streams.lengthened(parts), sizes
 
 
 def _is_ours(dataset: Any) -> bool:
@@ -130,7 +152,8 @@ def _is_ours(dataset: Any) -> bool:
 
 
 def _has_the_used_samples(args: Args, dataset: Any, saved: Mapping[str, Any]) -> bool:
-    used = {number: digest for number, digest in saved["samples"] if number < args.consumed_train_samples}
+    count = phases.used_samples(args)
+    used = {number: digest for number, digest in saved["samples"] if number < count}
     return not used or (_order(dataset) == saved["order"] and samples(args, dataset, list(used)) == used)
 
 
@@ -154,7 +177,12 @@ def _refuse(args: Args, reasons: Sequence[str]) -> None:
 
 
 def _warn_of_unknown_order(args: Args, changes: Sequence[str]) -> None:
-    if changes and args.consumed_train_samples:
+    if phases.begins_now(args):
+        log.warning(
+            "The new phase reads its data from the start. It is not known how far each data set has been "
+            "read, so one that was in an earlier mix too repeats samples."
+        )
+    elif changes and args.consumed_train_samples:
         log.warning(
             f"{' '.join(changes)} That can change the order of the data, so the run, which goes on from "
             f"sample {args.consumed_train_samples:,}, may repeat some samples and skip others."

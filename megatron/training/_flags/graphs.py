@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.training._flags.run import validates
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -54,7 +55,7 @@ def obstacle(args: "Args") -> str | None:
     if args.timing_log_level > 1:
         return "--timing-log-level 2 waits for the GPU in each pass"
     eager_intervals = {
-        "--eval-interval": args.eval_iters and args.eval_interval,
+        "--eval-interval": validates(args) and args.eval_interval,
         "--kernel-audit-interval": args.kernel_audit_interval,
     }
     for flag, interval in eager_intervals.items():

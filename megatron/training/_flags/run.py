@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 _BY_UNIT = ("lr_decay", "lr_warmup", "lr_wsd_decay")
 
 
+def _iterations(word: str) -> list[int]:
+    numbers = word.strip("[]").replace(",", " ").split()
+    if not numbers or not all(number.isdecimal() for number in numbers):
+        raise ValueError("give whole numbers with commas between them, such as 1000,1800")
+    return sorted(set(map(int, numbers)))
+
+
 def _check_units(c: "Args") -> Iterator[str]:
     if c.train_iters is None and c.train_samples is None and not c.skip_train:
         yield "The run has no length; give --train-iters or --train-samples."
@@ -27,6 +34,23 @@ def _check_units(c: "Args") -> Iterator[str]:
             yield f"{flag}-{other} {value} does not go with --train-{unit}; use {flag}-{unit}."
     if c.lr_warmup_fraction is not None and (warmup := getattr(c, f"lr_warmup_{unit}")):
         yield f"--lr-warmup-fraction {c.lr_warmup_fraction} and --lr-warmup-{unit} {warmup}: give only one."
+
+
+def validates(c: "Args") -> bool:
+    return bool(c.eval_iters or c.full_validation)
+
+
+def _check_validation(c: "Args") -> Iterator[str]:
+    if names := c.validation_set_names:
+        if not c.multiple_validation_sets:
+            yield "--validation-set-names needs --multiple-validation-sets; add that, or drop it."
+        if len(set(names)) < len(names):
+            yield f"--validation-set-names {' '.join(names)} has a name twice; give each set its own."
+    if c.dataloader_type == "external" and (c.full_validation or c.multiple_validation_sets):
+        yield (
+            "--full-validation and --multiple-validation-sets need datasets, and --dataloader-type external "
+            "has iterators; drop one or the other."
+        )
 
 
 def _check_rate(c: "Args") -> Iterator[str]:
@@ -104,6 +128,14 @@ class RunFlags(Config):
     train_samples: int | None = option(
         None, "Length of the run, in samples.", role=Role.LENGTH, min=0, max=10**13
     )
+    phase_transition_iterations: list[int] | None = option(
+        None,
+        'Save and stop at these iterations, as in "1000,1800". A resume there may bring other training data.',
+        role=Role.LENGTH,
+        parse=_iterations,
+        min=1,
+        max=10**10,
+    )
     seed: int = option(
         1234, "Seed of the weights, dropout and data order.", role=Role.DATA_ORDER, min=1, below=2**32
     )
@@ -112,6 +144,15 @@ class RunFlags(Config):
     )
     eval_iters: int = option(
         100, "Global batches in each evaluation; 0 turns it off.", role=Role.OPERATION, min=0, max=10**8
+    )
+    full_validation: bool = option(
+        False, "Validate on every token once, instead of on --eval-iters batches.", role=Role.OPERATION
+    )
+    multiple_validation_sets: bool = option(
+        False, "Report the loss of each validation prefix by itself.", role=Role.OPERATION
+    )
+    validation_set_names: list[str] | None = option(
+        None, "A name for each of those, instead of its number.", role=Role.OPERATION
     )
     skip_train: bool = option(False, "Only evaluate.", role=Role.OPERATION)
     exit_interval: int | None = option(
@@ -140,7 +181,7 @@ class RunFlags(Config):
         False, "Number ranks with pipeline stages before DP replicas.", role=Role.LAYOUT
     )
 
-    _rules = (_check_length, check_sequence_split, _check_units, _check_gradient_precision)
+    _rules = (_check_length, check_sequence_split, _check_units, _check_validation, _check_gradient_precision)
 
 
 @dataclass(kw_only=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron.core import parallel_state
 from megatron.core._base import hardware
+from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core._step.microbatches import Metrics
 
@@ -26,6 +27,21 @@ def of_losses(reports: Iterable[Mapping[str, Any]]) -> Totals:
         for name, value in report.items():
             rows[name, 0].append(_sum_and_count(value))
     return {key: torch.stack(values).sum(0) for key, values in rows.items()}
+
+
+def added(earlier: Totals, later: Totals) -> Totals:
+    return earlier | {key: total + earlier.get(key, 0) for key, total in later.items()}
+
+
+def require_counts(reports: Iterable[Mapping[str, Any]]) -> None:
+    """Refuse a mean, since it does not say how much of its micro-batch was padding."""
+    for report in reports:
+        for name, value in report.items():
+            if not isinstance(value, list | tuple) and torch.as_tensor(value).numel() != 2:
+                raise UserError(
+                    f"--full-validation cannot weigh {name!r}, which the loss function reports as one "
+                    "number. Report its sum over the tokens of loss_mask, and their count."
+                )
 
 
 def _sum_and_count(value: Any) -> Tensor:
@@ -63,6 +79,11 @@ def with_the_same_keys(steps: Sequence[Totals]) -> list[Totals]:
 
 def averages(steps: Sequence[Totals]) -> list[dict[Key, np.ndarray]]:
     """Give every rank each step's means over the data-parallel ranks, from all stages. Two collectives."""
+    return [{key: mean(total) for key, total in step.items()} for step in of_all_ranks(steps)]
+
+
+def of_all_ranks(steps: Sequence[Totals]) -> list[dict[Key, np.ndarray]]:
+    """Give every rank each step's totals, which are not yet divided."""
     groups = parallel_state.default_groups()
     tensors = [tensor for step in steps for tensor in step.values()]
     summed: Sequence[Tensor] = []
@@ -70,13 +91,13 @@ def averages(steps: Sequence[Totals]) -> list[dict[Key, np.ndarray]]:
         flat = comm.all_reduce(torch.cat(tensors), groups.dp_cp).cpu()
         summed = flat.split([len(tensor) for tensor in tensors])
     rows = iter(summed)
-    own = [{key: _mean(next(rows).numpy()) for key in step} for step in steps]
-    means: list[dict[Key, np.ndarray]] = [{} for _ in steps]
+    own = [{key: next(rows).numpy() for key in step} for step in steps]
+    sums: list[dict[Key, np.ndarray]] = [{} for _ in steps]
     for stage in reversed(comm.all_gather_objects(own, groups.pp)):  # The last stage's loss comes first.
-        for of_all_stages, of_this_stage in zip(means, stage, strict=True):
+        for of_all_stages, of_this_stage in zip(sums, stage, strict=True):
             of_all_stages.update(of_this_stage)
-    return means
+    return sums
 
 
-def _mean(total: np.ndarray) -> np.ndarray:
+def mean(total: np.ndarray) -> np.ndarray:
     return total[:-1].squeeze() / (total[-1] or 1)

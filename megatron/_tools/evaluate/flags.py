@@ -1,0 +1,143 @@
+"""The flags of `megatron evaluate`: its own, and those of the trainer, completed from the checkpoint."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron.core._base.errors import ConfigError, UserError
+from megatron.core._base.options import Config, options, tool_option
+from megatron.core._base.roles import Role
+from megatron.core.dist_checkpointing._loading import load_json_state
+from megatron.core.dist_checkpointing._ranks import alone
+from megatron.training import initialize
+from megatron.training._checkpoint import inheritance, saved_flags, store
+from megatron.training._checkpoint.own_parts import OwnParts
+from megatron.training._checkpoint.sources import Source
+from megatron.training._data.gpt_datasets import DataFiles
+from megatron.training._flags import command_line, validation
+from megatron.training._flags.args import FLAG_GROUPS, Args
+
+_PROGRAM = "megatron evaluate"
+_OF_DOCUMENTS = ("reset_position_ids", "reset_attention_mask", "dataloader_inter_document_masking")
+"""What the model sees of earlier documents stays as it was trained."""
+_OF_TRAINING = {Role.OBJECTIVE, Role.DATA_ORDER, Role.LENGTH, Role.START, Role.OPERATION}
+_READ_HERE_TOO = {
+    *_OF_DOCUMENTS,
+    *("eod_mask_loss", "sft", "data_args_path", "data_cache_path", "global_batch_size", "seed"),
+    *("use_checkpoint_args", "full_validation", "multiple_validation_sets", "skip_train"),
+    *("trust_remote_code", "distributed_timeout_minutes", "deterministic_mode", "yaml_cfg"),
+}
+
+
+def _check_output(c: "EvaluateConfig") -> Iterator[str]:
+    if c.output and initialize.obstacle(c.output, Path.is_file):
+        yield f"--output {c.output} is no file that can be written; choose another."
+
+
+def _check_tasks(c: "EvaluateConfig") -> Iterator[str]:
+    given = {
+        "--include-path": c.include_path is not None,
+        "--num-fewshot": c.num_fewshot is not None,
+        "--limit": c.limit is not None,
+    }
+    for flag in (flag for flag, is_given in given.items() if is_given and not c.tasks):
+        yield f"{flag} is for benchmarks; give --tasks, or drop it."
+    if c.limit and c.limit > 1 and c.limit % 1:
+        yield f"--limit {c.limit} is neither a share below 1 nor a whole number."
+
+
+@dataclass
+class EvaluateConfig(Config):
+    """Measure a checkpoint's loss on whole data sets, or run lm-evaluation-harness on it.
+
+    Start several ranks with torchrun. The trainer's flags for parallelism, precision and kernels apply too.
+    """
+
+    load: str | None = tool_option(None, "A run's --save folder, or one iter_* folder in it.", required=True)
+    ckpt_step: int | None = tool_option(None, "Load this iteration instead of the latest.", min=0)
+    data_path: list[str] | None = tool_option(None, "Prefixes of .bin/.idx pairs. Each gets its own loss.")
+    split: str | None = tool_option(None, "Read only the validation share of each, as a run with it does.")
+    seq_length: int | None = tool_option(
+        None, "Tokens that the model sees at once. Default: as trained.", min=1
+    )
+    micro_batch_size: int | None = tool_option(None, "Samples in a forward pass. Default: as trained.", min=1)
+    output: str | None = tool_option(None, "Write the results to this file, as JSON.")
+    tasks: list[str] | None = tool_option(None, "The harness's tasks: names, YAML files or folders of them.")
+    include_path: list[str] | None = tool_option(
+        None, "Folders with more tasks to find by name.", flags=("--include-path", "--include_path")
+    )
+    num_fewshot: int | None = tool_option(
+        None,
+        "Examples before each question. Default: the task's.",
+        min=0,
+        flags=("--num-fewshot", "--num_fewshot"),
+    )
+    limit: float | None = tool_option(None, "Questions of each task: a number, or a share below 1.", above=0)
+    moe_router_class: str | None = tool_option(None, "As in training, if the model has a router of your own.")
+    spec: list[str] | None = tool_option(None, "As in training, if the model has layers of your own.")
+
+    _rules = (_check_output, _check_tasks)
+
+
+def read(argv: Sequence[str]) -> tuple[Args, EvaluateConfig]:
+    """Give the settings of a run that only validates, and the tool's own. `args.load` is one checkpoint."""
+    if "--help" in argv or "-h" in argv:
+        command_line.read(argv, [EvaluateConfig], _PROGRAM, EvaluateConfig.__doc__ or "")
+    args = validation.read(argv, _PROGRAM, tool=EvaluateConfig)
+    args.rank = int(os.environ.get("RANK", 0))
+    if problems := [*args._line.problems, *_flags_for_training(args)]:
+        raise ConfigError(problems)
+    tool = command_line.build(EvaluateConfig, args)
+    _complete(args, _find(tool))
+    args.skip_train = args.full_validation = args.multiple_validation_sets = True
+    args.split = args.split or "0,1,0"
+    has_data = args.data_path or args.data_args_path
+    validation.validate(args, validation.BuiltInModel, *([DataFiles] if has_data else []))
+    return initialize.checked(args), tool
+
+
+def _flags_for_training(args: Args) -> Iterator[str]:
+    accepted = _READ_HERE_TOO | {field.name for field, _ in options(EvaluateConfig)}
+    for field, declared in options(*FLAG_GROUPS):
+        if field.name in args._line.given - accepted and declared.role in _OF_TRAINING:
+            yield f"{declared.flags[0]} is for training; drop it. {_PROGRAM} reads all of each --data-path."
+
+
+@alone()
+def _find(tool: EvaluateConfig) -> Path:
+    """The ranks have not met yet, so its tensors are verified later."""
+    assert tool.load
+    if folder := store.find(Path(tool.load), tool.ckpt_step, only_flags=True, falls_back=False):
+        return folder
+    way_out = "give a run's --save folder"
+    if Path(tool.load, "config.json").is_file():
+        way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
+    raise UserError(f"--load {tool.load} holds no checkpoint; {way_out}.")
+
+
+@alone()
+def _complete(args: Args, folder: Path) -> None:
+    """Take from the checkpoint what was not typed."""
+    state = load_json_state(folder)
+    saved = saved_flags.of(state, folder)
+    for field, declared in options(*FLAG_GROUPS):
+        if declared.names_code and saved[field.name] and not getattr(args, field.name):
+            flag = " ".join(saved_flags.words(declared, saved[field.name]))
+            raise UserError(
+                f"The model in {folder} was trained with {flag}. "
+                "Give that flag if you trust its code; a checkpoint never causes an import."
+            )
+    of_a_script = (OwnParts.in_checkpoint(state) or OwnParts()).settings
+    taken = {name: saved[name] for name in _OF_DOCUMENTS} | {
+        "micro_batch_size": saved["micro_batch_size"] or 1
+    }
+    for field, declared in options(*FLAG_GROUPS):
+        if field.name in of_a_script and not declared.names_code:
+            taken[field.name] = of_a_script[field.name]
+    for name in taken.keys() - args._line.given:
+        setattr(args, name, taken[name])
+        args._set_by_script.add(name)
+    args.use_checkpoint_args = True
+    inheritance.adopt(args, Source(folder, only_weights=True))
+    args.load, args.ckpt_step = str(folder), None
