@@ -24,7 +24,7 @@ from megatron.training._data.splitting import Split
 from megatron.training._flags.args import Args
 from megatron.training._flags.run import validates
 from megatron.training._graphs.step import StepGraph, is_possible
-from megatron.training._monitor import audits, bad_steps, garbage, totals
+from megatron.training._monitor import audits, bad_steps, garbage, largest_logit, totals
 from megatron.training._monitor.log import Log
 from megatron.training._monitor.records import Step
 from megatron.training._position import Position
@@ -180,7 +180,7 @@ class Trainer:
             iteration=self.position.iteration,
             consumed_samples=self.position.consumed_train_samples,
             batch_size=batch_size,
-            totals=losses | totals.of_metrics(metrics),
+            totals=losses | totals.of_metrics(metrics) | largest_logit.as_totals(self.model),
             applied=applied,
             learning_rate=self.scheduler.get_lr({}),
             loss_scale=optimizer.get_loss_scale().clone(),
