@@ -5,8 +5,6 @@ A module makes its `KernelChoice` from one of these requests. The trainer proves
 
 from collections.abc import Iterator
 
-import torch.nn.functional as F
-
 from megatron.core._base import hardware
 from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels._proof.attention import AttentionCase
@@ -17,7 +15,6 @@ from megatron.core._kernels._proof.loss import LossCase
 from megatron.core._kernels._proof.padded_experts import PaddedExpertsCase
 from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
-from megatron.core._kernels.activation import Activation, gelu_tanh
 from megatron.core._kernels.router import Rule
 from megatron.core.transformer._features import as_list, linear_layers
 from megatron.core.transformer._settings.attention import watches_logits, window_of
@@ -70,13 +67,6 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
     yield loss(config, padded_vocabulary // tp)
 
 
-def activation_of(config: TransformerConfig) -> Activation:
-    is_fused_gelu = (
-        config.activation_func is F.gelu and config.bias_activation_fusion and config.add_bias_linear
-    )
-    return Activation(gelu_tanh if is_fused_gelu else config.activation_func, config.gated_linear_unit)
-
-
 def experts(config: TransformerConfig, local_experts: int, ffn: int) -> Request:
     case = ExpertsCase(
         dtype=config.params_dtype,
@@ -84,9 +74,8 @@ def experts(config: TransformerConfig, local_experts: int, ffn: int) -> Request:
         hidden=config.hidden_size,
         ffn=ffn,
         topk=config.moe_router_topk,
-        function=activation_of(config).name,
-        gated=config.gated_linear_unit,
         bias=config.add_bias_linear,
+        **ExpertsCase.fields_for(config.mlp_activation),
     )
     if not config.fp8:
         return Request(case, config.moe_kernel)
@@ -141,8 +130,9 @@ def sinkhorn(config: TransformerConfig) -> Request:
 
 
 def activation(config: TransformerConfig, ffn: int) -> Request:
-    function, gated = activation_of(config).name, config.gated_linear_unit
-    case = ActivationCase(dtype=config.params_dtype, ffn=ffn, function=function, gated=gated)
+    case = ActivationCase(
+        dtype=config.params_dtype, ffn=ffn, **ActivationCase.fields_for(config.mlp_activation)
+    )
     return Request(case, config.activation_kernel)
 
 
