@@ -193,7 +193,7 @@ def test_no_flag_of_megatrons_moe_tests_is_called_a_typo():
     flags = (ROOT / "tests/reference/moe_test_flags.txt").read_text().split()
     problems = validation.read(flags)._line.problems
     assert len(flags) > 250 and not [problem for problem in problems if "not a known flag" in problem]
-    assert "--softmax-type is not supported." in " ".join(problems)
+    assert "--temperature is not supported." in " ".join(problems)
     assert (
         "did you mean --save-retain-interval?"
         in validation.read(["--save-retain-intervall"])._line.problems[0]

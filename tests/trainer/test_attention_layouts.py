@@ -42,7 +42,7 @@ def compare_each(all_flags, all_records):
     return [_replay.compare(flags, records) for flags, records in zip(all_flags, all_records, strict=True)]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.more)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_each_layout_equals_one_process(ranks):
     commands = [words(SIZE, layout, f"--world-size {ranks}") for layout in LAYOUTS[ranks]]
     all_flags = [_miniature.shrink(_world.read(argv, "test", VerifyFlags))[0] for argv in commands]
