@@ -75,9 +75,11 @@ def tokenizer(tmp_path):
             TWO_TURNS,
             [" yes\n", " né\n"],
         ),
+        (CHATML.replace("<|im_end|>", "<|im_start|><|im_end|>"), chat("1", "a"), ["a<|im_start|><|im_end|>"]),
+        (CHATML.replace("<|im_end|>", "<|im_start|>"), chat("1", "a"), ["a<|im_start|>"]),
         (MARKED, TWO_TURNS, ["yes.", "né."]),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_the_assistants_tokens(tmp_path, template, messages, expected):
     assert answers(tokenizer_with(tmp_path, template), messages) == expected

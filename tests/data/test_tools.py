@@ -96,7 +96,7 @@ def test_several_files_are_read_in_order(tmp_path):
         (b'{"text": "1 2', "Unterminated"),
         (b'{"text": "one"}', "whole numbers"),
         (b'{"text": "100"}', "id 100 is outside"),
-        pytest.param(b"[" * 100_000, "JSON", id="nested"),
+        pytest.param(b'{"text": ' + b"[" * 100_000, "JSON", id="nested"),
     ],
 )
 def test_a_bad_line_is_located_or_counted(tmp_path, capsys, line, reason):

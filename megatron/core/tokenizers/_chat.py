@@ -101,15 +101,25 @@ class ChatTemplate:
         has_generation_prompt = not self._render([_QUESTION], tools).startswith(prompt)
         header = "" if has_generation_prompt else opening.rstrip(" ")  # A space belongs to the next word.
 
-        controls = [
-            token for token in self._tokenizer.get_added_vocab() if token.strip() and token in closing
-        ]
-        if controls:
-            first = min(controls, key=lambda token: (closing.index(token), -len(token)))
-            end_of_turn = closing[: closing.index(first) + len(first)]
-        else:
-            end_of_turn = closing.rstrip() or closing
+        midway = self._render([_QUESTION, _ANSWER, _QUESTION], tools).partition(_ANSWER["content"])[2]
+        end_of_turn = self._end_of_turn(closing, midway, has_generation_prompt)
         return _Frame(header, end_of_turn, closing.removeprefix(end_of_turn))
+
+    def _end_of_turn(self, closing: str, midway: str, has_generation_prompt: bool) -> str:
+        """Find it in what follows a last answer, `closing`. An earlier answer is followed by `midway`.
+
+        Several special tokens may end a turn. After them may come one that ends the whole conversation or,
+        without a generation prompt, the next header.
+        """
+        controls = [text for text in self._tokenizer.get_added_vocab() if text.strip() and text in closing]
+        if not controls:
+            return closing.rstrip() or closing
+        endings = sorted((closing[: closing.index(text) + len(text)] for text in controls), key=len)
+        of_every_turn = [ending for ending in endings if midway.startswith(ending)]
+        for ending in of_every_turn:
+            if self._tokenizer.eos_token and ending.endswith(self._tokenizer.eos_token):
+                return ending
+        return of_every_turn[-1] if of_every_turn and has_generation_prompt else endings[0]
 
     def _answer(
         self, text: str, messages: list[Message], tools: list[Any] | None, frame: _Frame

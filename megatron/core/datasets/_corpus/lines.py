@@ -84,7 +84,7 @@ def _text_rows(path: str, lines: Lines, key: str, by_paragraph: bool) -> Sized:
 
 def _document(path: str, lines: Lines, key: str, is_paragraph: bool) -> tuple[int, Row, int]:
     start, first_line = next(lines, (1, ""))
-    text, size, flawed = io.StringIO(), 0, None
+    text, size, flaw = io.StringIO(), 0, None
     for number, line in chain([(start, first_line)], lines):
         size += text.write(line)
         if size > _MAX_CHARACTERS:
@@ -92,10 +92,12 @@ def _document(path: str, lines: Lines, key: str, is_paragraph: bool) -> tuple[in
             raise UserError(
                 f"{path}, line {start}: the document is over {_MAX_CHARACTERS:,} characters long. {way_out}."
             )
-        if flawed is None and ("\0" in line or not is_unicode(line)):  # UTF-16 is full of zeros.
-            flawed = number
-    if flawed is not None:
-        return flawed, UserError(NOT_UTF8), 0
+        if flaw is None and not is_unicode(line):
+            flaw = number, UserError(NOT_UTF8), 0
+        elif flaw is None and "\0" in line:
+            flaw = number, UserError("a zero byte, as in UTF-16 or a binary file (save it as UTF-8 text)"), 0
+    if flaw:
+        return flaw
     return start, {key: text.getvalue().removesuffix("\n") if is_paragraph else text.getvalue()}, size
 
 

@@ -48,6 +48,10 @@ def record_of(row: Row) -> Record:
         return row
     if not is_unicode(row):
         raise UserError(NOT_UTF8)
+    if row.startswith("["):
+        raise UserError(
+            "expected a JSON object, not a JSON array (put each of its items on a line of its own)"
+        )
     try:
         record = json.loads(row, strict=False)
     except json.JSONDecodeError as error:
