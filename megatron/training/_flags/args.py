@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.training._flags import spellings
+from megatron.training._flags.chat import ChatFlags
 from megatron.training._flags.checkpoint import CheckpointFlags
 from megatron.training._flags.command_line import CommandLine
 from megatron.training._flags.data import DataFlags
@@ -27,6 +28,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     ScheduleFlags,
     OptimizerConfig,
     DataFlags,
+    ChatFlags,
     TokenizerConfig,
     CheckpointFlags,
     LoggingConfig,
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
         ScheduleFlags,
         OptimizerConfig,
         DataFlags,
+        ChatFlags,
         TokenizerConfig,
         CheckpointFlags,
         LoggingConfig,
