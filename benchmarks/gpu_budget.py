@@ -51,10 +51,9 @@ class Recipe:
     moe_kernel: str = "auto"
 
     def plan(self, more_flags: str = "") -> Plan:
-        lines = (RECIPES / f"{self.name}.flags").read_text().splitlines()
-        flags = " ".join(line.partition("#")[0] for line in lines)
+        recipe = ["--yaml-cfg", str(RECIPES / f"{self.name}.yaml")]
         own = f"--world-size {self.gpus} --vocab-size {self.table_rows} --moe-kernel {self.moe_kernel}"
-        return plan_tool.read(f"{flags} {own} {more_flags}".split())
+        return plan_tool.read([*recipe, *own.split(), *more_flags.split()])
 
 
 MODELS = {

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Run this on every machine. The first argument is a file of flags; later ones add to it or override it.
+# Run this on every machine. The first argument is a settings file (.yaml) or a plain file of flags; later ones
+# add to it or override it.
 #
-#   NODES=4 HEAD=first-machine examples/multi_node.sh examples/recipes/qwen3-30b-a3b.flags \
+#   NODES=4 HEAD=first-machine examples/multi_node.sh examples/recipes/qwen3-30b-a3b.yaml \
 #       --data-path corpus_text_document --tokenizer-type HuggingFaceTokenizer --tokenizer-model Qwen/Qwen3-30B-A3B \
 #       --save /shared/run --load /shared/run --save-interval 1000
 #
@@ -39,7 +40,10 @@ read_flags() {
     [[ -z $quote ]] || { echo "error: $1 has a $quote that is never closed." >&2; exit 2; }
     [[ -z $has_word ]] || flags+=("$word")
 }
-read_flags "$1"
+case $1 in
+    *.yaml | *.yml) flags=(--yaml-cfg "$1") ;;
+    *) read_flags "$1" ;;
+esac
 
 # After SIGTERM the ranks save. Without this, torchrun would kill them after 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}

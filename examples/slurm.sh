@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # From the checkout, with the arguments of multi_node.sh:
 #
-#   sbatch --nodes 4 examples/slurm.sh examples/recipes/qwen3-30b-a3b.flags --data-path ... --save RUN --load RUN
+#   sbatch --nodes 4 examples/slurm.sh examples/recipes/qwen3-30b-a3b.yaml --data-path ... --save RUN --load RUN
 #
 # The run saves and stops before its time is up, and when it is pre-empted. Submit the same command again to go on.
 #SBATCH --job-name megatron-moe

@@ -12,7 +12,10 @@ from megatron.training._messages import log
 
 def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Args:
     """Checked, with those of `tool`. They need name no tokenizer, data, learning rate or run length."""
-    args = validation.read(argv, prog, tool=tool)
+    return checked(validation.read(argv, prog, tool=tool), tool)
+
+
+def checked(args: Args, tool: type[Config]) -> Args:
     if args.use_checkpoint_args:
         if folder := sources.unverified(args):
             inheritance.adopt(args, sources.Source(folder, only_weights=True))

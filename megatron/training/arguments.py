@@ -10,7 +10,7 @@ from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config, resolve
 from megatron.core.transformer import TransformerConfig
 from megatron.training._checkpoint import inheritance
-from megatron.training._flags import validation
+from megatron.training._flags import script_flags, settings_file, validation
 from megatron.training._flags.args import FIELD_OF, Args
 
 __all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
@@ -30,14 +30,17 @@ def validate_args(args: Args, defaults: Mapping[str, Any] | None = None) -> Args
 
 
 def read(extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool = False) -> Args:
-    extra, argv = Namespace(), sys.argv[1:]
+    extra, argv, own_flags = Namespace(), sys.argv[1:], {}
+    filed = settings_file.read(argv)
     if extra_args_provider is not None:
         parser = ArgumentParser(add_help=False, allow_abbrev=False)
         parser = extra_args_provider(parser) or parser
         if "--help" in argv or "-h" in argv:
             parser.print_help()
-        extra, argv = parser.parse_known_args(argv)
-    args = validation.read(argv, sys.argv[0], ignore_unknown_args)
+        extra, argv = parser.parse_known_args([*script_flags.take_words(parser, filed), *argv])
+        own_flags = script_flags.given(parser, extra)
+    args = validation.read(argv, sys.argv[0], ignore_unknown_args, filed=filed)
+    args._own_flags = own_flags
     _set_unless_given(args, vars(extra))
     args._line.given |= {name for name, value in vars(extra).items() if value is not None}
     return args

@@ -143,7 +143,8 @@ def raise_if_a_save_failed() -> None:
 def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_scheduler: Any) -> tuple[int, float]:
     """Load what the flags ask for, on all ranks. Returns the iteration and the FLOPs so far."""
     args = global_vars.get_args()
-    if (source := sources.choose(args)) is None:
+    args._source = source = sources.choose(args)
+    if source is None:
         return 0, 0
     folder, weights = source.folder, weights_of(ddp_model)
     state = dist_checkpointing.load_common_state_dict(folder)

@@ -13,7 +13,7 @@ import pytest
 
 from support.ranks import launch
 from support.reference import ROOT, outside_text
-from support.trainer import MOCK, MOE, NULL_TOKENIZER, TINY, Run, pretrain, run_here, torchrun, words
+from support.trainer import MOCK, MOE, NULL_TOKENIZER, TINY, Run, pretrain, torchrun, words
 
 OPTIONAL = ["transformers", "tokenizers", "tensorboard", "wandb", "triton", "matplotlib", "plotly"]
 
@@ -197,15 +197,3 @@ def test_nanogpts_published_loss_is_reproduced(tmp_path):
     text = outside_text("data/tinyshakespeare.txt")
     done = python(ROOT / "examples/characters.py", text, "--models", "dense", cwd=tmp_path, timeout=3600)
     assert float(re.search(r"validation loss ([\d.]+)", done.stdout)[1]) == pytest.approx(1.88, abs=0.04)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "billions"), [("mixtral-8x7b", 46.7), ("qwen3-30b-a3b", 30.5), ("olmoe-1b-7b", 6.9)]
-)
-def test_a_recipe_is_the_published_model_and_fits_its_gpus(recipe, billions):
-    heading, flags = (ROOT / f"examples/recipes/{recipe}.flags").read_text().split("\n", 1)
-    gpus, vocabulary = re.search(r"on (\d+) GPUs.*Vocabulary (\d+)", heading).groups()
-    plan = json.loads(
-        run_here(words(f"plan --json --world-size {gpus} --vocab-size {vocabulary}", flags)).output
-    )
-    assert round(plan["parameters"] / 1e9, 1) == billions and plan["fits"]

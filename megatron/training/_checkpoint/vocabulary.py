@@ -35,7 +35,7 @@ def compare(state: Mapping[str, Any], folder: Path, tensors: Mapping[str, Any], 
         return Comparison()
     tokens = ours.vocab_size
     rows = tensors[_EMBEDDING].shape[0] if _EMBEDDING in tensors else tokens
-    their_tokens, their_checksum = _recorded(state, folder)
+    their_tokens, their_checksum = recorded(state, folder)
     old = min(their_tokens or tokens, rows)
     if tokens < old or (tokens > old and not new_run):
         return Comparison(f"The vocabulary has {tokens} tokens now and {old} in the checkpoint.")
@@ -53,7 +53,7 @@ def compare(state: Mapping[str, Any], folder: Path, tensors: Mapping[str, Any], 
     return Comparison()
 
 
-def _recorded(state: Mapping[str, Any], folder: Path) -> tuple[int | None, str | None]:
+def recorded(state: Mapping[str, Any], folder: Path) -> tuple[int | None, str | None]:
     """Give the size and checksum of the checkpoint's vocabulary: as recorded, or from its tokenizer."""
     if "vocabulary" in state or not state["tokenizer"]:
         return state["vocab_size"], state.get("vocabulary")

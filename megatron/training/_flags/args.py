@@ -18,6 +18,7 @@ from megatron.training._flags.graphs import GraphFlags
 from megatron.training._flags.logs import LoggingConfig
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
 from megatron.training._flags.run import RunFlags, ScheduleFlags
+from megatron.training._flags.settings_file import SettingsFileFlags
 from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training._position import Position
 
@@ -37,7 +38,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     spellings.Spellings,
 )
 """What a checkpoint records. A field that several groups declare is as the first has it."""
-ALL_GROUPS = (*FLAG_GROUPS, NoEffectFlags, RefusedFlags)
+ALL_GROUPS = (SettingsFileFlags, *FLAG_GROUPS, NoEffectFlags, RefusedFlags)
 FIELD_OF = {
     name: field.name
     for field, declared in options(*FLAG_GROUPS)
@@ -87,6 +88,8 @@ class Args(Namespace, _Declared):  # type: ignore[misc]
     _notes: list[str]
     """To print once the ranks have met."""
     _set_by_script: set[str]
+    _own_flags: dict[str, Any]
+    """The values given to the flags that a script adds, by flag."""
     _recorded: dict[str, Any]
     """What the run's checkpoints hold beside its flags and its state."""
     _resumed: dict[str, Any]

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config, Option, options, resolve
 from megatron.core._base.roles import Role
+from megatron.training._flags.settings_file import Entry, Settings
 
 C = TypeVar("C", bound=Config)
 
@@ -28,7 +29,7 @@ class CommandLine:
     unreadable: set[str]
     """Fields whose words could not be read."""
     given: set[str]
-    """Fields that the command line set."""
+    """Fields that the command line, or a settings file, set."""
 
 
 def parse(
@@ -53,10 +54,12 @@ def read(
     description: str,
     ignore_unknown: bool = False,
     absent: Mapping[str, str] | None = None,
+    filed: Settings | None = None,
 ) -> CommandLine:
     """Convert the words of `argv` to the fields' types. `--help` prints the flags and exits.
 
-    `absent` has the way out for each pattern of flags that are known, but not supported.
+    `absent` has the way out for each pattern of flags that are known, but not supported. `filed` gives the
+    flags that `argv` does not.
     """
     if "--help" in argv or "-h" in argv:
         _help_parser(classes, prog, description).parse_args(["--help"])
@@ -65,21 +68,59 @@ def read(
     for field, declared in options(*classes):
         splitter.add_argument(*declared.flags, dest=field.name, nargs="*")
     grouped, unknown = splitter.parse_known_args(argv)
-    given = vars(grouped)
+    typed, filed = vars(grouped), filed or Settings()
 
-    known = [flag for _, declared in options(*classes) for flag in declared.flags]
-    problems = list(_unknown_flags(unknown, known, absent or {}, ignore_unknown))
-    line = CommandLine(argparse.Namespace(), problems, set(), set(given))
+    name_of = {flag: field.name for field, declared in options(*classes) for flag in declared.flags}
+    flags = [word for at, word in enumerate(unknown) if at == 0 or re.match(r"-[-a-zA-Z]", word)]
+    strangers = [(word.partition("=")[0], "") for word in flags]
+    strangers += [(flag, f"{entry.place}: ") for flag, entry in filed.entries.items() if flag not in name_of]
+    line = CommandLine(argparse.Namespace(), list(filed.problems), set(), set())
+    for flag, place in strangers:
+        if problem := _unknown_flag(flag, list(name_of), absent or {}, ignore_unknown):
+            line.problems.append(place + problem)
+
+    entries = {name_of[flag]: entry for flag, entry in filed.entries.items() if flag in name_of}
     for field, declared in options(*classes):
-        value = field.default
-        try:
-            if field.name in given:
-                value = _convert(given[field.name], field, declared)
-        except ValueError as error:
-            line.problems.append(f"{' '.join([declared.flags[0], *given[field.name]])}: {error}.")
-            line.unreadable.add(field.name)
-        setattr(line.values, field.name, value)
+        setattr(line.values, field.name, field.default)
+        _set(line, field, declared, typed.get(field.name), entries.get(field.name))
     return line
+
+
+def _set(
+    line: CommandLine,
+    field: dataclasses.Field[Any],
+    declared: Option,
+    words: list[str] | None,
+    entry: Entry | None,
+) -> None:
+    """Take a field's value from the words after its flag, or else from its entry in a file."""
+    is_switch = _word_type(field)[0] is bool
+    try:
+        if entry and words == ["null"]:
+            return
+        if entry and words == ["false"] and is_switch:
+            value = field.default
+        elif words is not None:
+            value = _convert(words, field, declared)
+        elif entry and is_switch:
+            value = field.default != entry.is_on()
+        elif entry and not entry.is_unset:
+            value = _convert(_words_of(entry, field, declared), field, declared)
+        elif entry and field.default is not None and not entry.is_megatrons:
+            raise ValueError(f"it cannot be unset; give a value, or drop the key to get {field.default}")
+        else:
+            return
+        setattr(line.values, field.name, value)
+    except ValueError as error:
+        where = f"{entry.place}: " if entry and words is None else ""
+        line.problems.append(f"{where}{' '.join([declared.flags[0], *(words or [])])}: {error}.")
+        line.unreadable.add(field.name)
+    line.given.add(field.name)
+
+
+def _words_of(entry: Entry, field: dataclasses.Field[Any], declared: Option) -> list[str]:
+    words = entry.words(several=_word_type(field)[1] and not declared.parse)
+    return [f"[{words[0]}]"] if declared.parse and entry.is_list else words
 
 
 def describe(field: dataclasses.Field[Any], declared: Option) -> str:
@@ -129,17 +170,14 @@ def _convert_word(word: str, kind: Callable[[str], Any]) -> Any:
         raise ValueError(f"{word!r} is not a {'whole ' if kind is int else ''}number") from None
 
 
-def _unknown_flags(
-    words: list[str], known: list[str], absent: Mapping[str, str], ignore_unknown: bool
-) -> Iterator[str]:
-    for position, word in enumerate(words):
-        flag = word.partition("=")[0]
-        if way_out := next((text for pattern, text in absent.items() if fnmatchcase(flag, pattern)), None):
-            yield f"{flag} is not supported. {way_out}"
-        elif not ignore_unknown and (re.match(r"-[-a-zA-Z]", word) or position == 0):
-            close = difflib.get_close_matches(flag, known, n=1, cutoff=0.75)
-            advice = f"did you mean {close[0]}?" if close else "--help lists the flags."
-            yield f"{flag} is not a known flag; {advice}"
+def _unknown_flag(flag: str, known: list[str], absent: Mapping[str, str], ignore_unknown: bool) -> str | None:
+    if way_out := next((text for pattern, text in absent.items() if fnmatchcase(flag, pattern)), None):
+        return f"{flag} is not supported. {way_out}"
+    if ignore_unknown:
+        return None
+    close = difflib.get_close_matches(flag, known, n=1, cutoff=0.75)
+    advice = f"did you mean {close[0]}?" if close else "--help lists the flags."
+    return f"{flag} is not a known flag; {advice}"
 
 
 def _help_parser(classes: Sequence[type[Config]], prog: str, description: str) -> argparse.ArgumentParser:

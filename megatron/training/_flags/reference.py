@@ -7,6 +7,7 @@ from megatron.training._flags import absent
 from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._flags.command_line import describe, sections
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
+from megatron.training._flags.settings_file import SettingsFileFlags
 
 _HEAD = """# Flags of pretrain_gpt.py
 
@@ -19,7 +20,7 @@ and any flag that is not on this page is an error. So is a value that the run wo
 
 def page() -> Iterator[str]:
     yield _HEAD
-    for title, members in sections(FLAG_GROUPS):
+    for title, members in sections((SettingsFileFlags, *FLAG_GROUPS)):
         rows = (
             (declared.flags, declared.role.value, describe(field, declared)) for field, declared in members
         )

@@ -16,7 +16,7 @@ from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.models.gpt._config import GPTConfig, has_own_code
 from megatron.core.models.gpt._spec import find_spec
 from megatron.core.transformer.moe._router_class import router_class
-from megatron.training._flags import absent, command_line, schedules, spellings, unread
+from megatron.training._flags import absent, command_line, schedules, settings_file, spellings, unread
 from megatron.training._flags.args import ALL_GROUPS, FLAG_GROUPS, Args
 from megatron.training._flags.data import DEFAULT_SPLIT
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
@@ -106,17 +106,23 @@ def read(
     prog: str = "pretrain_gpt.py",
     ignore_unknown: bool = False,
     tool: type[Config] | None = None,
+    filed: settings_file.Settings | None = None,
 ) -> Args:
     """The flags as given. What could not be read waits in `_line` for `validate` to report.
 
     `tool` has the further flags of a tool that takes the trainer's, and its docstring describes that tool.
+    `filed` stands for the settings files, if the caller has read them.
     """
     groups, description = ((tool, *ALL_GROUPS), tool.__doc__ or "") if tool else (ALL_GROUPS, _DESCRIPTION)
-    line = command_line.read(argv, groups, prog, description, ignore_unknown, absent.WAY_OUT)
+    filed = filed or settings_file.read(argv)
+    line = command_line.read(argv, groups, prog, description, ignore_unknown, absent.WAY_OUT, filed)
+    if filed.problems:  # All that the file would have given is missing too.
+        raise ConfigError(line.problems)
     line.problems += resolve(line.values, [NoEffectFlags, RefusedFlags], line.unreadable)
     args = Args(_line=line, _is_validated=False, _position=Position(), **_WITHOUT_A_FLAG, **vars(line.values))
     args._read_at = time.monotonic()
-    args._notes, args._set_by_script, args._recorded, args._resumed = [], set(), {}, {}
+    args._notes, args._set_by_script, args._own_flags = list(filed.notes), set(), {}
+    args._recorded, args._resumed = {}, {}
     args.rank = 0 if tool else int(os.environ.get("RANK", 0))
     vars(args).setdefault("world_size", int(os.environ.get("WORLD_SIZE", 1)))
     args.local_rank = int(os.environ.get("LOCAL_RANK", args.local_rank or 0))
@@ -162,7 +168,8 @@ def without_effect(args: Args) -> dict[str, list[str]]:
     """List the typed flags that change nothing here, by the reason why."""
     flags: dict[str, list[str]] = {}
     for field, declared in options(NoEffectFlags):
-        if field.name in args._line.given:
+        is_switched_off = field.type is bool and getattr(args, field.name) == field.default
+        if field.name in args._line.given and not is_switched_off:
             flags.setdefault(declared.help, []).append(declared.flags[0])
     return flags
 

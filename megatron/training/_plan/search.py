@@ -27,6 +27,17 @@ _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
 _FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _NO_RECOMPUTATION = defaults({Role.RECOMPUTATION}, *FLAG_GROUPS)
 _UNPLACED = defaults({Role.PLACEMENT}, *FLAG_GROUPS)
+UNSPLIT: Change = {
+    **_UNPLACED,
+    **_NO_RECOMPUTATION,
+    "tensor_model_parallel_size": 1,
+    "context_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": None,
+    "sequence_parallel": False,
+}
+"""Sets aside what `layouts` chooses."""
 
 
 def attempt(run: Run, change: Change) -> Run | None:

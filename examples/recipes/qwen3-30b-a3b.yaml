@@ -1,0 +1,52 @@
+# Qwen3-30B-A3B on 32 GPUs of 80 GB.
+
+# The model
+num-layers: 48
+hidden-size: 2048
+num-attention-heads: 32
+group-query-attention: true
+num-query-groups: 4
+kv-channels: 128
+qk-layernorm: true
+num-experts: 128
+moe-router-topk: 8
+moe-ffn-hidden-size: 768
+moe-aux-loss-coeff: 0.001
+moe-router-dtype: fp32
+swiglu: true
+normalization: RMSNorm
+norm-epsilon: 1e-6
+disable-bias-linear: true
+untie-embeddings-and-output-weights: true
+position-embedding-type: rope
+rotary-base: 1000000
+seq-length: 4096
+max-position-embeddings: 40960
+hidden-dropout: 0
+attention-dropout: 0
+vocab-size: 151936  # For the planner. Training takes the size of your tokenizer.
+
+# Its layout
+pipeline-model-parallel-size: 2
+expert-model-parallel-size: 8
+moe-token-dispatcher-type: alltoall
+bf16: true
+use-distributed-optimizer: true
+overlap-grad-reduce: true
+overlap-param-gather: true
+micro-batch-size: 1
+global-batch-size: 512
+
+# The run
+train-iters: 500000
+lr: 1.2e-4
+min-lr: 1.2e-5
+lr-decay-style: cosine
+lr-warmup-iters: 2000
+adam-beta2: 0.95
+weight-decay: 0.1
+split: 9990,8,2
+eval-interval: 1000
+eval-iters: 10
+log-interval: 10
+log-throughput: true
