@@ -22,6 +22,7 @@ _GROUPS = {
         --hard-sample-th --linear-scaler-* --loss-alpha --lr-mult-router --original-model-sample-prob
         --router-beta --router-gbs --router-inter-dim --router-std --tau-*""",
     "Muon shares its matrices out by itself; drop it.": "--no-use-layer-wise-param-layout",
+    "It follows from --hidden-size and --mup-base-hidden-size; drop it.": "--mup-width-mult",
     "There is no filling in of the middle here.": "--fim-*",
     "FP8 covers every layer, or none.": "--first-last-layers-bf16 --num-layers-at-*-in-bf16",
     "Use --skip-spikes-above.": "--check-for-large-grads",

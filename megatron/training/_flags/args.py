@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from megatron.core._base.options import Config, options
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.optimizer import OptimizerConfig
 from megatron.training._flags import spellings
 from megatron.training._flags.chat import ChatFlags
 from megatron.training._flags.checkpoint import CheckpointFlags
@@ -17,6 +16,7 @@ from megatron.training._flags.diagnostics import DiagnosticsConfig
 from megatron.training._flags.graphs import GraphFlags
 from megatron.training._flags.logs import LoggingConfig
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
+from megatron.training._flags.optimizer import OptimizerFlags
 from megatron.training._flags.run import RunFlags, ScheduleFlags
 from megatron.training._flags.settings_file import SettingsFileFlags
 from megatron.training._flags.tokenizer import TokenizerConfig
@@ -27,7 +27,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     DistributedDataParallelConfig,
     RunFlags,
     ScheduleFlags,
-    OptimizerConfig,
+    OptimizerFlags,
     DataFlags,
     ChatFlags,
     TokenizerConfig,
@@ -39,10 +39,11 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
 )
 """What a checkpoint records. A field that several groups declare is as the first has it."""
 ALL_GROUPS = (SettingsFileFlags, *FLAG_GROUPS, NoEffectFlags, RefusedFlags)
+_FIELDS = {field.name for field, _ in options(*FLAG_GROUPS)}
 FIELD_OF = {
     name: field.name
     for field, declared in options(*FLAG_GROUPS)
-    if field.default is not True and (name := declared.flags[0][2:].replace("-", "_")) != field.name
+    if field.default is not True and (name := declared.flags[0][2:].replace("-", "_")) not in _FIELDS
 }
 """The fields that Megatron's scripts know by the name of their flag, such as `args.num_experts`."""
 
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
         DistributedDataParallelConfig,
         RunFlags,
         ScheduleFlags,
-        OptimizerConfig,
+        OptimizerFlags,
         DataFlags,
         ChatFlags,
         TokenizerConfig,

@@ -16,7 +16,7 @@ from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.models.gpt._config import GPTConfig, has_own_code
 from megatron.core.models.gpt._spec import find_spec
 from megatron.core.transformer.moe._router_class import router_class
-from megatron.training._flags import absent, command_line, schedules, settings_file, spellings, unread
+from megatron.training._flags import absent, chat, command_line, schedules, settings_file, spellings, unread
 from megatron.training._flags.args import ALL_GROUPS, FLAG_GROUPS, Args
 from megatron.training._flags.data import DEFAULT_SPLIT
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
@@ -137,6 +137,7 @@ def validate(
 ) -> Args:
     """Check `args` against the rules of all groups and of `more`, and add the derived settings."""
     spellings.translate(args)
+    chat.imply(args)
     groups = [group for group in (*first, *FLAG_GROUPS, _WholeRun, *more) if group not in skip]
     if problems := args._line.problems + resolve(args, groups, args._line.unreadable):
         raise ConfigError(list(dict.fromkeys(problems)))
