@@ -112,13 +112,13 @@ def test_a_tokenizer_without_a_template(tmp_path):
             tokenizer.chat_template()
 
 
-def dataset(path, tokenizer, samples=None, length=256, gap=0):
-    settings = {"blend": ([str(path)], None), "split": "1", "tokenizer": tokenizer, "gap": gap}
+def dataset(path, tokenizer, samples=None, length=256):
+    settings = {"blend": ([str(path)], None), "split": "1", "tokenizer": tokenizer}
     config = ChatDatasetConfig(random_seed=1, sequence_length=length, **settings)
     return BlendedMegatronDatasetBuilder(ChatDataset, [samples, 0, 0], lambda: True, config).build()[0]
 
 
-def unpacked(data, gap=0):
+def unpacked(data):
     """Each conversation's inputs and labels, with -100 for a label without a loss."""
     found = []
     for sample in (data[number] for number in range(len(data))):
@@ -127,7 +127,6 @@ def unpacked(data, gap=0):
         for start in sample["document_starts"][~sample["padding_mask"]].unique():
             own = sample["document_starts"] == start
             assert sample["position_ids"][own].tolist() == list(range(own.sum()))
-            assert sample["padding_mask"][start + own.sum() :][:gap].all()
             found.append((tuple(sample["tokens"][own].tolist()), tuple(labels[own].tolist())))
     return found
 
@@ -137,14 +136,13 @@ def shifted(messages, length=None):
     return tuple(ids[:-1][:length]), tuple(labels[1:][:length])
 
 
-@pytest.mark.parametrize("gap", [0, 2])
-def test_an_epoch_holds_each_conversation_once_and_little_padding(tmp_path, tokenizer, gap):
+def test_an_epoch_holds_each_conversation_once_and_little_padding(tmp_path, tokenizer):
     chats = random_chats(400)
-    data = dataset(write_chats(tmp_path / "a.jsonl", chats), tokenizer, gap=gap)
-    found = unpacked(data, gap)
+    data = dataset(write_chats(tmp_path / "a.jsonl", chats), tokenizer)
+    found = unpacked(data)
     assert Counter(found) == Counter(map(shifted, chats))
-    assert sum(len(ids) + gap for ids, _ in found) > 0.92 * 256 * len(data)
-    longer = dataset(tmp_path / "a.jsonl", tokenizer, 3 * len(data) // 2, gap=gap)
+    assert sum(len(ids) for ids, _ in found) > 0.92 * 256 * len(data)
+    longer = dataset(tmp_path / "a.jsonl", tokenizer, 3 * len(data) // 2)
     first, second = unpacked(longer)[:400], unpacked(longer)[400:]
     assert first == found != second
     assert Counter(second) == Counter(found)

@@ -34,6 +34,8 @@ class Microbatch:
     loss_share: float = 1.0
     """Of the tokens that are not padding, the share that has a loss. A loss per token is divided by the
     number of those, so the routers' sums over all tokens are scaled by this to keep their weight."""
+    positions_left: Tensor | None = None
+    """[b, s / CP]: how many follow each token in its conversation. Multi-token prediction stops there."""
     boundaries: Boundaries | None = None
     """Of packed sequences or of documents. None: each row is one sequence."""
     metrics: Journal[tuple[str, Any], Tensor] = field(default_factory=Journal)

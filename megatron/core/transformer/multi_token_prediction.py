@@ -131,6 +131,9 @@ class MultiTokenPredictionBlock(MegatronModule):
         config, cp, microbatch = self.config, self.pg_collection.cp, microbatches.current()
         columns = torch.stack([column.expand_as(batch[0]).T.double() for column in batch], dim=-1)
         shifts = context_parallel.shifts(columns, len(self.layers), cp, microbatch.boundaries)
+        if microbatch.positions_left is not None:
+            left = microbatch.positions_left.T[..., None]
+            shifts = [shifted * (left >= depth) for depth, shifted in enumerate(shifts, 1)]
         state, sums = hidden, []
         for layer, shifted in zip(self.layers, shifts, strict=True):
             ids, positions, labels, mask = shifted.permute(2, 1, 0)

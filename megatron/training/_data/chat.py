@@ -26,8 +26,7 @@ _OPEN_ROWS = 64
 
 @dataclass
 class ChatDatasetConfig(GPTDatasetConfig):
-    gap: int = 0
-    """Padding between conversations, so that multi-token prediction never reaches the next one."""
+    """Keeps the cache beside the first data path, unless it is given a place."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +67,6 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                 "positions": fingerprint(positions),
                 "samples": num_samples and int(num_samples),
                 "sequence length": int(config.sequence_length),
-                "gap": config.gap,
                 "seed": int(config.random_seed),
             },
             (epochs + 1) * 20 * len(positions),
@@ -103,7 +101,7 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         for epoch in range(wanted if len(numbers) else 0):  # Each gives at least one row.
             random = np.random.RandomState([config.random_seed, epoch])
             shuffled = random.permutation(numbers)
-            row_of = _pack(self._positions[shuffled] + config.gap, config.sequence_length + config.gap)
+            row_of = _pack(self._positions[shuffled], config.sequence_length)
             documents.append(shuffled[np.argsort(row_of, kind="stable")])
             counts.append(np.bincount(row_of))
             order.append(rows + random.permutation(len(counts[-1])))
@@ -116,9 +114,9 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return len(self.shuffle_index)
 
     def __getitem__(self, idx: int) -> dict[str, torch.Tensor]:
-        """Return what `GPTDataset` does, and `padding_mask`, all [s]. Padding is a document of its own."""
+        """Return what `GPTDataset` does, `padding_mask` and `positions_left`, all [s]."""
         length, row = self.config.sequence_length, int(self.shuffle_index[idx])
-        tokens, labels, starts = np.zeros((3, length), np.int64)
+        tokens, labels, starts, positions_left = np.zeros((4, length), np.int64)
         loss_mask, is_padding = np.zeros(length, np.float32), np.ones(length, bool)
         start = 0
         for number in self.document_index[self.sample_index[row] : self.sample_index[row + 1]]:
@@ -127,8 +125,9 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             end = start + count
             tokens[start:end], labels[start:end] = ids[:-1], ids[1:]
             loss_mask[start:end], is_padding[start:end] = is_assistants[1:], False
-            starts[start:end], starts[end:] = start, end
-            start = end + self.config.gap
+            starts[start:end], starts[end:] = start, end  # Padding is a document of its own.
+            positions_left[start:end] = np.arange(count)[::-1]
+            start = end
         sample = {
             "tokens": tokens,
             "labels": labels,
@@ -136,6 +135,7 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             "position_ids": np.arange(length) - starts,
             "document_starts": starts,
             "padding_mask": is_padding,
+            "positions_left": positions_left,
         }
         return {name: torch.from_numpy(array) for name, array in sample.items()}
 
