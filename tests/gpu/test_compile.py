@@ -33,11 +33,13 @@ CLAMPED = {
     "glu_linear_offset": 1,
     "activation_func_clamp_value": 0.5,
 }
+QUANTILES = {"num_moe_experts": 4, "moe_router_load_balancing_type": "quantile_balancing"}
 TRITON = {f"{name}_kernel": "triton" for name in ("norm", "rope", "activation", "dropout")}
 LAYERS = {
     "dense": QUIET | LLAMA,
     "Qwen3": QUIET | LLAMA | MOE | {"num_query_groups": 2, "qk_layernorm": True, "moe_router_dtype": "fp32"},
     "defaults": MOE,
+    "latent experts, quantiles": QUIET | LLAMA | QUANTILES | {"moe_latent_size": 16},
     "clamped": QUIET | MOE | CLAMPED | {"moe_shared_expert_intermediate_size": 16},
     "latent": QUIET | LLAMA | MOE | {"multi_latent_attention": True, "recompute_granularity": "selective"},
     "Triton": LLAMA

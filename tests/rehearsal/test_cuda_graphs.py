@@ -104,6 +104,11 @@ CASES = {
         "--mtp-num-layers 1 --moe-expert-capacity-factor 1 --moe-shared-expert-intermediate-size 32 "
         "--calculate-per-token-loss --eod-mask-loss --reset-position-ids",
     ),
+    "quantiles, latent experts and a clamp": (
+        1,
+        "--moe-router-load-balancing-type quantile_balancing --moe-aux-loss-coeff 0 --moe-latent-size 16 "
+        "--activation-func-clamp-value 0.1",
+    ),
     "DP": (2, "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"),
     "TP": (2, "--tensor-model-parallel-size 2 --expert-tensor-parallel-size 1 --sequence-parallel"),
     "CP": (2, "--context-parallel-size 2"),

@@ -73,16 +73,22 @@ def _choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Te
     """Return the experts, their weights, and all experts' scores if the choice needed them."""
     if rule.score == "softmax" and not rule.pre_softmax:
         scores, experts = None, _best(logits.detach(), rule)
-        weights = logits.gather(1, experts).softmax(-1)
     else:
         scores = _scores(logits, rule.score)
         experts = _best(scores.detach() if bias is None else scores.detach() + bias, rule)
+    return experts, weights_of(logits, experts, rule, scores), scores
+
+
+def weights_of(logits: Tensor, experts: Tensor, rule: Rule, scores: Tensor | None = None) -> Tensor:
+    """Weigh any choice of `experts` [T, k] by `logits` [T, E], whose `scores` the caller may have at hand."""
+    if rule.score == "softmax" and not rule.pre_softmax:
+        weights = logits.gather(1, experts).softmax(-1)
+    else:
+        scores = _scores(logits, rule.score) if scores is None else scores
         weights = scores.gather(1, experts)
         if rule.score != "softmax" and rule.topk > 1:
             weights = _normalized(weights)
-    if rule.factor != 1:
-        weights = weights * rule.factor
-    return experts, weights, scores
+    return weights if rule.factor == 1 else weights * rule.factor
 
 
 def _best(scores: Tensor, rule: Rule) -> Tensor:

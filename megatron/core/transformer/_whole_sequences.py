@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from megatron.core._base.errors import UserError
-from megatron.core._parallel import comm, context_parallel, transfers
+from megatron.core._parallel import comm, transfers
 from megatron.core._parallel.comm import Group
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import _token_order
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -86,7 +87,7 @@ class _Gatherer:
     def _gather(self, _: nn.Module, inputs: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         hidden = self._across_cp(transfers.all_gather(inputs[0], self.tp))
         if self.part_spans_tp:
-            hidden = self._tp_slice(hidden)
+            hidden = _token_order.own_tokens(hidden, self.tp, None)
         # The other inputs, such as keys, masks and rotary angles, are never split over TP.
         others, keywords = tree_map_only(Tensor, self._across_cp, (inputs[1:], keywords))
         return (hidden, *others), keywords
@@ -102,14 +103,10 @@ class _Gatherer:
             return tensor
         is_mask = not tensor.is_floating_point()
         by_token = tensor.transpose(0, 2).contiguous() if is_mask else tensor
-        order = context_parallel.whole_rows(len(by_token), self.cp, tensor.device).gathered
-        whole = transfers.all_gather(by_token, self.cp).index_select(0, order)
+        whole = _token_order.all_tokens(by_token, self.cp, self.cp)
         return whole.transpose(0, 2) if is_mask else whole
 
     def _own_tokens(self, output: Tensor) -> Tensor:
         if self.part_spans_tp:
             output = transfers.all_gather(output, self.tp)
-        return self._tp_slice(context_parallel.own_tokens(output, 0, self.cp))
-
-    def _tp_slice(self, tensor: Tensor) -> Tensor:
-        return tensor.chunk(comm.size(self.tp))[comm.rank(self.tp)]
+        return _token_order.own_tokens(output, self.tp, self.cp)

@@ -9,7 +9,8 @@ from megatron.core._base.options import Option, options
 from megatron.core._base.roles import Role
 from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.core.transformer._features import as_list
+from megatron.core.transformer._moe_features import balanced_choice
 from megatron.core.transformer._settings.moe_rules import AUX_LOSS_NAMES
 from megatron.training._checkpoint import saved_flags, sources
 from megatron.training._checkpoint.saved_flags import DEFAULTS, Flags
@@ -79,7 +80,7 @@ def _carries_on(name: str, declared: Option, saved: Flags, args: Args, source: S
     if not declared.is_read(SimpleNamespace(**saved)):
         return False
     if name == _KIND:
-        return not uses_sinkhorn(SimpleNamespace(**saved))
+        return not balanced_choice(SimpleNamespace(**saved))
     if name in _OF_THE_CONFIG:
         return declared.role is Role.OBJECTIVE
     if source.only_weights or name in _OF_THE_SCHEDULE:
@@ -113,7 +114,7 @@ def _contradictions(args: Args, given: set[str], saved: Flags) -> Iterator[str]:
         yield _KIND
     if _WEIGHT in given and any(as_list(args.moe_aux_loss_coeff)) and saved[_KIND] == "none":
         yield _KIND
-    if not saved["num_moe_experts"] or uses_sinkhorn(SimpleNamespace(**saved)):
+    if not saved["num_moe_experts"] or balanced_choice(SimpleNamespace(**saved)):
         yield _WEIGHT
 
 

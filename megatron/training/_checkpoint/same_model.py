@@ -11,7 +11,7 @@ from megatron.core._base.roles import Role
 from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer.moe import _sinkhorn_offsets
+from megatron.core.transformer.moe._balancing_state import OPTIONAL_BUFFERS
 from megatron.training._checkpoint import saved_flags, vocabulary
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
@@ -61,7 +61,7 @@ def loadable(
     needed = [tensor.key for tensor in weights if tensor.key in tensors or not tensor.sharding.is_optional]
     keys = set[str]().union(*comm.all_gather_objects(needed, comm.world()))
     stored = {key for key in tensors if OPTIMIZER not in key}
-    unused = {key for key in stored - keys if not key.endswith(_sinkhorn_offsets.NAME)}
+    unused = {key for key in stored - keys if not key.endswith(OPTIONAL_BUFFERS)}
     lone = {"The model has no place for": unused, "The checkpoint lacks": keys - stored}
     for who, them in lone.items() if not problems else ():
         is_expected = all(any(part in key for part in may_differ) for key in them)

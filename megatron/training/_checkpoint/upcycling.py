@@ -41,6 +41,8 @@ def problems(args: Args, dense: Mapping[str, Any]) -> Iterator[str]:
                 f"--moe-upcycling-granularity {args.moe_upcycling_granularity} does not cut its MLP of "
                 f"{wide} into experts of --moe-ffn-hidden-size {width}; drop one of the two."
             )
+    if args.moe_latent_size:
+        yield "--moe-latent-size puts projections around the experts, so none can copy its MLP; drop it."
     if args.moe_router_class:
         yield "--moe-router-class may give the experts any total weight; add it later, with --finetune."
     if args.moe_router_force_load_balancing and wide != width:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.core.transformer._moe_features import uses_quantiles
 from megatron.training._flags import schedules
 from megatron.training._flags.args import Args
 
@@ -45,6 +46,8 @@ def of_mlps(c: GPTConfig) -> Iterator[tuple[str, str]]:
     if not moe_layers:
         return
     sizes = f"top-{c.moe_router_topk} of {c.num_moe_experts}, width {c.moe_ffn_hidden_size}"
+    if c.moe_latent_size:
+        sizes += f" on a latent of {c.moe_latent_size}"
     if c.moe_shared_expert_intermediate_size:
         sizes += f" and {c.moe_shared_expert_intermediate_size} shared"
     factor = c.moe_expert_capacity_factor
@@ -60,6 +63,8 @@ def _balancing(c: GPTConfig) -> str:
     ways = [f"{kind} {coefficient}" for kind, coefficient in losses if coefficient and kind != "none"]
     if uses_sinkhorn(c):
         ways.append(f"Sinkhorn (at most {c.moe_sinkhorn_max_iters} rounds)")
+    if uses_quantiles(c):
+        ways.append("quantiles")
     if c.moe_router_enable_expert_bias:
         ways.append("expert bias")
     return f"balanced by {' and '.join(ways)}" if ways else "no load balancing (see --moe-aux-loss-coeff)"

@@ -1,7 +1,7 @@
 """The cost of the operations that all parts of a model share, and of the ring collectives."""
 
 from megatron.core._kernels import _cpp
-from megatron.core._kernels.activation import squared_relu
+from megatron.core._kernels.activation import quick_gelu, squared_relu
 from megatron.core.transformer._costs.cost import (
     Cost,
     Work,
@@ -92,7 +92,16 @@ def activation(s: Scenario, elements: float) -> Cost:
     is_gated = s.config.gated_linear_unit
     kept = 2 if is_gated else 1
     passing = 4 if is_gated or s.config.activation_func is squared_relu else 2
+    if s.is_cpu:
+        passing += activation_copies(s)
     return kernel(kept * elements * s.width, passing * elements * s.width, calls=2)
+
+
+def activation_copies(s: Scenario) -> int:
+    """Count the further output-sized tensors that torch makes for a clamp, an offset or quick GELU."""
+    c = s.config
+    halves = 2 if c.activation_func_clamp_value else int(c.glu_linear_offset != 0)
+    return halves + (c.activation_func is quick_gelu)
 
 
 def norm(s: Scenario, elements: float, width: int | None = None) -> Cost:

@@ -1,16 +1,13 @@
 """The settings of experts and routers."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.transformer._features import has_capacity, has_experts, moe_layers, uses_sinkhorn
 from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer._moe_features import QUANTILES, balanced_choice, uses_quantiles
 from megatron.core.transformer._settings.moe_rules import AUX_LOSS_NAMES, RULES
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(kw_only=True)
@@ -33,6 +30,14 @@ class MoESettings(Config):
         min=1,
         max=2**22,
         derive=lambda c: c.ffn_hidden_size if c.num_moe_experts else None,
+    )
+    moe_latent_size: int | None = option(
+        None,
+        "Project tokens to this width for the routed experts, and their result back.",
+        role=Role.SHAPE,
+        when=has_experts,
+        min=1,
+        max=2**18,
     )
     moe_layer_freq: int | list[int] = option(
         1,
@@ -107,8 +112,8 @@ class MoESettings(Config):
         role=Role.BEHAVIOUR,
         inherited=True,
         when=has_experts,
-        effect=uses_sinkhorn,
-        choices=(*AUX_LOSS_NAMES, "sinkhorn", "none"),
+        effect=balanced_choice,
+        choices=(*AUX_LOSS_NAMES, "sinkhorn", QUANTILES, "none"),
     )
     moe_aux_loss_coeff: float | list[float] = option(
         0.0,
@@ -130,6 +135,14 @@ class MoESettings(Config):
         role=Role.OBJECTIVE,
         when=lambda c: c.num_moe_experts and c.moe_router_enable_expert_bias,
         min=0,
+    )
+    moe_router_quantile_balancing_ema: float = option(
+        0.0,
+        "The share of its thresholds that quantile balancing keeps at each step.",
+        role=Role.OBJECTIVE,
+        when=lambda c: c.num_moe_experts and uses_quantiles(c),
+        min=0,
+        max=1,
     )
     moe_sinkhorn_tol: float = option(
         1e-3,

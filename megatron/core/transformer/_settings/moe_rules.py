@@ -1,12 +1,13 @@
 """What makes the settings of experts and routers impossible."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from megatron.core._base.divisors import indivisible
 from megatron.core._base.options import Rule
 from megatron.core.transformer._features import as_list, has_capacity
+from megatron.core.transformer._moe_features import QUANTILES, balanced_choice
 
 if TYPE_CHECKING:
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -57,8 +58,9 @@ def _balancing(c: "TransformerConfig") -> Iterator[str]:
     given = f"--moe-router-load-balancing-type {' '.join(types)}"
     if len(types) != len(coeffs):
         yield f"{given} needs one --moe-aux-loss-coeff for each type, but there are {len(coeffs)}."
-    if len(set(types)) < len(types) or (len(types) > 1 and "sinkhorn" in types):
-        yield f"{given}: give each type once, and sinkhorn alone."
+    alone = balanced_choice(c)
+    if len(set(types)) < len(types) or (len(types) > 1 and alone):
+        yield f"{given}: give each type once, and {alone or 'sinkhorn'} alone."
 
 
 @_for_moe
@@ -78,10 +80,30 @@ def _sinkhorn(c: "TransformerConfig") -> Iterator[str]:
             c.moe_router_score_function not in ("softmax", implied_score)
         ),
     }
+    yield from _not_with("sinkhorn", conflicts)
+
+
+@_for_moe
+def _quantiles(c: "TransformerConfig") -> Iterator[str]:
+    if as_list(c.moe_router_load_balancing_type) != [QUANTILES]:
+        return
+    conflicts = {
+        f"--moe-aux-loss-coeff {as_list(c.moe_aux_loss_coeff)[0]}": any(as_list(c.moe_aux_loss_coeff)),
+        f"--moe-router-num-groups {c.moe_router_num_groups}": (c.moe_router_num_groups or 1) > 1,
+        "--moe-router-enable-expert-bias": c.moe_router_enable_expert_bias,
+    }
+    yield from _not_with(QUANTILES, conflicts)
+    if c.moe_router_topk == c.num_moe_experts:
+        yield (
+            f"With --moe-router-topk {c.moe_router_topk} every token takes all experts, which leaves "
+            f"{QUANTILES} nothing to balance; lower it, or use --moe-router-load-balancing-type none."
+        )
+
+
+def _not_with(kind: str, conflicts: Mapping[str, Any]) -> Iterator[str]:
     for flag in (flag for flag, conflict in conflicts.items() if conflict):
         yield (
-            f"{flag} does not combine with --moe-router-load-balancing-type sinkhorn; "
-            "drop it, or use aux_loss."
+            f"{flag} does not combine with --moe-router-load-balancing-type {kind}; drop it, or use aux_loss."
         )
 
 
@@ -94,7 +116,7 @@ def _scores(c: "TransformerConfig") -> Iterator[str]:
             "--moe-router-topk 1 with softmax makes every weight 1, so the router cannot learn; "
             "add --moe-router-pre-softmax."
         )
-    if c.moe_router_enable_expert_bias:
+    if c.moe_router_enable_expert_bias and not balanced_choice(c):
         yield (
             "--moe-router-enable-expert-bias does not work with softmax; "
             "add --moe-router-score-function sigmoid."
@@ -126,4 +148,13 @@ def _dependent_flags(c: "TransformerConfig") -> Iterator[str]:
         yield "--moe-shared-expert-gate needs --moe-shared-expert-intermediate-size; give one, or drop it."
 
 
-RULES: tuple[Rule, ...] = (_experts, _layer_freq, _balancing, _sinkhorn, _scores, _groups, _dependent_flags)
+RULES: tuple[Rule, ...] = (
+    _experts,
+    _layer_freq,
+    _balancing,
+    _sinkhorn,
+    _quantiles,
+    _scores,
+    _groups,
+    _dependent_flags,
+)

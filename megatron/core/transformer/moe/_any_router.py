@@ -7,7 +7,7 @@ from megatron.core._base import phases
 from megatron.core._base.errors import UserError
 from megatron.core._kernels.router import Z_LOSS
 from megatron.core._parallel import comm
-from megatron.core.transformer._features import uses_sinkhorn
+from megatron.core.transformer._moe_features import balanced_choice
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.core.transformer.moe._routing import DensePair, Routing
 from megatron.core.transformer.moe.router import TopKRouter
@@ -40,10 +40,11 @@ def route_with(
 
 def _refuse_bypassed_flags(router: nn.Module, config: TransformerConfig) -> None:
     """Raise if training asks for anything that only `TopKRouter.routing` does."""
+    kind = balanced_choice(config)
     is_set = {
         "--moe-aux-loss-coeff": bool(loss_coefficients(config).keys() - {Z_LOSS}),
         "--moe-z-loss-coeff": bool(config.moe_z_loss_coeff),
-        "--moe-router-load-balancing-type sinkhorn": uses_sinkhorn(config),
+        f"--moe-router-load-balancing-type {kind}": kind is not None,
         "--moe-router-enable-expert-bias": config.moe_router_enable_expert_bias,
         "--moe-expert-capacity-factor": config.moe_expert_capacity_factor is not None,
     }

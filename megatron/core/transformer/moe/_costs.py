@@ -22,7 +22,8 @@ from megatron.core.transformer._costs.cost import (
 )
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
-from megatron.core.transformer._features import as_list
+from megatron.core.transformer._features import uses_sinkhorn
+from megatron.core.transformer._moe_features import balanced_choice, expert_channels, uses_quantiles
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -79,7 +80,7 @@ def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) 
     own, is_split = whole / s.tp, s.tp > 1 and not c.sequence_parallel
     joined = pieces.exchanged(s, "tp", whole if is_split else 0)
     router, keeps_input = _router(s)
-    keeps_input |= is_local
+    keeps_input |= is_local or bool(c.moe_latent_size)
     shared = Cost()
     if shared_experts is not None:
         has_own_input = is_split or not keeps_input
@@ -91,20 +92,35 @@ def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) 
     model_flops = 2 * s.tokens * c.moe_router_topk * weights // _expert_count(c)
     routed = cost_of(experts, s) if states_its_cost(experts) else Cost(unknown=cost_of(experts, s).unknown)
     there, back = _dispatch(s, rows)
+    narrow, widen = _latent_projections(s)
     return chain(
         transfer(backward=joined),
         Cost(own if keeps_input else 0, own),
         router,
+        narrow,
         there,
         shared,
         counted(routed, model_flops),
         back,
+        widen,
         transfer(joined),
     )
 
 
+def at_step_end(s: Scenario) -> Work:
+    """What one router sends to move its buffers."""
+    c, experts = s.config, _expert_count(s.config)
+    if c.moe_router_enable_expert_bias:
+        return pieces.summed(s, "tp_dp_cp", 8 * experts)
+    if uses_quantiles(c):
+        return pieces.summed(s, "dp", 4 * 2 * experts)
+    return pieces.summed(s, "dp", 4 * (experts + 1) if uses_sinkhorn(c) else 0)
+
+
 def miniature_settings(c: TransformerConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"moe_ffn_hidden_size": at_least(16, c.expert_tensor_parallel_size)}
+    if c.moe_latent_size:
+        settings["moe_latent_size"] = 12
     if _expert_count(c) > 16:
         settings["num_moe_experts"] = at_least(16, lcm(c.expert_model_parallel_size, 4))
         settings["moe_router_topk"] = min(c.moe_router_topk, 4)
@@ -127,7 +143,7 @@ def _fuses_router(s: Scenario) -> bool:
     c = s.config
     is_chosen = c.router_kernel == "triton" or (c.router_kernel == "auto" and not s.is_cpu)
     suits = c.moe_router_score_function in FUSED_SCORES and c.moe_router_dtype != "fp64"
-    return is_chosen and suits and "sinkhorn" not in as_list(c.moe_router_load_balancing_type)
+    return is_chosen and suits and not balanced_choice(c)
 
 
 def _router(s: Scenario) -> tuple[Cost, bool]:
@@ -146,7 +162,7 @@ def _router(s: Scenario) -> tuple[Cost, bool]:
         kept = scores * (1 + bool(losses) * (1 + (c.moe_router_score_function != "softmax")))
         passing, calls = 3 * scores, 30
     everyone = s.tokens * s.cp
-    gathered = everyone * (experts + 1) * wide * ("sinkhorn" in as_list(c.moe_router_load_balancing_type))
+    gathered = everyone * (experts + 1) * wide if balanced_choice(c) else 0
     gathered += everyone * (topk * (8 + wide) + 16) * (c.moe_expert_capacity_factor is not None)
     sequences = s.micro_batch_size if SEQUENCE_BALANCE in losses else 1
     sums = sequences * (2 * experts + 2) * wide * bool(losses)
@@ -158,14 +174,24 @@ def _router(s: Scenario) -> tuple[Cost, bool]:
     return cost, not c.moe_input_jitter_eps
 
 
+def _latent_projections(s: Scenario) -> tuple[Cost, Cost]:
+    """Before the dispatch, and after the combination. The block itself counts the first one's input."""
+    tokens, hidden, latent = s.tokens // s.tp, s.config.hidden_size, s.config.moe_latent_size
+    if not latent:
+        return Cost(), Cost()
+    kept_by_local_experts = tokens * latent * s.width if s.groups["tp_ep"] == 1 else 0
+    narrow = pieces.linear(s, tokens, hidden, latent, kept=kept_by_local_experts)
+    return narrow, pieces.linear(s, tokens, latent, hidden)
+
+
 def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
     """To the experts, and back."""
     c, ranks = s.config, s.groups["tp_ep"]
     if ranks == 1:
         return Cost(), Cost()
-    row = c.hidden_size * s.width
+    row = expert_channels(c) * s.width
     bare_rows = pieces.gather(s, "tp_ep", rows.received * row)
-    tokens, ids = (c.hidden_size, c.params_dtype), (c.moe_router_topk, torch.int32)
+    tokens, ids = (expert_channels(c), c.params_dtype), (c.moe_router_topk, torch.int32)
     weights = c.moe_router_topk, torch.float64 if c.moe_router_dtype == "fp64" else torch.float32
 
     def exchange(row_bytes: int) -> Work:
@@ -187,7 +213,7 @@ def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
 
 def of_experts(s: Scenario) -> Cost:
     """They keep the rows that they receive and the output of the first product, and gather rows again."""
-    c, hidden, rows = s.config, s.config.hidden_size, load(s)
+    c, hidden, rows = s.config, expert_channels(s.config), load(s)
     inputs = rows.received * hidden * s.width if s.groups["tp_ep"] > 1 else 0
     ffn, local = c.moe_ffn_hidden_size // s.groups["expt_tp"], _expert_count(c) // s.groups["ep"]
     first, both = ((1 + c.gated_linear_unit + more) * ffn for more in (0, 1))
@@ -199,7 +225,8 @@ def of_experts(s: Scenario) -> Cost:
     if uses_cpp(s):
         passing = tokens * (4 + s.width + s.width * (s.width < 4)) + 4 * size * (s.grad_width < 4)
     else:
-        around_activation = rows.assignments * (hidden + ffn * (4 + 4 * c.gated_linear_unit)) * s.width
+        copies = 4 + 4 * c.gated_linear_unit + (pieces.activation_copies(s) if s.is_cpu else 0)
+        around_activation = rows.assignments * (hidden + ffn * copies) * s.width
         around_product = (rows.assignments * (hidden + first) + local * first * hidden) * s.width
         passing = tokens * s.width + max(around_activation, around_product)
     return kernel(kept, passing, 2 * rows.assignments * both * hidden, size * s.grad_width, calls=20)

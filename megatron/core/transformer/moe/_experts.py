@@ -22,6 +22,7 @@ from megatron.core.transformer._costs.cost import (
     Cost,
 )
 from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import _costs
 from megatron.core.transformer.moe._routing import Routing
@@ -57,7 +58,7 @@ class RoutedExperts(MegatronModule):
         super().__init__(config, pg_collection)
         assert config.num_moe_experts
         ep, etp = pg_collection.ep, pg_collection.expt_tp
-        experts, hidden, width = config.num_moe_experts, config.hidden_size, config.moe_ffn_hidden_size
+        experts, hidden, width = config.num_moe_experts, expert_channels(config), config.moe_ffn_hidden_size
         halves = 2 if config.gated_linear_unit else 1
         by_expert = Split("ep", 0, comm.rank(ep), comm.size(ep))
         rows = Split("expt_tp", 1, comm.rank(etp), comm.size(etp), halves)

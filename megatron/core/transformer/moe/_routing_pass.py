@@ -35,7 +35,8 @@ class RoutingPass:
         self.see(tokens, padding_mask)
         self.is_balanced = False
         """Whether the balancing losses, the capacity and the expert bias have seen the choices."""
-        self.has_run_sinkhorn = False
+        self.has_balanced_choice = False
+        """Whether Sinkhorn or quantile balancing has run."""
         self.losses: dict[str, Tensor] = {}
         self.metrics: dict[str, Tensor] = {}
         self.added: dict[str, _Added] = {}

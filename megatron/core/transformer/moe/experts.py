@@ -19,7 +19,8 @@ __all__ = ["Experts"]
 class Experts(MegatronModule):
     """A subclass makes its weights with `add_stack`, and says in `expert` what one expert computes.
 
-    It runs one expert at a time, and reads each one's tokens on the host.
+    It runs one expert at a time, and reads each one's tokens on the host. With `moe_latent_size`, the layer
+    gives it a config whose `hidden_size` is that.
     """
 
     def __init__(self, config: TransformerConfig, pg_collection: ProcessGroupCollection) -> None:

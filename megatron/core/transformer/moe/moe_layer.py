@@ -20,6 +20,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import _costs
 from megatron.core.transformer.moe._any_router import route_with
 from megatron.core.transformer.moe._experts import RoutedExperts
+from megatron.core.transformer.moe._latent import LatentProjection, config_of_experts
 from megatron.core.transformer.moe._own_parameters import sum_gradients_over_tp
 from megatron.core.transformer.moe._router_class import place_router, router_spec
 from megatron.core.transformer.moe._routing import Routing
@@ -60,7 +61,12 @@ class MoELayer(MegatronModule):
         self.layer_number = layer_number
         self.router = build_part(router_spec(config, submodules.router), **place)
         place_router(self.router, layer_number, groups)
-        self.experts = build_part(submodules.experts, **place)
+        self.fc1_latent_proj = self.fc2_latent_proj = None
+        if latent := config.moe_latent_size:
+            hidden = config.hidden_size
+            self.fc1_latent_proj = LatentProjection(hidden, latent, config.init_method, config)
+            self.fc2_latent_proj = LatentProjection(latent, hidden, config.output_layer_init_method, config)
+        self.experts = build_part(submodules.experts, **place | {"config": config_of_experts(config)})
         sum_gradients_over_tp(self.experts)
         self.shared_experts = None
         if config.moe_shared_expert_intermediate_size:
@@ -90,13 +96,17 @@ class MoELayer(MegatronModule):
             for observer in (self.count_routing, self.on_routing):
                 if observer is not None:
                     observer(routing, padding)
+        tokens = _projected(hidden.flatten(0, -2), self.fc1_latent_proj)
         with phases.phase("dispatch"):
-            finish = self.token_dispatcher(hidden.flatten(0, -2), routing)
+            finish = self.token_dispatcher(tokens, routing)
         shared = None
         if self.shared_experts is not None:
             shared = selectively(self.config, "shared_experts", self.shared_experts, hidden_states)
         with phases.phase("dispatch"):
-            output = transfers.join(finish(self._timed_experts).view(hidden.shape), copies)
+            mixed = finish(self._timed_experts)
+        mixed = _projected(mixed, self.fc2_latent_proj)
+        with phases.phase("dispatch"):
+            output = transfers.join(mixed.view(hidden.shape), copies)
         if shared is not None:
             output = output + shared
         return output, None
@@ -112,3 +122,7 @@ class MoELayer(MegatronModule):
         phases.in_backward("experts", results, tokens)
         phases.switch("combine")
         return results
+
+
+def _projected(tokens: Tensor, projection: LatentProjection | None) -> Tensor:
+    return tokens if projection is None else projection(tokens)[0]

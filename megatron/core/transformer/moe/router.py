@@ -1,9 +1,9 @@
 """The router: which experts each token goes to, and with what weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +14,22 @@ from megatron.core._base.journal import Sealed
 from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter, seeded_by_place
 from megatron.core._kernels._autograd import autocast_input
-from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.linear import wide_linear
-from megatron.core._kernels.router import SEQUENCE_BALANCE, load_sums, route
+from megatron.core._kernels.router import SEQUENCE_BALANCE, load_sums, route, weights_of
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._kernels.top_k import top_k
-from megatron.core._parallel import comm
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import _kernel_cases
-from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.core.transformer import _kernel_cases, _token_order
+from megatron.core.transformer._features import uses_sinkhorn
+from megatron.core.transformer._moe_features import balanced_choice, uses_quantiles
 from megatron.core.transformer._noise import TokenNoise
-from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.moe import _own_parameters, _sinkhorn_offsets, _token_order
+from megatron.core.transformer.moe import _own_parameters, _quantiles, _sinkhorn_offsets
+from megatron.core.transformer.moe._balancing_state import BalancingState, count_choices
 from megatron.core.transformer.moe._capacity import drop_beyond_capacity, fill_to_capacity
 from megatron.core.transformer.moe._choice_checks import ChoiceGuard, Guard
-from megatron.core.transformer.moe._router_losses import RouterLosses, loss_coefficients
-from megatron.core.transformer.moe._routing import NOWHERE, DensePair, Routing
+from megatron.core.transformer.moe._router_losses import loss_coefficients
+from megatron.core.transformer.moe._routing import DensePair, Routing
 from megatron.core.transformer.moe._routing_pass import SINKHORN_METRICS, RoutingPass
 from megatron.core.transformer.moe.moe_utils import get_capacity
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -40,18 +39,14 @@ __all__ = ["TopKRouter"]
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
-class TopKRouter(MegatronModule):
+class TopKRouter(BalancingState):
     """Sends each token to k experts. A subclass overrides `choose`, and may have plain torch parameters.
 
-    The ranks of `tp_cp` each hold part of the sequence; losses, Sinkhorn and capacity span all of it.
+    The ranks of `tp_cp` each hold part of the sequence; all balancing, and the capacity, span all of it.
     After a training forward pass, `losses` has the auxiliary losses, detached and without their
     coefficients, and `metrics` the other values for the log. The losses' gradient needs no help: it rides on
     that of the returned weights.
     """
-
-    expert_bias: Tensor | None
-    local_tokens_per_expert: Tensor | None
-    sinkhorn_offsets: Tensor | None
 
     def __init__(
         self,
@@ -60,9 +55,7 @@ class TopKRouter(MegatronModule):
         layer_number: int | None = None,
     ) -> None:
         super().__init__(config, pg_collection)
-        if not config.num_moe_experts:
-            raise UserError("A router needs experts; set num_moe_experts in the config.")
-        self.num_experts, self.topk = config.num_moe_experts, config.moe_router_topk
+        self.topk = config.moe_router_topk
         self.set_layer_number(layer_number)
         matrix = Sharding((self.num_experts, config.hidden_size), partial_over=("tp",))
         self.weight = add_parameter(self, "weight", matrix, config.init_method, config, "router")
@@ -70,26 +63,11 @@ class TopKRouter(MegatronModule):
         if config.add_bias_linear:
             vector = Sharding((self.num_experts,), partial_over=("tp",))
             self.bias = add_parameter(self, "bias", vector, config.init_method, config, "router")
-        device = self.weight.device
-        self.register_buffer("expert_bias", None)
-        # Not a buffer, which torch's DistributedDataParallel would overwrite with that of rank 0.
-        self.local_tokens_per_expert = None
-        if config.moe_router_enable_expert_bias:
-            self.expert_bias = torch.zeros(self.num_experts, dtype=torch.float32, device=device)
-            self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)
         self.losses: dict[str, Tensor] = {}
         self.metrics: dict[str, Tensor] = {}
-        self._losses = RouterLosses(config, self.pg_collection)
-        self.register_buffer(_sinkhorn_offsets.NAME, None)
-        self._version_in_step: tuple[int, int] | None = None
-        """The weight's identity and version, from a step's first training pass until `end_step`."""
         if uses_sinkhorn(config):
-            wide = torch.promote_types(config.params_dtype, torch.float32)
-            self.sinkhorn_offsets = torch.zeros(self.num_experts, dtype=wide, device=device)
-            vars(self)["_shardings"][_sinkhorn_offsets.NAME] = Sharding((self.num_experts,), is_optional=True)
-            self._offset_totals = self.sinkhorn_offsets.new_zeros(self.num_experts + 1)
             self.sinkhorn_kernel = _kernel_cases.choose(config, _kernel_cases.sinkhorn(config))
-        else:
+        elif not uses_quantiles(config):
             self.kernel = _kernel_cases.choose(config, _kernel_cases.router(config))
         self._jitter = TokenNoise("jitter", self.pg_collection, sequence_parallel=True)
         self._random_logits = TokenNoise("random_logits", self.pg_collection, sequence_parallel=True)
@@ -137,6 +115,8 @@ class TopKRouter(MegatronModule):
         """
         if uses_sinkhorn(self.config):
             return self._choose_by_sinkhorn(logits)
+        if self.qb_beta is not None:
+            return self._choose_by_quantiles(logits, self.qb_beta)
         rule = _kernel_cases.routing_rule(self.config)
         experts, weights, _ = route(
             logits[:, None], self.expert_bias, None, rule, [], self._kernel_for(logits)
@@ -156,12 +136,12 @@ class TopKRouter(MegatronModule):
     def all_tokens(self, values: Tensor) -> Tensor:
         """Gather `values` [T, ...] of the whole micro-batch, differentiably and in one process's order."""
         batch_size = 1 if self._pass is None else self._pass.batch_size
-        return _token_order.all_tokens(values, batch_size, self.pg_collection)
+        return _token_order.all_tokens(values, self.pg_collection.tp_cp, self.pg_collection.cp, batch_size)
 
     def own_tokens(self, values: Tensor) -> Tensor:
         """Pick this rank's T rows out of `values`, which are in the order of `all_tokens`."""
         batch_size = 1 if self._pass is None else self._pass.batch_size
-        return _token_order.own_tokens(values, batch_size, self.pg_collection)
+        return _token_order.own_tokens(values, self.pg_collection.tp, self.pg_collection.cp, batch_size)
 
     def is_padding(self, logits: Tensor) -> Tensor:
         """Mark the rows of `logits` [T, E] that the padding mask covers, as [T]."""
@@ -184,7 +164,7 @@ class TopKRouter(MegatronModule):
         if input.ndim == 2:
             input = input[:, None]
         if not torch.compiler.is_compiling():
-            self._notice_a_step()
+            self.notice_a_step(self.weight)
         with self.routing_pass(input, padding_mask) as current:
             logits = self._noisy_logits(input)
             if compact:
@@ -206,21 +186,6 @@ class TopKRouter(MegatronModule):
             routing_map = fill_to_capacity(routing_map, capacity)
         pair = routing.as_probs(self.num_experts).to(logits.dtype), routing_map
         return pair if torch.compiler.is_compiling() else DensePair.of(pair, routing)
-
-    def end_step(self) -> None:
-        """Move the expert bias and the mean of Sinkhorn's offsets, and restart `global_aux_loss`.
-
-        Call it once per optimizer step, on every rank, as `finalize_model_grads` does.
-        """
-        self._losses.end_step()
-        self._version_in_step = None
-        if self.sinkhorn_offsets is not None:
-            _sinkhorn_offsets.end_step(self.sinkhorn_offsets, self._offset_totals, self.pg_collection.dp)
-        if self.expert_bias is not None and self.local_tokens_per_expert is not None:
-            counts = comm.all_reduce(self.local_tokens_per_expert, self.pg_collection.tp_dp_cp)
-            direction = (counts.sum() - counts * self.num_experts).sign()
-            self.expert_bias += direction.float() * self.config.moe_router_bias_update_rate
-            counts.zero_()
 
     @contextmanager
     def routing_pass(self, tokens: Tensor, padding_mask: Tensor | None) -> Iterator[RoutingPass]:
@@ -249,28 +214,6 @@ class TopKRouter(MegatronModule):
                 reported[name, self._reports_as] = value
         return weights
 
-    def _notice_a_step(self) -> None:
-        """Deal with an update of the weights that came without `end_step`."""
-        now, earlier = (id(self.weight), self.weight._version), self._version_in_step
-        if earlier is not None and earlier[0] == now[0] and earlier != now:
-            if self.expert_bias is not None and self.config.moe_router_bias_update_rate:
-                raise UserError(
-                    "The router's weights have changed, but its expert bias never moves without end_step; "
-                    "call layer.router.end_step() after each optimizer step."
-                )
-            self.end_step()
-        if self.training and torch.is_grad_enabled() and self._counts_over_a_step:
-            self._version_in_step = now
-
-    @property
-    def _counts_over_a_step(self) -> bool:
-        has_buffers = self.expert_bias is not None or self.sinkhorn_offsets is not None
-        return has_buffers or "global_aux_loss" in as_list(self.config.moe_router_load_balancing_type)
-
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        self._version_in_step = None
-        super()._load_from_state_dict(*arguments)
-
     def _noisy_logits(self, input: Tensor) -> Tensor:
         """Call `gating`, with the jitter before it and the random logits of benchmarks after it."""
         if self.training and (eps := self.config.moe_input_jitter_eps):
@@ -292,7 +235,7 @@ class TopKRouter(MegatronModule):
         losses = list(loss_coefficients(self.config)) if self.training else []
         # Only the sequence loss needs the sequences apart. The others see the micro-batch as one.
         by_sequence = logits if SEQUENCE_BALANCE in losses else logits.flatten(0, 1)[:, None]
-        if self._has_own_choose() or uses_sinkhorn(self.config):
+        if self._has_own_choose() or balanced_choice(self.config):
             kernel = "torch"
             routing, sums = self._call_choose(by_sequence, current, losses)
         else:  # The same choices as `choose` makes, in one kernel with the sums.
@@ -309,7 +252,7 @@ class TopKRouter(MegatronModule):
             weights, values = self._losses(weights, sums, kernel)
             current.losses.update(values)
         if self.training and self.local_tokens_per_expert is not None:
-            _count_choices(self.local_tokens_per_expert, routing.experts, current.padding, factor is not None)
+            count_choices(self.local_tokens_per_expert, routing.experts, current.padding, factor is not None)
         current.is_balanced = True
         return Routing(routing.experts, self.with_added_losses(weights, current))
 
@@ -334,9 +277,10 @@ class TopKRouter(MegatronModule):
         else:
             experts, weights = self.choose(by_token)
             routing = Routing(experts, weights)
-        if self.training and uses_sinkhorn(self.config) and not current.has_run_sinkhorn:
+        kind = balanced_choice(self.config)
+        if self.training and kind and not current.has_balanced_choice:
             raise UserError(
-                f"{self._class_name}.choose bypasses --moe-router-load-balancing-type sinkhorn; "
+                f"{self._class_name}.choose bypasses --moe-router-load-balancing-type {kind}; "
                 "call super().choose(logits), or drop the flag."
             )
         if not losses:
@@ -347,20 +291,20 @@ class TopKRouter(MegatronModule):
     def _choose_by_sinkhorn(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.detach()
         if self.training:
-            whole = self.all_tokens(torch.cat([scores, self.is_padding(scores)[:, None]], dim=1))
+            whole, padding = self._gather_with_padding(scores)
             result = balance(
-                whole[:, :-1],
+                whole,
                 tol=self.config.moe_sinkhorn_tol,
                 max_iters=self.config.moe_sinkhorn_max_iters,
-                padding=whole[:, -1] > 0,
+                padding=padding,
                 kernel=self.sinkhorn_kernel.name_for(self.weight),
             )
             scores = self.own_tokens(result.scores)
-            _sinkhorn_offsets.add_offsets(self._offset_totals, result.offsets)
+            _sinkhorn_offsets.add_offsets(self._step_totals, result.offsets)
             if self._pass is not None:
                 rounds, residual = SINKHORN_METRICS
                 self._pass.metrics.update({rounds: result.rounds, residual: result.residual})
-                self._pass.has_run_sinkhorn = True
+                self._pass.has_balanced_choice = True
         elif self.sinkhorn_offsets is not None:
             scores = scores + self.sinkhorn_offsets
         experts = top_k(scores, self.topk)
@@ -369,6 +313,22 @@ class TopKRouter(MegatronModule):
         floor = logits.detach().amax(-1, keepdim=True) + NEGLIGIBLE
         return experts, logits.clamp(min=floor).softmax(-1).gather(1, experts)
 
+    def _choose_by_quantiles(self, logits: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.detach() - beta
+        best = top_k(scores, self.topk + 1)
+        experts, runner_up = best[:, :-1].contiguous(), best[:, -1:]
+        if self.training:
+            margins, padding = self._gather_with_padding(logits.detach() - scores.gather(1, runner_up))
+            _quantiles.add_quantiles(self._step_totals, margins, padding, self.topk)
+            if self._pass is not None:
+                self._pass.has_balanced_choice = True
+        return experts, weights_of(logits, experts, _kernel_cases.routing_rule(self.config))
+
+    def _gather_with_padding(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Gather `values` [T, E] and the marks of their padding, in one collective."""
+        whole = self.all_tokens(torch.cat([values, self.is_padding(values)[:, None]], dim=1))
+        return whole[:, :-1], whole[:, -1] > 0
+
     def _drop(self, routing: Routing, logits: Tensor, factor: float) -> Routing:
         samples = torch.arange(logits.shape[1], device=logits.device)
         numbers = (self._jitter.positions(logits)[:, None] * len(samples) + samples).flatten()
@@ -376,35 +336,5 @@ class TopKRouter(MegatronModule):
         is_padding = self.is_padding(routing.probs)
         return drop_beyond_capacity(routing, numbers, is_padding, self.num_experts, factor, policy, group)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keep the buffers in at least fp32, since half precision would lose their small updates."""
-        earlier = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, exact in earlier.items():
-            moved = getattr(self, name)
-            if moved.dtype != exact.dtype and moved.is_floating_point():
-                dtype = (
-                    exact.dtype if name == "expert_bias" else torch.promote_types(moved.dtype, torch.float32)
-                )
-                setattr(self, name, exact.to(moved.device, dtype))
-        self._version_in_step = None
-        if self.sinkhorn_offsets is not None:
-            self._offset_totals = self.sinkhorn_offsets.new_zeros(self.num_experts + 1)
-        counts = self.local_tokens_per_expert
-        if self.expert_bias is not None and counts is not None and counts.device != self.expert_bias.device:
-            self.local_tokens_per_expert = torch.zeros_like(self.expert_bias, dtype=torch.int64)
-        return self
-
 
 _OUR_CHOOSE = TopKRouter.choose
-
-
-@operator(no_result, mutates=("totals",))
-def _count_choices(totals: Tensor, experts: Tensor, padding: Tensor | None, some_dropped: bool) -> None:
-    """Add each expert's real tokens to `totals`. As an operator, it sees a recomputation of compiled code."""
-    if microbatches.is_recomputing():
-        return
-    counted = totals.new_ones(()) if padding is None else (~padding[:, None]).long()
-    if some_dropped:
-        counted, experts = counted * (experts != NOWHERE), experts.clamp(min=0)
-    totals.scatter_add_(0, experts.flatten(), counted.expand_as(experts).flatten())
