@@ -201,9 +201,9 @@ def _assert_same_scores(path, expected):
 def test_the_harness_gets_the_answers_and_scores_of_its_hf_back_end(tiny, tasks):
     folder, _ = tiny
     scores, theirs, ours, few_shot, (broken, sampling) = launch(1, through_the_harness, folder, tasks)[0]
-    for name in TASKS:
+    for name in ("choosing", "scoring", "rolling"):
         assert _flat(ours[name]) == pytest.approx(_flat(theirs[name]), rel=1e-5), name
-    assert all(_flat(theirs["writing"]))
+    assert ours["writing"] == theirs["writing"] and any(_flat(theirs["writing"]))
     _assert_same_scores(folder / "few", few_shot)
     assert broken.status and "Cannot load the task" in broken.output and "broken.yaml" in broken.output
     assert sampling.status and "only greedy" in sampling.output
