@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from megatron.core._base import hardware
 from megatron.core._base.errors import UserError
 from megatron.core._parallel import context_parallel
 from megatron.core._parallel.document_mask import DocumentMask
+from megatron.core._step import microbatches
 from megatron.core._step.timing import timed
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt._builder import build_model
@@ -43,8 +45,17 @@ def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tens
     keywords = {"labels": batch["labels"], "loss_mask": batch["loss_mask"]}
     if "padding_mask" in batch and takes_padding(model):
         keywords["padding_mask"] = batch["padding_mask"]
-    output = model(batch["tokens"], batch["position_ids"], mask, **keywords)
+    with _of_conversations(given, batch).active():
+        output = model(batch["tokens"], batch["position_ids"], mask, **keywords)
     return output, partial(_loss, batch["loss_mask"])
+
+
+def _of_conversations(whole: dict[str, Tensor], own: dict[str, Tensor]) -> microbatches.Microbatch:
+    """Add to the micro-batch what only chat data has. `whole` is on the host, so nothing waits for it."""
+    if "positions_left" not in whole:
+        return microbatches.current()
+    loss_share = float(whole["loss_mask"].sum()) / max(int((~whole["padding_mask"]).sum()), 1)
+    return replace(microbatches.current(), loss_share=loss_share, positions_left=own["positions_left"])
 
 
 def takes_padding(model: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, Moc
 from megatron.core.datasets.indexed_dataset import IndexedDataset, why_missing
 from megatron.core.datasets.utils import get_blend_from_list
 from megatron.training._agreement import require_agreement
-from megatron.training._data import identity, streams
+from megatron.training._data import chat, identity, streams
 from megatron.training._flags.args import Args
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training._flags.run import validates
@@ -24,7 +24,7 @@ _SEQUENCES_TO_LOOK_AT, _TOKENS_TO_LOOK_AT = 256, 2**16
 def datasets(sizes: list[int]) -> list[Any]:
     args = get_args()
     built = build(args, sizes, are_read=(True, validates(args), args.eval_iters > 0))
-    if args.reset_attention_mask or args.reset_position_ids or args.eod_mask_loss:
+    if args.reset_attention_mask or args.reset_position_ids or (args.eod_mask_loss and not args.sft):
         files = {
             member.dataset_path: member.dataset
             for data in built
@@ -38,7 +38,9 @@ def datasets(sizes: list[int]) -> list[Any]:
 
 def build(args: Args, sizes: Sequence[int | None], are_read: Sequence[bool]) -> list[Any]:
     """Build train, valid and test. A share of --split that is not read is left out. It is a collective."""
-    kind = MockGPTDataset if args.mock_data else GPTDataset
+    kind: Any = MockGPTDataset if args.mock_data else GPTDataset
+    if args.sft:
+        kind = chat.ChatDataset
     config = dataset_config(args, get_tokenizer())
     if config.split_matrix:
         spans = zip(config.split_matrix, are_read, strict=True)
@@ -76,7 +78,8 @@ def dataset_config(args: Args, tokenizer: Any) -> GPTDatasetConfig:
         get_blend_from_list(paths)
         for paths in (args.train_data_path, args.valid_data_path, args.test_data_path)
     ]
-    return GPTDatasetConfig(
+    kind = chat.ChatDatasetConfig if args.sft else GPTDatasetConfig
+    return kind(
         random_seed=args.seed,
         sequence_length=args.seq_length,
         blend=get_blend_from_list(words),
@@ -122,6 +125,9 @@ def _check_data(c: Args) -> Iterator[str]:
     except (OSError, UnicodeError) as error:
         yield f"--data-args-path {c.data_args_path} cannot be read ({error}); give a text file."
     else:
+        if c.sft:
+            yield from chat.problems(c, _prefixes(config))
+            return
         for prefix in _prefixes(config):
             if not IndexedDataset.exists(prefix):
                 yield why_missing(prefix)

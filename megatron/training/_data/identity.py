@@ -16,6 +16,7 @@ from megatron.core.datasets._samplers import sample_numbers
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.training._agreement import require_agreement
 from megatron.training._data import phases, streams
+from megatron.training._data.chat import ChatDataset
 from megatron.training._data.streams import LEAST_BYTES_OF_A_FILE, members
 from megatron.training._flags.args import Args
 from megatron.training._messages import log
@@ -148,6 +149,8 @@ def _in_the_earlier_order(
 
 def _is_ours(dataset: Any) -> bool:
     """Another class may draw at random, so that its samples cannot be known again."""
+    if type(dataset) is ChatDataset:
+        return True
     return isinstance(dataset, GPTDataset) and type(dataset).__getitem__ is GPTDataset.__getitem__
 
 
