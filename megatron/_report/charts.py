@@ -1,23 +1,24 @@
-"""The report's figures, as SVG. Runs are told apart by colour, so no text of the user's enters them."""
+"""The report's figures, as SVG. Runs have colours and data sets numbers, so no user's text enters them."""
 
 import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from itertools import cycle
 from typing import ParamSpec
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from megatron._report.history import History
+from megatron._report.progress import AXES
+from megatron._report.study import Layer, Study
 
 P = ParamSpec("P")
-COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#ca8a04", "#0891b2", "#57534e"]
+_COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#ca8a04", "#0891b2", "#57534e"]
 _PHASE_COLOURS = {
     "data": "#eab308",
     "forward": "#93c5fd",
@@ -33,7 +34,10 @@ _PHASE_COLOURS = {
     "moving": "#dc2626",
     "waiting": "#d1d5db",
 }
-_MOST_POINTS = 600
+_POINTS_OF_ONE_RUN, _POINTS_OF_SEVERAL = 600, 120
+_MARKED_POINTS = 30
+_HALF_PAGE = (6.2, 2.3)
+"""Inches."""
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -46,6 +50,12 @@ _STYLE = {
     "grid.color": "#eceef1",
     "legend.frameon": False,
 }
+
+
+def colours(count: int) -> list[str]:
+    if count <= len(_COLOURS):
+        return _COLOURS[:count]
+    return [to_hex(colour) for colour in matplotlib.colormaps["turbo"](np.linspace(0.03, 0.97, count))]
 
 
 def _as_svg(draw: Callable[P, Axes]) -> Callable[P, str]:
@@ -68,27 +78,38 @@ def _axes(xlabel: str, inches: tuple[float, float] = (4.2, 2.5)) -> Axes:
     return axes
 
 
+Series = Mapping[int, float]
+
+
 @_as_svg
-def curves(runs: Sequence[History], name: str, dots: str = "", from_zero: bool = False) -> Axes:
-    """Draw `name` against the step for each run, and the series `dots` as points."""
-    axes = _axes("step", (6.2, 1.9))
-    for run, colour in zip(runs, cycle(COLOURS)):
-        if series := run.series.get(name):
-            steps, values = _thinned(series)
-            axes.plot(steps, values, color=colour, linewidth=1.2, marker="." if len(series) < 30 else "")
-        if points := run.series.get(dots):
-            axes.plot(list(points), list(points.values()), "o", color=colour, mfc="white", markersize=5)
+def curves(
+    runs: Sequence[History], axis: str, lines: Sequence[Series], dots: Series | None, from_zero: bool
+) -> Axes:
+    """Draw a line for each run against `axis`, and the first run's `dots`."""
+    axes = _axes(AXES[axis], _HALF_PAGE)
+    most = _POINTS_OF_ONE_RUN if len(runs) == 1 else _POINTS_OF_SEVERAL
+    for run, line, colour in zip(runs, lines, colours(len(runs)), strict=True):
+        if points := _points(run, axis, line):
+            means = [part.mean(0) for part in np.array_split(np.array(points), min(len(points), most))]
+            marker = "." if len(points) < _MARKED_POINTS else ""
+            axes.plot(*np.transpose(means), color=colour, linewidth=1.2, marker=marker)
+    if points := _points(runs[0], axis, dots or {}):
+        axes.plot(*np.transpose(points), "o", color=_COLOURS[0], mfc="white", markersize=5)
     if from_zero:
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     if axes.get_ylim()[1] >= 2000:
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    if axis == "tokens" or (axis == "steps" and axes.get_xlim()[1] >= 1e5):
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid()
     return axes
 
 
-def _thinned(series: Mapping[int, float]) -> np.ndarray:
-    points = np.array(list(series.items()))
-    return np.array([part.mean(0) for part in np.array_split(points, min(len(points), _MOST_POINTS))]).T
+def _points(run: History, axis: str, series: Series) -> list[tuple[float, float]]:
+    places = run.progress.places[axis]
+    return [
+        (places[step], value) for step, value in series.items() if step in places and math.isfinite(value)
+    ]
 
 
 @_as_svg
@@ -121,10 +142,14 @@ def load_by_layer(run: History) -> Axes:
     tables = list(run.loads.values())
     load = np.mean(tables[-max(len(tables) // 10, 1) :], 0)
     _heat_map(axes, load, (-0.5, load.shape[1] - 0.5))
-    rows = range(0, len(load), math.ceil(len(load) / 8))
-    axes.set_yticks(rows, [str(run.layers[row]) for row in rows])
-    axes.set_ylabel("layer")
+    _number_rows(axes, "layer", run.layers)
     return axes
+
+
+def _number_rows(axes: Axes, label: str, numbers: Sequence[int]) -> None:
+    rows = range(0, len(numbers), math.ceil(len(numbers) / 8))
+    axes.set_yticks(rows, [str(numbers[row]) for row in rows])
+    axes.set_ylabel(label)
 
 
 def least_even_row(run: History) -> int:
@@ -141,6 +166,39 @@ def load_over_time(run: History, row: int) -> Axes:
     return axes
 
 
+@_as_svg
+def counted_load(load: np.ndarray, label: str, numbers: Sequence[int]) -> Axes:
+    """Draw the tokens [rows, experts], each row against its own mean."""
+    axes = _axes("expert", _HALF_PAGE)
+    _heat_map(axes, load / load.mean(1, keepdims=True).clip(min=1e-9), (-0.5, load.shape[1] - 0.5))
+    _number_rows(axes, label, numbers)
+    return axes
+
+
+@_as_svg
+def co_activation(layer: Layer) -> Axes:
+    axes = _axes("expert", _HALF_PAGE)
+    image = axes.imshow(100 * layer.overlap(), "Purples", vmin=0, aspect="auto", interpolation="none")
+    _number_rows(axes, "expert", range(len(layer.load)))
+    bar = axes.figure.colorbar(image, ax=axes, label="tokens in common (%)", pad=0.02)
+    bar.outline.set_visible(False)  # type: ignore[operator, unused-ignore]
+    return axes
+
+
+@_as_svg
+def agreement(study: Study) -> Axes:
+    axes = _axes("layer", _HALF_PAGE)
+    found = {layer.layer: layer.agreement for layer in study.layers if layer.agreement}
+    styles = {"renumbered": "#93c5fd", "same": "#1d4ed8", "by_chance": "#9ca3af"}
+    for name, colour in styles.items():
+        shares = [100 * getattr(agreement, name) for agreement in found.values()]
+        axes.plot(list(found), shares, ".-", color=colour, label=name.replace("_", " "), clip_on=False)
+    axes.set(ylim=(0, 100), ylabel="choices in common (%)")
+    axes.figure.legend(loc="outside upper center", ncols=len(styles), fontsize=8)
+    axes.grid()
+    return axes
+
+
 def _heat_map(axes: Axes, load: np.ndarray, span: tuple[float, float]) -> None:
     extent = (*span, len(load) - 0.5, -0.5)
     image = axes.imshow(
@@ -148,7 +206,7 @@ def _heat_map(axes: Axes, load: np.ndarray, span: tuple[float, float]) -> None:
         "RdBu_r",
         LogNorm(1 / 4, 4),
         aspect="auto",
-        interpolation="nearest",
+        interpolation="none",
         extent=extent,
     )
     bar = axes.figure.colorbar(image, ax=axes, label="load over the mean", pad=0.02)

@@ -1,5 +1,6 @@
 """A metrics file, reduced to what the report draws."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,19 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from megatron._report.progress import Progress
 from megatron.core._base.errors import UserError
 from megatron.training._monitor import metrics_file
 
 _MOST_LOAD_TABLES = 400
+VALIDATION, TEST = "validation loss", "test loss"
 
 
 @dataclass
 class History:
     name: str
+    path: Path
     summary: str = ""
     findings: list[str] = field(default_factory=list)
     series: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
-    """Each number of a step's line by iteration, and "validation loss"."""
+    """Each number of a step's line by iteration. One that was not finite is NaN."""
+    evaluations: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    """The loss on each validation set and on the test set, likewise."""
+    jobs: list[dict[str, Any]] = field(default_factory=list)
+    """The flags of the first job and of each resume."""
+    progress: Progress = field(default_factory=Progress)
     seconds: dict[str, np.ndarray] = field(default_factory=dict)
     """By rank, summed over `timed_steps` of the latest layout: each phase's work, "moving" and "waiting"."""
     timed_steps: int = 0
@@ -31,13 +40,17 @@ class History:
 
     def add(self, record: dict[str, Any]) -> None:
         iteration = record["iteration"]
-        numbers = record | {"validation loss": record.get("validation", {}).get("lm loss")}
-        for name, value in numbers.items():
-            if isinstance(value, int | float):
-                self.series[name][iteration] = float(value)
+        for name, value in record.items():
+            if isinstance(value, int | float | None):
+                self.series[name][iteration] = _number(value)
+            elif isinstance(value, dict) and "lm loss" in value and (title := _evaluation_title(name)):
+                self.evaluations[title][iteration] = _number(value["lm loss"])
         self.findings += map(str, record.get("findings", ()))
         if "run" in record:
             self.summary = str(record["run"]["summary"])
+            self.jobs += [dict(record["run"]["flags"])] if "flags" in record["run"] else []
+            self.progress.begin_job(record["run"])
+        self.progress.add(iteration, record.get("consumed samples"))
         if "time" in record:
             self._add_time(record["time"], is_first="run" in record)
         if "expert load" in record:
@@ -65,12 +78,22 @@ class History:
             self._load_stride *= 2
 
 
+def _number(value: float | None) -> float:
+    return math.nan if value is None else float(value)
+
+
+def _evaluation_title(key: str) -> str | None:
+    if key.startswith("validation-"):
+        return f"{VALIDATION}: {key.removeprefix('validation-')}"
+    return {"validation": VALIDATION, "test": TEST}.get(key)
+
+
 def load(name: str, path: Path) -> History:
-    history = History(name)
+    history = History(name, path)
     for number, record in metrics_file.read(path):
         try:
             history.add(record)
-        except (KeyError, TypeError, ValueError, AttributeError):
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise metrics_file.not_metrics(path, number) from None
     if not history.series:
         raise UserError(f"{path} holds no steps yet; wait for the run's first log line.")

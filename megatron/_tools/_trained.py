@@ -67,8 +67,11 @@ class Trained:
             )
 
 
-def find(flags: Namespace, flag: str = "--load") -> Trained:
-    """Open the checkpoint that the fields of `TrainedConfig` name. Errors call `flags.load` `flag`."""
+def find(flags: Namespace, flag: str = "--load", one_of_several: bool = False) -> Trained:
+    """Open the checkpoint that the fields of `TrainedConfig` name. Errors call `flags.load` `flag`.
+
+    If it is `one_of_several`, the flags may name code that only the others were trained with.
+    """
     if (folder := store.find(Path(flags.load), flags.ckpt_step, falls_back=False)) is None:
         way_out = "give a run's --save folder"
         if Path(flags.load, "config.json").is_file():
@@ -78,13 +81,16 @@ def find(flags: Namespace, flag: str = "--load") -> Trained:
     saved = saved_flags.of_model(state, folder)
     tokenizer_flags = saved_flags.tokenizer_flags(state, folder)
     tokenizer = build_tokenizer(TokenizerConfig(**tokenizer_flags, trust_remote_code=flags.trust_remote_code))
-    return Trained(folder, state, saved, tokenizer, _model_config(saved, flags, tokenizer.vocab_size))
+    config = _model_config(saved, flags, tokenizer.vocab_size, one_of_several)
+    return Trained(folder, state, saved, tokenizer, config)
 
 
-def _model_config(saved: dict[str, Any], flags: Namespace, vocab_size: int) -> GPTConfig:
+def _model_config(
+    saved: dict[str, Any], flags: Namespace, vocab_size: int, one_of_several: bool
+) -> GPTConfig:
     model = {name: saved[name] for name in defaults(OF_THE_RUN, GPTConfig)}
     for field, declared in options(GPTConfig):
-        if declared.names_code:
+        if declared.names_code and (saved[field.name] or not one_of_several):
             model[field.name] = getattr(flags, field.name)
     if changes := saved_flags.differences({**saved, **model}, saved, OF_THE_MODEL):
         way_out = "Give the checkpoint's values if you trust that code; a checkpoint never causes an import."

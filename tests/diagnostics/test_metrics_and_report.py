@@ -4,11 +4,11 @@ import gc
 import json
 import sys
 import threading
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 import torch
+from pages import Page
 from staging import lines, records
 
 from megatron.training._monitor.metrics_file import MetricsFile
@@ -85,20 +85,6 @@ def test_another_layer_count_than_the_checkpoints_is_named(tiny_moe, folder):
     assert run.status and "--num-layers (num_layers) is 1 now and 2 in the checkpoint" in run.output
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_the_report_is_self_contained_and_shows_names_as_text(folder):
     pytest.importorskip("matplotlib")
     steps = records(folder / "whole" / "metrics.jsonl")
@@ -108,7 +94,7 @@ def test_the_report_is_self_contained_and_shows_names_as_text(folder):
     page = Page(folder / HOSTILE / "report.html")
     assert HOSTILE in page.text and "</li><script>slow" in page.text and not {"img", "script"} & {*page.tags}
     assert page.links and all(link.startswith(("#", "data:")) for link in page.links)
-    assert page.tags.count("svg") == 10 and f"{steps[-1]['lm loss']:.4f}" in page.text
+    assert page.tags.count("svg") == 6 * 3 + 2 * 3 and f"{steps[-1]['lm loss']:.4f}" in page.text
     assert all(words in page.text for words in ("Throughput", "Time per phase", "Expert load", "top-2 of 4"))
 
 
@@ -126,7 +112,8 @@ def test_the_report_draws_a_single_step_of_a_dense_model(tmp_path):
     pytest.importorskip("matplotlib")
     (tmp_path / "m").write_text('{"iteration": 1, "lm loss": null}\n')
     assert run_here(words("report", tmp_path / "m", "--output", tmp_path / "new" / "page.html")).status == 0
-    assert Page(tmp_path / "new" / "page.html").tags.count("svg") == 3
+    page = Page(tmp_path / "new" / "page.html")
+    assert page.tags.count("svg") == 1 and "nan" in page.text.split()
 
 
 @pytest.mark.parametrize(

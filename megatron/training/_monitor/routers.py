@@ -20,9 +20,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 _WINDOW = 10
 """Steps whose load is summed to judge a collapse."""
-_STARVED = 0.05
+STARVED = 0.05
 """Of an even share."""
-_LEAST_EVEN_SHARE = 10
+LEAST_EVEN_SHARE = 10
 """Tokens. With fewer, an expert can starve by chance."""
 
 
@@ -128,9 +128,9 @@ def worst(by_layer: dict[str, np.ndarray]) -> dict[str, float]:
 def collapse(load: np.ndarray, topk: int) -> str | None:
     """Say how a layer whose experts got `load` has collapsed, if it has."""
     experts, even = len(load), load.mean()
-    if even < _LEAST_EVEN_SHARE:
+    if even < LEAST_EVEN_SHARE:
         return None
-    starved = int((load < _STARVED * even).sum())
+    starved = int((load < STARVED * even).sum())
     if starved >= max(experts / 2, 0.75 * (experts - topk)):
         return f"{starved} of {experts} experts get almost no tokens"
     if 4 * topk <= experts and load.max() >= 0.99 * load.sum() / topk:

@@ -1,0 +1,74 @@
+"""Where a study is written: to --output, and beside the run's checkpoints, but never into one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from megatron._report import study, text
+from megatron._report.study import Study
+from megatron.core._base.errors import UserError
+from megatron.core.datasets._files import replacing
+from megatron.core.dist_checkpointing import _checksums
+from megatron.training._checkpoint import store
+from megatron.training._messages import log
+
+
+@contextmanager
+def destinations(output: str | None, load: str, checkpoint: Path) -> Iterator[Callable[[Study], None]]:
+    """Give the function that writes. An `output` that cannot be written is refused before the work begins."""
+    run = Path(os.path.abspath(checkpoint)).parent
+    is_in_a_run = checkpoint != Path(load) or (run / store.TRACKER).is_file()
+    with ExitStack() as stack:
+        file = None
+        if output:
+            path = _checked(Path(output))
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(replacing(path))
+            except OSError as error:
+                raise UserError(f"Cannot write --output {output} ({error.strerror}); give another.") from None
+
+        def write(found: Study) -> None:
+            if file:
+                found.write(file)
+                stack.close()
+                text.show([f"Wrote {output}."])
+            problem = _keep_in(run, found) if is_in_a_run else f"{checkpoint} is in no run's folder"
+            if not problem:
+                shown = Path(load) if checkpoint != Path(load) else run
+                text.show([f"Wrote {shown / study.NAME}; `megatron report {shown}` draws it."])
+            elif output:
+                text.show([f"note: {problem}; `megatron report {output}` draws that file."])
+            else:
+                log.warning(f"{problem}, so nothing was written; give --output FILE.")
+
+        yield write
+
+
+def _keep_in(run: Path, found: Study) -> str | None:
+    """Return what prevented it, if anything did."""
+    path = run / study.NAME
+    try:
+        if path.exists() and not study.is_study(path):
+            return f"{path} is another program's file"
+        with replacing(path) as file:
+            found.write(file)
+    except OSError as error:
+        return f"{path} cannot be written ({error.strerror})"
+    return None
+
+
+def _checked(output: Path) -> Path:
+    path = output.resolve()
+    if folder := next((folder for folder in path.parents if _is_checkpoint(folder)), None):
+        raise UserError(f"--output {output} is inside the checkpoint {folder}; give a file outside it.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"--output {output} is not a file; give one, such as {study.NAME}.")
+    if path.exists() and path.stat().st_size and path.suffix != ".json" and not study.is_study(path):
+        raise UserError(f"--output {output} exists and holds something else; give a .json file.")
+    return path
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / _checksums.FILE).is_file() and any(folder.glob("*.distcp"))
