@@ -51,20 +51,30 @@ class Trained:
     def load_model(self) -> GPTModel:
         """Give the model on the accelerator, in evaluation mode. Its logits have no padding columns."""
         model = build_model(self.config).to(hardware.accelerator()).eval()
-        self._require_same_code(model)
+        require_same_code(OwnParts.of_model([model], self.saved), self.state, self.folder)
         weights = list(model.sharded_state_dict().values())
         dist_checkpointing.load({"model": vocabulary.with_any_rows(weights)}, self.folder)
         return model
 
-    def _require_same_code(self, model: GPTModel) -> None:
-        if (theirs := OwnParts.in_checkpoint(self.state)) is None:
-            return
-        ours = OwnParts.of_model([model], self.saved)
-        if differing := [*theirs.code_that_is_not_in(ours), *ours.code_that_is_not_in(theirs), *theirs.hooks]:
-            raise UserError(
-                f"The model in {self.folder} and the one that these flags build differ in "
-                f"{', '.join(differing)}. Run it with the code that trained it."
-            )
+
+def require_same_code(ours: OwnParts, state: dict[str, Any], folder: Path) -> None:
+    if (theirs := OwnParts.in_checkpoint(state)) is None:
+        return
+    if differing := [*theirs.code_that_is_not_in(ours), *ours.code_that_is_not_in(theirs), *theirs.hooks]:
+        raise UserError(
+            f"The model in {folder} and the one that these flags build differ in "
+            f"{', '.join(differing)}. Run it with the code that trained it."
+        )
+
+
+def locate(load: str, step: int | None, flag: str = "--load", only_flags: bool = False) -> Path:
+    """Find the checkpoint's own folder and verify it; with `only_flags`, all but its tensors."""
+    if folder := store.find(Path(load), step, only_flags, falls_back=False):
+        return folder
+    way_out = "give a run's --save folder"
+    if Path(load, "config.json").is_file():
+        way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
+    raise UserError(f"{flag} {load} holds no checkpoint; {way_out}.")
 
 
 def find(flags: Namespace, flag: str = "--load", one_of_several: bool = False) -> Trained:
@@ -72,11 +82,7 @@ def find(flags: Namespace, flag: str = "--load", one_of_several: bool = False) -
 
     If it is `one_of_several`, the flags may name code that only the others were trained with.
     """
-    if (folder := store.find(Path(flags.load), flags.ckpt_step, falls_back=False)) is None:
-        way_out = "give a run's --save folder"
-        if Path(flags.load, "config.json").is_file():
-            way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
-        raise UserError(f"{flag} {flags.load} holds no checkpoint; {way_out}.")
+    folder = locate(flags.load, flags.ckpt_step, flag)
     state = dist_checkpointing.load_common_state_dict(folder)
     saved = saved_flags.of_model(state, folder)
     tokenizer_flags = saved_flags.tokenizer_flags(state, folder)
