@@ -7,13 +7,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron._convert.tokenizer import Tokenizer
 from megatron.core._base.errors import UserError
-from megatron.core._base.options import Option, options
-from megatron.core._base.roles import OF_THE_MODEL, Role
-from megatron.core._base.sharding import placed_tensors
+from megatron.core._base.sharding import Placed, placed_tensors
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt._builder import build_model
 from megatron.core.models.gpt._config import GPTConfig
@@ -21,7 +19,6 @@ from megatron.core.transformer.moe import _sinkhorn_offsets
 
 T = TypeVar("T")
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-_NUMBERS: dict[Any, Any] = {int: int, float: int | float, int | None: int, float | None: int | float}
 _LISTED = 8
 
 
@@ -55,12 +52,20 @@ class Model:
     """That it was trained on, if that is known."""
 
     @cached_property
+    def _outline(self) -> list[Placed]:
+        with torch.device("meta"):
+            return list(placed_tensors(self.build()))
+
+    @cached_property
+    def buffers(self) -> set[Part]:
+        """The parts that no optimizer moves, such as the routers' offsets."""
+        return {Part(placed.key) for placed in self._outline if not isinstance(placed.tensor, nn.Parameter)}
+
+    @cached_property
     def shapes(self) -> dict[Part, tuple[int, ...]]:
         """Every part that the trainer's model has."""
-        with torch.device("meta"):
-            tensors = list(placed_tensors(self.build()))
         shapes = {}
-        for placed in tensors:
+        for placed in self._outline:
             shape = placed.sharding.shape
             if placed.sharding.is_expert:
                 shapes.update({Part(placed.key, expert): shape[1:] for expert in range(shape[0])})
@@ -96,28 +101,13 @@ def is_optional(key: object) -> bool:
     return str(key).endswith(_sinkhorn_offsets.NAME)
 
 
-def is_kept(declared: Option) -> bool:
-    """Say whether converted weights keep a flag of the run that trained them."""
-    is_of_the_model = declared.role in (*OF_THE_MODEL, Role.OBJECTIVE, Role.SPELLING) or declared.inherited
-    return is_of_the_model and not declared.unsupported and not declared.names_code
-
-
-def config_of(flags: Mapping[str, Any]) -> GPTConfig:
-    """Check `flags`, by field name, and make the config of their model on one process."""
-    kept = {}
-    for option, declared in options(GPTConfig):
-        if is_kept(declared) and option.name in flags:
-            kept[option.name] = value = flags[option.name]
-            is_unset = value is None and option.default is None
-            if not is_unset and not isinstance(value, _NUMBERS.get(option.type, object)):
-                raise UserError(f"{option.name} = {value!r} is of the wrong type")
-    return GPTConfig.from_flags(kept)
-
-
-def require_same_tensors(where: object, expected: Mapping[Any, Any], found: Mapping[Any, Any]) -> None:
+def require_same_tensors(
+    where: object, expected: Mapping[Any, Any], found: Mapping[Any, Any], may_lack_offsets: bool = True
+) -> None:
     """Both map names to shapes. No weight may be dropped, and none left to chance."""
+    needed = [name for name in expected if not (may_lack_offsets and is_optional(name))]
     kinds = (
-        [f"{name} is missing" for name in expected if name not in found and not is_optional(name)],
+        [f"{name} is missing" for name in needed if name not in found],
         [f"{name} has no place in the model" for name in found if name not in expected],
         [
             f"{name} has shape {tuple(found[name])}, not {tuple(shape)}"

@@ -1,11 +1,12 @@
 """This library's own checkpoints, read and written a part at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
 from megatron._convert import tokenizer, torch_files
@@ -13,21 +14,33 @@ from megatron._convert.model import (
     EMBEDDING,
     Model,
     Part,
-    config_of,
     in_shards,
     require_same_tensors,
 )
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import RunError, UserError
-from megatron.core._base.options import options
 from megatron.core.dist_checkpointing._format import PLAIN_TENSOR_PREFIX
 from megatron.core.dist_checkpointing._ranks import reason
 from megatron.core.dist_checkpointing._tensors import IndexWriter, write_file
-from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.models._families.flags import config_of, naming_code
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._checkpoint.own_parts import OwnParts
 
 _LONGEST_DEFAULT_SAMPLE = 4096
+
+
+class Block(NamedTuple):
+    """The place of a piece in a checkpoint's tensor."""
+
+    key: str
+    whole_shape: tuple[int, ...]
+    start: tuple[int, ...]
+    """In the first dimensions. In the others it is 0."""
+
+
+def weight_shapes(tensors: torch_files.Store) -> dict[str, tuple[int, ...]]:
+    others = ("optimizer.", PLAIN_TENSOR_PREFIX)
+    return {key: shape for key, shape in tensors.shapes.items() if not key.startswith(others)}
 
 
 def load(folder: Path) -> Model:
@@ -43,21 +56,14 @@ def load(folder: Path) -> Model:
         state.get("hugging_face", {}),
         saved["seq_length"],
     )
-    others = ("optimizer.", PLAIN_TENSOR_PREFIX)
-    found = {key: shape for key, shape in tensors.shapes.items() if not key.startswith(others)}
+    found = weight_shapes(tensors)
     require_same_tensors(folder, {part.key: _whole_shape(part, model) for part in model.shapes}, found)
     return model.with_absent_offsets(found)
 
 
 def _refuse_own_code(state: Mapping[str, Any], saved: Mapping[str, Any], folder: Path) -> None:
     recorded = OwnParts.in_checkpoint(state) or OwnParts()
-    own = [*recorded.code, *recorded.hooks]
-    own += [
-        declared.flags[0]
-        for field, declared in options(GPTConfig)
-        if declared.names_code and saved[field.name]
-    ]
-    if own:
+    if own := [*recorded.code, *recorded.hooks, *naming_code(saved)]:
         raise UserError(
             f"The model in {folder} was trained with code of your own ({', '.join(own)}), so a converted one "
             "would compute something else. Use it as it is; or, if only its router is your own, first "
@@ -106,18 +112,27 @@ def _whole_shape(part: Part, model: Model) -> tuple[int, ...]:
 
 
 def _write(model: Model, folder: Path, shard_bytes: int) -> None:
+    def blocks() -> Iterator[tuple[Block, Tensor]]:
+        for part in model.shapes:
+            shape = _whole_shape(part, model)
+            block = Block(part.key, shape, (part.expert or 0,))
+            yield block, model.read(part) if part.expert is None else model.read(part)[None]
+
+    write_blocks(blocks(), folder, shard_bytes)
+
+
+def write_blocks(blocks: Iterable[tuple[Block, Tensor]], folder: Path, shard_bytes: int) -> None:
     """Each shard is written as if by a rank of its own."""
     results = []
     entries: dict[str, dcp.TensorStorageMetadata] = {}
-    for number, shard in enumerate(in_shards(((p, model.read(p)) for p in model.shapes), shard_bytes)):
+    for number, shard in enumerate(in_shards(blocks, shard_bytes)):
         tensors = {}
-        for part in shard:
-            shape, properties = torch.Size(_whole_shape(part, model)), TensorProperties(shard[part].dtype)
-            index = MetadataIndex(part.key, [part.expert or 0] + [0] * (len(shape) - 1))
-            tensors[index] = shard[part] if part.expert is None else shard[part][None]
-            chunk = dcp.ChunkStorageMetadata(torch.Size(index.offset or ()), tensors[index].shape)
-            entry = entries.setdefault(part.key, dcp.TensorStorageMetadata(properties, shape, []))
-            entry.chunks.append(chunk)
+        for block in shard:
+            shape, properties = torch.Size(block.whole_shape), TensorProperties(shard[block].dtype)
+            offset = torch.Size([*block.start, *[0] * len(shape)][: len(shape)])
+            tensors[MetadataIndex(block.key, offset)] = shard[block]
+            entry = entries.setdefault(block.key, dcp.TensorStorageMetadata(properties, shape, []))
+            entry.chunks.append(dcp.ChunkStorageMetadata(offset, shard[block].shape))
         results.append(write_file(folder, number, tensors))
         tensors.clear()  # Before the next shard is read.
     IndexWriter(folder).finish(dcp.Metadata(dict(entries)), results)

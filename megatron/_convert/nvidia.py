@@ -18,13 +18,13 @@ from megatron._convert.model import (
     Entry,
     Model,
     Part,
-    config_of,
     require_same_tensors,
 )
 from megatron._convert.torch_files import Stored
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import options
 from megatron.core.dist_checkpointing._format import COMMON_FILE, MARKER_FILE, read_json
+from megatron.core.models._families.flags import config_of
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.transformer._layer_pattern import parse_layer_freq
 from megatron.core.transformer._megatron_names import our_name
@@ -32,16 +32,13 @@ from megatron.training._checkpoint import store
 from megatron.training._flags.tokenizer import NEEDED_FLAGS
 from megatron.training._messages import log
 
-_ONLY: dict[str, Any] = dict.fromkeys(
-    """
-    apply_residual_connection_post_layernorm qk_l2_norm attention_output_gate openai_gelu quick_geglu
-    glu_linear_offset activation_func_clamp_value window_attn_skip_freq no_rope_freq softmax_scale use_mup
+_REFUSED = """
+    apply_residual_connection_post_layernorm qk_l2_norm openai_gelu no_rope_freq softmax_scale use_mup
     experimental_attention_variant moe_apply_probs_on_input moe_latent_size mtp_use_repeated_layer
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size hybrid_override_pattern
     moe_router_topk_limited_devices hybrid_layer_pattern heterogeneous_layers_config_encoded_json
     """.split()  # noqa: SIM905
-) | {"softmax_type": "vanilla", "yarn_correction_range_round_to_int": True}
-"""Settings that change what the weights compute, and the one value of each that is supported. None is off."""
+"""Settings that change what the weights compute, and that are not imported."""
 
 _RENAMED = {
     r"^language_model\.(encoder|transformer)\.": "decoder.",
@@ -135,17 +132,16 @@ def _config(saved: dict[str, Any], folder: Path) -> GPTConfig:
     try:
         if refused := list(_unsupported(saved)):
             raise UserError(f"these are not supported: {', '.join(refused)}.")
-        if isinstance(flags.get("moe_layer_freq"), str):
-            flags["moe_layer_freq"] = parse_layer_freq(flags["moe_layer_freq"])
+        for pattern in "moe_layer_freq", "window_attn_skip_freq":
+            if isinstance(flags.get(pattern), str):
+                flags[pattern] = parse_layer_freq(flags[pattern])
         return config_of(flags)
     except ValueError as error:
         raise UserError(f"Cannot convert {folder} because of its settings: {error}") from None
 
 
 def _unsupported(saved: dict[str, Any]) -> Iterator[str]:
-    for name, only in _ONLY.items():
-        if (saved.get(name, only) or None) != only:
-            yield f"{name} = {saved[name]!r}"
+    return (f"{name} = {saved[name]!r}" for name in _REFUSED if saved.get(name))
 
 
 def _tokenizer(saved: dict[str, Any]) -> tokenizer.Tokenizer:
@@ -258,7 +254,10 @@ def _joined(part: Part, slices: list[Stored], model: Model) -> Entry:
         return Entry(shape, slices[0].read)
     if any(other.layout.shape != shape for other in slices):
         raise UserError(f"The slices of {part} in {slices[0].path.parents[1]} differ in shape.")
-    dim, halves = short[0] if short else 0, 2 if model.config.swiglu and ".linear_fc1." in part.key else 1
+    dim, halves = (
+        short[0] if short else 0,
+        2 if model.config.gated_linear_unit and ".linear_fc1." in part.key else 1,
+    )
 
     def read() -> Tensor:
         pieces = [stored.read().chunk(halves) for stored in slices]

@@ -13,14 +13,14 @@ from megatron.training._checkpoint import store
 _SIGNS_OF_A_MODEL = ("config.json", store.TRACKER)
 
 
-def require_free(target: Path) -> None:
+def require_free(target: Path, flag: str = "--save-dir") -> None:
     is_empty = target.is_dir() and set(target.iterdir()) <= {Draft.inside(target).path}
     if os.path.lexists(target) and not is_empty:
-        raise UserError(f"--save-dir {target} already holds something. Give a new or an empty folder.")
+        raise UserError(f"{flag} {target} already holds something. Give a new or an empty folder.")
 
 
 @contextmanager
-def drafting(target: Path) -> Iterator[Path]:
+def drafting(target: Path, flag: str = "--save-dir") -> Iterator[Path]:
     """Lend an empty folder, which becomes `target` if the block ends well. A killed job's is reused."""
     draft = Draft.inside(target) if target.exists() else Draft.beside(target)
     draft.path.mkdir(parents=True, exist_ok=True)
@@ -30,11 +30,11 @@ def drafting(target: Path) -> Iterator[Path]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(f"Another conversion is writing {target}. Give another --save-dir.") from None
+            raise UserError(f"Another conversion is writing {target}. Give another {flag}.") from None
         except OSError:
             pass  # Some network file systems cannot lock a folder.
         cleanup.callback(draft.discard)
         for path in draft.path.iterdir():
             remove(path)
         yield draft.path
-        draft.publish(lambda: require_free(target), _SIGNS_OF_A_MODEL)
+        draft.publish(lambda: require_free(target, flag), _SIGNS_OF_A_MODEL)

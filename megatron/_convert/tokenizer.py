@@ -14,6 +14,7 @@ from typing import Any
 from megatron._convert import sentencepiece_json
 from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing._format import read_json
+from megatron.core.models._families.choice import is_qwens
 from megatron.core.tokenizers import MegatronTokenizer, _libraries
 from megatron.core.tokenizers._folders import files_of_own_code
 from megatron.training._flags.tokenizer import TokenizerConfig
@@ -47,12 +48,9 @@ class Tokenizer:
         return any(name.endswith(".py") for name in self.files)
 
     @property
-    def class_name(self) -> str | None:
-        """That which a Hugging Face tokenizer names, without Fast."""
-        config = (
-            read_json(self.files["tokenizer_config.json"]) if "tokenizer_config.json" in self.files else {}
-        )
-        return (config.get("tokenizer_class") or "").removesuffix("Fast") or None
+    def splits_unlike_qwen(self) -> bool:
+        path = self.files.get("tokenizer_config.json")
+        return bool(self.files) and not is_qwens(read_json(path) if path else {})
 
     def load(self, trust_remote_code: bool) -> MegatronTokenizer:
         """Build it as a run does from a checkpoint."""

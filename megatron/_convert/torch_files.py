@@ -10,7 +10,7 @@ import pickle
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -101,15 +101,22 @@ class Store:
 
     def read(self, key: str, index: tuple[int, ...] = ()) -> Tensor:
         """Gather `tensor[index]` from the chunks that hold it."""
-        shape, pieces = self.shapes[key][len(index) :], []
+        return self.block(key, [range(at, at + 1) for at in index])[(0,) * len(index)]
+
+    def block(self, key: str, leading: Sequence[range]) -> Tensor:
+        """Gather these ranges of a tensor's first dimensions, and all of the others."""
+        wanted = [*leading, *map(range, self.shapes[key][len(leading) :])]
+        shape, pieces = [len(span) for span in wanted], []
         with _reading(self.folder / INDEX_FILE):
             for chunk in self._reader.entries[key].chunks:
-                spans = [slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)]
-                holds_it = all(span.start <= at < span.stop for at, span in zip(index, spans, strict=False))
-                if holds_it and math.prod(chunk.sizes):
+                held = [range(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+                common = [
+                    range(max(a.start, b.start), min(a.stop, b.stop))
+                    for a, b in zip(wanted, held, strict=True)
+                ]
+                if all(common):
                     values = self._chunk(key, tuple(chunk.offsets)).read().reshape(chunk.sizes)
-                    within = tuple(at - span.start for at, span in zip(index, spans, strict=False))
-                    pieces.append((tuple(spans[len(index) :]), values[within]))
+                    pieces.append((_within(wanted, common), values[_within(held, common)]))
             if sum(piece.numel() for _, piece in pieces) != math.prod(shape):
                 raise ValueError(f"it holds only part of {key}")
             if len(pieces) == 1:
@@ -124,6 +131,11 @@ class Store:
         path = self.folder / place.relative_path
         with _reading(path), self._reader.opened(place) as file:
             return _located(_unpickle(file), path, place.offset)
+
+
+def _within(outer: Sequence[range], inner: Sequence[range]) -> tuple[slice, ...]:
+    pairs = zip(outer, inner, strict=True)
+    return tuple(slice(part.start - whole.start, part.stop - whole.start) for whole, part in pairs)
 
 
 def _unpickle(file: IO[bytes]) -> Any:

@@ -13,13 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from megatron._convert import tokenizer
-from megatron._convert.hugging_face import CONFIG, INSTALL, fp8_block, stored_tensors
+from megatron._convert.hugging_face import CONFIG, INSTALL
 from megatron._convert.model import Model, Part
 from megatron._convert.sample_texts import TEXTS
+from megatron._convert.weight_files import fp8_block, stored_tensors
 from megatron.core._base.errors import RunError, require
 from megatron.core._base.sharding import placed_tensors
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
+from megatron.core.models._families import own
+from megatron.core.models._families.tables import FAMILIES
 
 TOLERANCE = 1e-4
 """Relative to the largest logit."""
@@ -64,10 +67,10 @@ def _load_by_layer(model: nn.Module, layers: Sequence[nn.Module], read: Callable
     rest = [name for name in model.state_dict() if not name.startswith("mtp.")]
     prefixes = {module: f"{name}." for name, module in model.named_modules()}
     for layer in layers:
-        own = [name for name in rest if name.startswith(prefixes[layer])]
+        names = [name for name in rest if name.startswith(prefixes[layer])]
         rest = [name for name in rest if not name.startswith(prefixes[layer])]
-        layer.register_forward_pre_hook(lambda *_, own=own: load(own, read))
-        layer.register_forward_hook(lambda *_, own=own: load(own, lambda _: torch.empty(0)))
+        layer.register_forward_pre_hook(lambda *_, names=names: load(names, read))
+        layer.register_forward_hook(lambda *_, names=names: load(names, lambda _: torch.empty(0)))
     load(rest, read)
 
 
@@ -88,18 +91,40 @@ def of_model(model: Model, tokens: Tensor) -> Tensor:
     return module(tokens, torch.arange(tokens.shape[1]).expand_as(tokens), None)
 
 
+def _modelling_file() -> Any:
+    """Import our own copy, never that of a folder. It needs `transformers`."""
+    from megatron._convert import modeling_megatron_moe
+
+    return modeling_megatron_moe
+
+
+def _their_config(folder: Path) -> Any:
+    settings = read_json(folder / CONFIG)
+    family = FAMILIES[settings["model_type"]]
+    if family is own.FAMILY:
+        config = _modelling_file().MegatronMoeConfig(**family.defaults | settings)
+    elif family.runs_as:
+        config = transformers().AutoConfig.for_model(**settings | {"model_type": family.runs_as})
+    else:
+        config = transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    vars(config).pop("quantization_config", None)
+    return config
+
+
 @torch.no_grad()
 def of_hugging_face(folder: Path, tokens: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Run the model's own code in `transformers`, with the weights first rounded to `dtype`."""
     library = transformers()
     try:
-        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        vars(config).pop("quantization_config", None)
+        config = _their_config(folder)
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
         if int(library.__version__.partition(".")[0]) >= 5:
             options["experts_implementation"] = "eager"
         with _without_weights():
-            model = library.AutoModelForCausalLM.from_config(config, **options).eval()
+            if config.model_type == own.KIND:
+                model = _modelling_file().MegatronMoeForCausalLM(config).eval()
+            else:
+                model = library.AutoModelForCausalLM.from_config(config, **options).eval()
         layers = next(part for part in model.base_model.children() if isinstance(part, nn.ModuleList))
         _load_by_layer(model, list(layers), _TheirWeights(folder, model, dtype).read)
         return model(tokens, use_cache=False).logits
@@ -120,12 +145,13 @@ class _TheirWeights:
         if model.config.tie_word_embeddings:
             self._tied = [names[model.get_input_embeddings()], "lm_head.weight"]
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._buffers = {name for name, _ in model.named_buffers()}
 
     def read(self, name: str) -> Tensor:
         weight = self._one(self._tied if name in self._tied else [name])
         if weight is None:
             weight = self._stacked(name)
-        is_rounded = self._dtype and not name.endswith("e_score_correction_bias")
+        is_rounded = self._dtype and name not in self._buffers
         return weight.to(self._dtype) if is_rounded else weight
 
     def _stacked(self, name: str) -> Tensor:
@@ -182,7 +208,9 @@ def compare_ids(ours: tokenizer.Tokenizer, exported: Path, trust_remote_code: bo
         )
     trained = ours.load(trust_remote_code)
     try:
-        theirs = transformers().AutoTokenizer.from_pretrained(exported, trust_remote_code=trust_remote_code)
+        theirs = transformers().AutoTokenizer.from_pretrained(
+            exported, config=_their_config(exported), trust_remote_code=trust_remote_code
+        )
     except Exception as error:
         raise RunError(
             f"Verifying failed: transformers cannot load the tokenizer ({reason(error)}). {_WAY_OUT}"

@@ -1,7 +1,6 @@
 """`megatron convert`: weights to and from Hugging Face, and from NVIDIA's Megatron-LM."""
 
 import ctypes
-import json
 import math
 import platform
 import shlex
@@ -20,7 +19,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron._convert import hugging_face, native, nvidia, output, tokenizer, verify
+from megatron._convert import export, hugging_face, native, nvidia, output, tokenizer, verify
 from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part
 from megatron.core._base.errors import RunError, UserError
 from megatron.core._base.options import Config, no_effect, tool_option
@@ -122,7 +121,7 @@ def main(argv: Sequence[str]) -> None:
         # Otherwise tensors of up to 32 MB go on the heap, where the holes they leave add up to gigabytes.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
     folder, source, model = _load(flags)
-    has_their_code = _has_their_code(model, source, flags)
+    has_their_code = _has_their_code(source, flags)
     if dtype := _dtype(flags):
         model = _rounded(model, dtype)
     with _ending_cleanly(), output.drafting(target) as draft:
@@ -143,15 +142,14 @@ def _dtype(flags: Namespace) -> torch.dtype | None:
     return torch.bfloat16 if flags.bf16 else torch.float16 if flags.fp16 else None
 
 
-def _has_their_code(model: Model, source: _Source, flags: Namespace) -> bool:
+def _has_their_code(source: _Source, flags: Namespace) -> bool:
     """Say whether `transformers` takes part. If it must and is missing, raise before the long part."""
     if flags.no_verify or not (source is _Source.HUGGING_FACE or flags.saver == "hf"):
         return False
     try:
         return bool(verify.transformers())
     except UserError:
-        may_differ = model.config.multi_latent_attention and model.config.layernorm_epsilon != 1e-6
-        if flags.verify or may_differ:
+        if flags.verify:
             raise
     return False
 
@@ -255,7 +253,7 @@ def _with_rows(model: Model, rows: int) -> Model:
 def _rounded(model: Model, dtype: torch.dtype) -> Model:
     def read(part: Part) -> Tensor:
         tensor = model.read(part)
-        if part.key.endswith(".expert_bias"):  # Its steps are below 16 bits' resolution.
+        if part in model.buffers:  # Their steps are below 16 bits' resolution.
             return tensor
         if max(abs(float(end)) for end in tensor.aminmax()) > torch.finfo(dtype).max:
             raise UserError(f"{part} has values beyond the range of {dtype}; drop --fp16, or use --bf16.")
@@ -277,12 +275,8 @@ def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
 
         try:
             if flags.saver == "hf":
-                name = hugging_face.save(replace(model, read=read), draft, shard_bytes)
-                return (
-                    f"It is a {name}: "
-                    f"AutoModelForCausalLM.from_pretrained({json.dumps(flags.save_dir, ensure_ascii=False)})",
-                    draft,
-                )
+                written = export.save(replace(model, read=read), draft, shard_bytes)
+                return export.how_to_load(written, flags.save_dir), draft
             folder = native.save(replace(model, read=read), draft, shard_bytes)
             return (
                 f"Train it with --pretrained-checkpoint {shlex.quote(flags.save_dir)} --use-checkpoint-args",

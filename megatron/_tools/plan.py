@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron._convert import families, hugging_face
+from megatron._convert import hugging_face
 from megatron._tools import _world
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, tool_option
 from megatron.core.dist_checkpointing._format import read_json
+from megatron.core.models._families.tables import flags_of
 from megatron.training._checkpoint import saved_flags
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
@@ -133,7 +134,7 @@ def _take_published_model(args: Args) -> None:
         path = hugging_face.folder_of(args.hf_config, weights=False) / hugging_face.CONFIG
     config = read_json(path)
     try:
-        flags = families.flags_of(config) | {"vocab_size": config.get("vocab_size")}
+        flags = flags_of(config) | {"vocab_size": config.get("vocab_size")}
     except UserError as error:
         raise UserError(f"Cannot plan {path}: {str(error).rstrip('.')}.") from None
     flags["seq_length"] = min(flags["max_position_embeddings"], _USUAL_SEQUENCE)

@@ -1,6 +1,8 @@
 """Tiny `transformers` models, and the converter and a converted model as a user would call them."""
 
 import json
+import tempfile
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -13,6 +15,8 @@ from megatron.training._checkpoint.sources import Source
 from megatron.training._flags import validation
 from support.trainer import run_here, words
 
+_MODULES = tempfile.TemporaryDirectory()
+"""Where transformers copies a folder's code, in place of the home folder."""
 VOCABULARY = 99
 TOKENS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(1))
 _LLAMA = {
@@ -43,6 +47,8 @@ _DEEPSEEK = _LLAMA | {
     "qk_rope_head_dim": 8,
     "v_head_dim": 10,
 }
+_GLM = _LLAMA | {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 8, "head_dim": 12}
+_GLM |= {"routed_scaling_factor": 2.5}
 _GROUPS = {"n_group": 4, "topk_group": 2}
 
 
@@ -65,6 +71,8 @@ CASES = {
     "mixtral": _LLAMA | {"num_local_experts": 4},
     "mixtral-window": _LLAMA | {"num_local_experts": 4, "sliding_window": 7, "num_key_value_heads": 1},
     "qwen2_moe": _QWEN | {"shared_expert_intermediate_size": 20},
+    "qwen2_moe-windows": _QWEN
+    | {"shared_expert_intermediate_size": 20, "use_sliding_window": True, "sliding_window": 5},
     "qwen2_moe-renormalised": _QWEN
     | {"shared_expert_intermediate_size": 20, "norm_topk_prob": True, "decoder_sparse_step": 2},
     "qwen3_moe": _QWEN | {"head_dim": 12, "mlp_only_layers": [1]},
@@ -80,15 +88,40 @@ CASES = {
     "deepseek_v3": _DEEPSEEK | _GROUPS | _rope("yarn", **_YARN, mscale=1.0, mscale_all_dim=0.8, beta_fast=2),
     "deepseek_v3-top2": _DEEPSEEK | _GROUPS | {"num_experts_per_tok": 2, "first_k_dense_replace": 0},
     "deepseek_v3-ungrouped": _DEEPSEEK | {"n_group": 1, "topk_group": 1, "tie_word_embeddings": True},
+    "qwen3": _LLAMA | {"head_dim": 12, "tie_word_embeddings": True},
+    "qwen3-yarn": _LLAMA | {"head_dim": 12} | _rope("yarn", **_YARN, truncate=False),
+    "qwen3-windows": _LLAMA
+    | {"head_dim": 12, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "kimi_k2": _DEEPSEEK
+    | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "rms_norm_eps": 0.01}
+    | _rope("yarn", **_YARN, mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0),
+    "glm4_moe": _GLM | {"attention_bias": True},
+    "glm4_moe-normed": _GLM | _GROUPS | {"use_qk_norm": True} | _rope("yarn", **_YARN),
+    "glm4_moe_lite": {name: value for name, value in _DEEPSEEK.items() if name != "first_k_dense_replace"}
+    | {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"], "rms_norm_eps": 0.01},
+    "minimax_m2": _LLAMA
+    | {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 12, "rotary_dim": 4},
 }
 """The `model_type` is the name up to its first dash."""
+
+
+def runs_as(kind):
+    return "deepseek_v3" if kind == "kimi_k2" else kind
+
+
+def save_tiny(case, folder, **changes):
+    model = tiny(case, **changes)
+    model.save_pretrained(folder)
+    edit_json(folder / "config.json", model_type=case.partition("-")[0])
+    return model
 
 
 def tiny(case, **changes):
     """Every tensor is random, norms and biases too, and large enough for attention to be far from even."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(case.partition("-")[0], **json.loads(json.dumps(CASES[case] | changes)))
+    kind = runs_as(case.partition("-")[0])
+    config = AutoConfig.for_model(kind, **json.loads(json.dumps(CASES[case] | changes)))
     with torch.random.fork_rng():
         model = AutoModelForCausalLM.from_config(config).eval()
     generator = torch.Generator().manual_seed(0)
@@ -98,15 +131,25 @@ def tiny(case, **changes):
     return model
 
 
+def their_model(folder, dtype=torch.float32):
+    """Loaded as the converter says."""
+    import transformers
+
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    loader, more = transformers.AutoModelForCausalLM, {"trust_remote_code": kind == "megatron_moe"}
+    if kind == "kimi_k2":
+        loader, more = transformers.DeepseekV3ForCausalLM, {"model_type": "deepseek_v3"}
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", _MODULES.name):
+        model, report = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **more)
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    assert not (kind == "megatron_moe" and report["unexpected_keys"])
+    return model
+
+
 @torch.no_grad()
 def their_logits(model, tokens=TOKENS):
     if not isinstance(model, torch.nn.Module):
-        from transformers import AutoModelForCausalLM
-
-        model, report = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, output_loading_info=True
-        )
-        assert not report["missing_keys"] and not report["mismatched_keys"]
+        model = their_model(model)
     return model(tokens).logits
 
 

@@ -21,8 +21,9 @@ from conversions import (
     weights_of,
 )
 
-from megatron._convert import hugging_face, names, output
+from megatron._convert import hugging_face, output
 from megatron.core import dist_checkpointing
+from megatron.core.models._families import names
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tokenizers._libraries import GPT2BPETokenizer, SentencePieceTokenizer
@@ -118,6 +119,7 @@ def test_a_trained_model_is_exported_as_the_family_that_fits(tmp_path):
         f"{LATENT} --moe-router-pre-softmax {groups}": "DeepseekV2",
         f"{LATENT} {sigmoid} --moe-layer-freq [0,1] --q-lora-rank 8": "DeepseekV3",
         f"{LATENT} {sigmoid} --moe-router-enable-expert-bias --mtp-num-layers 1": "DeepseekV3",
+        f"{LATENT} {sigmoid} --moe-layer-freq [1,0]": "Glm4MoeLite",
     }
     unfit = {
         "--num-experts 4": ["--swiglu", "--normalization RMSNorm", "--disable-bias-linear"],
@@ -126,18 +128,20 @@ def test_a_trained_model_is_exported_as_the_family_that_fits(tmp_path):
             "--rotary-percent 1.0, not 0.5",
             "layernorm-1p",
         ],
-        f"{LATENT} {sigmoid} --moe-layer-freq [1,0]": ["--moe-layer-freq"],
+        f"{LATENT} {sigmoid} --norm-epsilon 1e-5": ["deepseek_v3: needs --latent-norm-epsilon 1e-06"],
     }
     folders = {flags: tmp_path / str(number) for number, flags in enumerate(fitting | unfit)}
     training = f"{TINY} {MOCK} --train-iters 1 --init-method-std 0.2 --max-position-embeddings 32"
-    pretrain_each([[training, flags, "--save", folder] for flags, folder in folders.items()])
-    for flags, family in fitting.items():
-        target = folders[flags].with_suffix(".hf")
-        assert f"It is a {family}" in convert(folders[flags], target, "--saver hf")
-        assert relative_error(their_logits(target), our_logits(folders[flags])) < 2e-5, flags
-    for flags, settings in unfit.items():
-        message = refusal(folders[flags], tmp_path / "none", "--saver hf")
-        assert all(setting in message for setting in settings), message
+    runs = pretrain_each([[training, flags, "--save", folder] for flags, folder in folders.items()])
+    for (flags, folder), run in zip(folders.items(), runs, strict=True):
+        output = convert(folder, folder.with_suffix(".hf"), "--saver hf")
+        (line,) = (line for line in run.output.splitlines() if line.startswith("export:"))
+        if flags in fitting:
+            assert f"It is a {fitting[flags]}" in output and f"({fitting[flags]}" in line
+        else:
+            assert "trust_remote_code=True" in output and "modelling file" in line
+            assert all(setting in output for setting in unfit[flags]), output
+        assert relative_error(their_logits(folder.with_suffix(".hf")), our_logits(folder)) < 2e-5, flags
 
 
 def test_the_tokenizer_goes_along_and_may_be_smaller_than_the_embedding(tokenizers, tmp_path):
@@ -275,8 +279,8 @@ def convert(*flags):
     runpy.run_path(script, run_name="__main__")
 convert("--loader", "hf", "--saver", "core", "--load-dir", hf, "--save-dir", core)
 convert("--loader", "core", "--saver", "hf", "--load-dir", core, "--save-dir", back)
-from megatron._convert import hugging_face
-hugging_face._write_json = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+from megatron._convert import weight_files
+weight_files.write_json = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 convert("--saver", "hf", "--load-dir", core, "--save-dir", stopped)
 """
 

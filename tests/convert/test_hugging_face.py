@@ -12,18 +12,23 @@ from conversions import (
     assert_bitwise,
     convert,
     edit_json,
+    loaded,
     logits_in_layouts,
     our_logits,
     refusal,
+    runs_as,
     safetensors_in,
+    save_tiny,
     their_logits,
     tiny,
     weights_of,
 )
 from safetensors.torch import save_file
 
-from megatron._convert import families, hugging_face, model, verify
+from megatron._convert import verify, weight_files
 from megatron.core import dist_checkpointing
+from megatron.core.models._families import choice
+from megatron.core.models._families.flags import config_of
 from support.ranks import launch
 from support.reference import relative_error
 
@@ -34,15 +39,15 @@ TOLERANCE = 2e-5
 def imported(tmp_path_factory):
     cases = {}
     for name in CASES:
-        folder, original = tmp_path_factory.mktemp(name), tiny(name)
-        original.save_pretrained(folder / "hf")
+        folder = tmp_path_factory.mktemp(name)
+        original = save_tiny(name, folder / "hf")
         convert(folder / "hf", folder / "core", "--model-type GPT --loader hf --saver core")
         cases[name] = SimpleNamespace(hf=folder / "hf", core=folder / "core", logits=their_logits(original))
     return cases
 
 
 def saved(folder, case, **changes):
-    tiny(case, **changes).save_pretrained(folder / "hf")
+    save_tiny(case, folder / "hf", **changes)
     return folder / "hf"
 
 
@@ -53,6 +58,24 @@ def test_logits_match_and_the_round_trip_is_bitwise(name, imported, tmp_path):
     convert(case.core, tmp_path / "back", "--loader core --saver hf")
     assert_bitwise(safetensors_in(tmp_path / "back"), safetensors_in(case.hf))
     assert torch.equal(their_logits(tmp_path / "back"), case.logits)
+    assert json.loads((tmp_path / "back/config.json").read_text())["model_type"] == name.partition("-")[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "kimi_k2", "glm4_moe", "glm4_moe_lite", "minimax_m2"])
+def test_gradients_match(name, imported, tmp_path):
+    """Theirs are saved in place of the weights, and imported to get our names."""
+    theirs = tiny(name)
+    theirs(TOKENS, labels=TOKENS).loss.backward()
+    for parameter in theirs.parameters():
+        parameter.data = parameter.grad
+    theirs.save_pretrained(tmp_path / "hf")
+    convert(tmp_path / "hf", tmp_path / "core", "--no-verify")
+    expected = dict(loaded(tmp_path / "core")[0].named_parameters())
+    ours, _ = loaded(imported[name].core)
+    positions = torch.arange(TOKENS.shape[1]).expand_as(TOKENS)
+    ours(TOKENS, positions, None, labels=TOKENS.roll(-1, 1))[:, :-1].mean().backward()
+    for key, parameter in ours.named_parameters():
+        assert relative_error(parameter.grad, expected[key].detach()) < 1e-4, key
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -62,8 +85,8 @@ def test_the_flags_alone_give_the_same_family_and_model(name, imported):
 
     case = imported[name]
     flags = dist_checkpointing.load_common_state_dict(case.core / "iter_0000000")["args"]
-    config = families.fitting_config(model.config_of(flags), None) | {"vocab_size": flags["vocab_size"]}
-    assert config["model_type"] == name.partition("-")[0]
+    config = choice.choose(config_of(flags), None, lambda: False).config | {"vocab_size": flags["vocab_size"]}
+    assert config["model_type"] == runs_as(name.partition("-")[0])
     config = AutoConfig.for_model(**config, bos_token_id=None, eos_token_id=None)
     assert torch.equal(
         their_logits(AutoModelForCausalLM.from_pretrained(case.hf, config=config)), case.logits
@@ -79,7 +102,7 @@ def test_logits_match_under_tensor_and_expert_parallelism(imported):
             assert relative_error(logits, imported[name].logits) < TOLERANCE, (name, layout)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "minimax_m2"])
 def test_every_way_of_storing_the_weights_gives_the_same(name, imported, tmp_path):
     original, expected = tiny(name), weights_of(imported[name].core)
     original.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
@@ -94,6 +117,12 @@ def test_every_way_of_storing_the_weights_gives_the_same(name, imported, tmp_pat
     convert(tmp_path / "shards-core", tmp_path / "back", "--saver hf --max-shard-size 0.02")
     assert len(list(tmp_path.glob("back/*.safetensors"))) > 3
     assert torch.equal(their_logits(tmp_path / "back"), imported[name].logits)
+
+
+def test_a_mistral_with_layer_types_has_its_window_on_those_layers(tmp_path):
+    folder = saved(tmp_path, "mistral")
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    assert "verified" in convert(folder, tmp_path / "core")
 
 
 def test_gpt2_as_published_has_no_prefix_and_mask_buffers(imported, tmp_path):
@@ -114,14 +143,36 @@ def test_the_expert_bias_stays_fp32_in_a_16_bit_model(imported, tmp_path):
     assert json.loads((tmp_path / "back/config.json").read_text())["dtype"] == "bfloat16"
 
 
-def test_deepseek_v3_as_published_has_fp8_blocks_and_a_prediction_layer(tmp_path):
-    folder = saved(tmp_path, "deepseek_v3")
-    tensors, generator = safetensors_in(folder), torch.Generator().manual_seed(2)
+def prediction_layer(tensors):
+    """A third layer, as published models have one."""
+    generator = torch.Generator().manual_seed(2)
     extra = {k.replace("layers.1.", "layers.2."): v * 2 for k, v in tensors.items() if "layers.1." in k}
     shapes = {"enorm": (32,), "hnorm": (32,), "shared_head.norm": (32,), "eh_proj": (32, 64)}
     extra |= {f"model.layers.2.{k}.weight": torch.randn(v, generator=generator) for k, v in shapes.items()}
     extra["model.layers.2.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
     extra["model.layers.2.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    return extra
+
+
+@pytest.mark.parametrize("tables", ["copied", "absent", "its own"])
+def test_glms_prediction_layer_comes_back_or_is_left_out_with_a_note(tables, tmp_path):
+    folder = saved(tmp_path, "glm4_moe")
+    tensors = safetensors_in(folder)
+    extra = prediction_layer(tensors)
+    if tables == "absent":
+        del extra["model.layers.2.embed_tokens.weight"], extra["model.layers.2.shared_head.head.weight"]
+    elif tables == "its own":
+        extra["model.layers.2.embed_tokens.weight"] += 1
+    save_file(tensors | extra, folder / "model.safetensors")
+    assert ("left out" in convert(folder, tmp_path / "core")) == (tables == "its own")
+    convert(tmp_path / "core", tmp_path / "back", "--saver hf --no-verify")
+    assert_bitwise(safetensors_in(tmp_path / "back"), tensors if tables == "its own" else tensors | extra)
+
+
+def test_deepseek_v3_as_published_has_fp8_blocks_and_a_prediction_layer(tmp_path):
+    folder = saved(tmp_path, "deepseek_v3")
+    tensors = safetensors_in(folder)
+    extra = prediction_layer(tensors)
     name, scales = "model.layers.0.mlp.up_proj.weight", torch.tensor([[1.0, 2], [4, 8], [0.5, 0.25]])
     small = tensors[name].to(torch.float8_e4m3fn)
     save_file(tensors | extra | {name: small, f"{name}_scale_inv": scales}, folder / "model.safetensors")
@@ -144,7 +195,7 @@ def in_fp8(folder):
     stored, meant, generator = {}, {}, torch.Generator().manual_seed(3)
     for name, tensor in safetensors_in(folder).items():
         stored[name] = meant[name] = tensor
-        if "_proj" in name and tensor.ndim == 2:
+        if ("_proj" in name or ".experts." in name) and tensor.ndim == 2:
             rows, columns = tensor.shape
             scales = 0.5 + torch.rand(-(-rows // 16), -(-columns // 12), generator=generator)
             stored[name], stored[f"{name}_scale_inv"] = tensor.to(torch.float8_e4m3fn), scales
@@ -156,7 +207,7 @@ def in_fp8(folder):
     return meant
 
 
-@pytest.mark.parametrize("case", ["deepseek_v3", "qwen3_moe"])
+@pytest.mark.parametrize("case", ["deepseek_v3", "qwen3_moe", "kimi_k2", "minimax_m2"])
 def test_fp8_is_verified_alike_with_and_without_a_gpu(case, tmp_path, monkeypatch):
     folder = saved(tmp_path, case)
     plain = shutil.copytree(folder, tmp_path / "plain")
@@ -170,15 +221,15 @@ def test_fp8_is_verified_alike_with_and_without_a_gpu(case, tmp_path, monkeypatc
 
 
 def test_verifying_notices_fp8_blocks_that_were_given_the_wrong_scales(tmp_path, monkeypatch):
-    folder, dequantised = saved(tmp_path, "llama"), hugging_face._dequantised
+    folder, dequantised = saved(tmp_path, "llama"), weight_files._dequantised
     in_fp8(folder)
 
     def mirrored(name, weight, scales, block):
         return dequantised(
-            name, weight, hugging_face.Entry(scales.shape, lambda: scales.read().flip(1)), block
+            name, weight, weight_files.Entry(scales.shape, lambda: scales.read().flip(1)), block
         )
 
-    monkeypatch.setattr(hugging_face, "_dequantised", mirrored)
+    monkeypatch.setattr(weight_files, "_dequantised", mirrored)
     assert "Verifying failed" in refusal(folder, tmp_path / "core", "--verify")
 
 
@@ -225,8 +276,18 @@ def test_a_weight_that_fp16_would_make_infinite_is_refused(tmp_path):
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("mixtral", {"num_local_experts": 2}, "experts.2.w1.weight has no place"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
-        ("qwen2_moe", {"use_sliding_window": True, "layer_types": None}, "use_sliding_window"),
         ("deepseek_v3", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
+        ("kimi_k2", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ("glm4_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4_moe_lite", {"rope_interleave": False}, "rope_interleave"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense", "hash", "sparse"]}, "mlp_layer_types"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"shared_intermediate_size": 8}, "shared_intermediate_size"),
+        ("minimax_m2", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name(name, change, named, imported, tmp_path):

@@ -259,7 +259,7 @@ def test_padding_is_dropped_where_the_true_size_is_known(tmp_path):
 
 def test_settings_that_are_not_implemented_are_refused_by_name(tmp_path):
     args, state, _ = reference("gpt2")
-    changes = {"apply_residual_connection_post_layernorm": True, "softmax_type": "off-by-one"}
+    changes = {"apply_residual_connection_post_layernorm": True, "no_rope_freq": 4}
     message = refusal(write_ranks(tmp_path / "theirs", args | changes, state), tmp_path / "core")
     assert all(name in message for name in changes)
 

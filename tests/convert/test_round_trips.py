@@ -119,27 +119,36 @@ def own_tokenizer(kind, folder):
     return ("--tokenizer-type SentencePieceTokenizer --tokenizer-model", folder / "m.model"), encode
 
 
-@pytest.mark.parametrize("kind", ["pairs", "ours", "Llama's"])
-def test_an_export_has_the_ids_of_training_whatever_its_family(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "model", "architecture"),
+    [
+        *((kind, "--add-qkv-bias", "Llama") for kind in ("pairs", "ours", "Llama's")),
+        ("pairs", "--qk-layernorm", "Qwen3"),
+        ("ours", "--add-qkv-bias --window-size 3,0", "MegatronMoe"),
+    ],
+)
+def test_an_export_has_the_ids_of_training_whatever_its_family(kind, model, architecture, tmp_path):
     """F4, F5."""
     flags, encode = own_tokenizer(kind, tmp_path)
-    pretrain(TINY, LLAMA, "--add-qkv-bias --mock-data", *flags, "--save", tmp_path / "run")
-    assert "the tokenizer gives the ids of training" in convert(
-        tmp_path / "run", tmp_path / "hf", "--saver hf"
-    )
-    exported, texts = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"), paragraphs()
+    run = pretrain(TINY, LLAMA, model, "--mock-data", *flags, "--save", tmp_path / "run")
+    output = convert(tmp_path / "run", tmp_path / "hf", "--saver hf")
+    assert "the tokenizer gives the ids of training" in output and f"It is a {architecture}" in output
+    assert ("with a modelling file" if architecture == "MegatronMoe" else f"({architecture}For") in run.output
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=False)
+    texts = paragraphs()
     assert [exported.encode(text) for text in texts] == list(map(encode, texts))
     config = json.loads((tmp_path / "hf/tokenizer_config.json").read_text())
     assert config["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in config
     if folder := os.environ.get("MEGATRON_TEST_OLD_TRANSFORMERS"):  # Where pip --target has put version 4.
         script = (
             "import json, sys, transformers as t; assert t.__version__ < '5'; "
-            "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]); "
-            "print(json.dumps(t.AutoTokenizer.from_pretrained(sys.argv[1])(json.load(sys.stdin))['input_ids']))"
+            "t.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True); "
+            "tokenizer = t.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True); "
+            "print(json.dumps(tokenizer(json.load(sys.stdin))['input_ids']))"
         )
         command, environment = (
             [sys.executable, "-c", script, tmp_path / "hf"],
-            os.environ | {"PYTHONPATH": folder},
+            os.environ | {"PYTHONPATH": folder, "HF_MODULES_CACHE": str(tmp_path / "modules")},
         )
         done = subprocess.run(
             command, input=json.dumps(texts), env=environment, capture_output=True, text=True, timeout=200
@@ -275,13 +284,14 @@ def test_a_tied_model_may_hold_only_its_output_layer(tmp_path):
     torch.testing.assert_close(our_logits(tmp_path / "imported"), their_logits(model), rtol=1e-4, atol=1e-4)
 
 
-def test_an_export_that_computes_something_else_is_refused_by_default(tmp_path):
+def test_latent_norms_of_another_epsilon_are_never_exported_as_deepseeks(tmp_path):
     """S10."""
     latent = """--multi-latent-attention --qk-layernorm --q-lora-rank 16 --rope-type rope
         --moe-router-pre-softmax --moe-shared-expert-intermediate-size 32 --init-method-std 0.006 --lr 1e-4"""
     pretrain(TINY, MOE, MOCK, LLAMA, latent, "--save", tmp_path / "run")
-    assert "logits differ" in refusal(tmp_path / "run", tmp_path / "hf", "--saver hf")
-    assert "verified" not in convert(tmp_path / "run", tmp_path / "hf", "--saver hf --no-verify")
+    output = convert(tmp_path / "run", tmp_path / "hf", "--saver hf --no-verify")
+    assert "verified" not in output and "It is a MegatronMoe" in output
+    torch.testing.assert_close(their_logits(tmp_path / "hf"), our_logits(tmp_path / "run"))
 
 
 def test_a_capacity_is_adopted_and_never_exported_unasked(tmp_path):

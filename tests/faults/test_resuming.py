@@ -360,7 +360,7 @@ def test_a_sinkhorn_model_evaluates_with_its_offsets(run, tmp_path):
     assert refused.status and "--moe-router-load-balancing-type" in refused.output
     assert adopted.evaluations == typed.evaluations != {}
     assert tensors(root, 4)["decoder.layers.0.mlp.router.sinkhorn_offsets"].abs().min() > 0
-    assert exported.status and "Sinkhorn's offsets" in exported.output
+    assert exported.status == 0 and "verified" in exported.output and "trust_remote_code" in exported.output
 
 
 def other_values(field, declared, value, folder):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron._convert.model import Part
 from megatron.core.models.gpt._config import GPTConfig
 
 
@@ -74,24 +73,18 @@ MIXTRAL = (
     | _rows({".mlp.router": ".block_sparse_moe.gate"})
     | _mlp(".mlp.experts", ".block_sparse_moe.experts.{}", "w1 w3 w2")
 )
+MINIMAX = MIXTRAL | _rows({".mlp.router.expert_bias": ".block_sparse_moe.e_score_correction_bias"})
 QWEN = (
     LLAMA
     | _rows({".mlp.router": ".mlp.gate", ".mlp.shared_experts.gate_weight": ".mlp.shared_expert_gate.weight"})
     | _mlp(".mlp.experts", ".mlp.experts.{}")
     | _mlp(".mlp.shared_experts", ".mlp.shared_expert")
 )
-DEEPSEEK = (
+GLM = (
     QWEN
     | _mlp(".mlp.shared_experts", ".mlp.shared_experts")
     | _rows(
         {
-            ".self_attention.linear_q_proj": ".self_attn.q_proj",
-            ".self_attention.linear_q_down_proj": ".self_attn.q_a_proj",
-            ".self_attention.q_layernorm": ".self_attn.q_a_layernorm",
-            ".self_attention.linear_q_up_proj": ".self_attn.q_b_proj",
-            ".self_attention.linear_kv_down_proj": ".self_attn.kv_a_proj_with_mqa",
-            ".self_attention.kv_layernorm": ".self_attn.kv_a_layernorm",
-            ".self_attention.linear_kv_up_proj": ".self_attn.kv_b_proj",
             ".mlp.router.expert_bias": ".mlp.gate.e_score_correction_bias",
             ".enorm": ".enorm",
             ".hnorm": ".hnorm",
@@ -99,6 +92,17 @@ DEEPSEEK = (
             ".final_layernorm": ".shared_head.norm",
         }
     )
+)
+DEEPSEEK = GLM | _rows(
+    {
+        ".self_attention.linear_q_proj": ".self_attn.q_proj",
+        ".self_attention.linear_q_down_proj": ".self_attn.q_a_proj",
+        ".self_attention.q_layernorm": ".self_attn.q_a_layernorm",
+        ".self_attention.linear_q_up_proj": ".self_attn.q_b_proj",
+        ".self_attention.linear_kv_down_proj": ".self_attn.kv_a_proj_with_mqa",
+        ".self_attention.kv_layernorm": ".self_attn.kv_a_layernorm",
+        ".self_attention.linear_kv_up_proj": ".self_attn.kv_b_proj",
+    }
 )
 GPT2 = _rows(
     {
@@ -117,11 +121,31 @@ GPT2 = _rows(
 }
 
 
-def row_of(part: Part, rows: Mapping[str, Row], layers: str, num_layers: int) -> Row:
+class _OthersAsOurs(dict[str, Row]):
+    def __missing__(self, module: str) -> Row:
+        return Row((module,))
+
+
+OWN = _OthersAsOurs(
+    _rows(
+        {
+            "embedding.word_embeddings": "model.embed_tokens",
+            "embedding.position_embeddings": "model.embed_positions",
+            "decoder.final_layernorm": "model.norm",
+            "output_layer": "lm_head",
+            ".mlp.experts.linear_fc1": ".mlp.experts.{}.linear_fc1",
+            ".mlp.experts.linear_fc2": ".mlp.experts.{}.linear_fc2",
+        }
+    )
+)
+"""Of our own modelling file. A new module of a layer needs no row."""
+
+
+def row_of(key: str, expert: int | None, rows: Mapping[str, Row], layers: str, num_layers: int) -> Row:
     """With whole names. Multi-token prediction's layers are numbered on from the model's last."""
-    key, layer = part.key, ""
+    layer = ""
     if match := re.fullmatch(r"(decoder|mtp)\.layers\.(\d+)(?:\.mtp_model_layer)?(\..+)", key):
         key, layer = match[3], f"{layers}.{int(match[2]) + num_layers * (match[1] == 'mtp')}"
     module = key if key in rows else key.rpartition(".")[0]
-    names = (layer + name.format(part.expert) + key.removeprefix(module) for name in rows[module].theirs)
+    names = (layer + name.format(expert) + key.removeprefix(module) for name in rows[module].theirs)
     return rows[module]._replace(theirs=tuple(names))

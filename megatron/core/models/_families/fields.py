@@ -5,12 +5,13 @@ back.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.core._base.errors import UserError
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer._features import as_list, uses_yarn
-from megatron.training._messages import log
+from megatron.core.transformer._features import uses_yarn
+from megatron.core.transformer._settings.attention import window_of
 
 Values = dict[str, Any]
 
@@ -28,10 +29,6 @@ def require(config: Values, **supported: Any) -> None:
             raise UserError(f"{name} = {config[name]!r} is not supported, only {value!r}")
 
 
-def _as_freq(pattern: list[bool]) -> Values:
-    return {"moe_layer_freq": 1 if all(pattern) else [int(is_moe) for is_moe in pattern]}
-
-
 def _read_heads(c: Values) -> Values:
     groups = c.get("num_key_value_heads") or c["num_attention_heads"]
     return {"group_query_attention": groups != c["num_attention_heads"], "num_query_groups": groups}
@@ -43,13 +40,15 @@ _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_positi
 _YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
 
 
-def _read_rope(c: Values) -> Values:
+def _read_rope(c: Values, is_latent: bool = False, may_be_partial: bool = False) -> Values:
     """Version 5 of `transformers` gathers all of it under `rope_parameters`."""
     rope: Values = {name: c[name] for name in ("rope_theta", "partial_rotary_factor") if name in c}
     rope = {**rope, **(c.get("rope_scaling") or c.get("rope_parameters") or {})}
-    kind, is_latent = rope.get("rope_type", rope.get("type", "default")), "deepseek" in c["model_type"]
-    require(rope, partial_rotary_factor=1.0)
+    kind, share = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor")
+    if share is not None and not may_be_partial:
+        require(rope, partial_rotary_factor=1.0)
     flags = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
+    flags["rotary_percent"] = 1.0 if share is None else share
     if kind == "default":
         return flags | ({"rope_type": "rope"} if is_latent else {})
     if kind == "yarn":
@@ -64,8 +63,9 @@ def _read_rope(c: Values) -> Values:
 
 
 def _read_yarn(rope: Values, c: Values) -> Values:
-    require(rope, attention_factor=None, truncate=True)
+    require(rope, attention_factor=None)
     flags = {"original_max_position_embeddings": c["max_position_embeddings"]}
+    flags["yarn_correction_range_round_to_int"] = bool(rope.get("truncate", True))
     flags |= {name: rope[name] for name in _YARN if rope.get(name)}
     if rope.get("mscale_all_dim"):
         if not rope.get("mscale"):
@@ -82,6 +82,8 @@ def _write_rope(a: GPTConfig) -> Values:
             gains = ("mscale", "mscale_all_dim") if a.mscale_all_dim else ()
             scaling = {"type": "yarn", "rope_type": "yarn", "factor": float(a.rotary_scaling_factor)}
             scaling |= {name: getattr(a, name) for name in (*_YARN, *gains)}
+            if not a.yarn_correction_range_round_to_int:
+                scaling["truncate"] = False
     elif a.use_rope_scaling:
         scaling = {"rope_type": "llama3", "factor": float(a.rope_scaling_factor), **_LLAMA3}
     elif a.rotary_seq_len_interpolation_factor:
@@ -89,12 +91,31 @@ def _write_rope(a: GPTConfig) -> Values:
     return {"rope_theta": float(a.rotary_base), "rope_scaling": scaling}
 
 
+def _write_partial_rope(a: GPTConfig) -> Values:
+    return _write_rope(a) | {"partial_rotary_factor": a.rotary_percent}
+
+
+def _read_counted_rope(c: Values) -> Values:
+    """MiniMax counts the rotated channels. A share, if there is one, comes first."""
+    share = {} if c.get("rotary_dim") is None else {"partial_rotary_factor": c["rotary_dim"] / c["head_dim"]}
+    return _read_rope(share | c, may_be_partial=True)
+
+
+def _write_counted_rope(a: GPTConfig) -> Values:
+    return _write_partial_rope(a) | {"rotary_dim": int(a.kv_channels * a.rotary_percent)}
+
+
 ROPE = Translation(_read_rope, _write_rope)
+LATENT_ROPE = Translation(partial(_read_rope, is_latent=True), _write_rope)
+PARTIAL_ROPE = Translation(partial(_read_rope, may_be_partial=True), _write_partial_rope)
+COUNTED_ROPE = Translation(_read_counted_rope, _write_counted_rope)
 
 
 def _read_window(c: Values) -> Values:
     """Theirs counts the token itself."""
     tokens = c.get("sliding_window") if c.get("use_sliding_window", True) else None
+    if c["model_type"] == "mistral" and c.get("layer_types"):  # transformers runs it as a Ministral.
+        return window_on_layers(tokens, [kind == "sliding_attention" for kind in c["layer_types"]])
     return {"window_size": (tokens - 1, 0) if tokens else None}
 
 
@@ -114,19 +135,37 @@ def _read_layer_windows(c: Values) -> Values:
     slides = [i % 2 == 0 and i < limit if is_moe else i >= limit for i in range(c["num_hidden_layers"])]
     if c.get("layer_types"):
         slides = [kind == "sliding_attention" for kind in c["layer_types"]]
-    if not (c["use_sliding_window"] and any(slides)):
+    return window_on_layers(c["sliding_window"] if c["use_sliding_window"] else None, slides)
+
+
+def window_on_layers(tokens: int | None, slides: list[bool]) -> Values:
+    if not (tokens and any(slides)):
         return {}
-    if not all(slides):
-        raise UserError("use_sliding_window is supported only if layer_types gives every layer the window")
-    return _read_window(c)
+    pattern = None if all(slides) else [int(has_window) for has_window in slides]
+    return {"window_size": (tokens - 1, 0), "window_attn_skip_freq": pattern}
+
+
+def layer_windows(a: GPTConfig) -> list[int | None]:
+    """Give the tokens that each layer sees, its own included, or None for all."""
+    reaches = (window_of(a, number)[0] for number in range(1, a.num_layers + 1))
+    return [back + 1 if back >= 0 else None for back in reaches]
 
 
 def _write_layer_windows(a: GPTConfig) -> Values:
-    kind = "full_attention" if _window(a) is None else "sliding_attention"
-    return SWITCHED_WINDOW.write(a) | {"layer_types": [kind] * a.num_layers}
+    kinds = ["sliding_attention" if tokens else "full_attention" for tokens in layer_windows(a)]
+    return SWITCHED_WINDOW.write(a) | {"layer_types": kinds}
 
 
 LAYER_WINDOWS = Translation(_read_layer_windows, _write_layer_windows)
+
+
+def _read_attention_types(c: Values) -> Values:
+    if any(kind != 1 for kind in c.get("attn_type_list") or []):
+        raise UserError("attn_type_list is supported only if every layer has full attention, which is 1")
+    return {}
+
+
+ONLY_FULL_ATTENTION = Translation(_read_attention_types, lambda a: {"attn_type_list": [1] * a.num_layers})
 
 
 def _read_llama_biases(c: Values) -> Values:
@@ -167,113 +206,6 @@ GPT2_ACTIVATION = Translation(
     },
 )
 
-ONE_WIDTH = Translation(
-    lambda c: dict.fromkeys(("ffn_hidden_size", "moe_ffn_hidden_size"), c["intermediate_size"]),
-    lambda a: {"intermediate_size": a.moe_ffn_hidden_size or a.ffn_hidden_size},
-)
-RENORMALISED = Translation(
-    lambda c: {"moe_router_pre_softmax": not c.get("norm_topk_prob")},
-    lambda a: {"norm_topk_prob": not a.moe_router_pre_softmax},
-)
-
-
-def _read_qwen_layers(c: Values) -> Values:
-    dense, step = c.get("mlp_only_layers") or [], c.get("decoder_sparse_step", 1)
-    return _as_freq([i not in dense and (i + 1) % step == 0 for i in range(c["num_hidden_layers"])])
-
-
-def _write_qwen_layers(a: GPTConfig) -> Values:
-    dense = [i for i, is_moe in enumerate(a.moe_layer_pattern) if not is_moe]
-    return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
-
-
-QWEN_LAYERS = Translation(_read_qwen_layers, _write_qwen_layers)
-
-
-def _read_deepseek_experts(c: Values) -> Values:
-    pattern = [i >= c["first_k_dense_replace"] for i in range(c["num_hidden_layers"])]
-    shared = (c["n_shared_experts"] or 0) * c["moe_intermediate_size"]
-    if not shared:
-        raise UserError(f"n_shared_experts = {c['n_shared_experts']} is not supported, only 1 or more")
-    factor = c["routed_scaling_factor"]
-    return _as_freq(pattern) | {
-        "moe_shared_expert_intermediate_size": shared,
-        "moe_router_topk_scaling_factor": None if factor == 1 else factor,
-    }
-
-
-def _write_deepseek_experts(a: GPTConfig) -> Values:
-    shared = (a.moe_shared_expert_intermediate_size or 0) // (a.moe_ffn_hidden_size or 1)
-    return {
-        "first_k_dense_replace": [*a.moe_layer_pattern, True].index(True),
-        "n_shared_experts": max(shared, 1),
-        "routed_scaling_factor": float(a.moe_router_topk_scaling_factor or 1),
-    }
-
-
-DEEPSEEK_EXPERTS = Translation(_read_deepseek_experts, _write_deepseek_experts)
-
-
-def _read_groups(c: Values, scored_by: int) -> Values:
-    """A group's score is the sum of its best `scored_by` experts; Megatron's number follows from top-k."""
-    groups, chosen = c["n_group"], c["topk_group"]
-    flags = {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}
-    if groups == chosen:
-        return flags if (groups or 1) > 1 and groups <= c["num_experts_per_tok"] else {}
-    is_usual = c["num_experts_per_tok"] // chosen == scored_by
-    return flags | ({} if is_usual else {"moe_router_group_score_topk": scored_by})
-
-
-def _write_groups(a: GPTConfig) -> Values:
-    return {"n_group": a.moe_router_num_groups or 1, "topk_group": a.moe_router_group_topk or 1}
-
-
-def _read_v2_router(c: Values) -> Values:
-    if c["topk_method"] == "greedy":
-        return {}
-    require(c, topk_method="group_limited_greedy")
-    return _read_groups(c, scored_by=1)
-
-
-def _write_v2_router(a: GPTConfig) -> Values:
-    method = "group_limited_greedy" if a.moe_router_group_topk else "greedy"
-    return _write_groups(a) | {"topk_method": method, "norm_topk_prob": False}
-
-
-def _read_v3_router(c: Values) -> Values:
-    """Sigmoid weights are normalised here exactly when a token has several."""
-    require(c, norm_topk_prob=c["num_experts_per_tok"] > 1)
-    return _read_groups(c, scored_by=2)
-
-
-V2_ROUTER = Translation(_read_v2_router, _write_v2_router)
-V3_ROUTER = Translation(
-    _read_v3_router, lambda a: _write_groups(a) | {"norm_topk_prob": a.moe_router_topk > 1}
-)
-
-
-def _read_balancing(c: Values) -> Values:
-    flags = {"moe_aux_loss_coeff": c["router_aux_loss_coef"] or 0.0}
-    return flags | {"moe_input_jitter_eps": c.get("router_jitter_noise") or None}
-
-
-def _balancing_weight(a: GPTConfig) -> float:
-    return float(sum(as_list(a.moe_aux_loss_coeff)))
-
-
-def _read_deepseek_balancing(c: Values) -> Values:
-    kind = "seq_aux_loss" if c.get("seq_aux", True) else "aux_loss"
-    return {"moe_router_load_balancing_type": kind, "moe_aux_loss_coeff": c.get("aux_loss_alpha") or 0.0}
-
-
-def _write_deepseek_balancing(a: GPTConfig) -> Values:
-    by_sequence = "seq_aux_loss" in as_list(a.moe_router_load_balancing_type)
-    return {"aux_loss_alpha": _balancing_weight(a), "seq_aux": by_sequence}
-
-
-BALANCING = Translation(_read_balancing, lambda a: {"router_aux_loss_coef": _balancing_weight(a)})
-DEEPSEEK_BALANCING = Translation(_read_deepseek_balancing, _write_deepseek_balancing)
-
 
 def with_longer_context(c: Values, positions: int) -> Values:
     """Raise `max_position_embeddings`, unless the rotary scaling is worked out from it."""
@@ -282,14 +214,3 @@ def with_longer_context(c: Values, positions: int) -> Values:
     if is_yarn and not (rope.get("factor") and rope.get("original_max_position_embeddings")):
         return c
     return c | {"max_position_embeddings": positions}
-
-
-def note_differences(c: Values) -> None:
-    """Where implementations of one config disagree with each other."""
-    if "deepseek" in c["model_type"] and c["rms_norm_eps"] != 1e-6:
-        log.info(
-            f"The latents' norms have epsilon {c['rms_norm_eps']} here and always 1e-6 in transformers, "
-            "so logits differ slightly. Verifying measures by how much; --norm-epsilon 1e-6 avoids it."
-        )
-    if c["model_type"] == "deepseek_v2" and c.get("norm_topk_prob"):
-        log.info("norm_topk_prob has no effect on DeepSeek-V2 in transformers, and so none here.")

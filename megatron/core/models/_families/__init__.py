@@ -1,0 +1,1 @@
+"""Which Hugging Face model is which of ours. Nothing here needs weights or `transformers`."""
