@@ -99,7 +99,7 @@ def test_the_same_batch_then_reaches_the_threshold_and_other_heads_keep_their_bi
             assert_close(after[name].double(), old * factors.view(-1, 1), rtol=tolerance, atol=0)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
 def test_the_master_is_clipped_too_or_the_next_step_would_undo_it(optimizer):
     loop = Loop(torch.bfloat16, optimizer, qk_clip_threshold=0.5)
     assert loop.step().min() > 1

@@ -20,7 +20,7 @@ SPLIT_OPTIMIZER = "--use-distributed-optimizer --overlap-grad-reduce --overlap-p
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 LAYOUTS = {
     2: [
-        f"{TP} 2 {GATE} 1 {SINKS} 2 --sequence-parallel --recompute-activations",
+        f"{TP} 2 {GATE} 1 {SINKS} 2 --sequence-parallel --recompute-activations --optimizer muon",
         f"{CP} 2 {GATE} 2 {SINKS} [1,1,0,1] --reset-attention-mask {SPLIT_OPTIMIZER}",
         f"{PP} 2 {SINKS} 3 --mtp-num-layers 1 {FULL}",
         f"{TP} 2 {LATENT} --softmax-type off-by-one",
