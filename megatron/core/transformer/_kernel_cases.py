@@ -17,6 +17,7 @@ from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
 from megatron.core._kernels.router import Rule
 from megatron.core.transformer._features import as_list, linear_layers
+from megatron.core.transformer._moe_features import expert_channels, uses_quantiles
 from megatron.core.transformer._settings.attention import watches_logits, window_of
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -45,7 +46,7 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
         yield experts(config, local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size)
         if "sinkhorn" in as_list(config.moe_router_load_balancing_type):
             yield sinkhorn(config)
-        else:
+        elif not uses_quantiles(config):
             yield router(config)
         owners, sharers = config.expert_model_parallel_size, config.expert_tensor_parallel_size
         if owners * sharers > 1 and not gathers_tokens(config):
@@ -71,7 +72,7 @@ def experts(config: TransformerConfig, local_experts: int, ffn: int) -> Request:
     case = ExpertsCase(
         dtype=config.params_dtype,
         experts=local_experts,
-        hidden=config.hidden_size,
+        hidden=expert_channels(config),
         ffn=ffn,
         topk=config.moe_router_topk,
         bias=config.add_bias_linear,
@@ -115,7 +116,7 @@ def dispatch(config: TransformerConfig, owners: int, sharers: int) -> Request:
         dtype=config.params_dtype,
         router_dtype=config.moe_router_dtype,
         topk=config.moe_router_topk,
-        hidden=config.hidden_size,
+        hidden=expert_channels(config),
         local_experts=(config.num_moe_experts or 0) // owners,
         owners=owners,
         sharers=sharers,

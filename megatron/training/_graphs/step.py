@@ -155,7 +155,7 @@ class StepGraph:
         for logits in largest_logits_in(self._model):
             logits.so_far.zero_()
         for router in self._routers:
-            router.end_step()  # With no counts, the expert bias stays where it is.
+            router.forget_step()
 
 
 def _first_among_ranks(own: str | None) -> str | None:
