@@ -156,6 +156,7 @@ def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
     update(defaults({Role.PRECISION, Role.TOKENIZER, Role.OPERATION}, *FLAG_GROUPS))
     update(rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False)
     update(train_iters=trial.steps, lr=_LEARNING_RATE, lr_decay_style="constant", eval_iters=0)
+    update(phase_transition_iterations=None)
     update(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single")
     update({field.name: "auto" for field, declared in options(*FLAG_GROUPS) if "auto" in declared.choices})
     update(world_size=comm.size(comm.world()))

@@ -99,6 +99,7 @@ def tiny(tmp_path_factory):
     return folder, imported(folder / "theirs", folder, TEXTS)
 
 
+@pytest.mark.more
 def test_the_loss_is_that_of_transformers_and_the_bytes_those_of_the_text(tiny):
     folder, stream = tiny
     result, loss = our_result(folder, 1), their_loss(folder / "theirs", stream, 48)
@@ -216,6 +217,7 @@ def without_the_harness(folder):
     return run_here(words("evaluate --tasks any --load", folder))
 
 
+@pytest.mark.more
 def test_a_missing_harness_is_named_with_its_install_command(tiny):
     (run,) = launch(1, without_the_harness, tiny[0] / "ours")
     assert run.status and "pip install 'megatron-moe[harness]'" in run.output

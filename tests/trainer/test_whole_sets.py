@@ -182,6 +182,14 @@ def test_a_router_without_an_argument_for_padding_works_unless_it_has_a_capacity
     assert dropless.evaluations and capped.status and "padding_mask=None" in capped.output
 
 
+def test_documents_stay_apart_as_in_training_and_the_trainers_loss_is_the_tools(here, tmp_path):
+    flags = TINY, NULL_TOKENIZER, MODELS["capacity"], "--dataloader-inter-document-masking --train-iters 1"
+    flags += ("--full-validation --train-data-path", here / "exact", "--valid-data-path", here / "long")
+    (trained,) = pretrain_each([(*flags, "--init-method-std 0.3 --save", tmp_path)])
+    (result,) = evaluated(here, [(tmp_path,)])
+    assert list(trained.evaluations.values()) == [pytest.approx(result["long"][0], abs=1e-6)]
+
+
 def test_a_share_and_checkpoints_of_the_first_release_are_evaluated(here):
     old = ROOT / "tests/checkpoint/version1"
     commands = [("--load", old / name, "--data-path", old / "corpus") for name in ("grouped", "latent")]

@@ -129,9 +129,11 @@ def _complete(args: Args, folder: Path) -> None:
                 "Give that flag if you trust its code; a checkpoint never causes an import."
             )
     of_a_script = (OwnParts.in_checkpoint(state) or OwnParts()).settings
-    taken = {name: saved[name] for name in _OF_DOCUMENTS} | {
-        "micro_batch_size": saved["micro_batch_size"] or 1
-    }
+    taken = {"micro_batch_size": saved["micro_batch_size"] or 1}
+    is_chat = args.sft or saved["sft"]  # It has rules of its own for documents.
+    if kept_apart := [name for name in _OF_DOCUMENTS if saved[name] and not is_chat]:
+        taken |= dict.fromkeys(kept_apart, True)
+        args._notes.append(f"As in training: {' '.join(map(validation.flag_of, kept_apart))}")
     for field, declared in options(*FLAG_GROUPS):
         if field.name in of_a_script and not declared.names_code:
             taken[field.name] = of_a_script[field.name]
