@@ -28,7 +28,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
-from megatron.training._checkpoint import save_folder
+from megatron.training._checkpoint import resolved_settings, save_folder
 from megatron.training._data import splitting
 from megatron.training._flags import command_line, schedules, validation
 from megatron.training._flags.args import Args
@@ -240,6 +240,7 @@ def _build_and_train(
     with timed(get_timers(), "train/valid/test-data-iterators-setup", 0):
         splits = splitting.build(args, datasets, len(trainer.model), trainer.failures)
     print_rank_0(summary.describe_data(args, splits))
+    resolved_settings.write(args, args._source)
     get_timers().log(
         ["model-and-optimizer-setup", "load-checkpoint", "train/valid/test-data-iterators-setup"], 0
     )
