@@ -147,7 +147,7 @@ def through_the_harness(folder, tasks):
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    import megatron._tools.evaluate.harness  # noqa: F401
+    import megatron.harness  # noqa: F401
 
     def run(model, model_args, **settings):
         manager = TaskManager(include_path=tasks, include_defaults=False)
@@ -220,4 +220,4 @@ def without_the_harness(folder):
 @pytest.mark.more
 def test_a_missing_harness_is_named_with_its_install_command(tiny):
     (run,) = launch(1, without_the_harness, tiny[0] / "ours")
-    assert run.status and "pip install 'megatron-moe[harness]'" in run.output
+    assert run.status and "pip install lm-eval" in run.output

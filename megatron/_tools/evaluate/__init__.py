@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("There is nothing to evaluate on; give --data-path PREFIX, or --tasks NAME.")
     tasks = None
     if tool.tasks:
-        require("lm_eval", needed_for="--tasks", install="pip install 'megatron-moe[harness]'")
+        require("lm_eval", needed_for="--tasks", install="pip install lm-eval")
         from megatron._tools.evaluate import benchmarks
 
         tasks = benchmarks.load(tool)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron._tools import _trained
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, options, tool_option
 from megatron.core._base.roles import Role
 from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.core.dist_checkpointing._ranks import alone
 from megatron.training import initialize
-from megatron.training._checkpoint import inheritance, saved_flags, store
+from megatron.training._checkpoint import inheritance, saved_flags
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._checkpoint.sources import Source
 from megatron.training._data.gpt_datasets import DataFiles
@@ -89,7 +90,7 @@ def read(argv: Sequence[str]) -> tuple[Args, EvaluateConfig]:
     if problems := [*args._line.problems, *_flags_for_training(args)]:
         raise ConfigError(problems)
     tool = command_line.build(EvaluateConfig, args)
-    _complete(args, _find(tool))
+    _complete(args)
     args.skip_train = args.full_validation = args.multiple_validation_sets = True
     args.split = args.split or "0,1,0"
     has_data = args.data_path or args.data_args_path
@@ -105,20 +106,10 @@ def _flags_for_training(args: Args) -> Iterator[str]:
 
 
 @alone()
-def _find(tool: EvaluateConfig) -> Path:
-    """The ranks have not met yet, so its tensors are verified later."""
-    assert tool.load
-    if folder := store.find(Path(tool.load), tool.ckpt_step, only_flags=True, falls_back=False):
-        return folder
-    way_out = "give a run's --save folder"
-    if Path(tool.load, "config.json").is_file():
-        way_out = "a Hugging Face model needs `megatron convert --loader hf` first"
-    raise UserError(f"--load {tool.load} holds no checkpoint; {way_out}.")
-
-
-@alone()
-def _complete(args: Args, folder: Path) -> None:
-    """Take from the checkpoint what was not typed."""
+def _complete(args: Args) -> None:
+    """Take from the checkpoint what was not typed. Its tensors are verified once the ranks have met."""
+    assert args.load
+    folder = _trained.locate(args.load, args.ckpt_step, only_flags=True)
     state = load_json_state(folder)
     saved = saved_flags.of(state, folder)
     for field, declared in options(*FLAG_GROUPS):

@@ -111,7 +111,8 @@ class MegatronMoE(TemplateLM):
             ids = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
                 owners.append(number)
-                windows.append((None, *utils.make_disjoint_window(window)))
+                context, continuation = utils.make_disjoint_window(window)
+                windows.append((None, context, continuation))
         totals = [0.0] * len(requests)
         for number, (total, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[number] += total

@@ -1,14 +1,10 @@
 """A checkpoint's model, in the layout that the flags ask for."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
+from megatron._tools import _trained
 from megatron.core import dist_checkpointing
-from megatron.core._base.errors import UserError
 from megatron.core.models.gpt._config import has_own_code
 from megatron.training import _gpt, checkpointing, training
-from megatron.training._checkpoint import same_model, store
+from megatron.training._checkpoint import same_model
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
@@ -20,16 +16,12 @@ from megatron.training.utils import print_rank_0
 def load(args: Args) -> Trainer:
     """Give a trainer without an optimizer, on ranks that have started. `args` come from `flags.read`."""
     assert args.load
-    folder = store.find(Path(args.load), falls_back=False)
-    if folder is None:
-        raise UserError(
-            f"{args.load} has been deleted, as a run that prunes its checkpoints does; try again."
-        )
+    folder = _trained.locate(args.load, None)
     state = dist_checkpointing.load_common_state_dict(folder)
     step = training.seeded_by_sample(args, _gpt.forward_step) if has_own_code(args) else _gpt.forward_step
     trainer = training.build_trainer(args, _gpt.model_provider, step)
     own = OwnParts.of_model(trainer.model, validation.values(args))
-    _require_same_code(own, state, folder)
+    _trained.require_same_code(own, state, folder)
     args.allow_resume_changes = True  # Only what was typed can differ now, and it is printed.
     weights = checkpointing.weights_of(trainer.model)
     request = same_model.loadable(args, state, folder, own, weights, new_run=False)
@@ -37,14 +29,3 @@ def load(args: Args) -> Trainer:
     print_rank_0(f"loaded {folder} (iteration {state['iteration']})")
     print_rank_0(summary.describe_model(validation.model_config(args), trainer.model))
     return trainer
-
-
-def _require_same_code(ours: OwnParts, state: Mapping[str, Any], folder: Path) -> None:
-    if (theirs := OwnParts.in_checkpoint(state)) is None:
-        return
-    if differing := [*theirs.code_that_is_not_in(ours), *ours.code_that_is_not_in(theirs), *theirs.hooks]:
-        raise UserError(
-            f"The model in {folder} and the one that these flags build differ in {', '.join(differing)}. "
-            "Name its code with --moe-router-class or --spec, or run its script with --skip-train "
-            "--full-validation."
-        )

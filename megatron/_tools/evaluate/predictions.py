@@ -1,6 +1,7 @@
 """What a model expects after some tokens, for rows of any length and in any layout."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -63,7 +64,7 @@ class Predictor:
         found = {
             n: answer for part in comm.all_gather_objects(own, comm.world()) for n, answer in part.items()
         }
-        if any(answer.log_probability != answer.log_probability for answer in found.values()):
+        if any(math.isnan(answer.log_probability) for answer in found.values()):
             raise RunError(
                 "The model's logits are not finite. Check the weights, or evaluate without --fp16."
             )
@@ -118,7 +119,7 @@ class Predictor:
         """Answer the questions whose positions this rank has, from its `logits` [b, s / CP, V]."""
         positions = context_parallel.own_tokens(torch.arange(length), 0, self._groups.cp)
         place_of = {position: place for place, position in enumerate(positions.tolist())}
-        answers = {}
+        answers: dict[int, Answer] = {}
         for of_the_row, questions in zip(logits, asked, strict=True):
             own = [(number, place_of[at], token) for number, at, token in questions if at in place_of]
             if not own or comm.rank(self._groups.tp):
