@@ -10,8 +10,10 @@ from measuring import Meter, by_members, measure, start
 from megatron._tools import plan as tool
 from megatron.core import parallel_state
 from megatron.core._kernels import router
+from megatron.core.transformer._costs.cost import FLOPS
 from megatron.training._loop import Trainer
 from megatron.training._monitor import slow_steps
+from megatron.training._plan import traffic
 from support.ranks import launch
 from support.trainer import run_here, words
 
@@ -58,8 +60,6 @@ CASES = {
         "PP, tied": f"{NO_DROPOUT} {PP} 2 --global-batch-size 8",
         "TP with SP, selective": f"{LLAMA} {MOE} {SP} {SELECTIVE} moe",
         "CP": f"{LLAMA} {CP} 2 {ZERO}",
-        "Muon, TP": f"{WIDE_MUON} {SP}",
-        "Muon, ZeRO": f"{WIDE_MUON} {ZERO}",
     },
     4: {
         "DeepSeek, PP x EP, virtual stages": f"""{DEEPSEEK} {PP} 2 {EP} 2 {ALL_TO_ALL} {ZERO}
@@ -84,7 +84,6 @@ MORE_CASES = {
         "TP without SP, Sinkhorn": f"""{LLAMA} --num-experts 4 {TP} 2 {FULL} 2 --qk-layernorm-full-width
             --moe-router-load-balancing-type sinkhorn""",
         "TP above the groups, bf16": f"{LLAMA} --num-query-groups 1 {SP} --bf16",
-        "Muon, DP, bf16": f"{WIDE_MUON} --bf16",
         "DP, global balance": f"{LLAMA} {MOE} --moe-router-load-balancing-type global_aux_loss",
     },
     4: {
@@ -131,11 +130,29 @@ def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks, cases):
         )
     for name, measured, planned, sent in results:
         assert planned.state == (measured.weights, measured.gradients, measured.optimizer), name
-        # How many ranks a token visits is a matter of chance. Muon's figure is the mean rank's.
-        is_rough = ALL_TO_ALL in cases[name] or WIDE_MUON in cases[name]
-        assert sent == pytest.approx(measured.sent, rel=0.02 if is_rough else 1e-4), name
+        # How many ranks a token visits is a matter of chance.
+        assert sent == pytest.approx(measured.sent, rel=0.02 if ALL_TO_ALL in cases[name] else 1e-4), name
     for name, measured, planned, _ in results:
         assert planned.peak == pytest.approx(measured.peak, rel=0.1), name
+
+
+@pytest.mark.more
+def test_the_plan_knows_what_muon_keeps_and_sends_and_covers_its_temporaries():
+    """When gloo lets go of a buffer is a matter of chance, and so is which ZeRO rank holds a matrix's run."""
+    cases = {"TP": f"{WIDE_MUON} {SP}", "DP": f"{WIDE_MUON} --bf16", "ZeRO": f"{WIDE_MUON} {ZERO}"}
+    for name, (measured, planned, sent) in launch(2, _compare, cases)[0].items():
+        assert planned.state == (measured.weights, measured.gradients, measured.optimizer), name
+        assert sent == pytest.approx(measured.sent, rel=0.1 if name == "ZeRO" else 1e-4), name
+        assert 0.9 * measured.peak < planned.peak < 1.3 * measured.peak, name
+
+
+def test_the_plan_counts_muons_flops_once_over_the_ranks():
+    """Five rounds on a matrix of m x n cost 20 m^2 n + 10 m^3."""
+    attention, experts = [(256, 256), (128, 256), (128, 256), (256, 256)], [(128, 256), (64, 256)] * 8
+    whole = 2 * sum(20 * m**2 * n + 10 * m**3 for m, n in [*attention, (8, 256), *experts])
+    for ranks, layout in (1, ""), (4, ""), (8, f"{SP} {EP} 2 {ZERO}"):
+        run = _plan(f"{WIDE_MUON} {layout}", ranks).run
+        assert traffic.after_backward(run, run.stages[0])[FLOPS] == whole / ranks
 
 
 SKEWED = f"{LLAMA} --num-experts 8 --moe-ffn-hidden-size 256 --num-layers 2 {EP} 2 {ALL_TO_ALL}"

@@ -89,7 +89,7 @@ def test_a_run_resumes_bitwise_and_not_with_another_optimizer(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     common = MUON, "--bf16 --muon-nesterov --expert-model-parallel-size 2", OVERLAPPED
     again = *common, "--load", broken, "--save", broken, "--exit-interval 2"
-    adam = TINY, MOCK, MOE, "--bf16 --ckpt-step 2 --load", broken
+    adam = TINY, MOCK, MOE, "--optimizer adam --bf16 --ckpt-step 2 --load", broken
     commands = [
         (*common, "--timing-log-level 1 --save", whole),
         again,
@@ -141,5 +141,6 @@ def test_on_rehearsed_cards_muon_adds_no_wait_and_trains_alike():
     on_cards = [(*common, "--moe-kernel grouped_mm", layout) for layout in layouts]
     expected = pretrain_each([(*common, layout) for layout in layouts], ranks=2)
     for run, on_cpus in zip(rehearsal.pretrain_each(on_cards, ranks=2), expected, strict=True):
-        assert [[wait.file for wait in steps[-1]] for steps in run.waits] == [["optimizer.py"]] * 2
+        for steps in run.waits:  # Split experts have waits of their own.
+            assert [wait.file for wait in steps[-1] if wait.file != "token_dispatcher.py"] == ["optimizer.py"]
         assert run.column("lm loss") == pytest.approx(on_cpus.column("lm loss"), rel=2e-3)

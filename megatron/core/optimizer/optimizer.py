@@ -158,9 +158,9 @@ class MegatronOptimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take a `state_dict`, or what `dist_checkpointing.load` made of a `sharded_state_dict`."""
-        if (saved := state_dict.get("rule", self.config.optimizer)) != self.config.optimizer:
+        if others := set(state_dict.get("rule", ())) - {self.config.optimizer}:
             raise UserError(
-                f"The given state is that of {saved}, but the optimizer is {self.config.optimizer}. "
+                f"The given state is that of {others.pop()}, but the optimizer is {self.config.optimizer}. "
                 "To go on with a fresh one, load only the weights and call reload_model_params()."
             )
         given = state_dict.get("state", {})
@@ -195,8 +195,9 @@ class MegatronOptimizer:
         finalize_model_grads(self.model_chunks)
 
     def _common_state(self) -> dict[str, Any]:
+        """The rule's name is a key, so that every value is a number, as `assert_close` and the like need."""
         return {
-            "rule": self.config.optimizer,
+            "rule": {self.config.optimizer: True},
             "step": self._steps,
             "grad_scaler": self.loss_scaler.state_dict(),
         }

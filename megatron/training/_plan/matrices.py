@@ -13,6 +13,8 @@ from megatron.training._plan.run import Chunk, Run
 
 _COPIES = 5
 """The directions that a rank has received, their batch, two iterates, and as much in Gram matrices."""
+_COPIES_IN_TRANSIT = 2
+"""The buffers of a collective can outlive it."""
 
 
 class _Shared(NamedTuple):
@@ -52,7 +54,8 @@ def temporary_bytes(run: Run, chunks: tuple[Chunk, ...]) -> int:
     most = 0
     for shared in _shared(run, chunks):
         owned = max(min(shared.size // shared.ranks, _limit(run)), shared.largest)
-        most = max(most, _COPIES * owned * shared.width)
+        copies = _COPIES + _COPIES_IN_TRANSIT if shared.ranks > 1 else _COPIES
+        most = max(most, copies * owned * shared.width)
     return most
 
 
