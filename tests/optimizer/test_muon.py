@@ -304,7 +304,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("ranks", LAYOUTS)
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(4, marks=pytest.mark.more)])
 def test_each_matrix_is_iterated_once_and_every_layout_follows_the_formula(ranks):
     expected, shapes = by_formula()
     cases = [(Run(idle_experts=True, **sizes), limit) for sizes in LAYOUTS[ranks] for limit in (2**20, 400)]

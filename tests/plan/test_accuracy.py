@@ -35,6 +35,8 @@ DEEPSEEK = f"""
     --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-dtype fp32
     --moe-router-num-groups 4 --moe-router-group-topk 2 --mtp-num-layers 1
 """
+LATENT = "--moe-latent-size 24"
+QUANTILES = "--moe-router-load-balancing-type quantile_balancing --moe-aux-loss-coeff 0"
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers"
 SELECTIVE = "--recompute-granularity selective --recompute-modules"
 ALL_TO_ALL, ZERO = "--moe-token-dispatcher-type alltoall", "--use-distributed-optimizer"
@@ -50,6 +52,8 @@ CASES = {
         "Llama": LLAMA,
         "Llama, bf16, head norms": f"{LLAMA} --bf16 --qk-layernorm",
         "MoE, full recomputation": f"{LLAMA} {MOE} {FULL} 1",
+        "latent experts, gpt_oss's activation": f"""{NO_DROPOUT} {MOE} {LATENT} --quick-geglu
+            --glu-linear-offset 1 --activation-func-clamp-value 7 --moe-layer-freq 2""",
         "mostly state, bf16 moments": f"""{LLAMA} {MOE} --hidden-size 256 --seq-length 16 --num-layers 2
             --bf16 --grad-reduce-in-bf16 --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16""",
         "mostly logits, SGD": f"{NO_DROPOUT} --vocab-size 8000 --num-layers 1 --optimizer sgd --squared-relu",
@@ -57,6 +61,7 @@ CASES = {
     },
     2: {
         "EP, all-to-all, ZeRO": f"{LLAMA} {MOE} {EP} 2 {ALL_TO_ALL} {ZERO} --ddp-bucket-size 50000",
+        "EP, latent experts, quantiles": f"{LLAMA} {MOE} {EP} 2 {ALL_TO_ALL} {LATENT} {QUANTILES}",
         "PP, tied": f"{NO_DROPOUT} {PP} 2 --global-batch-size 8",
         "TP with SP, selective": f"{LLAMA} {MOE} {SP} {SELECTIVE} moe",
         "CP": f"{LLAMA} {CP} 2 {ZERO}",
@@ -75,6 +80,11 @@ MORE_CASES = {
         "the experts of a GPU": f"{LLAMA} {MOE} --moe-kernel grouped_mm --moe-router-topk 4 --bf16 {FULL} 1",
         "document masks": f"{LLAMA} --reset-attention-mask",
         "sliding window": f"{LLAMA} --window-size 100,0 --seq-length 1024 --max-position-embeddings 1024",
+        "sinks, alternating windows": f"""{LLAMA} --softmax-type learnable --window-size 31,0
+            --window-attn-skip-freq 2 --bf16""",
+        "gated attention": f"{LLAMA} --attention-output-gate --qk-layernorm --kv-channels 64",
+        "gated attention, recomputed": f"""{LLAMA} --attention-output-gate --kv-channels 64
+            {SELECTIVE} core_attn""",
         "fp32 stream, gated shared expert": f"""{LLAMA} {MOE} --bf16 --fp32-residual-connection
             --moe-shared-expert-intermediate-size 128 --moe-shared-expert-gate --moe-input-jitter-eps 0.01""",
         "Llama, runs of two recomputed": f"{LLAMA} {FULL} 2",
@@ -83,6 +93,7 @@ MORE_CASES = {
         "EP, all-gather, capacity": f"{NO_DROPOUT} {MOE} {EP} 2 --moe-expert-capacity-factor 1 {FULL} 1",
         "TP without SP, Sinkhorn": f"""{LLAMA} --num-experts 4 {TP} 2 {FULL} 2 --qk-layernorm-full-width
             --moe-router-load-balancing-type sinkhorn""",
+        "TP, latent experts, quantiles": f"{LLAMA} {MOE} {TP} 2 {LATENT} {QUANTILES} {SELECTIVE} moe",
         "TP above the groups, bf16": f"{LLAMA} --num-query-groups 1 {SP} --bf16",
         "DP, global balance": f"{LLAMA} {MOE} --moe-router-load-balancing-type global_aux_loss",
     },

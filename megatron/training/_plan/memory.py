@@ -8,6 +8,7 @@ from megatron.core.optimizer._rules import RULES
 from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN
 from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags import graphs
 from megatron.training._plan import matrices
@@ -97,7 +98,7 @@ def _workspace(model: Model, rank: int) -> int:
     if c.num_moe_experts and run.has_experts and moe_costs.uses_cpp(s):
         rows, experts = int(moe_costs.load(s).received), c.num_moe_experts // run.ep
         ffn = c.moe_ffn_hidden_size // run.etp
-        sizes = rows, c.moe_router_topk, experts, c.hidden_size, ffn, c.gated_linear_unit
+        sizes = rows, c.moe_router_topk, experts, expert_channels(c), ffn, c.gated_linear_unit
         floats.append(native.experts_workspace(sizes, 1))
     return 4 * max(floats)
 
