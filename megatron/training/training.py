@@ -34,7 +34,7 @@ from megatron.training._flags import command_line, schedules, validation
 from megatron.training._flags.args import Args
 from megatron.training._loop import Trainer
 from megatron.training._messages import outlasting_the_terminal
-from megatron.training._monitor import summary
+from megatron.training._monitor import export_line, summary
 from megatron.training._plan import out_of_memory
 from megatron.training.global_vars import get_args, get_timers
 from megatron.training.utils import print_rank_0
@@ -233,6 +233,7 @@ def _build_and_train(
     trainer.position.iteration, trainer.flops = checkpointing.load_checkpoint(
         trainer.model, trainer.optimizer, trainer.scheduler
     )
+    print_rank_0(export_line.describe(args, trainer.model))
     if args.save and trainer.optimizer and args.iteration < args.train_iters:
         optimizer = {} if args.no_save_optim else trainer.optimizer.sharded_state_dict()
         state = {"model": checkpointing.weights_of(trainer.model), "optimizer": optimizer}
