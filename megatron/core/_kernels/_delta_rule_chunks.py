@@ -87,9 +87,9 @@ def forward(
     written, states = _scan(wanted, inverse, k * (beta * decays.from_start), k * decays.to_end, decays.across)
     del wanted
 
-    output = (q * decays.from_start) @ states
-    scores = decays.between * (q @ k.mT).mul_(decays.sees)
-    _add_product(output, scores, written).mul_(key.shape[-1] ** -0.5)
+    scale = key.shape[-1] ** -0.5
+    output = (decays.between * (q @ k.mT).mul_(scale * decays.sees)) @ written
+    _add_product(output[1:], q[1:] * (scale * decays.from_start[1:]), states[1:])
     return _in_rows(output, len(value), value.dtype), Kept(q, k, q_scale, k_scale, inverse, written, states)
 
 
@@ -99,13 +99,12 @@ def _scan(
     """Go through the chunks, and return U and the states. `reading` and `writing` are scaled keys."""
     written = torch.empty_like(wanted)
     states = wanted.new_empty(*wanted.shape[:-2], reading.shape[-1], wanted.shape[-1])
-    states[0].zero_()
-    torch.matmul(inverse[0], wanted[0], out=written[0])
-    for n in range(1, len(wanted)):
-        torch.mul(states[n - 1], across[n - 1], out=states[n])
-        _add_product(states[n], writing[n - 1].mT, written[n - 1])
-        _add_product(wanted[n], reading[n], states[n], sign=-1)
-        torch.matmul(inverse[n], wanted[n], out=written[n])
+    x, u, s, t, read, write, decay = _by_chunk(wanted, written, states, inverse, reading, writing.mT, across)
+    s[0].zero_()
+    torch.bmm(t[0], x[0], out=u[0])
+    for n in range(1, len(s)):
+        torch.mul(s[n - 1], decay[n - 1], out=s[n]).baddbmm_(write[n - 1], u[n - 1])
+        torch.bmm(t[n], x[n].baddbmm_(read[n], s[n], alpha=-1), out=u[n])
     return written, states
 
 
@@ -155,20 +154,19 @@ def backward(
 def _scan_back(
     d_output: Tensor, scores: Tensor, beta: Tensor, kept: Kept, decays: Decays
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of beta V, and of the states before all chunks but the first."""
+    """Return the gradients of beta V, and of the states after all chunks but the last."""
     reading, writing = kept.key * (beta * decays.from_start), kept.key * decays.to_end
     d_written = (decays.between * scores).mT @ d_output
     d_states = (kept.query[1:] * decays.from_start[1:]).mT @ d_output[1:]
     d_wanted = torch.empty_like(d_written)
-    for n in reversed(range(len(d_written))):
-        is_followed = n < len(d_states)
-        if is_followed:
-            _add_product(d_written[n], writing[n], d_states[n])
-        torch.matmul(kept.inverse[n].mT, d_written[n], out=d_wanted[n])
+    d_x, d_u, d_after = _by_chunk(d_wanted, d_written, d_states)
+    t, read, write, decay = _by_chunk(kept.inverse.mT, reading.mT, writing, decays.across)
+    torch.bmm(t[-1], d_u[-1], out=d_x[-1])
+    for n in reversed(range(len(d_after))):
+        d_after[n].baddbmm_(read[n + 1], d_x[n + 1], alpha=-1)
+        torch.bmm(t[n], d_u[n].baddbmm_(write[n], d_after[n]), out=d_x[n])
         if n > 0:
-            _add_product(d_states[n - 1], reading[n].mT, d_wanted[n], sign=-1)
-        if n > 0 and is_followed:
-            d_states[n - 1].addcmul_(d_states[n], decays.across[n])
+            d_after[n - 1].addcmul_(d_after[n], decay[n])
     return d_wanted, d_states
 
 
@@ -222,9 +220,13 @@ def _inverse_of_one_plus(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.mT, identity, upper=True, unitriangular=True).mT.contiguous()
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Tensor:
-    total.view(-1, *total.shape[-2:]).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=sign)
-    return total
+def _by_chunk(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """View each as one batch of matrices for every chunk."""
+    return [x.flatten(1, 3).unbind() for x in tensors]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
+    total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=sign)
 
 
 def _sum_over_value_heads(x: Tensor) -> Tensor:
