@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextConfig, Qwen3NextGatedDeltaNet
@@ -29,14 +30,14 @@ def seconds_of(layer: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -
 
 def compare(shape: str, repeats: int) -> str:
     hidden, key_heads, value_heads, head_size, length, rows = SHAPES[shape]
-    sizes = {
+    sizes: dict[str, Any] = {
         "hidden_size": hidden,
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": value_heads,
         "linear_key_head_dim": head_size,
         "linear_value_head_dim": head_size,
     }
-    linear = {"experimental_attention_variant": "gdn", "linear_attention_freq": [1]}
+    linear: dict[str, Any] = {"experimental_attention_variant": "gdn", "linear_attention_freq": [1]}
     torch.manual_seed(0)
     ours = GatedDeltaNet(TransformerConfig(num_layers=1, num_attention_heads=1, **linear, **sizes))
     theirs = Qwen3NextGatedDeltaNet(Qwen3NextConfig(**sizes), layer_idx=0)

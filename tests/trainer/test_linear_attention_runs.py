@@ -48,9 +48,9 @@ def compare_each(runs, records):
         (
             2,
             [
-                f"{TP} 2",
+                f"{TP} 2 --optimizer muon",
                 f"{CP} 2 {DOCUMENTS} {SELECTIVE}",
-                f"{PP} 2 --num-virtual-stages-per-pipeline-rank 2",
+                f"{PP} 2 --num-virtual-stages-per-pipeline-rank 2 --qk-clip",
             ],
         ),
         pytest.param(
@@ -118,8 +118,8 @@ def test_on_rehearsed_cards_documents_cost_no_wait(corpus):
     split = rehearsal.pretrain(ON_A_CARD, corpus, DOCUMENTS, CP, "2", ranks=2)
     assert "passed over fla for linear attention" in split.output
     assert all(len(steps[-1]) == 1 for steps in split.waits)  # For the gradient's norm.
-    (loss,) = pretrain(ON_A_CARD, corpus, DOCUMENTS).column("lm loss")
-    assert split.column("lm loss") == pytest.approx([loss], rel=1e-2)
+    losses = pretrain(ON_A_CARD, corpus, DOCUMENTS).column("lm loss")
+    assert losses and split.column("lm loss") == pytest.approx(losses, rel=1e-2)
 
 
 @pytest.mark.slow
@@ -128,5 +128,5 @@ def test_a_rehearsed_cuda_graph_replays_it(corpus):
     eager, replayed = rehearsal.pretrain_each(
         [(ON_A_CARD, corpus, x) for x in ("", graph)], limits_waits=False
     )
-    assert "CUDA graph: from iteration 2," in replayed.output, replayed.output
+    assert "its replays matched the eager passes" in replayed.output, replayed.output
     assert eager.steps and replayed.column("grad norm") == eager.column("grad norm")
