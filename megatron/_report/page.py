@@ -20,9 +20,9 @@ _CURVES = (
     ("Throughput", "tokens per second", "tokens per second"),
     ("Router balance", "max over mean load, worst layer", "max over mean load"),
     ("Gradient norm", "before clipping", "grad norm"),
-    ("Learning rate", "", "learning rate"),
 )
 """Title, note and series."""
+_CURVES_OF_SEVERAL = (*_CURVES, ("Learning rate", "", "learning rate"))
 
 
 class _Figure(NamedTuple):
@@ -107,7 +107,7 @@ def _curves(runs: Sequence[History], axes: Sequence[str]) -> Iterator[_Curves]:
         if not (dots and name == VALIDATION):
             losses = drawn([run.evaluations.get(name, {}) for run in runs], None, from_zero=False)
             yield _Curves("Validation loss", name.partition(": ")[2], losses)
-    for title, note, name in _CURVES:
+    for title, note, name in _CURVES if len(runs) == 1 else _CURVES_OF_SEVERAL:
         if any(name in run.series for run in runs):
             yield _Curves(
                 title, note, drawn([run.series.get(name, {}) for run in runs], None, from_zero=True)

@@ -35,9 +35,3 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
             cells = [name.ljust(widths[0]), *(columns[n][row].rjust(widths[n]) for n in block)]
             yield _GAP.join(cells).rstrip()
         yield ""
-
-
-def span(numbers: Sequence[int], most: int = 8) -> str:
-    """List the first of `numbers`, and count the rest."""
-    listed = ", ".join(map(str, numbers[:most]))
-    return f"{listed} and {len(numbers) - most:,} more" if len(numbers) > most else listed

@@ -16,7 +16,8 @@ from megatron.training._monitor import metrics_file
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
-    runs, study_files = [], {}
+    runs: list[History] = []
+    study_files: dict[str, Path] = {}
     for path in dict.fromkeys(args.runs):
         run, study_file = _open(path)
         runs += [run] if run else []
@@ -36,9 +37,12 @@ def main(argv: Sequence[str]) -> None:
     from megatron._report import page
 
     html = page.render(list(dict.fromkeys(map(str, args.runs))), runs, studies, args.x_axis)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(output.resolve()) as file:
-        file.write(html.encode())
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output.resolve()) as file:
+            file.write(html.encode())
+    except OSError as error:
+        raise UserError(f"Cannot write {output} ({error.strerror}); give another --output.") from None
     text.show([f"Wrote {output}; open it in a browser."])
 
 

@@ -20,12 +20,13 @@ def folder(tiny_moe, tmp_path_factory):
     common = tiny_moe.replace("--train-iters 4", "--train-samples 22"), "--rampup-batch-size 2 2 6"
     ramp = *common, "--save-interval 3 --save", folder / "ramp", "--load", folder / "ramp"
     short = *common, "--seq-length 8 --allow-resume-changes --save-interval 1 --moe-aux-loss-coeff 0.5"
+    sets = "--multiple-validation-sets --validation-set-names web --full-validation --eval-interval 7"
     pretrain_each(
         [
             (*ramp, "--exit-interval 3"),
             ramp,
             (*short, "--load", folder / "ramp/iter_0000003", "--save", folder / "short"),
-            (*short, "--load", folder / "short/iter_0000005", "--save", folder / "twig"),
+            (*short, "--load", folder / "short/iter_0000005", "--save", folder / "twig", sets),
         ]
     )
     return folder
@@ -102,6 +103,12 @@ def test_the_terminal_and_the_page_show_the_flags_that_differ_and_the_results(fo
     assert rows["max over mean load"] == [f"{step['max over mean load']:.2f}" for step in last]
     assert page.checked == ["axis-flops"] and page.tags.index("table") < page.tags.index("svg")
     assert all(cell in page.text for name, cells in rows.items() if name != "run" for cell in [name, *cells])
+
+
+def test_a_named_validation_set_of_a_real_run_has_its_row(folder):
+    paths = [folder / name / "metrics.jsonl" for name in ("short", "twig")]
+    rows, loss = table(*paths), records(paths[1])[-1]["validation-web"]["lm loss"]
+    assert rows["validation loss: web"] == ["-", f"{loss:.4f}"] and rows["--full-validation"] == ["no", "yes"]
 
 
 def test_an_old_run_differs_in_no_flag_that_came_later(tmp_path):

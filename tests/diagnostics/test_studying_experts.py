@@ -55,10 +55,11 @@ def folder(tiny_moe, tmp_path_factory):
     runs = {
         "plain": f"{tiny_moe} --save-interval 2",
         "dense": tiny_moe.replace(MOE, ""),
-        "wide": f"{tiny_moe} --num-experts 8 --metrics-file {folder / 'wide.jsonl'}",
+        "wide": f"{tiny_moe} --num-experts 200 --metrics-file {folder / 'wide.jsonl'}",
         "sinkhorn": f"{unbalanced} --moe-router-load-balancing-type sinkhorn --moe-layer-freq [0,1]",
         "bias": f"{unbalanced} --moe-router-enable-expert-bias --moe-router-score-function sigmoid "
         "--moe-router-bias-update-rate 0.01 --moe-expert-capacity-factor 0.5 --bf16",
+        "quantiles": f"{unbalanced} --moe-router-load-balancing-type quantile_balancing --moe-latent-size 8",
         "mtp": f"{tiny_moe} --mtp-num-layers 2 --position-embedding-type rope",
         "documents": f"{tiny_moe} --dataloader-inter-document-masking",
         "Planted": f"{tiny_moe} --moe-router-class {__name__}:Planted",
@@ -144,15 +145,16 @@ def test_an_imported_models_counts_are_those_of_transformers(tmp_path):
     assert "Co-activation" in Page(tmp_path / "1/report.html").text
 
 
-@pytest.mark.parametrize(("name", "layers"), [("sinkhorn", [1]), ("bias", [0, 1])])
+@pytest.mark.parametrize(("name", "layers"), [("sinkhorn", [1]), ("bias", [0, 1]), ("quantiles", [0, 1])])
 def test_offsets_and_biases_count_and_nothing_is_dropped(folder, monkeypatch, name, layers):
     with_it, without = Counter(), Counter()
 
     def count(router, inputs):
         logits = (inputs[0] @ router.weight.T + router.bias).flatten(0, 1)
-        scores = (
-            logits + router.sinkhorn_offsets if name == "sinkhorn" else logits.sigmoid() + router.expert_bias
-        )
+        if name == "bias":
+            scores = logits.sigmoid() + router.expert_bias
+        else:
+            scores = logits + (router.sinkhorn_offsets if name == "sinkhorn" else -router.qb_beta)
         for counter, values in ((with_it, scores), (without, logits)):
             counter.update((router.layer_number - 1, e) for e in values.topk(2).indices.flatten().tolist())
 
@@ -203,6 +205,12 @@ def test_routers_of_your_own_are_counted_and_compared_with_ours(folder):
         4,
         4,
     ]
+
+
+def test_more_experts_than_a_byte_can_number_are_told_apart(folder):
+    for layer in study(folder, "wide")["layers"]:
+        assert sum(layer["load"]) == 808 and any(layer["load"][128:])
+        assert np.sum(layer["co_activation"], 1).tolist() == [2 * load for load in layer["load"]]
 
 
 def test_a_typical_token_is_not_merely_frequent():
@@ -309,7 +317,7 @@ def test_a_read_only_run_works_with_an_output(folder, run, tmp_path, monkeypatch
     [
         ("--load {folder}/dense", "is dense"),
         ("--compare {folder}/dense", "is dense"),
-        ("--compare {folder}/wide", "differ in --num-experts (4 and 8)"),
+        ("--compare {folder}/wide", "differ in --num-experts (4 and 200)"),
         ("--compare {folder}/sinkhorn", "the layers that are dense ([] and [0])"),
         ("--compare {run}/nothing", "--compare {run}/nothing holds no checkpoint"),
         ("--compare-step 3", "holds 2, 4"),

@@ -61,8 +61,8 @@ def main(argv: Sequence[str]) -> None:
             data_sets=data.sets,
             layers=measures.of_layers(ours, theirs, data, first),
         )
-        text.show(list(summary.lines(found)))
-        write(found)
+        written = write(found)  # First, as the reader of a pipe may leave early.
+    text.show([*summary.lines(found), *written])
 
 
 def _checkpoints(flags: Namespace) -> tuple[Trained, Trained | None]:
@@ -73,9 +73,8 @@ def _checkpoints(flags: Namespace) -> tuple[Trained, Trained | None]:
     other = vars(flags) | {"load": flags.compare or flags.load, "ckpt_step": flags.compare_step}
     second = _with_experts(_trained.find(Namespace(**other), "--compare", one_of_several=True))
     ours, theirs = _traits(first), _traits(second)
-    if differing := [
-        f"{name} ({ours[name]} and {theirs[name]})" for name in ours if ours[name] != theirs[name]
-    ]:
+    differing = [f"{name} ({ours[name]} and {theirs[name]})" for name in ours if ours[name] != theirs[name]]
+    if differing:
         raise UserError(
             f"{first.folder} and {second.folder} cannot be compared: they differ in {', '.join(differing)}. "
             "Study each by itself, and give both to `megatron report`."
@@ -95,14 +94,13 @@ def _with_experts(trained: Trained) -> Trained:
 def _traits(trained: Trained) -> dict[str, object]:
     """List what must be the same for two models' choices to mean the same."""
     config, checksum = trained.config, trained.tokenizer.checksum()
+    dense_layers = [number for number, is_moe in enumerate(config.moe_layer_pattern) if not is_moe]
+    vocabulary = f"{config.vocab_size:,} tokens" + (f" with checksum {checksum[:8]}" if checksum else "")
     return {
         "--num-experts": config.num_moe_experts,
         "--num-layers": config.num_layers,
-        "the layers that are dense": [
-            n for n, has_experts in enumerate(config.moe_layer_pattern) if not has_experts
-        ],
-        "the vocabulary": f"{config.vocab_size:,} tokens"
-        + (f" with checksum {checksum[:8]}" if checksum else ""),
+        "the layers that are dense": dense_layers,
+        "the vocabulary": vocabulary,
     }
 
 

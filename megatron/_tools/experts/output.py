@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from megatron._report import study, text
+from megatron._report import study
 from megatron._report.study import Study
 from megatron.core._base.errors import UserError
 from megatron.core.datasets._files import replacing
 from megatron.core.dist_checkpointing import _checksums
 from megatron.training._checkpoint import store
-from megatron.training._messages import log
 
 
 @contextmanager
-def destinations(output: str | None, load: str, checkpoint: Path) -> Iterator[Callable[[Study], None]]:
-    """Give the function that writes. An `output` that cannot be written is refused before the work begins."""
+def destinations(output: str | None, load: str, checkpoint: Path) -> Iterator[Callable[[Study], list[str]]]:
+    """Give the function that writes, and says where. A bad `output` is refused before the work begins."""
     run = Path(os.path.abspath(checkpoint)).parent
     is_in_a_run = checkpoint != Path(load) or (run / store.TRACKER).is_file()
     with ExitStack() as stack:
@@ -29,19 +28,18 @@ def destinations(output: str | None, load: str, checkpoint: Path) -> Iterator[Ca
             except OSError as error:
                 raise UserError(f"Cannot write --output {output} ({error.strerror}); give another.") from None
 
-        def write(found: Study) -> None:
+        def write(found: Study) -> list[str]:
+            written = []
             if file:
                 found.write(file)
-                stack.close()
-                text.show([f"Wrote {output}."])
+                written.append(f"Wrote {output}.")
             problem = _keep_in(run, found) if is_in_a_run else f"{checkpoint} is in no run's folder"
             if not problem:
                 shown = Path(load) if checkpoint != Path(load) else run
-                text.show([f"Wrote {shown / study.NAME}; `megatron report {shown}` draws it."])
-            elif output:
-                text.show([f"note: {problem}; `megatron report {output}` draws that file."])
-            else:
-                log.warning(f"{problem}, so nothing was written; give --output FILE.")
+                return [*written, f"Wrote {shown / study.NAME}; `megatron report {shown}` draws it."]
+            if output:
+                return [*written, f"note: {problem}; `megatron report {output}` draws that file."]
+            return [f"warning: {problem}, so nothing was written; give --output FILE."]
 
         yield write
 
