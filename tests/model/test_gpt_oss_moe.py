@@ -12,6 +12,7 @@ from megatron.core._kernels import _cpp
 from megatron.core._kernels._proof.activated import ActivatedCase
 from megatron.core._kernels._proof.case import Case, Workload
 from megatron.core._kernels._proof.comparison import fault
+from megatron.core._kernels._proof.padded_experts import PaddedExpertsCase
 from megatron.core._kernels.activation import Activation, activate
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core.activations import quick_gelu
@@ -150,6 +151,11 @@ def test_the_proof_finds_a_kernel_that_forgets_the_clamp_or_the_offset(kernel, m
         with monkeypatch.context() as patch:
             plant(patch, kernel, forgotten)
             assert "is off by" in fault(case, kernel, CPU, Workload(8, 1))
+
+
+def test_the_steps_between_fp8_products_pass_that_proof_too():
+    case = _kernel_cases.experts(make_config(), local_experts=4, ffn=16).case
+    assert fault(PaddedExpertsCase(**vars(case), multiple=16), "torch", CPU, Workload(8, 1)) is None
 
 
 def plant(patch, kernel, forgotten):

@@ -72,8 +72,8 @@ def test_so_do_they_on_rehearsed_cards():
     assert_same_model(LAYOUTS[:1], rehearsal.launch, limits_waits=False)
 
 
-@pytest.mark.more
-def test_the_default_kernels_run_on_a_rehearsed_card_with_no_further_wait():
+@pytest.mark.slow
+def test_the_default_kernels_run_on_a_rehearsed_card():
     pytest.importorskip("triton")
     small = "--bf16 --num-layers 1 --train-iters 2 --global-batch-size 2 --log-interval 2 --num-experts 4"
     run = rehearsal.pretrain(TINY, MOCK, small, GPT_OSS, LATENT, QUANTILES, SHARED, "--attention-dropout 0")

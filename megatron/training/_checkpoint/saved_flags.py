@@ -93,7 +93,7 @@ def changes_of_objective(now: Flags, then: Flags) -> list[str]:
 
 
 def _other_balancing(now: Flags, then: Flags) -> dict[str, str]:
-    """Only Sinkhorn changes what the weights compute. Among the losses, a change is one of the objective."""
+    """Among the losses, a change is one of the objective. The other types change what the weights compute."""
     name = "moe_router_load_balancing_type"
     return {name: _sentence(name, now, then)} if now["num_moe_experts"] and now[name] != then[name] else {}
 
