@@ -151,7 +151,7 @@ def _fitted(source: Conversations, config: ChatDatasetConfig) -> Sequence[np.nda
     def build() -> tuple[np.ndarray, np.ndarray]:
         positions = source.sequence_lengths - 1
         too_long = lost_tokens = 0
-        for number in np.flatnonzero(positions > length):
+        for number in map(int, np.flatnonzero(positions > length)):
             predicted = source.tokens(number)[1][1:]
             positions[number] = np.flatnonzero(predicted[:length]).max(initial=-1) + 1
             too_long += int(predicted[length:].any())

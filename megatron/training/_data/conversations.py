@@ -55,9 +55,7 @@ class Conversations(IndexedDataset):
 
 def tokenized(path: str, template: ChatTemplate, cache: Path) -> Conversations:
     """Open the token file of a corpus. The first rank to need it writes it, and the others wait."""
-    listing = files.find([path])
-    listing.passed_over += [file.path for file in listing.files if _is_text_beside_data(file, listing)]
-    listing.files = [file for file in listing.files if file.path not in listing.passed_over]
+    listing = _without_plain_text(files.find([path]))
     for note in listing.notes():
         log.info(note)
     description = [_FORMAT, template.checksum(), *map(_stamp, listing.files)]
@@ -73,8 +71,12 @@ def tokenized(path: str, template: ChatTemplate, cache: Path) -> Conversations:
     raise UserError(f"The tokens of {path} cannot be kept in {cache}; give a --data-cache-path to write to.")
 
 
-def _is_text_beside_data(file: File, listing: files.Listing) -> bool:
-    return file.format == "text" and len(listing.files) > 1
+def _without_plain_text(listing: files.Listing) -> files.Listing:
+    """Conversations are never plain text. Beside other files it is notes, and by itself JSON lines."""
+    texts = [file.path for file in listing.files if file.format == "text"]
+    if others := [file for file in listing.files if file.format != "text"]:
+        return files.Listing(others, listing.passed_over + texts)
+    return files.Listing([File(path, "jsonl") for path in texts], listing.passed_over)
 
 
 def _stamp(file: File) -> tuple[int, str]:
@@ -100,8 +102,6 @@ def _write(path: str, sources: Sequence[File], template: ChatTemplate, prefix: P
     log.info(f"Tokenizing the conversations of {path}, once, into {prefix.parent}.")
     is_large = sum(os.path.getsize(file.path) for file in sources) > _WORTH_WORKERS
     workers = min(cores(), _MAX_WORKERS) if is_large else 1
-    # Conversations are never plain text, so a file that is named so can only hold JSON lines.
-    sources = [File(file.path, "jsonl") if file.format == "text" else file for file in sources]
     longest, longest_at = 0, ""
     with (
         IndexedDatasetBuilder(f"{prefix}.bin", np.int32) as builder,
