@@ -103,10 +103,10 @@ def checksum(source: Any, budget: int) -> str:
 
 
 def names(dataset: Any) -> list[str]:
-    """Name each member by its content. A file that is in the blend twice counts as two."""
+    """Name each member by its content, or else its path. A file that is in the blend twice counts as two."""
     seen, found = Counter[str](), []
-    for source in (member.dataset for member in members(dataset)):
-        name = checksum(source, LEAST_BYTES_OF_A_FILE)
+    for member in members(dataset):
+        name = checksum(member.dataset, LEAST_BYTES_OF_A_FILE) or str(member.dataset_path)
         seen[name] += 1
         found.append(f"{name} {seen[name]}")
     return found
