@@ -89,7 +89,7 @@ def _search_only(args: Args, error: ConfigError) -> tuple[dict[str, Any], list[s
     """Search although the given layout is impossible, as a recipe's is on another number of ranks."""
     ranks, unsplit = args.world_size, search.UNSPLIT
     set_aside = [name for name, default in unsplit.items() if getattr(args, name) != default]
-    batch = []
+    batch: list[str] = []
     if args.global_batch_size is None and not args.step_batch_size_schedule:
         args.global_batch_size = ranks * (args.micro_batch_size or 1)
         args._line.given.add("global_batch_size")
@@ -106,7 +106,12 @@ def _search_only(args: Args, error: ConfigError) -> tuple[dict[str, Any], list[s
             flag for flag in map(validation.flag_of, set_aside) if flag not in layout["flags"]
         ]
     total, active = run.parameters()
-    found = {"world_size": ranks, "parameters": total, "active_parameters": active, "fits": False}
+    found: dict[str, Any] = {
+        "world_size": ranks,
+        "parameters": total,
+        "active_parameters": active,
+        "fits": False,
+    }
     found |= {"problems_of_the_given_layout": error.problems, "layouts": layouts}
     return found, [f"The given layout cannot run: {error}", _describe_layouts(run, layouts)]
 
@@ -137,7 +142,7 @@ def _take_published_model(args: Args) -> None:
         flags = flags_of(config) | {"vocab_size": config.get("vocab_size")}
     except UserError as error:
         raise UserError(f"Cannot plan {path}: {str(error).rstrip('.')}.") from None
-    flags["seq_length"] = min(flags["max_position_embeddings"], _USUAL_SEQUENCE)
+    flags["seq_length"] = min(flags["max_position_embeddings"] or _USUAL_SEQUENCE, _USUAL_SEQUENCE)
     flags |= {"micro_batch_size": 1, "world_size": 1}
     vars(args).update({name: value for name, value in flags.items() if name not in args._line.given})
 

@@ -38,7 +38,7 @@ FLAG_GROUPS: tuple[type[Config], ...] = (
     spellings.Spellings,
 )
 """What a checkpoint records. A field that several groups declare is as the first has it."""
-ALL_GROUPS = (SettingsFileFlags, *FLAG_GROUPS, NoEffectFlags, RefusedFlags)
+ALL_GROUPS: tuple[type[Config], ...] = (SettingsFileFlags, *FLAG_GROUPS, NoEffectFlags, RefusedFlags)
 _FIELDS = {field.name for field, _ in options(*FLAG_GROUPS)}
 FIELD_OF = {
     name: field.name
