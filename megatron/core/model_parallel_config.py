@@ -88,6 +88,29 @@ class ModelParallelConfig(Config):
         role=Role.OBJECTIVE,
     )
     deterministic_mode: bool = option(False, "Use only algorithms that repeat bit for bit.", role=Role.SPEED)
+    overlap_moe_expert_parallel_comm: bool = option(
+        False,
+        "Run each backward pass beside a later forward pass, so that each hides the other's expert traffic.",
+        role=Role.SPEED,
+    )
+    allow_moe_overlap: bool = option(
+        True,
+        "Never pair passes, not even where an expert group spans nodes.",
+        role=Role.SPEED,
+        flags=("--no-overlap-moe-expert-parallel-comm",),
+    )
+    delay_wgrad_compute: bool = option(
+        False, "Compute the weights' gradients behind the backward pass's expert traffic.", role=Role.SPEED
+    )
+    moe_shared_expert_overlap: bool = option(
+        False, "The shared expert runs behind the dispatch, with or without this flag.", role=Role.SPEED
+    )
+    pipeline_schedule: str = option(
+        "1f1b",
+        "zero-bubble computes the weights' gradients in the pipeline's gaps. Both take virtual stages.",
+        role=Role.SPEED,
+        choices=("1f1b", "zero-bubble"),
+    )
 
     params_dtype: torch.dtype = torch.float32
     pipeline_dtype: torch.dtype | None = None

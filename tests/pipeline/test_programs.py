@@ -6,7 +6,7 @@ from itertools import accumulate, product
 import pytest
 
 from megatron.core.pipeline_parallel._program import Exchange, Wait, program
-from megatron.core.pipeline_parallel._tables import Pass, Schedule
+from megatron.core.pipeline_parallel._tables import Pair, Pass, Schedule, WeightPass, passes
 
 
 class Rank:
@@ -19,6 +19,7 @@ class Rank:
         self.landed = deque()
         """For each batch not yet waited for, its messages by label."""
         self.inputs, self.outputs, self.computed = {}, {}, {}
+        self.weighed = []
 
 
 def simulate(schedule, programs, blocking):
@@ -30,6 +31,9 @@ def simulate(schedule, programs, blocking):
             break
     assert not any(rank.steps or rank.batches for rank in ranks), f"deadlock in {schedule}"
     assert not any(rank.landed or rank.inputs or rank.outputs for rank in ranks), "left-overs"
+    for rank in ranks:
+        backwards = [work[1:] for work in rank.computed if work.is_backward]
+        assert rank.weighed == (backwards if schedule.split else [])
     return [list(rank.computed) for rank in ranks]
 
 
@@ -45,8 +49,14 @@ def advance(schedule, rank, blocking):
         rank.landed.append({})
         messages = {peer: rank.outputs.pop(label) for peer, label in step.sends.items()}
         rank.batches.append((messages, dict(step.receives), rank.landed[-1]))
+    elif isinstance(step, WeightPass):
+        assert (True, *step) in rank.computed and step not in rank.weighed
+        rank.weighed.append(step)
     else:
-        compute(schedule, rank, step)
+        if isinstance(step, Pair):
+            assert step.forward[1:] != step.backward[1:], "paired with itself"
+        for work in passes(step):
+            compute(schedule, rank, work)
     rank.steps.popleft()
     return True
 
@@ -83,20 +93,23 @@ def programs_of(schedule):
 
 
 def check(schedule):
-    ranks, chunks, microbatches, forward_only = schedule
+    ranks, chunks, microbatches, forward_only, paired, _ = schedule
     for blocking in False, True:
         computed = simulate(schedule, programs_of(schedule), blocking)
-    for rank, passes in enumerate(computed):
+    for rank, works in enumerate(computed):
         order = {}
-        for is_backward, stage, microbatch in passes:
+        for is_backward, stage, microbatch in works:
             order.setdefault((is_backward, stage), []).append(microbatch)
         # In order, since each chunk reads its own data iterator and synchronises on its last backward.
         kinds = product([False] if forward_only else [False, True], range(rank, ranks * chunks, ranks))
         assert order == {kind: list(range(microbatches)) for kind in kinds}
         if not forward_only:
-            held = max(accumulate(-1 if work.is_backward else 1 for work in passes))
-            bound = ranks - rank if chunks == 1 else 2 * (ranks - rank - 1) + (chunks - 1) * ranks + 1
-            assert held == bound if microbatches >= 2 * ranks else held <= bound
+            held = max(accumulate(-1 if work.is_backward else 1 for work in works))
+            bound = 2 * (ranks - rank - 1) + (chunks - 1) * ranks + 1
+            if chunks == 1 and not paired:
+                bound = ranks - rank
+            is_full = microbatches >= 2 * ranks and not paired
+            assert held == bound if is_full else held <= bound + paired
 
 
 @pytest.mark.parametrize("ranks", range(1, 9))
@@ -104,6 +117,14 @@ def test_no_schedule_deadlocks_or_mixes_up_its_messages(ranks):
     chunk_counts = range(1, 5) if ranks > 1 else [1]
     for chunks, microbatches, forward_only in product(chunk_counts, range(1, 2 * ranks + 2), [False, True]):
         check(Schedule(ranks, chunks, microbatches, forward_only))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5, pytest.param(8, marks=pytest.mark.more)])
+def test_nor_do_paired_and_split_passes(ranks):
+    chunk_counts = range(1, 4) if ranks > 1 else [1]
+    kinds = (True, False), (False, True), (True, True)
+    for chunks, microbatches, (paired, split) in product(chunk_counts, range(1, 2 * ranks + 3), kinds):
+        check(Schedule(ranks, chunks, microbatches, paired=paired, split=split))
 
 
 @pytest.mark.slow
@@ -114,6 +135,7 @@ def test_nor_does_a_large_one(ranks):
     ):
         check(Schedule(ranks, chunks, microbatches))
         check(Schedule(ranks, chunks, microbatches, forward_only=True))
+        check(Schedule(ranks, chunks, microbatches, paired=True, split=True))
 
 
 def test_the_simulator_finds_sends_that_block_each_other():
@@ -145,8 +167,15 @@ def test_the_simulator_finds_messages_that_are_swapped():
         simulate(schedule, [first, second], blocking=False)
 
 
-def makespan(programs):
-    """Forward takes 1 and backward 2. A batch ends once it and its peers' have reached the communicator."""
+def duration(action, split):
+    """Forward takes 1. Backward takes 2, of which a weight pass has half."""
+    if isinstance(action, WeightPass):
+        return 1
+    return sum(2 if work.is_backward and not split else 1 for work in passes(action))
+
+
+def makespan(programs, split=False):
+    """A batch ends once it and its peers' have reached the communicator."""
     numbers = [[step for step in steps if isinstance(step, Exchange)] for steps in programs]
     clocks, posted = [0] * len(programs), {}
     remaining, waiting = [deque(steps) for steps in programs], [deque(batches) for batches in numbers]
@@ -154,8 +183,8 @@ def makespan(programs):
     started = [deque() for _ in programs]
     for _ in range(sum(map(len, programs))):
         for rank, steps in enumerate(remaining):
-            if steps and isinstance(steps[0], Pass):
-                clocks[rank] += 2 if steps.popleft().is_backward else 1
+            if steps and isinstance(steps[0], Pass | Pair | WeightPass):
+                clocks[rank] += duration(steps.popleft(), split)
             elif steps and isinstance(steps[0], Exchange):
                 started[rank].append(clocks[rank])
                 steps.popleft()
@@ -185,3 +214,26 @@ def test_the_exchanges_add_nothing_to_the_bubble(ranks, chunks):
     assert makespan(programs_of(Schedule(ranks, chunks, microbatches))) == 3 * (
         microbatches * chunks + ranks - 1
     )
+
+
+def most_in_flight(schedule):
+    return max(sum(held) for rank in range(schedule.ranks) for _, held in schedule.in_flight(rank))
+
+
+@pytest.mark.parametrize(("ranks", "chunks"), list(product([2, 3, 4, 8], [1, 2, 4])))
+def test_zero_bubble_has_a_third_of_the_idle_time_at_the_same_peak(ranks, chunks):
+    plain = Schedule(ranks, chunks, 4 * ranks)
+    split, busy = plain._replace(split=True), 3 * plain.microbatches * chunks
+    idle = makespan(programs_of(split), split=True) - busy
+    assert 3 * idle == makespan(programs_of(plain)) - busy
+    assert split.makespan(lambda action: duration(action, True)) == busy + idle
+    assert most_in_flight(split) == most_in_flight(plain)
+
+
+@pytest.mark.parametrize(("ranks", "chunks"), [(1, 1), *product([2, 3, 4, 8], [1, 2, 4])])
+def test_pairs_add_nothing_to_the_bubble_and_leave_only_the_ends_alone(ranks, chunks):
+    paired = Schedule(ranks, chunks, 4 * ranks, paired=True)
+    assert makespan(programs_of(paired)) == 3 * (paired.microbatches * chunks + ranks - 1)
+    assert paired.makespan(lambda action: duration(action, False)) == makespan(programs_of(paired))
+    alone = [action for action in paired.table(0) if isinstance(action, Pass)]
+    assert len(alone) == 2 * most_in_flight(paired) == 2 * ((chunks + 1) * ranks - 1)

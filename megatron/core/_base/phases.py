@@ -42,6 +42,20 @@ class Lap:
     seconds: dict[Place, float] = field(default_factory=lambda: defaultdict(float))
     calls: dict[Hashable, range] = field(default_factory=dict)
     """The numbers of the collectives that were launched, by group."""
+    flights: dict[Place, list[Any]] = field(default_factory=dict)
+    """The moments at which an overlapped collective was launched and, once it has, ended."""
+
+    def flight_seconds(self) -> dict[Place, float]:
+        """Return how long each overlapped collective was under way. Ask once `seconds` are complete."""
+        return {place: _between(*ends) for place, ends in self.flights.items() if _has_ended(ends)}
+
+
+def _has_ended(moments: list[Any]) -> bool:
+    return len(moments) == 2 and (isinstance(moments[1], float) or moments[1].query())
+
+
+def _between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 class _Open(NamedTuple):
@@ -60,14 +74,16 @@ class _Stamp(NamedTuple):
 
 
 class Recorder:
-    """Follows the thread that made it, and the threads in which autograd runs that one's backward passes."""
+    """Follows one thread, and those in which autograd runs that one's backward passes."""
 
     def __init__(self) -> None:
         self.moves = 0
         """How often the place has changed."""
         self.annotates = False
         """Whether phases also become ranges of torch's profiler."""
-        self._thread = get_ident()
+        self.thread = get_ident()
+        """The one that made it or, while two passes take turns, the one whose turn it is."""
+        self._times_flights = False
         self._on_gpu = torch.cuda.is_initialized()
         self._stack = [_Open(Place())]
         self._launched: Counter[Hashable] = Counter()
@@ -105,8 +121,7 @@ class Recorder:
             start, end = stamps[0], stamps[1]
             if self._is_ahead_of_device(end):
                 break
-            seconds = start.time.elapsed_time(end.time) / 1000 if self._on_gpu else end.time - start.time
-            start.lap.seconds[start.place] += seconds
+            start.lap.seconds[start.place] += _between(start.time, end.time)
             stamps.popleft()
 
     def place(self) -> Place:
@@ -152,8 +167,10 @@ class Recorder:
 
     def _stamp(self) -> None:
         self.moves += 1
-        now = event() if self._on_gpu else perf_counter()
-        self._stamps.append(_Stamp(now, self.host_place(), self._lap))
+        self._stamps.append(_Stamp(self._now(), self.host_place(), self._lap))
+
+    def _now(self) -> Any:
+        return event() if self._on_gpu else perf_counter()
 
 
 _recorder: Recorder | None = None
@@ -164,7 +181,7 @@ def _mine() -> Recorder | None:
     """Return the active recorder, if it follows this thread."""
     if torch.compiler.is_compiling():  # A compiled layer's time belongs to the phase around it.
         return None
-    return _recorder if _recorder and (_recorder._thread == get_ident() or _autograd.is_bw) else None
+    return _recorder if _recorder and (_recorder.thread == get_ident() or _autograd.is_bw) else None
 
 
 @contextmanager
@@ -211,6 +228,56 @@ def switch(name: str) -> None:
     if (recorder := _mine()) and len(recorder._stack) > 1:
         recorder._leave(len(recorder._stack) - 1)
         recorder._enter(name)
+
+
+def depth() -> int:
+    recorder = _mine()
+    return len(recorder._stack) if recorder else 0
+
+
+@contextmanager
+def set_aside(depth: int) -> Iterator[None]:
+    """Leave the phases that were opened since `depth()` gave this, and enter them again after the block."""
+    recorder = _mine()
+    if recorder is None:
+        yield
+        return
+    names = [entry.place.path[-1] for entry in recorder._stack[depth:]]
+    recorder._leave(depth)
+    try:
+        yield
+    finally:
+        for name in names:
+            recorder._enter(name)
+
+
+def follow_this_thread() -> None:
+    if _recorder:
+        _recorder.thread = get_ident()
+
+
+@contextmanager
+def timing_flights(enabled: bool) -> Iterator[None]:
+    """Time the collectives launched inside to their real end, which may come long before their wait."""
+    recorder = _mine() if enabled else None
+    if recorder is None:
+        yield
+        return
+    recorder._times_flights = True
+    try:
+        yield
+    finally:
+        recorder._times_flights = False
+
+
+def time_flight(work: Any) -> None:
+    """Follow the collective that is being launched.
+
+    gloo calls back when it ends. NCCL does so at once, on a stream that waits for it.
+    """
+    if (recorder := _mine()) and recorder._times_flights:
+        moments = recorder._lap.flights[recorder.host_place()] = [recorder._now()]
+        work.get_future().add_done_callback(lambda _: moments.append(recorder._now()))
 
 
 def in_backward(name: str, output: Tensor, input: Tensor) -> None:

@@ -22,6 +22,7 @@ from megatron.core._base import hardware
 from megatron.core._kernels._experts_types import ExpertGradients, Gemms, Layer
 from megatron.core._kernels.activation import Activation
 from megatron.core._kernels.product import add_product
+from megatron.core._parallel.weight_pass import add_later
 
 _ALIGNMENT = 16  # Bytes; grouped_mm asks it of pointers and row strides.
 
@@ -95,7 +96,7 @@ class TorchExperts:
                 self._bias_grad(into.b2, d_rows, scale, plan)
             del d_rows
         if into.w1 is not None:
-            self.up_weight_grad(into.w1, d_pre, layer.tokens, plan)
+            add_later(self.up_weight_grad, into.w1, d_pre, layer.tokens, plan)
         if into.b1 is not None:
             self._bias_grad(into.b1, d_pre, torch.ones_like(scale), plan)
         d_scale[-1].zero_()
@@ -117,7 +118,7 @@ class TorchExperts:
         z = self.gemms.input_grad(d_rows, layer.weights.w2, plan.ends)
         scaled, d_pre, d_scale = self.dact(pre, scale, z, layer.activation, plan.ends)
         if d_w2 is not None:
-            self.gemms.weight_grad(d_w2, d_rows, scaled, plan.ends)
+            add_later(self.gemms.weight_grad, d_w2, d_rows, scaled, plan.ends)
         return d_pre, d_scale
 
     def up_weight_grad(self, d_w1: Tensor, d_pre: Tensor, tokens: Tensor, plan: Plan) -> None:

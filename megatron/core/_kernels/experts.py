@@ -102,7 +102,9 @@ class _RoutedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, probs, w1, w2, b1, b2, *saved = ctx.saved_tensors
         wanted = zip(ctx.weights, ctx.needs_input_grad[4:], strict=True)
-        buffers = [gradient_buffer(w) if w is not None and needed else None for w, needed in wanted]
+        buffers = [
+            gradient_buffer(w, adds_later=True) if w is not None and needed else None for w, needed in wanted
+        ]
         into = ExpertGradients(*buffers)
         if saved:
             layer = _layer(tokens, probs, (w1, w2, b1, b2), ctx.call.activation)

@@ -16,7 +16,7 @@ from megatron.core._kernels._autograd import (
 )
 from megatron.core._kernels._operator import no_result, operator
 from megatron.core._kernels.product import add_product, affine, product
-from megatron.core._parallel import comm
+from megatron.core._parallel import comm, weight_pass
 
 
 def linear(
@@ -69,8 +69,8 @@ class _Linear(torch.autograd.Function):
             shape = *grad.shape[:-1], x.shape[-1]
             d_x = reduce(product(rows, weight.to(rows.dtype)).view(shape), ctx.group)
         if needs_weight:
-            d_weight = gradient_buffer(ctx.weight)
-            add_product(d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
+            d_weight = gradient_buffer(ctx.weight, adds_later=True)
+            weight_pass.add_later(add_product, d_weight, rows.T, whole_x.wait().reshape(-1, x.shape[-1]))
         d_bias = _bias_gradient(ctx.bias, rows) if needs_bias else None
         return None if d_x is None else d_x.wait(), for_autograd(ctx.weight, d_weight), d_bias, None, None
 

@@ -177,7 +177,9 @@ def _start(
     if size(group) == 1:
         return Pending(result)
     with _collective(call := phases.launch(name, group)):
-        return Pending(result, call, [collective(*arguments, group=group, async_op=True)])
+        work = collective(*arguments, group=group, async_op=True)
+        phases.time_flight(work)
+        return Pending(result, call, [work])
 
 
 def _require_contiguous(tensor: Tensor) -> None:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from megatron.core._base import phases
 from megatron.core._base.errors import UserError
-from megatron.core._parallel import comm
+from megatron.core._parallel import baton, comm, weight_pass
 from megatron.core._parallel.comm import Group, Pending
 
 Start: TypeAlias = Callable[..., Pending]
 """Launches a collective, given the tensors and then the group."""
+_OWN_PHASES = "dispatch", "combine"
 
 
 def share(tensor: Tensor, group: Group) -> Tensor:
@@ -50,8 +51,8 @@ def _blocking(tensor: Tensor, group: Group, forward: Start, backward: Start, dim
     if comm.size(group) == 1:
         return tensor
     if dim == 0:
-        return Transfer(tensor, group, forward, backward).wait()
-    result = Transfer(tensor.movedim(dim, 0), group, forward, backward).wait()
+        return Transfer(tensor, group, forward, backward, overlaps=False).wait()
+    result = Transfer(tensor.movedim(dim, 0), group, forward, backward, overlaps=False).wait()
     return result.movedim(0, dim).contiguous()
 
 
@@ -79,13 +80,21 @@ class Transfer:
     In backward the roles swap: `wait` starts the gradient on its way, and the constructor waits for it.
     Several tensors may travel together. `forward` and `backward` then take them all, followed by the group,
     and their results are tuples.
+
+    If it `overlaps`, the wait in either direction first runs any delayed weight gradients, and then gives a
+    paired pass its turn. All ranks of a pipeline stage must therefore make the same such transfers.
     """
 
     def __init__(
-        self, tensors: Tensor | tuple[Tensor, ...], group: Group, forward: Start, backward: Start
+        self,
+        tensors: Tensor | tuple[Tensor, ...],
+        group: Group,
+        forward: Start,
+        backward: Start,
+        overlaps: bool = True,
     ) -> None:
         phase = phases.current()
-        self._route = _Route(group, forward, backward, phase if phase in ("dispatch", "combine") else None)
+        self._route = _Route(group, forward, backward, phase if phase in _OWN_PHASES else None, overlaps)
         self._ticket = _Depart.apply(self._route, *_as_tuple(tensors))
 
     def wait(self) -> Any:
@@ -103,17 +112,29 @@ class _Route:
     backward: Start
     phase: str | None
     """The one to which the gradient's journey belongs too."""
+    overlaps: bool
     pending: Pending | None = None
+
+    @property
+    def _is_hidden(self) -> bool:
+        if not self.overlaps or torch.compiler.is_compiling():
+            return False
+        return baton.is_shared() or weight_pass.fills_waits()
 
     def depart(self, start: Start, tensors: tuple[Tensor, ...]) -> Tensor:
         """Start the collective. The result is empty, and only links the two ends in the autograd graph."""
-        with phases.phase(self.phase):
+        with phases.phase(self.phase), phases.timing_flights(self._is_hidden):
             self.pending = start(*(tensor.detach() for tensor in tensors), self.group)
+        if self._is_hidden:
+            baton.note_a_transfer()
         return tensors[0].new_empty(0)
 
     def arrive(self) -> Tensor | tuple[Tensor, ...]:
         pending, self.pending = self.pending, None
         assert pending is not None
+        if self._is_hidden:
+            weight_pass.fill_a_wait()
+            baton.hand_over()
         with phases.phase(self.phase):
             return pending.wait()
 

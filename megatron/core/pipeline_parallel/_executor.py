@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,17 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megatron.core import parallel_state
 from megatron.core._base.errors import UserError
+from megatron.core._parallel import baton
+from megatron.core._parallel.weight_pass import Backlog
 from megatron.core._step.microbatches import Microbatch
 from megatron.core._step.timing import timed
 from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.pipeline_parallel._choice import delays_weight_gradients
 from megatron.core.pipeline_parallel._links import Links
 from megatron.core.pipeline_parallel._objective import Objective
 from megatron.core.pipeline_parallel._program import Exchange, Wait, program
-from megatron.core.pipeline_parallel._tables import Pass, Schedule
+from megatron.core.pipeline_parallel._tables import Pass, Schedule, WeightPass, passes
+from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.utils import get_attr_wrapped_model
 
 
@@ -42,6 +47,7 @@ class Executor:
     _awaiting_backward: dict[Pass, tuple[Tensor | None, Tensor | GradientEdge | None]] = field(
         default_factory=dict
     )
+    _backlog: Backlog = field(default_factory=Backlog)
 
     def run(self, rank: int, admits: Callable[[int], bool]) -> list[Any]:
         """Run the rank's program. Return the loss function's reports, if the rank has the last stage."""
@@ -50,18 +56,32 @@ class Executor:
                 self.links.start(step.only(admits))
             elif isinstance(step, Wait):
                 self.links.finish_oldest()
-            elif not admits(step.microbatch):
-                continue
-            elif step.is_backward:
-                with self._on_chunk(step, timer="backward-compute"):
-                    self._backward(step)
+            elif isinstance(step, WeightPass):
+                backward = Pass(is_backward=True, stage=step.stage, microbatch=step.microbatch)
+                with self._on_chunk(backward):  # One that was given up has left nothing.
+                    self._backlog.work_off(backward)
             else:
-                with self._on_chunk(step, timer="forward-compute") as chunk:
-                    self._forward(step, chunk)
+                self._run_passes([work for work in passes(step) if admits(work.microbatch)])
         return self._reports
 
+    def _run_passes(self, works: list[Pass]) -> None:
+        """Run a pair, one pass or none."""
+        sides = [
+            baton.Side(
+                work=partial(self._backward if work.is_backward else self._forward, work),
+                turn=partial(self._on_chunk, work),
+            )
+            for work in works
+        ]
+        if len(sides) == 2:
+            baton.alternate(backward=sides[0], forward=sides[1], away=_own_random_streams)
+            return
+        for side in sides:
+            with side.turn():
+                side.work()
+
     @contextmanager
-    def _on_chunk(self, work: Pass, timer: str) -> Iterator[Chunk]:
+    def _on_chunk(self, work: Pass) -> Iterator[None]:
         """Make the pass's chunk the current one, and hold back its gradients until the last micro-batch.
 
         `no_sync` covers forward too, which is when torch's own DistributedDataParallel looks at it.
@@ -69,17 +89,21 @@ class Executor:
         schedule = self.schedule
         index = work.stage // schedule.ranks
         chunk = self.chunks[index]
+        timer = "backward-compute" if work.is_backward else "forward-compute"
         accumulates = not schedule.forward_only and work.microbatch < schedule.microbatches - 1
+        if schedule.split or delays_weight_gradients(self.config):  # Buckets do not know of weight passes.
+            accumulates = not schedule.forward_only
         earlier = parallel_state.get_virtual_pipeline_model_parallel_rank()
         if schedule.chunks > 1:
             parallel_state.set_virtual_pipeline_model_parallel_rank(index)
         try:
             with timed(self.config.timers, timer, 2), chunk.no_sync() if accumulates else nullcontext():
-                yield chunk
+                yield
         finally:
             parallel_state.set_virtual_pipeline_model_parallel_rank(earlier)
 
-    def _forward(self, work: Pass, chunk: Chunk) -> None:
+    def _forward(self, work: Pass) -> None:
+        chunk = self.chunks[work.stage // self.schedule.ranks]
         trains = not self.schedule.forward_only
         received = self.links.take(work)
         if received is not None:
@@ -126,7 +150,32 @@ class Executor:
         received, root = self._awaiting_backward.pop(work)
         gradient = self.links.take(work)
         if root is not None:
-            torch.autograd.backward(root, gradient)
+            with self._postponing(work):
+                torch.autograd.backward(root, gradient)
         if received is not None:
             self.links.give(work, torch.zeros_like(received) if received.grad is None else received.grad)
             received.grad = None  # The model still holds its latest input.
+
+    @contextmanager
+    def _postponing(self, work: Pass) -> Iterator[None]:
+        """Leave the weights' gradients to the weight pass, or to the waits for this pass's transfers."""
+        if self.schedule.split:
+            with self._backlog.collecting(work, fills_waits=False):
+                yield
+        elif delays_weight_gradients(self.config):
+            with self._backlog.collecting(work, fills_waits=True):
+                yield
+            self._backlog.work_off(work)
+        else:
+            yield
+
+
+@contextmanager
+def _own_random_streams() -> Iterator[None]:
+    """Keep a pass's named random streams during the other's turn, as a recomputation rewinds them."""
+    tracker = get_cuda_rng_tracker()
+    states = tracker.get_states()
+    try:
+        yield
+    finally:
+        tracker.set_states(states)

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from megatron.core.pipeline_parallel._tables import Pass, Schedule
+from megatron.core.pipeline_parallel._tables import Action, Pass, Schedule, WeightPass, passes
 
 _FORWARD_TICKS = 1
 _BACKWARD_TICKS = 2
+_WEIGHT_TICKS = 1
+"""Of those of a backward pass."""
 _MAX_OPEN_EXCHANGES = 2
 """While computing. It keeps a rank that only sends from piling up its outputs."""
 
@@ -34,40 +36,51 @@ class Wait(NamedTuple):
     """Finish the oldest open exchange."""
 
 
-Step: TypeAlias = Pass | Exchange | Wait
+Step: TypeAlias = Action | Exchange | Wait
 
 
 @lru_cache(maxsize=16)
 def program(schedule: Schedule, rank: int) -> tuple[Step, ...]:
-    """List the rank's steps. It waits for an exchange as late as the next pass's input allows."""
+    """List the rank's steps. It waits for an exchange as late as the next action's inputs allow."""
     steps: list[Step] = []
     started = finished = 0
+    most_open = _MAX_OPEN_EXCHANGES * (2 if schedule.paired else 1)
     arrives_with: dict[Pass, int] = {}
     for tick in _timeline(schedule):
-        if work := tick.get(rank):
-            needed = max(finished, arrives_with.pop(work, 0), started - _MAX_OPEN_EXCHANGES)
+        if action := tick.get(rank):
+            inputs = (arrives_with.pop(work, 0) for work in passes(action))
+            needed = max(finished, started - most_open, *inputs)
             steps.extend(Wait() for _ in range(finished, needed))
-            steps.append(work)
+            steps.append(action)
             finished = needed
-        exchange = _exchange(schedule, rank, tick)
-        if exchange.sends or exchange.receives:
-            steps.append(exchange)
-            started += 1
-            arrives_with |= dict.fromkeys(exchange.receives.values(), started)
+        for ended in _rounds(schedule, tick):
+            exchange = _exchange(schedule, rank, ended)
+            if exchange.sends or exchange.receives:
+                steps.append(exchange)
+                started += 1
+                arrives_with |= dict.fromkeys(exchange.receives.values(), started)
     steps.extend(Wait() for _ in range(finished, started))
     return tuple(steps)
 
 
-def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
-    """Collect what the rank sends and receives at the end of a tick.
+def _rounds(schedule: Schedule, tick: dict[int, Action]) -> list[dict[int, Pass]]:
+    """Group the passes that end in a tick, by rank. A pair has two results, which may be for one peer."""
+    ended = [(rank, work) for rank, action in tick.items() for work in passes(action)]
+    if not schedule.paired:
+        return [dict(ended)]
+    return [{rank: work for rank, work in ended if work.is_backward == kind} for kind in (False, True)]
 
-    A rank ends one pass in a tick, so even a peer that is both next and previous sends only once.
+
+def _exchange(schedule: Schedule, rank: int, ended: dict[int, Pass]) -> Exchange:
+    """Collect what the rank sends and receives in one round.
+
+    A rank has one pass in it, so even a peer that is both next and previous sends only once.
     """
     exchange = Exchange(sends={}, receives={})
     ranks = schedule.ranks
     neighbourhood = {(rank - 1) % ranks, rank, (rank + 1) % ranks}
-    for sender in sorted(neighbourhood & tick.keys()):
-        if consumer := schedule.consumer(tick[sender]):
+    for sender in sorted(neighbourhood & ended.keys()):
+        if consumer := schedule.consumer(ended[sender]):
             if sender == rank:
                 exchange.sends[consumer.stage % ranks] = consumer
             elif consumer.stage % ranks == rank:
@@ -75,8 +88,15 @@ def _exchange(schedule: Schedule, rank: int, tick: dict[int, Pass]) -> Exchange:
     return exchange
 
 
-def _timeline(schedule: Schedule) -> Iterator[dict[int, Pass]]:
-    """Yield the passes that end in each tick, by rank. A rank idles while its next pass has no input."""
+def _ticks(schedule: Schedule, action: Action) -> int:
+    if isinstance(action, WeightPass):
+        return _WEIGHT_TICKS
+    backward = _BACKWARD_TICKS - _WEIGHT_TICKS if schedule.split else _BACKWARD_TICKS
+    return sum(backward if work.is_backward else _FORWARD_TICKS for work in passes(action))
+
+
+def _timeline(schedule: Schedule) -> Iterator[dict[int, Action]]:
+    """Yield the actions that end in each tick, by rank. A rank idles while its next one lacks an input."""
     tables = [schedule.table(rank) for rank in range(schedule.ranks)]
     heads = [next(table, None) for table in tables]
     spent = [0] * schedule.ranks
@@ -84,14 +104,15 @@ def _timeline(schedule: Schedule) -> Iterator[dict[int, Pass]]:
     round_trips = schedule.ranks * schedule.chunks * schedule.microbatches
     for _ in range((_FORWARD_TICKS + _BACKWARD_TICKS) * round_trips):
         tick = {}
-        for rank, work in enumerate(heads):
-            if work and (work in delivered or schedule.source(work) is None):
+        for rank, action in enumerate(heads):
+            if action and all(w in delivered or schedule.source(w) is None for w in passes(action)):
                 spent[rank] += 1
-                if spent[rank] == (_BACKWARD_TICKS if work.is_backward else _FORWARD_TICKS):
-                    tick[rank] = work
-        for rank, work in tick.items():
-            delivered.discard(work)
-            delivered.add(schedule.consumer(work))
+                if spent[rank] == _ticks(schedule, action):
+                    tick[rank] = action
+        for rank, action in tick.items():
+            for work in passes(action):
+                delivered.discard(work)
+                delivered.add(schedule.consumer(work))
             heads[rank], spent[rank] = next(tables[rank], None), 0
         yield tick
         if not any(heads):

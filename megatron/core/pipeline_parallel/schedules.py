@@ -1,10 +1,12 @@
 """Megatron's entry point for the forward and backward passes of one step."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as TorchDataParallel
 
 from megatron.core import parallel_state
 from megatron.core._base.errors import UserError
@@ -13,6 +15,7 @@ from megatron.core._parallel import comm
 from megatron.core._step.microbatches import Metrics, Microbatch
 from megatron.core._step.timing import timed
 from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.pipeline_parallel._choice import schedule_of
 from megatron.core.pipeline_parallel._executor import Chunk, Executor
 from megatron.core.pipeline_parallel._links import Links, activation_shape
 from megatron.core.pipeline_parallel._objective import Objective
@@ -21,6 +24,11 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import get_model_config, unwrap_model
 
 __all__ = ["get_forward_backward_func"]
+
+_NO_PAIRS_FOR_TORCH = (
+    "overlap_moe_expert_parallel_comm is off, since torch's DistributedDataParallel expects one pass at a "
+    "time; use megatron.core.distributed's."
+)
 
 
 def get_forward_backward_func(
@@ -58,7 +66,10 @@ def _forward_backward(
     models = list(model) if isinstance(model, list | tuple) else [model]
     config = get_model_config(models[0])
     groups = pg_collection or _groups_of(models[0])
-    schedule = Schedule(comm.size(groups.pp), len(models), num_microbatches, bool(forward_only))
+    schedule = schedule_of(config, comm.size(groups.pp), len(models), num_microbatches, bool(forward_only))
+    if schedule.paired and isinstance(models[0], TorchDataParallel):
+        warnings.warn(_NO_PAIRS_FOR_TORCH, stacklevel=2)
+        schedule = schedule._replace(paired=False)
     _check_arguments(config, schedule, collect_non_loss_data, others)
     chunks = _chunks(config, models, data_iterator)
     parameters = (parameter for chunk in models for parameter in chunk.parameters())

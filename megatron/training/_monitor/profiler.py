@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch._C._profiler import _ExperimentalConfig
 
 from megatron.core._base.phases import Recorder
 from megatron.training._flags.args import Args
@@ -30,7 +31,9 @@ class Profiler:
         if self._args.iteration + 1 not in self.steps:
             self.close()
         elif self._trace is None and self._args.rank in self._ranks:
-            self._trace = torch.profiler.profile(acc_events=True)
+            is_paired = self._args.overlap_moe_expert_parallel_comm  # Backward then has its own thread.
+            options = _ExperimentalConfig(profile_all_threads=True) if is_paired else None
+            self._trace = torch.profiler.profile(acc_events=True, experimental_config=options)
             self._trace.start()
             self._recorder.annotates = True
 

@@ -102,7 +102,7 @@ def tables(found: Diagnosis, expert_ranks: int, steps_so_far: int) -> dict[str, 
     """Collect what grows with the ranks or the experts. Large tables come only every so many steps."""
     record: dict[str, Any] = {}
     seconds, load = found.seconds, found.expert_load
-    if _is_due(seconds, steps_so_far):
+    if _is_due(seconds[..., : timings.HIDDEN], steps_so_far):  # Few phases hide anything.
         by_kind = seconds.T.astype(np.float64).round(6).tolist()
         record["time"] = {
             kind: {phase: ranks for phase, ranks in zip(timings.PHASES, rows, strict=True) if any(ranks)}

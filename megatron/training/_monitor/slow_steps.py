@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron.core._base.wording import rank_names
-from megatron.training._monitor.timings import MOVING, PHASES, WAITING, WORKING
+from megatron.training._monitor.timings import HIDDEN, MOVING, PHASES, WAITING, WORKING
 
 HISTORY = 50
 """Steps over which the median runs."""
@@ -16,9 +16,10 @@ _LEAST_EXCESS = 0.4
 
 def alarm(earlier: Sequence[np.ndarray], step: np.ndarray) -> str | None:
     """Say what made `step` far slower than the `earlier` ones, if it was. Each is [ranks, phases, kinds]."""
+    step = step[..., :HIDDEN]
     if not len(earlier) or step.sum((1, 2)).max() < _LEAST_EXCESS:
         return None
-    history = np.stack(earlier)
+    history = np.stack(earlier)[..., :HIDDEN]
     totals = history.sum((2, 3))
     usual = np.quantile(totals.max(1), 0.5, method="lower")
     # A rank that ended the last step early waits for the rest now. That delay has been judged already.

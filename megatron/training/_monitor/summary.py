@@ -12,6 +12,7 @@ from megatron.core._base.sharded_module import inner
 from megatron.core._base.sharding import placed_tensors
 from megatron.core._parallel import comm
 from megatron.core.models.gpt._config import GPTConfig
+from megatron.core.pipeline_parallel import _choice as schedule_choice
 from megatron.core.utils import get_model_config
 from megatron.training._data.splitting import Split
 from megatron.training._flags import description, schedules, validation
@@ -77,6 +78,8 @@ def _kernels(args: Args, config: Any) -> str:
 
 def _notes(args: Args) -> Iterator[str]:
     yield from args._kernels.passed_over()
+    samples_at_once = args.micro_batch_size * args.data_parallel_size
+    yield from schedule_choice.notes(args, args.global_batch_size // samples_at_once)
     for reason, flags in validation.without_effect(args).items():
         yield f"no effect here ({reason}): {' '.join(flags)}"
     if "num_query_groups" in args._line.given and not args.group_query_attention:

@@ -2,16 +2,19 @@
 
 The last rank to reach a collective waits for no one. So the shortest time that any rank spent in it is the
 transfer, and the rest is waiting. Only durations are compared: this needs no barrier and no common clock.
+
+An overlapped collective is also timed from its launch to its end. The shortest such flight is the whole
+transfer, and the part of it for which no rank was blocked is hidden.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from megatron.core import parallel_state
-from megatron.core._base.phases import Lap, Place
+from megatron.core._base.phases import Call, Lap, Place
 from megatron.core._parallel import comm
 
 PHASES = {
@@ -33,8 +36,9 @@ PHASES = {
     "logging": "logging",
     "other": "code between the phases",
 }
-KINDS = ("working", "waiting", "moving")
-WORKING, WAITING, MOVING = range(len(KINDS))
+KINDS = ("working", "waiting", "moving", "hidden")
+"""The first three add up to the step. Hidden transfers ran during that time."""
+WORKING, WAITING, MOVING, HIDDEN = range(len(KINDS))
 _ROWS = {name: row for row, name in enumerate(PHASES)}
 
 
@@ -49,48 +53,67 @@ def gather(laps: Sequence[Lap]) -> np.ndarray:
 
     It makes one collective for each group in use.
     """
-    shares = _shares_moving(laps)
+    flights = [lap.flight_seconds() for lap in laps]
+    transfers = _transfers(laps, flights)
     own = np.zeros((len(laps), len(PHASES), len(KINDS)), np.float32)
-    for table, lap in zip(own, laps, strict=True):
+    for table, lap, under_way in zip(own, laps, flights, strict=True):
         for place, seconds in lap.seconds.items():
             if "evaluation" in place.path:
                 continue
             row = table[_ROWS[phase_of(place)]]
-            if (call := place.call) is None:
+            if place.call is None:
                 row[WORKING] += seconds
             else:
-                moving = seconds * shares.get(call.group, {}).get(call.number, 0)
+                moving = seconds * transfers.get(place.call, _UNKNOWN).share_moving
                 row[MOVING] += moving
                 row[WAITING] += seconds - moving
+        for place in under_way:
+            table[_ROWS[phase_of(place)], HIDDEN] += transfers.get(place.call, _UNKNOWN).hidden
     world = comm.world()
     everyone = comm.all_gather(torch.from_numpy(own)[None].to(comm.device(world)), world)
     return everyone.cpu().numpy().swapaxes(0, 1)
 
 
-def _shares_moving(laps: Sequence[Lap]) -> dict[Any, dict[int | None, float]]:
-    """Return the share of this rank's time in each collective that moved bytes, by group and number.
+class _Transfer(NamedTuple):
+    share_moving: float
+    """Of this rank's time in the collective."""
+    hidden: float
+    """Seconds for which it moved bytes while this rank worked."""
+
+
+_UNKNOWN = _Transfer(share_moving=0, hidden=0)
+
+
+def _transfers(laps: Sequence[Lap], flights: Sequence[dict[Place, float]]) -> dict[Call | None, _Transfer]:
+    """Judge each collective by the rank that spent least time in it, and the one that launched it last.
 
     Only for the parallel axes. The whole world meets just to log or save, which counts as waiting.
     """
-    spent: dict[Any, dict[int | None, float]] = {}
+    spent: dict[Any, dict[int | None, list[float]]] = {}  # Seconds blocked, and seconds under way.
     for group in dict.fromkeys(vars(parallel_state.default_groups()).values()):
         if numbers := [number for lap in laps for number in lap.calls.get(group, ())]:
-            spent[group] = dict.fromkeys(numbers, 0.0)
-    for lap in laps:
-        for (_, call), seconds in lap.seconds.items():
+            spent[group] = {number: [0.0, 0.0] for number in numbers}
+    calls = {}
+    for column, tables in enumerate(([lap.seconds for lap in laps], flights)):
+        for (_, call), seconds in (entry for table in tables for entry in table.items()):
             if call and call.number in spent.get(call.group, ()):
-                spent[call.group][call.number] += seconds
+                calls[call] = spent[call.group][call.number]
+                calls[call][column] += seconds
     minima = {
         group: comm.start_all_reduce(
             torch.tensor(list(own.values()), device=comm.device(group)), group, "min"
         )
         for group, own in spent.items()
     }
-    shares = {}
-    for group, own in spent.items():
-        least = dict(zip(own, minima[group].wait().tolist(), strict=True))
-        shares[group] = {number: min(least[number] / (seconds or 1), 1) for number, seconds in own.items()}
-    return shares
+    least = {
+        group: dict(zip(own, minima[group].wait().tolist(), strict=True)) for group, own in spent.items()
+    }
+    transfers: dict[Call | None, _Transfer] = {}
+    for call, (blocked, _) in calls.items():
+        least_blocked, shortest_flight = least[call.group][call.number]
+        share_moving = min(least_blocked / (blocked or 1), 1)
+        transfers[call] = _Transfer(share_moving, hidden=max(shortest_flight - least_blocked, 0))
+    return transfers
 
 
 def as_timers(table: np.ndarray) -> dict[str, list[float]]:
@@ -100,4 +123,5 @@ def as_timers(table: np.ndarray) -> dict[str, list[float]]:
         for name in ("router", "dispatch", "experts", "combine")
     }
     rows |= {"waiting-for-ranks": table[..., WAITING].sum(1), "moving-bytes": table[..., MOVING].sum(1)}
+    rows["moving-bytes-hidden"] = table[..., HIDDEN].sum(1)
     return {name: seconds.tolist() for name, seconds in rows.items() if seconds.any()}

@@ -96,7 +96,6 @@ class Watchdog:
         self._stop_watching, self._stop_posting = threading.Event(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._poster = threading.Thread(target=self._keep_posting, name="watchdog-store", daemon=True)
-        self._trainer_thread = threading.get_ident()
         self._nccl_errors = nccl.Errors([self._world, *vars(parallel_state.default_groups()).values()])
         self._background_save = global_vars.running.get("writer")
 
@@ -262,7 +261,7 @@ class Watchdog:
         where = self._describe(place)
         if place.call:
             where = f"waiting {where} ({place.call.name} among {comm.size(place.call.group)} ranks)"
-        elif idle and (frame := sys._current_frames().get(self._trainer_thread)):
+        elif idle and (frame := sys._current_frames().get(self._recorder.thread)):
             where += f", at {frame.f_code.co_filename}:{frame.f_lineno} ({frame.f_code.co_name})"
         waits = place.call is not None
         self._state = replace(earlier, beat=earlier.beat + 1, idle=idle, where=where, waits=waits)

@@ -37,6 +37,7 @@ _COLLECTIVES = {
     "barrier": "barrier",
 }
 _IN_PLACE = "all-reduce", "broadcast", "reduce"
+_CALLBACKS = streams.Stream(name="the stream of callbacks")
 
 
 class Work:
@@ -53,6 +54,15 @@ class Work:
 
     def is_completed(self):
         return self._end.query()
+
+    def get_future(self):
+        return self
+
+    def add_done_callback(self, callback):
+        """As a CUDA future does: at once, on another stream that waits for the collective."""
+        with _CALLBACKS:
+            self._end.wait()
+            callback(self)
 
 
 class Nccl:

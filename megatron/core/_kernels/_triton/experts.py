@@ -9,6 +9,7 @@ from megatron.core._kernels._experts_types import Layer
 from megatron.core._kernels._triton import fused, plan, rows
 from megatron.core._kernels._triton.gemms import add_weight_grad
 from megatron.core._kernels.activation import UNKNOWN_FUNCTION, Activation
+from megatron.core._parallel.weight_pass import add_later
 
 
 class TritonExperts(TorchExperts):
@@ -41,7 +42,7 @@ class FusedExperts(TritonExperts):
     ) -> tuple[Tensor, Tensor]:
         scaled, d_pre, d_scale = fused.down_grad(layer, pre, scale, grad, plan)
         if d_w2 is not None:
-            add_weight_grad(d_w2, grad, scaled, plan.ends, plan, gather="grad")
+            add_later(add_weight_grad, d_w2, grad, scaled, plan.ends, plan, "grad")
         return d_pre, d_scale
 
     def up_weight_grad(self, d_w1: Tensor, d_pre: Tensor, tokens: Tensor, plan: Plan) -> None:
