@@ -27,14 +27,36 @@ ROUTING = [
     """--moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-num-groups 4
     --moe-router-group-topk 2 --moe-router-topk 3 --moe-router-topk-scaling-factor 2.5
     --moe-router-load-balancing-type aux_loss seq_aux_loss --moe-aux-loss-coeff 0.1 0.05""",
+    "--moe-router-load-balancing-type quantile_balancing --moe-router-quantile-balancing-ema 0.5",
 ]
+GATE = "--attention-output-gate"
 ATTENTION = [
     "",
     "--position-embedding-type rope --group-query-attention --num-query-groups 2 --qk-layernorm",
     "--position-embedding-type rope --group-query-attention --rotary-percent 0.5 --window-size 4,0",
     "--position-embedding-type yarn --rotary-scaling-factor 4 --qk-layernorm-full-width",
     "--position-embedding-type rope --multi-latent-attention --q-lora-rank 16 --qk-layernorm",
+    """--position-embedding-type rope --multi-latent-attention --qk-layernorm --latent-norm-epsilon 0.01
+    --softmax-type off-by-one""",
+    f"--position-embedding-type rope --group-query-attention --num-query-groups 2 {GATE}",
+    """--position-embedding-type yarn --rotary-scaling-factor 4 --no-yarn-correction-range-round-to-int
+    --softmax-type learnable --window-size 4,0 --window-attn-skip-freq 2""",
+    "--position-embedding-type rope --experimental-attention-variant gdn --linear-attention-freq 2",
+    f"--experimental-attention-variant gdn --linear-attention-freq 2 --apply-layernorm-1p {GATE}",
 ]
+ACTIVATION = [
+    "",
+    "--swiglu --normalization RMSNorm",
+    "--quick-geglu --glu-linear-offset 1 --activation-func-clamp-value 0.1",
+]
+MUP = "--use-mup --mup-base-hidden-size 16 --mup-embedding-mult 3 --mup-base-head-dim 4"
+MUON = [
+    "--optimizer muon",
+    "--optimizer muon --muon-nesterov --muon-coefficient-type simple --muon-extra-scale-factor 0.2",
+    "--optimizer muon --muon-no-split-qkv --muon-scale-mode shape_scaling --apply-wd-to-qk-layernorm",
+    f"--optimizer muon --muon-scale-mode unit_rms_norm {MUP}",
+]
+UPDATE = ["", "", "", MUP, *MUON]
 RECOMPUTE = [
     "",
     "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
@@ -50,7 +72,6 @@ OPTIMIZER = [
 SWITCHES = [
     "--sequence-parallel",
     "--moe-token-dispatcher-type alltoall",
-    "--swiglu --normalization RMSNorm",
     "--disable-bias-linear",
     "--untie-embeddings-and-output-weights",
     "--hidden-dropout 0",
@@ -60,6 +81,8 @@ SWITCHES = [
     "--moe-shared-expert-intermediate-size 32 --moe-shared-expert-gate",
     "--moe-layer-freq 2",
     "--clip-grad 0.01",
+    "--moe-latent-size 16",
+    "--qk-clip",
 ]
 
 
@@ -80,14 +103,16 @@ def draw(seed):
         --num-layers {max(pp * chunks, 2)} --micro-batch-size {micro} --seed {seed + 1}
         --global-batch-size {micro * world // (tp * cp * pp) * lottery.choice([1, 2, 3])}""",
         SIZE,
-        *map(lottery.choice, (ROUTING, ATTENTION, RECOMPUTE, OPTIMIZER)),
+        *map(lottery.choice, (ROUTING, ATTENTION, ACTIVATION, RECOMPUTE, UPDATE, OPTIMIZER)),
         *(flags for flags in SWITCHES if lottery.random() < 0.5),
         "--mtp-num-layers 1" * (lottery.random() < 0.2),
     )
-    if lottery.random() < 0.3 and "sinkhorn" not in argv:
+    if lottery.random() < 0.3 and not {"sinkhorn", "quantile_balancing"} & set(argv):
         argv += words(own_routers.flag("Everything"))
-    if lottery.random() < 0.2:
-        argv += words("--spec support.own_parts", lottery.choice(["all_own", "plain_core", "toy_attention"]))
+    if lottery.random() < 0.25:
+        needs_our_attention = {"--softmax-type", "--qk-clip", GATE, "gdn"} & set(argv)
+        specs = ["all_own"] if needs_our_attention else ["all_own", "plain_core", "toy_attention"]
+        argv += words("--spec support.own_parts", lottery.choice(specs))
     return argv
 
 

@@ -1,11 +1,11 @@
 """Muon and muP through the trainer: flags, layouts, checkpoints, timers and the rehearsal."""
 
-import random
 import re
 
 import pytest
 import torch
-from test_layouts import SIZE, draw, record_then_compare
+from test_layouts import MUON as VARIANTS
+from test_layouts import MUP, SIZE, record_then_compare
 
 from megatron._tools import _miniature, _world
 from megatron._tools.verify_layout import VerifyFlags
@@ -19,13 +19,6 @@ from support.trainer import MOCK, MOE, TINY, pretrain_each, words
 MUON = f"{TINY} {MOCK} {MOE} --optimizer muon --muon-extra-scale-factor 0.2"
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
 OVERLAPPED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
-MUP = "--use-mup --mup-base-hidden-size 16 --mup-embedding-mult 3 --mup-base-head-dim 4"
-VARIANTS = [
-    "--optimizer muon",
-    "--optimizer muon --muon-nesterov --muon-coefficient-type simple --muon-extra-scale-factor 0.2",
-    "--optimizer muon --muon-no-split-qkv --muon-scale-mode shape_scaling --apply-wd-to-qk-layernorm",
-    f"--optimizer muon --muon-scale-mode unit_rms_norm {MUP}",
-]
 
 
 def checked(*flags):
@@ -77,12 +70,6 @@ def assert_same_as_one_process(argv):
 )
 def test_a_layout_trains_the_same_model(flags):
     assert_same_as_one_process(words(SIZE, "--num-layers 4 --micro-batch-size 1", flags))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1000, 1100))
-def test_so_does_a_random_one(seed):
-    assert_same_as_one_process(draw(seed) + words(random.Random(seed).choice(VARIANTS)))
 
 
 def test_a_run_resumes_bitwise_and_not_with_another_optimizer(tmp_path):
