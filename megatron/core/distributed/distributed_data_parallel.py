@@ -16,7 +16,7 @@ from megatron.core._base import rng
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import Wrapper, inner
 from megatron.core._base.sharding import Placed, placed_tensors
-from megatron.core._parallel import comm
+from megatron.core._parallel import comm, weight_pass
 from megatron.core.distributed._buckets import Bucket, Entry, default_bucket_size, group_into_buckets
 from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
 from megatron.core.model_parallel_config import ModelParallelConfig
@@ -181,12 +181,16 @@ class DistributedDataParallel(Wrapper):
             )
         parameter: Any = member.tensor
         if parameter.grad is not None and parameter.grad is not parameter.main_grad:
+            weight_pass.settle(parameter.main_grad)
             parameter.main_grad += parameter.grad
         parameter.grad = None
         if self._syncing and self.ddp_config.overlap_grad_reduce:
-            bucket.arrived.add(member.name)
-            for ready in takewhile(lambda b: b.is_complete, self.buckets):  # One order on all ranks.
-                ready.start_reduction()
+            weight_pass.afterwards(partial(self._on_complete_gradient, member, bucket))
+
+    def _on_complete_gradient(self, member: Placed, bucket: Bucket) -> None:
+        bucket.arrived.add(member.name)
+        for ready in takewhile(lambda b: b.is_complete, self.buckets):  # One order on all ranks.
+            ready.start_reduction()
 
     def _wait_for_weights_on_use(self) -> None:
         bucket_of = {member.tensor: bucket for bucket in self.buckets for member in bucket.members}
