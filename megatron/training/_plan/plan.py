@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatron.core.transformer._costs.cost import CALLS, FLOPS, MOVED, Work
-from megatron.training._plan import memory, traffic
+from megatron.training._plan import activations, memory, traffic
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Run
 
@@ -40,7 +40,7 @@ class Plan:
     def stage(self, rank: int, model: Model | None = None) -> Stage:
         if rank not in self._updates:
             self._updates[rank] = memory.update(self.run, self.run.stages[rank])
-        return Stage(self.states[rank], memory.activations(model or self._model, rank, self._updates[rank]))
+        return Stage(self.states[rank], activations.peak(model or self._model, rank, self._updates[rank]))
 
     def stages(self, worst: bool = False) -> list[Stage]:
         model = Model(self.run, worst)

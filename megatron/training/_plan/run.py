@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, cached_property
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from megatron.core._base.sharding import Sharding
@@ -48,6 +48,9 @@ class Run:
         self.groups = {"tp": tp, "cp": cp, "tp_cp": tp * cp, "pp": pp, "embd": min(pp, 2), "dp": dp}
         self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
         self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": layout.edp}
+        self._strides = {"cp": tp, "dp_cp": tp, "expt_dp": etp * ep, "pp": tp * cp * dp}
+        neighbours = self.in_node("tp_ep")
+        self.groups |= {"ep_in_node": neighbours, "ep_across_nodes": ceil(etp * ep / neighbours)}
         self.microbatches = args.global_batch_size // (args.micro_batch_size * dp)
         self.width = config.params_dtype.itemsize
         self.grad_width = 4 if args.grad_reduce_in_fp32 else self.width
@@ -65,6 +68,10 @@ class Run:
 
     def changed(self, **flags: Any) -> "Run":
         return Run(Args(**vars(self.args) | flags), self.config.vocab_size, self.device, self.inventory)
+
+    def in_node(self, group: str) -> int:
+        """Count the group's ranks on its first node, in the default order of ranks."""
+        return min(ceil(self.device.node_size / self._strides.get(group, 1)), self.groups[group])
 
     @cached_property
     def stages(self) -> list[tuple[Chunk, ...]]:

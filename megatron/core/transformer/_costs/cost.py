@@ -12,6 +12,9 @@ Work = Mapping[str, float]
 FLOPS, MOVED, CALLS = "flops", "bytes read and written", "kernel launches"
 MODEL_FLOPS = "flops that Megatron counts"
 """Attention counts as causal whatever its window, no token as dropped, and routers not at all."""
+EXPERTS, WEIGHT_PASS = "experts", "weight pass"
+"""Marks on a share of the FLOPS and MOVED. A group's name marks what runs during that group's transfers."""
+HELD = "bytes that wait for the weight pass"
 NOTHING: Work = {}
 
 
@@ -62,6 +65,32 @@ def kernel(kept: float, passing: float, flops: float = 0, weight_bytes: float = 
 def counted(cost: Cost, model_flops: float) -> Cost:
     """Add to the forward FLOPs that Megatron counts."""
     return cost._replace(tail=total(cost.tail, {MODEL_FLOPS: model_flops}))
+
+
+def marked(cost: Cost, mark: str, share: float = 1) -> Cost:
+    """Mark a share of its computation, in both directions."""
+    forward, backward = (total(work, _marks(work, mark, share)) for work in (cost.forward, cost.backward))
+    return cost._replace(forward=forward, backward=backward)
+
+
+def covering(cost: Cost, group: str, share: float = 1) -> Cost:
+    """This share of it runs while a transfer on `group` is under way."""
+    return marked(cost, group, share)
+
+
+def with_weight_pass(product: Cost, held: float) -> Cost:
+    """The weights' gradient is as much work as forward. While it is put off, `held` bytes wait for it."""
+    later = _marks(product.forward, WEIGHT_PASS)
+    return product._replace(backward=total(product.backward, later, {HELD: held}))
+
+
+def part_of(work: Work, mark: str) -> Work:
+    """Return the computation that has this mark."""
+    return {name: work.get(f"{name} of {mark}", 0) for name in (FLOPS, MOVED)}
+
+
+def _marks(work: Work, mark: str, share: float = 1) -> Work:
+    return {f"{name} of {mark}": share * work[name] for name in (FLOPS, MOVED) if name in work}
 
 
 def cost_of(part: Any, s: Scenario, **sizes: Any) -> Cost:

@@ -10,6 +10,7 @@ from megatron.core.transformer._costs.cost import (
     kernel,
     sent,
     transfer,
+    with_weight_pass,
 )
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import is_recomputed
@@ -55,9 +56,9 @@ def linear(s: Scenario, tokens: int, inputs: float, outputs: float, kept: float 
     """It keeps its input, unless `kept` says otherwise."""
     size = inputs * outputs
     kept = tokens * inputs * s.width if kept is None else kept
-    passing = tokens * (inputs + outputs) * s.width + weight_gradient(s, size)
-    flops = 2 * tokens * size
-    return counted(kernel(kept, passing, flops, size * s.grad_width), flops)
+    operands, flops = tokens * (inputs + outputs) * s.width, 2 * tokens * size
+    product = kernel(kept, operands + weight_gradient(s, size), flops, size * s.grad_width)
+    return counted(with_weight_pass(product, operands), flops)
 
 
 def fp8_copies(s: Scenario) -> int:

@@ -26,6 +26,8 @@ class Scenario:
     is_blackwell: bool = False
     worst_routing: bool = False
     """Every layer at once routes as is worst for this rank. Otherwise the choices are uniformly random."""
+    imbalance: float = 1
+    """This rank's experts are chosen that many times as often as the mean rank's."""
 
     @cached_property
     def tp(self) -> int:

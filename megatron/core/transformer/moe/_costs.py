@@ -11,14 +11,18 @@ from megatron.core._kernels.dispatch import Message
 from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.cost import (
+    EXPERTS,
     Cost,
     Work,
     chain,
     cost_of,
     counted,
+    covering,
     kernel,
+    marked,
     states_its_cost,
     transfer,
+    with_weight_pass,
 )
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
@@ -42,7 +46,8 @@ def load(s: Scenario) -> Load:
     """Balanced is what uniformly random choices give. At worst, every token makes all it can of them here."""
     c, tokens, ranks = s.config, s.tokens // s.tp, s.groups["tp_ep"]
     topk, local = c.moe_router_topk, _expert_count(c) // s.groups["ep"]
-    assignments = tokens * ranks * (min(topk, local) if s.worst_routing else topk / s.groups["ep"])
+    chosen_here = topk if s.worst_routing else s.imbalance * topk / s.groups["ep"]
+    assignments = tokens * ranks * min(chosen_here, topk, local)
     if c.moe_expert_capacity_factor is not None:
         capacity = ceil(s.tokens * s.cp * topk / _expert_count(c) * c.moe_expert_capacity_factor)
         assignments = min(assignments, capacity * local * ceil(ranks / s.groups["tp_cp"]))
@@ -85,6 +90,7 @@ def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) 
     if shared_experts is not None:
         has_own_input = is_split or not keeps_input
         shared = cost_of(shared_experts, s, keeps_input=has_own_input)
+        shared = covering(shared, "tp_ep")
         shared = pieces.selectively(
             s, ("shared_experts",), shared, s.own_tokens * row if has_own_input else 0
         )
@@ -229,7 +235,10 @@ def of_experts(s: Scenario) -> Cost:
         around_activation = rows.assignments * (hidden + ffn * copies) * s.width
         around_product = (rows.assignments * (hidden + first) + local * first * hidden) * s.width
         passing = tokens * s.width + max(around_activation, around_product)
-    return kernel(kept, passing, 2 * rows.assignments * both * hidden, size * s.grad_width, calls=20)
+    products = kernel(kept, passing, 2 * rows.assignments * both * hidden, size * s.grad_width, calls=20)
+    if not uses_cpp(s):  # That kernel computes both gradients at once.
+        products = with_weight_pass(products, rows.assignments * (2 * hidden + both) * s.width)
+    return marked(products, EXPERTS)
 
 
 def uses_cpp(s: Scenario) -> bool:
