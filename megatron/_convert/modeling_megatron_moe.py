@@ -1,4 +1,4 @@
-"""A model trained with megatron-moe, for `transformers`. It needs only that package and torch.
+"""A model trained with megatron-moe, for `transformers`. It needs only that package (4.57 or 5) and torch.
 
 Every export that fits no published family carries this file unchanged. The settings in `config.json` and the
 modules within a layer have Megatron's names. Training minimises the cross-entropy alone: it neither balances
@@ -122,7 +122,8 @@ class CoreAttention(nn.Module):
         """[b, s, heads, d] to [b, s, heads x d]. Neighbouring query heads may share a key head."""
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         if context.cache is not None:
-            key, value = context.cache.update(key, value, self.layer)
+            places = context.past + torch.arange(key.shape[2], device=key.device)  # Version 4 needs them.
+            key, value = context.cache.update(key, value, self.layer, {"cache_position": places})
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         is_plain = context.mask is None and self.window is None and query.shape[2] == key.shape[2]
         mask = None if is_plain else self.visible(query.shape[2], key.shape[2], context)
@@ -364,11 +365,11 @@ class MegatronMoePreTrainedModel(PreTrainedModel):
 
     def post_init(self) -> None:
         """Keep the routers' buffers in fp32, and pass over the layers of multi-token prediction."""
-        self._keep_in_fp32_modules_strict = [*{name.rpartition(".")[2] for name, _ in self.named_buffers()}]
         first = self.config.num_hidden_layers
         unused = range(first, first + self.config.num_nextn_predict_layers)
         self._keys_to_ignore_on_load_unexpected = [rf"layers\.{layer}\." for layer in unused]
-        super().post_init()
+        super().post_init()  # Before the buffers are named, as version 4 accepts only parameters.
+        self._keep_in_fp32_modules_strict = [*{name.rpartition(".")[2] for name, _ in self.named_buffers()}]
 
 
 class MegatronMoeModel(MegatronMoePreTrainedModel):

@@ -191,6 +191,12 @@ def test_a_flag_or_a_word_that_the_file_lacks_is_refused(monkeypatch):
         choice.choose(config, None, lambda: False)
 
 
+def test_a_dense_model_is_never_a_family_with_experts():
+    llama = {"swiglu": True, "add_bias_linear": False, "normalization": "RMSNorm"}
+    config = config_of(SIZES | llama | {"position_embedding_type": "rope", "qk_layernorm_full_width": True})
+    assert choice.choose(config, None, lambda: False).kind == own.KIND
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """Tied, with learned positions, a window, Sinkhorn's offsets and multi-token prediction."""

@@ -95,7 +95,7 @@ def _own_config(ours: GPTConfig) -> Values:
     try:
         problems = list(differences(ours, _read_back(config, ours)).values())
     except UserError as error:
-        problems = [f"cannot say it ({error})"]
+        problems = [f"does not either: {error}"]
     if problems:
         raise UserError(
             f"No Hugging Face family computes this model, and our modelling file {'; '.join(problems)}. "

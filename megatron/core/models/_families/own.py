@@ -62,7 +62,7 @@ def _check_settings(c: Values) -> Values:
             raise UserError(f"{name} is not supported; a later release may read it")
     for name, words in _CHOICES.items():
         if not set(as_list(c[name])) <= set(words):
-            raise UserError(f"{name} = {c[name]!r} is not supported by the modelling file")
+            raise UserError(f"{name} = {c[name]!r} is not supported")
     for name in defaults(OF_THE_MODEL, GPTConfig).keys() - _IMPLEMENTED:
         fields.require(c, **{name: _DEFAULTS[name]})
     return {}
