@@ -34,7 +34,7 @@ from megatron.training._messages import log
 
 _REFUSED = """
     apply_residual_connection_post_layernorm qk_l2_norm openai_gelu no_rope_freq softmax_scale use_mup
-    experimental_attention_variant moe_apply_probs_on_input moe_latent_size mtp_use_repeated_layer
+    experimental_attention_variant moe_apply_probs_on_input mtp_use_repeated_layer
     moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size hybrid_override_pattern
     moe_router_topk_limited_devices hybrid_layer_pattern heterogeneous_layers_config_encoded_json
     """.split()  # noqa: SIM905

@@ -154,7 +154,9 @@ def assert_the_cache_and_padding_change_nothing(model, expected):
 SEEDS = range(24)
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 200))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.more if n in SEEDS else pytest.mark.slow) for n in range(200)]
+)
 def test_a_random_model_keeps_its_logits_and_comes_back_bit_for_bit(seed, tmp_path):
     core = checkpoint(drawn(seed), tmp_path / "core")
     assert "verified" in convert(core, tmp_path / "hf", "--saver hf")
