@@ -15,6 +15,7 @@ from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._parallel import comm
 from megatron.core._parallel.comm import Group
 from megatron.core._parallel.layout import DEFAULT_ORDER, Layout, full_order, layout_problems, partition
+from megatron.core._parallel.nodes import Nodes
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 __all__ = [
@@ -61,6 +62,8 @@ class _VirtualPipeline:
 
 
 _virtual = _VirtualPipeline()
+_nodes: list[Nodes] = []
+"""Those of the default groups, once there are any."""
 
 
 def initialize_model_parallel(
@@ -102,6 +105,7 @@ def initialize_model_parallel(
         raise ConfigError(problems)
     layout = Layout(world, tp, cp, pp, ep, expert_tensor_parallel_size, order)
     timeout = timedelta(minutes=distributed_timeout_minutes)
+    _nodes[:] = [Nodes.of_this_run()]
     ProcessGroupCollection.default = ProcessGroupCollection.from_layout(layout, timeout)
     _virtual.size = chunks
     _virtual.rank = None if chunks is None else 0
@@ -110,6 +114,7 @@ def initialize_model_parallel(
 def destroy_model_parallel() -> None:
     """Forget the default groups, if any. Modules that hold one can still use it."""
     ProcessGroupCollection.default = _virtual.size = _virtual.rank = None
+    _nodes.clear()
 
 
 def is_initialized() -> bool:
@@ -122,6 +127,11 @@ model_parallel_is_initialized = is_initialized
 def default_groups() -> ProcessGroupCollection:
     """Return the groups that a module uses when it is given `pg_collection=None`."""
     return ProcessGroupCollection.default or ProcessGroupCollection()
+
+
+def nodes() -> Nodes:
+    """Say which ranks share a node. Before `initialize_model_parallel`, all do."""
+    return _nodes[0] if _nodes else Nodes((0,) * comm.size(comm.world()))
 
 
 def _group_getter(field: str) -> Callable[..., Group]:

@@ -23,6 +23,7 @@ from megatron.training._flags.args import FLAG_GROUPS, Args
 from megatron.training._messages import log
 from megatron.training._monitor import metrics_file, nccl
 from megatron.training._monitor.writers import missing_packages
+from megatron.training._plan.settling import settle
 from megatron.training.tokenizer import build_tokenizer
 
 __all__ = ["initialize_megatron"]
@@ -102,8 +103,6 @@ def start(args: Args) -> None:
         if not declared.per_machine
     }
     require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
-    for note in args._notes:
-        log.info(note)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         args.tensor_model_parallel_size,
@@ -115,6 +114,9 @@ def start(args: Args) -> None:
         distributed_timeout_minutes=args.distributed_timeout_minutes,
         order=validation.rank_order(args),
     )
+    args._nodes = parallel_state.nodes()
+    for note in [*args._notes, *settle(args)]:
+        log.info(note)
     tensor_parallel.model_parallel_cuda_manual_seed(args.seed)
     num_microbatches_calculator.destroy_num_microbatches_calculator()
     batches = schedules.batch_settings(args, args.data_parallel_size)

@@ -207,7 +207,6 @@ class TransformerConfig(
     moe_grouped_gemm: bool = False
     moe_permute_fusion: bool = False
     moe_router_fusion: bool = False
-    moe_shared_expert_overlap: bool = False
     moe_enable_deepep: bool = False
     moe_flex_dispatcher_backend: str = "deepep"
     moe_flex_dispatcher_num_sms: int | None = None
@@ -216,8 +215,6 @@ class TransformerConfig(
     moe_router_padding_for_fp8: bool = False
     moe_router_padding_for_quantization: bool = False
     moe_use_legacy_grouped_gemm: bool = False
-    overlap_moe_expert_parallel_comm: bool = False
-    delay_wgrad_compute: bool = False
     moe_per_layer_logging: bool = False
     masked_softmax_fusion: bool = False
     bias_dropout_fusion: bool = False

@@ -57,9 +57,6 @@ class NoEffectFlags(Config):
     cuda_graph_modules: list[str] | None = no_effect(None, _GRAPHS)
 
     moe_enable_deepep: bool = no_effect(False, _COMMUNICATION)
-    moe_shared_expert_overlap: bool = no_effect(False, _COMMUNICATION)
-    overlap_moe_expert_parallel_comm: bool = no_effect(False, _COMMUNICATION)
-    delay_wgrad_compute: bool = no_effect(False, _COMMUNICATION)
     ddp_average_in_collective: bool = no_effect(False, _COMMUNICATION)
     ddp_pad_buckets_for_high_nccl_busbw: bool = no_effect(False, _COMMUNICATION)
     tp_comm_overlap: bool = no_effect(False, _COMMUNICATION)

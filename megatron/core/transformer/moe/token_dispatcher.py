@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatron.core import parallel_state
 from megatron.core._kernels._experts_types import Assignments
 from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute, new_route
-from megatron.core._parallel import comm, transfers
+from megatron.core._parallel import comm
 from megatron.core._parallel.comm import Group, Pending
 from megatron.core._parallel.transfers import Transfer
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -82,7 +82,8 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
                 assignments: Assignments = _loads(received.experts, self.num_local_experts).tolist()
             else:
                 assignments = int((received.experts // self.num_local_experts == 0).sum())
-            return transfers.reduce_scatter(experts(rows.wait(), received, assignments), group)
+            results = experts(rows.wait(), received, assignments)
+            return Transfer(results, group, comm.start_reduce_scatter, comm.start_all_gather).wait()
 
         return finish
 
