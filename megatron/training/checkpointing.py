@@ -16,6 +16,7 @@ from megatron.core.dist_checkpointing._format import sharded_leaves
 from megatron.training import global_vars
 from megatron.training._checkpoint import (
     fp8_scales,
+    replica_loads,
     same_model,
     saved_flags,
     sources,
@@ -89,6 +90,8 @@ def save(
         state["optimizer"] = optimizer.sharded_state_dict()
         if fp8_scales.are_kept(args):
             state["fp8_scales"] = fp8_scales.of(model)
+    if args.moe_num_replica_experts:
+        state[replica_loads.KEY] = replica_loads.of(model)
     if opt_param_scheduler is not None:
         state["opt_param_scheduler"] = opt_param_scheduler.state_dict()
 
@@ -157,6 +160,7 @@ def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_schedule
             _resume(args, state, source, request.weights, optimizer, opt_param_scheduler)
             if optimizer is not None and fp8_scales.are_kept(args):
                 fp8_scales.restore(args, ddp_model, saved_flags.of(state, folder), folder)
+            replica_loads.restore(ddp_model, state)
             print_rank_0(f"successfully loaded checkpoint from {folder} at iteration {state['iteration']}")
             return state["iteration"], state["num_floating_point_operations_so_far"]
         if args.moe_use_upcycling:

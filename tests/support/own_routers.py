@@ -77,3 +77,13 @@ class WrongLater(TopKRouter):
         if is_last_rank and microbatches.current().first_sample >= 8:
             experts = experts + self.num_experts
         return experts, weights
+
+
+class Lopsided(TopKRouter):
+    """The first experts get most tokens, and the last two get none."""
+
+    def choose(self, logits):
+        places = torch.arange(self.num_experts, device=logits.device)
+        bias = torch.where(places < self.num_experts - 2, -0.5 * (places + 1.0).log(), -100)
+        standardised = logits / (logits.detach().std(-1, keepdim=True) + 1e-6)
+        return super().choose(standardised + bias)

@@ -31,6 +31,11 @@ def use(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def upload(on_host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without waiting. From pageable memory, a long copy makes the host wait for the GPU's queue."""
+    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+
+
 def capability(device: torch.device) -> tuple[int, int]:
     """Return a GPU's compute capability, such as (9, 0) for Hopper. Meta tensors stand for that card's."""
     return (9, 0) if device.type == "meta" else torch.cuda.get_device_capability(device)

@@ -12,7 +12,7 @@ _FIELDS = """
     consumed samples, elapsed time per iteration (ms), throughput per GPU (TFLOP/s/GPU), learning rate,
     global batch size, lm loss, loss scale, grad norm, num zeros, params norm, number of skipped iterations,
     number of nan iterations, tokens per second, time left, MFU (%), max over mean load, idle experts,
-    dropped share, load entropy, rank imbalance,
+    dropped share, load entropy, rank imbalance, rank imbalance with replicas,
 
     iteration, applied, skipped samples, seconds, findings, layers, expert load, rank load, time, validation,
     validation loss, test, run,

@@ -1,6 +1,6 @@
 """How evenly the routers deal out tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._base.wording import some
 from megatron.core._parallel import comm
 from megatron.core._step.microbatches import is_recomputing
+from megatron.core.transformer._moe_features import replica_obstacle, spare_slots
 from megatron.core.transformer.moe._routing import NOWHERE, Routing
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
@@ -61,7 +62,10 @@ class LoadCounter:
 
     def __init__(self, config: TransformerConfig, model: Sequence[nn.Module]) -> None:
         rows, experts = config.num_layers + (config.mtp_num_layers or 0), config.num_moe_experts or 0
-        self.counts = torch.zeros(rows, 1 + experts, dtype=torch.int64, device=hardware.accelerator())
+        self._routed = 1 + experts
+        served = 1 + config.expert_model_parallel_size if spare_slots(config) else 0
+        device = hardware.accelerator()
+        self.counts = torch.zeros(rows, self._routed + served, dtype=torch.int64, device=device)
         self._one = self.counts.new_ones(())
         self._layers = [
             layer
@@ -72,29 +76,41 @@ class LoadCounter:
             and 0 < (layer.layer_number or 0) <= rows
         ]
         for layer in self._layers:
-            layer.count_routing = partial(
-                self._count, layer.router, self.counts[(layer.layer_number or 0) - 1]
-            )
+            row = self.counts[(layer.layer_number or 0) - 1]
+            layer.count_routing = partial(self._count_experts, layer.router, row[: self._routed])
+            layer.count_ranks = partial(self._count, layer.router, row[self._routed :]) if served else None
 
     def take(self) -> Tensor:
-        """Return the counts since the last call, [layers, 1 + experts]: dropped choices come first."""
+        """Return the counts since the last call, a row for each layer."""
         counts = self.counts.clone()
         self.counts.zero_()
         return counts
 
+    def split(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Cut them into [layers, 1 + experts], with dropped choices first, and what each rank has served.
+
+        Only a layer with replicas counts the latter.
+        """
+        return counts[:, : self._routed], counts[:, self._routed + 1 :]
+
     def close(self) -> None:
         for layer in self._layers:
-            layer.count_routing = None
+            layer.count_routing = layer.count_ranks = None
 
-    def _count(self, router: nn.Module, row: Tensor, routing: Routing, padding: Tensor | None) -> None:
+    def _count_experts(
+        self, router: nn.Module, row: Tensor, routing: Routing, padding: Tensor | None
+    ) -> None:
+        self._count(router, row, routing.experts, padding)
+
+    def _count(self, router: nn.Module, row: Tensor, choices: Tensor, padding: Tensor | None) -> None:
         if router.training and not is_recomputing():
-            slots = routing.experts - NOWHERE
+            slots = choices - NOWHERE
             is_real = self._one if padding is None else (padding.reshape(-1, 1) == 0).long()
             row.scatter_add_(0, slots.flatten(), is_real.expand_as(slots).flatten())
 
 
 def start_sum(steps: Sequence[Tensor]) -> comm.Pending:
-    """Start summing all ranks' counts, [steps, layers, 1 + experts]. Each token is routed on exactly one."""
+    """Start summing all ranks' counts, [steps, layers, columns]. Each token is routed on exactly one."""
     counts = torch.stack(list(steps))
     return comm.start_all_reduce(counts, comm.world() if counts.shape[2] > 1 else None)
 
@@ -114,6 +130,30 @@ def health(counts: np.ndarray, expert_ranks: int) -> dict[str, np.ndarray]:
         "load entropy": evenness,
         "rank imbalance": rank_load(shares, expert_ranks).max(1) * expert_ranks,
     }
+
+
+def with_replicas(counts: np.ndarray, served: np.ndarray) -> dict[str, np.ndarray]:
+    """Measure the imbalance that replicas have left, from the two parts of `LoadCounter.split`."""
+    if not served.any():
+        return {}
+    ranks = served.shape[1]
+    load = np.where(served.any(1, keepdims=True), served, rank_load(counts[:, 1:], ranks))
+    return {"rank imbalance with replicas": load.max(1) / load.sum(1).clip(min=1) * ranks}
+
+
+def replica_notes(config: TransformerConfig, model: Sequence[nn.Module]) -> Iterator[str]:
+    """Say why replicas that are asked for cannot be had. It is a collective."""
+    if not config.moe_num_replica_experts:
+        return
+    reason = replica_obstacle(config)
+    if reason is None:
+        layers = [module for chunk in model for module in chunk.modules() if isinstance(module, MoELayer)]
+        here = {type(layer.experts).__name__ for layer in layers if not layer.spare_slots}
+        stages = comm.all_gather_objects(here, parallel_state.default_groups().pp)
+        if names := sorted(set().union(*stages)):
+            reason = f"experts of your own ({some(names)}) are not copied"
+    if reason:
+        yield f"--moe-num-replica-experts has no effect here: {reason}"
 
 
 def rank_load(load: np.ndarray, expert_ranks: int) -> np.ndarray:

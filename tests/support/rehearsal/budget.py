@@ -49,7 +49,9 @@ class _Watch:
         steps.append(found)
         splits_experts = args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1
         if not self._is_due(args.kernel_audit_interval):
-            self._require("a step", found, 1 + (self._layer_passes if splits_experts else 0))
+            row_counts = self._layer_passes if splits_experts else 0
+            plans = (args.virtual_pipeline_model_parallel_size or 1) if args.moe_num_replica_experts else 0
+            self._require("a step", found, 1 + row_counts + plans)
 
     def _is_due(self, *intervals):
         return any(interval and self._args.iteration % interval == 0 for interval in intervals)

@@ -193,6 +193,19 @@ class MoESettings(Config):
         role=Role.SPEED,
         choices=("allgather", "alltoall", "flex"),
     )
+    moe_num_replica_experts: int = option(
+        0,
+        "Spare slots on each expert-parallel rank, in each layer, for copies of the busiest experts.",
+        role=Role.SPEED,
+        min=0,
+        max=2**20,
+    )
+    moe_replica_price: int | None = option(
+        None,
+        "Tokens a step that a copy must take off the busiest rank. Default: by the device and its links.",
+        role=Role.SPEED,
+        min=0,
+    )
     moe_token_dropping: bool = option(
         False, "Use --moe-expert-capacity-factor.", role=Role.OBJECTIVE, unsupported=True
     )

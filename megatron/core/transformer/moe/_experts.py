@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.core import parallel_state
 from megatron.core._base.sharded_module import ShardedModule
 from megatron.core._base.sharding import Sharding, Split
 from megatron.core._initialization import InitMethod, add_parameter
@@ -16,6 +17,7 @@ from megatron.core._kernels._experts_types import Assignments, Layer
 from megatron.core._kernels._proof.audit import Recording
 from megatron.core._kernels.experts import ExpertWeights, routed_experts
 from megatron.core._parallel import comm
+from megatron.core._step.replicas import Lent, Replicas, eagerly
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._costs.cost import (
@@ -77,16 +79,36 @@ class RoutedExperts(MegatronModule):
         self._run: Callable[..., Tensor] = routed_experts
         if config.fp8:
             self._run = Fp8Experts(config, self.linear_fc1.weight.shape, self.linear_fc2.weight.shape)
+        self.replicas: Replicas | None = None
+
+    def add_replicas(self, slots: int) -> None:
+        """Take tokens for so many copies of other ranks' experts too, which are numbered after its own."""
+        config, own_width = self.config, self.linear_fc2.weight.shape[2]
+        assert config.num_moe_experts
+        place = self.pg_collection, parallel_state.nodes()
+        self.replicas = Replicas(config.num_moe_experts, slots, self._lend, config.moe_replica_price, *place)
+        self.replica_kernel = _kernel_cases.choose(config, _kernel_cases.experts(config, slots, own_width))
 
     def forward(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         """Turn [T, h] into the weighted sum of this rank's experts. `routing` numbers them from 0."""
+        tokens = autocast_input(tokens)
+        if self.replicas is None:
+            return self._own(tokens, routing, assignments)
+        of_own = of_copies = assignments  # Their sum will do as a bound for each.
+        if isinstance(assignments, list):
+            local = self.replicas.local
+            of_own, of_copies = sum(assignments[:local]), sum(assignments[local:])
+        output = self._own(tokens, routing, of_own)
+        # Being later, the copies' pass comes first in backward: before the owners' gradients count as done.
+        return eagerly(self._add_copies)(output, tokens, routing, of_copies)
+
+    def _own(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         first, second = self.linear_fc1, self.linear_fc2
         sharers = comm.size(self.pg_collection.expt_tp)
         output_bias: Tensor | None = second.bias
         if output_bias is not None and sharers > 1:  # Each of them adds it to a partial sum.
             output_bias = output_bias / sharers
         weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
-        tokens = autocast_input(tokens)
         ids, kernel = routing.experts, self.kernel.name_for(tokens)
         output = self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
         if not torch.compiler.is_compiling() and self._turn_to_record is not None:
@@ -94,6 +116,25 @@ class RoutedExperts(MegatronModule):
             self._recording = Recording(layer, ids, output, self._turn_to_record)
             self._turn_to_record = None
         return output
+
+    def _add_copies(self, own: Tensor, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
+        assert self.replicas is not None
+        copies = self.replicas.weights()
+        if not copies:
+            return own
+        ids, kernel = routing.experts - self.replicas.local, self.replica_kernel.name_for(tokens)
+        weights = ExpertWeights(*copies)
+        output = routed_experts(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
+        self.replicas.watch(output)
+        return own + output
+
+    def _lend(self) -> list[Lent]:
+        """List the weights in the order of `ExpertWeights`."""
+        first, second = self.linear_fc1, self.linear_fc2
+        stacks = [Lent(first.weight), Lent(second.weight)]
+        if first.bias is not None and second.bias is not None:
+            stacks += [Lent(first.bias), Lent(second.bias, comm.size(self.pg_collection.expt_tp))]
+        return stacks
 
     def planned_cost(self, s: Scenario) -> Cost:
         return _costs.of_experts(s)

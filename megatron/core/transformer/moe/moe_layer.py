@@ -9,12 +9,14 @@ from torch import Tensor
 from megatron.core._base import phases
 from megatron.core._kernels._experts_types import Assignments
 from megatron.core._parallel import comm, transfers
+from megatron.core._step.replicas import eagerly
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._costs.cost import (
     Cost,
 )
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._kernel_cases import gathers_tokens
+from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import _costs
@@ -76,12 +78,20 @@ class MoELayer(MegatronModule):
         self.num_local_experts = (config.num_moe_experts or 0) // comm.size(groups.ep)
         first_expert = comm.rank(groups.ep) * self.num_local_experts
         self.local_expert_indices = list(range(first_expert, first_expert + self.num_local_experts))
+        has_our_experts = type(self.experts).forward is RoutedExperts.forward
+        self.spare_slots = spare_slots(config, comm.size(groups.ep)) if has_our_experts else 0
+        if self.spare_slots:
+            self.experts.add_replicas(self.spare_slots)
+        places = self.num_local_experts + self.spare_slots  # To the dispatcher, a slot is one more expert.
+        own_places = range(comm.rank(groups.ep) * places, (comm.rank(groups.ep) + 1) * places)
         dispatcher = MoEAllGatherTokenDispatcher if gathers_tokens(config) else MoEAlltoAllTokenDispatcher
-        self.token_dispatcher = dispatcher(self.num_local_experts, self.local_expert_indices, config, groups)
+        self.token_dispatcher = dispatcher(places, own_places, config, groups)
         self.on_routing: Callable[[Routing, Tensor | None], None] | None = None
         """Shown the choices that the experts get, and the padding mask [s, b], in every forward pass."""
         self.count_routing: Callable[[Routing, Tensor | None], None] | None = None
         """The same, for the trainer's own use."""
+        self.count_ranks: Callable[[Tensor, Tensor | None], None] | None = None
+        """With spare slots, it is shown the expert-parallel rank that serves each choice, or -1."""
 
     def forward(self, hidden_states: Tensor, *, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
@@ -98,6 +108,8 @@ class MoELayer(MegatronModule):
                     observer(routing, padding)
         tokens = _projected(hidden.flatten(0, -2), self.fc1_latent_proj)
         with phases.phase("dispatch"):
+            if self.spare_slots:
+                routing = Routing(eagerly(self._places)(routing.experts, padding), routing.probs)
             finish = self.token_dispatcher(tokens, routing)
         shared = None
         if self.shared_experts is not None:
@@ -115,6 +127,12 @@ class MoELayer(MegatronModule):
         return _costs.of_block(s, self.experts, self.shared_experts)
 
     miniature_settings = staticmethod(_costs.miniature_settings)
+
+    def _places(self, expert_ids: Tensor, padding: Tensor | None) -> Tensor:
+        places = self.experts.replicas.route(expert_ids)
+        if self.count_ranks is not None:
+            self.count_ranks(places // (self.num_local_experts + self.spare_slots), padding)
+        return places
 
     def _timed_experts(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
         phases.switch("experts")
