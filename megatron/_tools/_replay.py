@@ -13,14 +13,13 @@ from torch import Tensor
 from megatron._tools._miniature import VOCABULARY
 from megatron.core._base.options import defaults, options
 from megatron.core._base.roles import OF_THE_SPLIT, Role
-from megatron.core._base.sharded_module import inner
-from megatron.core._base.sharding import Sharding, placed_tensors
+from megatron.core._base.sharding import Sharding
 from megatron.core._parallel import comm
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.utils import get_model_config
-from megatron.training import _gpt, global_vars, initialize, training
+from megatron.training import _gpt, checkpointing, global_vars, initialize, training
 from megatron.training._data import gpt_datasets, splitting
 from megatron.training._flags import validation
 from megatron.training._flags.args import FLAG_GROUPS
@@ -139,8 +138,8 @@ def _observe(flags: Flags, trial: Trial) -> Iterator[_Seen]:
 
 
 def _weights(model: list[Any], prefix: str) -> list[_Seen]:
-    tensors = [placed for chunk in model for placed in placed_tensors(inner(chunk))]
-    return [_seen(prefix + placed.key, placed.tensor, placed.sharding) for placed in tensors]
+    held = (tensor for tensor in checkpointing.weights_of(model) if tensor.data.numel())
+    return [_seen(prefix + tensor.key, tensor.data, tensor.sharding, tensor.flat_range) for tensor in held]
 
 
 def _defaults(*groups: type) -> Flags:

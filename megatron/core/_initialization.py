@@ -3,19 +3,21 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from megatron.core._base import hardware, rng
+from megatron.core._base import hardware, rng, valueless
 from megatron.core._base.sharding import Sharding
 from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._kernels.normal import normal
 
 InitMethod = Callable[[Tensor], Any]
 _BLOCK_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}
+_defers = ContextVar("defers", default=False)
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,35 @@ def add_parameter(
     A number as `init` is a constant. `label` names the weight for its random key.
     """
     device = hardware.for_new_weights(config.use_cpu_initialization)
-    constant = 0.0 if callable(init) else init
-    weight = torch.empty(sharding.local_shape, dtype=config.params_dtype, device=device)
-    on_huge_pages(weight).fill_(constant)
-    if callable(init):
-        key = rng.new_key(label or name)
-        if config.perform_initialization and not weight.is_meta:
+    dtype, key = config.params_dtype, rng.new_key(label or name) if callable(init) else 0
+    is_drawn = config.perform_initialization and device.type != "meta"
+
+    def values() -> Tensor:
+        weight = torch.empty(sharding.local_shape, dtype=dtype, device=device)
+        on_huge_pages(weight).fill_(0.0 if callable(init) else init)
+        if callable(init) and is_drawn:
             _fill(weight, sharding, init, key)
-    parameter = nn.Parameter(weight)
+        return weight
+
+    if _defers.get() and isinstance(init, Normal) and device.type != "meta":
+        parameter = valueless.without_values(
+            sharding.local_shape, dtype, device, lambda weight: valueless.give_values(weight, values())
+        )
+    else:
+        parameter = nn.Parameter(values())
     vars(module).setdefault("_shardings", {})[name] = sharding
     vars(parameter).update(_megatron_attributes(sharding))
     return parameter
+
+
+@contextmanager
+def deferred_values() -> Iterator[None]:
+    """Parameters that are made inside get their values when first read. A user's init method runs at once."""
+    token = _defers.set(True)
+    try:
+        yield
+    finally:
+        _defers.reset(token)
 
 
 @contextmanager

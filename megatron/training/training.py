@@ -23,6 +23,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.distributed.distributed_data_parallel_config import Sharded, asked_for
 from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
@@ -30,7 +31,7 @@ from megatron.core.utils import get_model_config
 from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
 from megatron.training._checkpoint import resolved_settings, save_folder
 from megatron.training._data import splitting
-from megatron.training._flags import command_line, schedules, validation
+from megatron.training._flags import command_line, schedules, sharded_weights, validation
 from megatron.training._flags.args import Args
 from megatron.training._loop import Trainer
 from megatron.training._messages import outlasting_the_terminal
@@ -129,6 +130,23 @@ def get_model(
     args = get_args()
     config = validation.model_config(args)
     args._kernels = _kernels.choose(args, config)
+    shards_weights = wrap_with_ddp and sharded_weights.in_effect(args) is Sharded.WEIGHTS
+    with DistributedDataParallel.deferred_weights() if shards_weights else nullcontext():
+        model = _chunks(args, config, model_provider_func)
+    if not wrap_with_ddp:
+        return model
+    ddp_config = _ddp_config(args)
+    return [DistributedDataParallel(get_model_config(chunk), ddp_config, chunk) for chunk in model]
+
+
+def _ddp_config(args: Args) -> DistributedDataParallelConfig:
+    settings = {"check_for_nan_in_grad": args.check_for_nan_in_loss_and_grad}
+    if sharded_weights.in_effect(args) != asked_for(args):
+        settings |= {"use_megatron_fsdp": False, "use_torch_fsdp2": False}
+    return command_line.build(DistributedDataParallelConfig, args, **settings)
+
+
+def _chunks(args: Args, config: Any, model_provider_func: Callable[..., Any]) -> list[Any]:
     chunks = args.virtual_pipeline_model_parallel_size
     model = []
     for vp_stage in range(chunks) if chunks else [None]:
@@ -152,11 +170,7 @@ def get_model(
             chunk.pg_collection = offered["pg_collection"]
             chunk.sharded_state_dict = MethodType(MegatronModule.sharded_state_dict, chunk)
         model.append(Float16Module(config, chunk) if args.fp16 or args.bf16 else chunk)
-    if not wrap_with_ddp:
-        return model
-    check = args.check_for_nan_in_loss_and_grad
-    ddp_config = command_line.build(DistributedDataParallelConfig, args, check_for_nan_in_grad=check)
-    return [DistributedDataParallel(get_model_config(chunk), ddp_config, chunk) for chunk in model]
+    return model
 
 
 def build_trainer(

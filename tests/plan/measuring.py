@@ -134,10 +134,11 @@ def measure(args, prepare=lambda trainer: None):
             trainer.train_step(data)
     for chunk in trainer.model:
         chunk.finish_param_sync()
-    weights = [weight for chunk in trainer.model for weight in chunk.parameters()]
+    buckets = [bucket for chunk in trainer.model for bucket in chunk.buckets]
+    weights = [weight for bucket in buckets for weight in bucket.owned_weights()]
     shards = trainer.optimizer.shards
     state = [moment._data for shard in shards for moment in shard.moments.values()]
     state += [shard.master for shard in shards if shard.master is not shard.weight]
     return Measured(
-        _bytes(weights), _bytes(w.main_grad for w in weights), _bytes(state), meter.peak, +meter.sent
+        _bytes(weights), _bytes(bucket.grads for bucket in buckets), _bytes(state), meter.peak, +meter.sent
     )

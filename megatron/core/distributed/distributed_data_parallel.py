@@ -1,7 +1,8 @@
 """A model chunk whose gradients accumulate in flat buckets and are averaged over data-parallel ranks."""
 
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -12,13 +13,23 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from megatron.core import parallel_state
-from megatron.core._base import rng
+from megatron.core._base import rng, valueless
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import Wrapper, inner
 from megatron.core._base.sharding import Placed, placed_tensors
+from megatron.core._initialization import deferred_values
 from megatron.core._parallel import comm, weight_pass
+from megatron.core._step.replicas import ChunkReplicas
 from megatron.core.distributed._buckets import Bucket, Entry, default_bucket_size, group_into_buckets
-from megatron.core.distributed.distributed_data_parallel_config import DistributedDataParallelConfig
+from megatron.core.distributed._loading import loading_by_unit
+from megatron.core.distributed._passes import Passes, UnitBuckets
+from megatron.core.distributed._unit_buckets import GradientBucket, WeightBucket, own_run, whole_weights
+from megatron.core.distributed._units import Unit, find_units, has_known_layers, readers
+from megatron.core.distributed.distributed_data_parallel_config import (
+    DistributedDataParallelConfig,
+    Sharded,
+    asked_for,
+)
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
 
@@ -33,6 +44,8 @@ class DistributedDataParallel(Wrapper):
 
     Torch's own optimizers work too, without `use_distributed_optimizer`: until `get_megatron_optimizer` is
     given the chunk, the reduced gradients also appear as `.grad`, and the next forward pass clears them.
+
+    With the FSDP fields, a rank keeps only its share of each layer between the layer's passes.
     """
 
     def __init__(
@@ -55,7 +68,11 @@ class DistributedDataParallel(Wrapper):
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
             _refuse_split_by_hand(placed, self.pg_collection)
-        self.buckets = list(self._make_buckets(parameters))
+        self.replicas = ChunkReplicas(inner(module), self.pg_collection)
+        units = self._sharded_units()
+        self.buckets = list(self._make_buckets(parameters, units))
+        self._resident = [bucket for bucket in self.buckets if not isinstance(bucket, GradientBucket)]
+        self._passes = self._follow_passes(units)
 
         self._syncing = True
         self.has_megatron_optimizer = False
@@ -71,16 +88,64 @@ class DistributedDataParallel(Wrapper):
         if ddp_config.overlap_param_gather:
             self._wait_for_weights_on_use()
 
-    def _make_buckets(self, parameters: list[Placed]) -> Iterator[Bucket]:
+    @staticmethod
+    def deferred_weights() -> AbstractContextManager[None]:
+        """Build a model inside, so that each weight gets its values only when it is sharded, or read."""
+        return deferred_values()
+
+    def _sharded_units(self) -> list[Unit]:
+        if asked_for(self.ddp_config) < Sharded.GRADIENTS:
+            return []
+        if getattr(self.config, "fp8", None):
+            reason = "FP8's layers keep views of them"
+        elif has_known_layers(self.module):
+            return find_units(inner(self.module))
+        else:
+            reason = "the model has no TransformerBlock, whose layers are what is sharded"
+        if comm.rank(comm.world()) == 0:
+            warnings.warn(f"Weights and gradients stay whole, as {reason}.", stacklevel=3)
+        return []
+
+    def _make_buckets(self, parameters: list[Placed], units: list[Unit]) -> Iterator[Bucket]:
+        groups = self.pg_collection
         on_cpu = all(placed.tensor.is_cpu for placed in parameters)
-        size = self.ddp_config.bucket_size or default_bucket_size(on_cpu, comm.size(self.pg_collection.dp_cp))
-        for indices in group_into_buckets([Entry.of(placed) for placed in parameters], size):
+        size = self.ddp_config.bucket_size or default_bucket_size(on_cpu, comm.size(groups.dp_cp))
+        unit_of = {id(weight): number for number, unit in enumerate(units) for weight in unit.parameters}
+        entries = []
+        for placed in parameters:
+            is_shared = comm.size(groups.data_parallel_group(placed.sharding)) > 1
+            entries.append(Entry.of(placed, unit_of.get(id(placed.tensor)) if is_shared else None))
+        of_units = WeightBucket if asked_for(self.ddp_config) is Sharded.WEIGHTS else GradientBucket
+        for indices in group_into_buckets(entries, size):
             members = [parameters[index] for index in indices]
             grad_dtype = members[0].tensor.dtype
             if self.ddp_config.grad_reduce_in_fp32:
                 grad_dtype = torch.promote_types(grad_dtype, torch.float32)
-            group = self.pg_collection.data_parallel_group(members[0].sharding)
-            yield Bucket(members, grad_dtype, group, sharded=self.ddp_config.use_distributed_optimizer)
+            group = groups.data_parallel_group(members[0].sharding)
+            kind = Bucket if entries[indices[0]].unit is None else of_units
+            yield kind(members, grad_dtype, group, sharded=self.ddp_config.use_distributed_optimizer)
+        for parameter in self.module.parameters():
+            if not parameter.requires_grad:
+                valueless.require_values(parameter)
+
+    def _follow_passes(self, units: list[Unit]) -> Passes | None:
+        of_units = [bucket for bucket in self.buckets if isinstance(bucket, GradientBucket)]
+        bucket_of = {id(member.tensor): bucket for bucket in of_units for member in bucket.members}
+        followed = []
+        for unit in units:
+            buckets = dict.fromkeys(bucket_of[id(p)] for p in unit.parameters if id(p) in bucket_of)
+            if buckets:
+                followed.append(UnitBuckets(unit.modules, list(buckets)))
+        return Passes(inner(self.module), followed, lambda: self._syncing) if followed else None
+
+    def whole_weights(self, part: nn.Module | None = None) -> AbstractContextManager[None]:
+        """Gather the sharded weights of `part`, or of the chunk. All ranks enter alike, and changes stay."""
+        return whole_weights((self.module if part is None else part).parameters())
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Take sharded weights whole, or as `dist_checkpointing.load` returns them. All ranks call it."""
+        with loading_by_unit(self._passes.units if self._passes else ()):
+            return super().load_state_dict(state_dict, *args, **kwargs)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.grads_are_final and self._serves_torch_optimizer and torch.is_grad_enabled():
@@ -103,11 +168,14 @@ class DistributedDataParallel(Wrapper):
         self._accumulators, self._hooks = [], []
         for bucket in self.buckets:
             for member in bucket.members:
-                accumulator = get_gradient_edge(member.tensor).node
+                with valueless.unguarded():
+                    accumulator = get_gradient_edge(member.tensor).node
                 self._accumulators.append(accumulator)
                 self._hooks.append(accumulator.register_hook(partial(self._on_gradient, member, bucket)))
 
     def zero_grad_buffer(self) -> None:
+        if self._passes:
+            self._passes.abandon()
         for bucket in self.buckets:
             if bucket.is_reducing:
                 bucket.finish_reduction(1)
@@ -116,6 +184,7 @@ class DistributedDataParallel(Wrapper):
                 bucket.grads.zero_()
             for member in bucket.members:
                 member.tensor.grad = None
+        self.replicas.zero_grad()
         self.grads_are_final = self.grads_are_zero = False
 
     def start_grad_sync(self, *unused: Any) -> None:
@@ -147,13 +216,17 @@ class DistributedDataParallel(Wrapper):
         _finish_gathers(self.buckets)
 
     def broadcast_params(self) -> None:
-        """Give every data-parallel rank the weights of the first."""
+        """Give every data-parallel rank the weights of the first. Sharded ones have no copies."""
         self.finish_param_sync()
         for placed in placed_tensors(inner(self.module)):
-            comm.broadcast(placed.tensor.detach(), self.pg_collection.data_parallel_group(placed.sharding))
+            if own_run(placed.tensor) is None:
+                group = self.pg_collection.data_parallel_group(placed.sharding)
+                comm.broadcast(placed.tensor.detach(), group)
 
     def close_step(self, taken: bool) -> None:
         """Take note of the optimizer's decision. A skipped step restores the routers' buffers."""
+        if taken and self._passes:
+            self._passes.before_update()
         if not taken:
             for buffer, earlier in self.undo:
                 buffer.copy_(earlier)
@@ -184,17 +257,17 @@ class DistributedDataParallel(Wrapper):
             weight_pass.settle(parameter.main_grad)
             parameter.main_grad += parameter.grad
         parameter.grad = None
-        if self._syncing and self.ddp_config.overlap_grad_reduce:
+        if self._syncing and self.ddp_config.overlap_grad_reduce and not isinstance(bucket, GradientBucket):
             weight_pass.afterwards(partial(self._on_complete_gradient, member, bucket))
 
     def _on_complete_gradient(self, member: Placed, bucket: Bucket) -> None:
         bucket.arrived.add(member.name)
-        for ready in takewhile(lambda b: b.is_complete, self.buckets):  # One order on all ranks.
+        for ready in takewhile(lambda b: b.is_complete, self._resident):  # One order on all ranks.
             ready.start_reduction()
 
     def _wait_for_weights_on_use(self) -> None:
         bucket_of = {member.tensor: bucket for bucket in self.buckets for member in bucket.members}
-        for unit, parameters in _units(inner(self.module)):
+        for unit, parameters in readers(inner(self.module)):
             needed = list(dict.fromkeys(bucket_of[p] for p in parameters if p in bucket_of))
             unit.register_forward_pre_hook(partial(_finish_gathers, needed))
             unit.register_state_dict_pre_hook(partial(_finish_gathers, needed))
@@ -227,22 +300,3 @@ def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> Non
 def _finish_gathers(buckets: list[Bucket], *_: Any) -> None:
     for bucket in buckets:
         bucket.finish_gather()
-
-
-def _units(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Yield modules, each with the weights that it may read.
-
-    Any module might read its children's weights without calling them. Only our own stacks of layers are
-    known not to, except for an embedding that the output layer shares.
-    """
-    is_ours = type(module).forward.__module__.startswith("megatron.core.")
-    holds_a_stack = is_ours and any(isinstance(part, nn.ModuleList) for part in module.modules())
-    if not (isinstance(module, nn.ModuleList) or holds_a_stack):
-        yield module, list(module.parameters())
-        return
-    weights = list(module.parameters(recurse=False))
-    if embedding := getattr(module, "embedding", None):
-        weights += embedding.parameters()
-    yield module, weights
-    for child in module.children():
-        yield from _units(child)

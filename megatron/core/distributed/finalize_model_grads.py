@@ -1,6 +1,6 @@
 """Everything between a step's last backward pass and the optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron.core._base.sharding import Placed
 from megatron.core._parallel import comm
 from megatron.core._step.timing import timed
+from megatron.core.distributed.distributed_data_parallel_config import Sharded, asked_for
 from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
 
@@ -39,10 +40,10 @@ def finalize_model_grads(
         for chunk in model:
             chunk.finish_grad_sync()
 
-    members = [member for chunk in model for bucket in chunk.buckets for member in bucket.members]
+    gradients = [pair for chunk in model for pair in _gradients(chunk)]
     for axis, timer in _PARTIAL_SUMS.items():
         with timed(config.timers, timer, 1):
-            partial = [member.tensor.main_grad for member in members if _is_partial(member, axis, config)]
+            partial = [gradient for member, gradient in gradients if _is_partial(member, axis, config)]
             _sum(partial, getattr(groups, axis))
 
     for chunk in model:
@@ -57,6 +58,16 @@ def finalize_model_grads(
         total = _all_tokens(num_tokens, groups)
         for chunk in model:
             chunk.scale_gradients(1 / total.clamp(min=1).double())
+
+
+def _gradients(chunk: Any) -> Iterator[tuple[Placed, Tensor]]:
+    """Of sharded gradients, yield the owned runs. The ranks that sum them own the same elements."""
+    for bucket in chunk.buckets:
+        if asked_for(chunk.ddp_config) >= Sharded.GRADIENTS:
+            runs = zip(bucket.members, bucket.owned_gradients(), strict=True)
+            yield from ((member, run) for member, run in runs if len(run))
+        else:
+            yield from ((member, member.tensor.main_grad) for member in bucket.members)
 
 
 def _all_tokens(own: Tensor, groups: ProcessGroupCollection) -> Tensor:

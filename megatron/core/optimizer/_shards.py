@@ -23,14 +23,16 @@ _MASTER = "fp32_param"
 class Shard:
     """The elements `span` of a flattened parameter. `replica` is 0 on one of the ranks that update them."""
 
-    def __init__(self, name: str, placed: Placed, span: range, replica: int, group: Group) -> None:
+    def __init__(
+        self, name: str, placed: Placed, span: range, weight: Tensor, grad: Tensor, replica: int, group: Group
+    ) -> None:
         self.name = name
         self.placed = placed
         self.span = span
         self.replica = replica
         self.group = group
-        self.weight = placed.tensor.detach().view(-1)[span.start : span.stop]
-        self.grad = vars(placed.tensor)["main_grad"].view(-1)[span.start : span.stop]
+        self.weight = weight[: len(span)]
+        self.grad = grad[: len(span)]
         self.dtype = _arithmetic_dtype(self.weight.dtype)
         self.master = self.weight.to(self.dtype)
         """`weight` itself, unless that has 16 bits."""
@@ -95,13 +97,15 @@ def owned_shards(groups: Groups, chunks: Sequence[DistributedDataParallel]) -> I
     """Yield this rank's shards. Padding rows are left out, so that no count or norm depends on the layout."""
     for number, chunk in enumerate(chunks):
         for bucket in chunk.buckets:
-            for placed, owned in zip(bucket.members, bucket.owned_ranges(), strict=True):
+            runs = bucket.owned_ranges(), bucket.owned_weights(), bucket.owned_gradients()
+            for placed, owned, weight, grad in zip(bucket.members, *runs, strict=True):
                 span = range(owned.start, min(owned.stop, _unpadded_size(placed)))
                 if span:
                     replica = chunk.pg_collection.replica(
                         placed.sharding, count_data_parallel=not bucket.sharded
                     )
-                    yield Shard(f"{number}.{placed.name}", placed, span, replica, groups.of(placed))
+                    name = f"{number}.{placed.name}"
+                    yield Shard(name, placed, span, weight, grad, replica, groups.of(placed))
 
 
 def _arithmetic_dtype(weight_dtype: torch.dtype) -> torch.dtype:

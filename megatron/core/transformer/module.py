@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from megatron.core import parallel_state
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import ShardedModule, Wrapper
-from megatron.core._base.sharding import placed_tensors
+from megatron.core._base.sharding import Placed, placed_tensors
 from megatron.core._parallel import comm
 from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.distributed._unit_buckets import own_run
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -34,15 +35,8 @@ class MegatronModule(ShardedModule):
         """The state dict, for `dist_checkpointing`. What is stored does not depend on the layout."""
         if sharded_offsets:
             raise UserError("sharded_offsets is not supported; give each module its own prefix instead.")
-        return {
-            prefix + placed.name: ShardedTensor(
-                prefix + placed.key,
-                placed.tensor.detach(),
-                placed.sharding,
-                self.pg_collection.replica(placed.sharding),
-            )
-            for placed in placed_tensors(self)
-        }
+        groups = self.pg_collection
+        return {prefix + placed.name: _as_sharded(placed, prefix, groups) for placed in placed_tensors(self)}
 
     def _require_groups(self, **fields: str) -> None:
         """Check that each named group has the size that a field of the config gives it.
@@ -60,6 +54,14 @@ class MegatronModule(ShardedModule):
                     f"The config has {field}={wanted}, but the {group} process group has {actual} ranks. "
                     f"First give parallel_state.initialize_model_parallel the same {field}."
                 )
+
+
+def _as_sharded(placed: Placed, prefix: str, groups: ProcessGroupCollection) -> ShardedTensor:
+    key, sharding = prefix + placed.key, placed.sharding
+    if run := own_run(placed.tensor):
+        replica = groups.replica(sharding, count_data_parallel=False)
+        return ShardedTensor(key, run.values, sharding, replica, run.span)
+    return ShardedTensor(key, placed.tensor.detach(), sharding, groups.replica(sharding))
 
 
 class Float16Module(Wrapper, MegatronModule):

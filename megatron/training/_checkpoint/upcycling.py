@@ -11,9 +11,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from megatron.core._base.sharding import Sharding
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.transformer._features import uses_sinkhorn
+from megatron.training._checkpoint.editing import in_its_shape
 from megatron.training._flags.args import Args
 
 _EXPERTS, _SHARED, _ROUTER = ".mlp.experts.", ".mlp.shared_experts.", ".mlp.router."
@@ -61,12 +64,30 @@ def _experts(stack: ShardedTensor, slices: int) -> Iterator[ShardedTensor]:
     shape = list(stack.sharding.shape[1:])
     for width in widths:
         shape[width.dim - 1] *= slices
-    for number, data in enumerate(stack.data, by_expert.index * len(stack.data)):
+    count = stack.sharding.local_shape[0]
+    for local, data, flat_range in _by_expert(stack):
+        number = by_expert.index * count + local
         splits = tuple(
             replace(w, dim=w.dim - 1, index=number % slices * w.parts + w.index, parts=slices * w.parts)
             for w in widths
         )
-        yield ShardedTensor(stack.key.replace(_EXPERTS, ".mlp."), data, Sharding(tuple(shape), splits))
+        key = stack.key.replace(_EXPERTS, ".mlp.")
+        yield ShardedTensor(key, data, Sharding(tuple(shape), splits), flat_range=flat_range)
+
+
+def _by_expert(stack: ShardedTensor) -> Iterator[tuple[int, Tensor, range | None]]:
+    """Yield each expert's number on this rank, and its values. Sharded weights give a flat range of them."""
+    held, (count, *shape) = stack.flat_range, stack.sharding.local_shape
+    size = math.prod(shape)
+    for number in range(count):
+        if held is None:
+            yield number, stack.data[number], None
+            continue
+        first = number * size
+        start, stop = max(held.start, first), min(held.stop, first + size)
+        if start < stop:
+            values = stack.data[start - held.start : stop - held.start]
+            yield number, values, range(start - first, stop - first)
 
 
 def finish(args: Args, weights: list[ShardedTensor], slices: int) -> None:
@@ -82,7 +103,8 @@ def finish(args: Args, weights: list[ShardedTensor], slices: int) -> None:
         elif _SHARED + "linear_fc2." in key:
             data.zero_()
         elif key.partition(_ROUTER)[2] in ("weight", "bias", "expert_bias"):  # A subclass may have more.
-            data.copy_(data[::slices].repeat_interleave(slices, 0))
+            with in_its_shape(tensor) as rows:
+                rows.copy_(rows[::slices].repeat_interleave(slices, 0))
             if even_total and args.init_method_std:
                 data.mul_(min(_FIRST_LOGITS / (args.init_method_std * math.sqrt(args.hidden_size)), 1))
 

@@ -15,6 +15,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.training import global_vars
 from megatron.training._checkpoint import saved_flags
+from megatron.training._checkpoint.editing import in_its_shape
 from megatron.training._flags.tokenizer import TokenizerConfig
 from megatron.training.tokenizer import build_tokenizer
 
@@ -77,12 +78,13 @@ def with_any_rows(weights: Sequence[ShardedTensor]) -> list[ShardedTensor]:
 def start_new_rows(weights: Sequence[ShardedTensor], first_new_row: int) -> None:
     """Set them to the mean of the old rows, so that new tokens take little probability from those."""
     for tensor in (tensor for tensor in weights if tensor.sharding.is_vocabulary):
-        old, new = [], []
-        for piece in tensor.sharding.pieces():
-            rows, kept = tensor.data[piece.local], max(first_new_row - piece.in_whole[0].start, 0)
-            old.append(rows[:kept].sum(0, dtype=torch.float64))
-            new.append(rows[kept:])
-        total = sum(old, tensor.data.new_zeros(tensor.data.shape[1], dtype=torch.float64))
-        mean = comm.all_reduce(total, parallel_state.default_groups().tp) / first_new_row
-        for rows in new:
-            rows.copy_(mean)
+        with in_its_shape(tensor) as table:
+            old, new = [], []
+            for piece in tensor.sharding.pieces():
+                rows, kept = table[piece.local], max(first_new_row - piece.in_whole[0].start, 0)
+                old.append(rows[:kept].sum(0, dtype=torch.float64))
+                new.append(rows[kept:])
+            total = sum(old, table.new_zeros(table.shape[1], dtype=torch.float64))
+            mean = comm.all_reduce(total, parallel_state.default_groups().tp) / first_new_row
+            for rows in new:
+                rows.copy_(mean)

@@ -9,6 +9,7 @@ from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.models.gpt._config import ffn_width, spell_out
 from megatron.core.optimizer.optimizer_config import spell_out_optimizer
+from megatron.training._flags import sharded_weights
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -76,12 +77,14 @@ class Spellings(Config):
     )
 
     _rules = (_check_virtual_stages, _check_rounding)
+    _remarks = (sharded_weights.remarks,)
 
 
 def translate(args: "Args") -> None:
     """Put each flag into the setting that it stands for. It runs before the checks, on any values."""
     spell_out(args)
     spell_out_optimizer(args)
+    sharded_weights.imply(args)
     if args.no_weight_decay_cond_type:
         args.apply_wd_to_qk_layernorm = True
     if args.moe_upcycling_granularity > 1 and args.moe_ffn_hidden_size is None and args.hidden_size:

@@ -8,6 +8,7 @@ import torch
 
 from megatron.core._base.errors import RunError
 from megatron.core._parallel import comm
+from megatron.core.distributed._unit_buckets import whole_weights
 from megatron.core.transformer.moe._experts import RoutedExperts
 from megatron.training._flags.args import Args
 
@@ -55,7 +56,8 @@ def finish(args: Args, layer: RoutedExperts | None) -> None:
 def _problem(layer: RoutedExperts) -> str | None:
     """A check must not end a run that would have fitted without it."""
     try:
-        return layer.audit()
+        with whole_weights(layer.parameters()):
+            return layer.audit()
     except torch.OutOfMemoryError:
         logging.getLogger("megatron").warning(
             "The experts' audit was skipped, as its reference does not fit."

@@ -1,7 +1,9 @@
 """A model's layers and weights, read from its outline on the meta device, and the state that they need."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
@@ -81,16 +83,29 @@ class Bucket(NamedTuple):
     """The elements that the first rank of its group updates."""
     owned_of_matrices: int
     is_expert: bool
+    unit: int | None
+    """That it is sharded with, if it is."""
+    owned_partial: Counter[str]
+    """The owned elements whose gradient is summed over another group too, by that group."""
 
 
-def fill_buckets(weights: Sequence[Weight], target: int, owners: tuple[int, int]) -> Iterator[Bucket]:
+def fill_buckets(
+    weights: Sequence[Weight], target: int, owners: tuple[int, int], units: Sequence[int | None] = ()
+) -> Iterator[Bucket]:
     """Fill them as `DistributedDataParallel` does. `owners` share each dense and each expert bucket."""
-    entries = [Entry(weight.size, weight.is_expert, "embd" in weight.partial_over) for weight in weights]
+    entries = [
+        Entry(weight.size, weight.is_expert, "embd" in weight.partial_over, unit=unit)
+        for weight, unit in zip_longest(weights, units)
+    ]
     for indices in group_into_buckets(entries, target):
         members = [weights[index] for index in indices]
         is_expert = members[0].is_expert
         layout = BucketLayout([member.size for member in members], owners[is_expert])
-        spans = zip(layout.owned_ranges(0), members, strict=True)
+        spans = list(zip(layout.owned_ranges(0), members, strict=True))
         owned = [min(len(span), member.unpadded) for span, member in spans]
         of_matrices = sum(size for size, member in zip(owned, members, strict=True) if member.is_matrix)
-        yield Bucket(layout.size, sum(owned), of_matrices, is_expert)
+        partial: Counter[str] = Counter()
+        for span, member in spans:
+            for group in member.partial_over:
+                partial[group] += len(span)
+        yield Bucket(layout.size, sum(owned), of_matrices, is_expert, entries[indices[0]].unit, partial)
