@@ -25,6 +25,7 @@ from megatron.training.tokenizer import build_tokenizer
 _LAYOUTS_SHOWN = 10
 _MOST_RANKS = 2**20
 _USUAL_SEQUENCE = 4096
+_SLOWEST = 1e-6
 
 
 @dataclass(kw_only=True)
@@ -45,6 +46,19 @@ class PlanFlags(Config):
     )
     device_memory_gib: float | None = tool_option(
         None, "Memory of each rank, if not the device's usual.", above=0
+    )
+    ranks_per_node: int | None = tool_option(None, "Ranks that share a node's fast link, if not 8.", min=1)
+    measured_tflops: float | None = tool_option(
+        None, "What a rank's matrix products reach, in the run's precision.", min=_SLOWEST
+    )
+    measured_memory_rate: float | None = tool_option(
+        None, "GB/s that a rank reads and writes in a copy.", min=_SLOWEST
+    )
+    measured_node_rate: float | None = tool_option(
+        None, "GB/s that each rank can send within its node.", min=_SLOWEST
+    )
+    measured_network_rate: float | None = tool_option(
+        None, "GB/s that each rank can send to other nodes.", min=_SLOWEST
     )
     search: bool = tool_option(False, "Also rank the layouts that fit, and print their flags.")
     json: bool = tool_option(False, "Print one JSON object.")
@@ -149,10 +163,21 @@ def _take_published_model(args: Args) -> None:
 
 def _run(args: Args, ranks: int) -> Run:
     args = _world.checked(args, PlanFlags)
+    return Run(args, _vocab_size(args), _device(args, ranks))
+
+
+def _device(args: Args, ranks: int) -> devices.Device:
     device = devices.cpu(ranks) if args.device == "cpu" else devices.GPUS[args.device]
     if args.device_memory_gib:
         device = replace(device, memory=int(args.device_memory_gib * devices.GIB))
-    return Run(args, _vocab_size(args), device)
+    if args.ranks_per_node:
+        device = replace(device, node_size=args.ranks_per_node)
+    return device.reaching(
+        flops=1e12 * (args.measured_tflops or 0),
+        memory=1e9 * (args.measured_memory_rate or 0),
+        node=1e9 * (args.measured_node_rate or 0),
+        network=1e9 * (args.measured_network_rate or 0),
+    )
 
 
 def _vocab_size(args: Args) -> int:

@@ -1,13 +1,16 @@
 """The most memory that the first rank of a pipeline stage needs beside its state."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from megatron.core._kernels import _cpp
-from megatron.core.pipeline_parallel._tables import Schedule
+from megatron.core.pipeline_parallel._tables import Pair, Schedule, WeightPass, passes
 from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.cost import HELD
 from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags import graphs
+from megatron.training._plan import timing
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Run
 
@@ -15,20 +18,30 @@ _MARGIN = 1.05
 """On the worst case, which has to cover the index tensors and statistics that go uncounted."""
 
 
-def peak(model: Model, rank: int, updating: int) -> int:
-    """All else, at its peak: in the passes or, for a small batch, what the optimizer needs for `updating`."""
+def peak(model: Model, schedule: Schedule, rank: int, updating: int) -> int:
+    """Count it in the passes or, for a small batch, what the optimizer needs for `updating`."""
     run = model.run
-    costs = [model.chunk(chunk) for chunk in run.stages[rank]]
-    passes = max(
-        sum(count * cost.kept for count, cost in zip(counts, costs, strict=True))
-        + costs[running].peak
-        - costs[running].kept
-        for running, counts in fullest_moments(run.pp, run.virtual, min(run.microbatches, 4 * run.pp), rank)
-    )
     between_stages = run.scenario.stream * (run.pp > 1) * min(run.microbatches, 2)
     together = sum if _holds_a_graph(run) else max
-    most = together([passes + between_stages, updating]) + _workspace(model, rank)
+    most = together([_in_passes(model, schedule, rank) + between_stages, updating])
+    most += _workspace(model, rank) * (2 if schedule.paired else 1)  # Each thread has one.
     return int(most * (_MARGIN if model.scenario.worst_routing and run.ep > 1 else 1))
+
+
+def _in_passes(model: Model, schedule: Schedule, rank: int) -> float:
+    chunks = model.run.stages[rank]
+    costs = [model.chunk(chunk) for chunk in chunks]
+    held = [cost.backward.get(HELD, 0) * schedule.split for cost in costs]
+    # A pair's forward pass takes a layer's memory before its backward pass has freed one.
+    beside = max((model.layer(kind).kept for chunk in chunks for kind in set(chunk.layers)), default=0)
+    return max(
+        sum(count * cost.kept for count, cost in zip(moment.under_way, costs, strict=True))
+        + sum(count * size for count, size in zip(moment.waiting, held, strict=True))
+        + costs[moment.running].peak
+        - costs[moment.running].kept
+        + beside * moment.is_paired
+        for moment in fullest_moments(timing.shortened(schedule), rank)
+    )
 
 
 def _holds_a_graph(run: Run) -> bool:
@@ -36,19 +49,35 @@ def _holds_a_graph(run: Run) -> bool:
     return not run.device.is_cpu and graphs.is_asked_for(run.args) and not graphs.obstacle(run.args)
 
 
+class Moment(NamedTuple):
+    """The counts are of micro-batches, in each chunk."""
+
+    running: int
+    """The chunk."""
+    is_paired: bool
+    under_way: tuple[int, ...]
+    """Between their forward and their backward pass."""
+    waiting: tuple[int, ...]
+    """For their weight pass."""
+
+
 @lru_cache(maxsize=4096)
-def fullest_moments(
-    ranks: int, chunks: int, microbatches: int, rank: int
-) -> set[tuple[int, tuple[int, ...]]]:
-    """Each is the chunk that runs, and how many micro-batches every chunk has under way."""
-    counts, moments = [0] * chunks, set()
-    for work in Schedule(ranks, chunks, microbatches).table(rank):
-        running = work.stage // ranks
-        counts[running] += not work.is_backward
-        moments.add((running, tuple(counts)))
-        counts[running] -= work.is_backward
-    most = max(sum(counts) for _, counts in moments)
-    return {(running, counts) for running, counts in moments if sum(counts) == most}
+def fullest_moments(schedule: Schedule, rank: int) -> set[Moment]:
+    """List the rank's moments at which its memory may peak."""
+    under_way, waiting, moments = [0] * schedule.chunks, [0] * schedule.chunks, set()
+    for action in schedule.table(rank):
+        if isinstance(action, WeightPass):
+            waiting[action.stage // schedule.ranks] -= 1
+        for work in passes(action):
+            chunk, is_paired = work.stage // schedule.ranks, isinstance(action, Pair)
+            under_way[chunk] += not work.is_backward
+            moments.add(Moment(chunk, is_paired, tuple(under_way), tuple(waiting)))
+            under_way[chunk] -= work.is_backward
+            if work.is_backward and schedule.split:
+                waiting[chunk] += 1
+                moments.add(Moment(chunk, is_paired, tuple(under_way), tuple(waiting)))
+    most = max(sum(moment.under_way + moment.waiting) for moment in moments)
+    return {moment for moment in moments if sum(moment.under_way + moment.waiting) == most}
 
 
 def _workspace(model: Model, rank: int) -> int:

@@ -9,6 +9,8 @@ import torch
 GIB = 2**30
 USABLE = 0.9
 """Of a device's memory. The rest goes to the runtime, communication buffers and gaps between tensors."""
+GEMM_EFFICIENCY, LINK_EFFICIENCY = 0.65, 0.7
+"""The shares of their peak rates that products and transfers are taken to reach."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,19 @@ class Device:
     @property
     def usable_memory(self) -> int:
         return int(USABLE * self.memory)
+
+    def reaching(
+        self, flops: float | None, memory: float | None, node: float | None, network: float | None
+    ) -> "Device":
+        """Return a device that reaches these measured rates, as far as they are given."""
+        return replace(
+            self,
+            flops_16_bit=flops / GEMM_EFFICIENCY if flops else self.flops_16_bit,
+            flops_32_bit=flops / GEMM_EFFICIENCY if flops else self.flops_32_bit,
+            memory_rate=memory or self.memory_rate,
+            node_rate=node / LINK_EFFICIENCY if node else self.node_rate,
+            network_rate=network / LINK_EFFICIENCY if network else self.network_rate,
+        )
 
 
 GPUS = {

@@ -4,7 +4,7 @@ import dataclasses
 from functools import cache
 from itertools import groupby
 
-from megatron.core.transformer._costs.cost import Cost, chain, cost_of
+from megatron.core.transformer._costs.cost import Cost, chain, cost_of, sent, transfer
 from megatron.core.transformer._recompute import layer_runs
 from megatron.training._plan.run import Chunk, Run
 
@@ -14,7 +14,8 @@ class Model:
 
     def __init__(self, run: Run, worst: bool = False) -> None:
         self.run, self.scenario = run, dataclasses.replace(run.scenario, worst_routing=worst)
-        self._layer, self.chunk = cache(self._of_layer), cache(self._of_chunk)
+        self.layer, self.chunk = cache(self._of_layer), cache(self._of_chunk)
+        self.layers = cache(self._of_layers)
 
     def _of_chunk(self, chunk: Chunk) -> Cost:
         s, model = self.scenario, self.run.inventory.model
@@ -22,14 +23,22 @@ class Model:
         parts = [Cost(boundaries, boundaries)]
         if chunk.is_first:
             parts.append(cost_of(model.embedding, s))
+        parts.append(self.layers(chunk))
+        if chunk.is_last:
+            parts.append(model.cost_after_the_layers(s))
+        to_the_next, to_the_previous = (
+            sent("pp", s.stream * (not end)) for end in (chunk.is_last, chunk.is_first)
+        )
+        return chain(*parts, transfer(to_the_next, to_the_previous))
+
+    def _of_layers(self, chunk: Chunk) -> Cost:
+        s, parts = self.scenario, []
         spans = layer_runs(s.config, len(chunk.layers))
         runs = ((chunk.layers[span.start : span.stop], is_recomputed) for span, is_recomputed in spans)
         for (kinds, is_recomputed), repeats in groupby(runs):
-            cost = chain(*(self._layer(kind).repeated(len(list(same))) for kind, same in groupby(kinds)))
+            cost = chain(*(self.layer(kind).repeated(len(list(same))) for kind, same in groupby(kinds)))
             cost = cost.recomputed(s.stream) if is_recomputed else cost
             parts.append(cost.repeated(len(list(repeats))))
-        if chunk.is_last:
-            parts.append(model.cost_after_the_layers(s))
         return chain(*parts)
 
     def _of_layer(self, kind: int) -> Cost:

@@ -3,14 +3,15 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron.core.transformer._costs.cost import CALLS, FLOPS, MOVED, Work
-from megatron.training._plan import activations, memory, traffic
+from megatron.core.pipeline_parallel._choice import overlap_obstacle, schedule_of
+from megatron.core.pipeline_parallel._tables import Pair, Schedule
+from megatron.core.transformer._costs.cost import Work
+from megatron.training._plan import activations, clock, memory, timing, traffic
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Run
 
-_GEMM_EFFICIENCY, _LINK_EFFICIENCY = 0.65, 0.7
-_SECONDS_PER_LAUNCH, _SECONDS_PER_MESSAGE = 10e-6, 20e-6
 _HIDDEN_BY_OVERLAP = 0.5
+"""Of what is sent once a step, with --overlap-grad-reduce."""
 
 
 class Stage(NamedTuple):
@@ -24,6 +25,17 @@ class Stage(NamedTuple):
         return sum(self.state) + self.activations
 
 
+class Step(NamedTuple):
+    """Seconds of the slowest pipeline stage, by their use. All but the hidden ones add up to the step."""
+
+    computing: float
+    exposed_transfer: float
+    hidden_transfer: float
+    bubble: float
+    update: float
+    """The rest of the gradients' reduction, and the optimizer."""
+
+
 class Plan:
     """`like` is the plan of a run with the same weights on every rank, whose state it borrows."""
 
@@ -32,19 +44,47 @@ class Plan:
         self.states: list[memory.State] = like.states if like else self._by_stage()
         self._updates: dict[int, int] = like._updates if like else {}
         self._syncs: dict[int, Work] = like._syncs if like else {}
+        self._peaks: dict[Schedule, int] = {}
 
     def _by_stage(self) -> list[memory.State]:
         states = {chunks: memory.state(self.run, chunks) for chunks in set(self.run.stages)}
         return [states[chunks] for chunks in self.run.stages]
 
-    def stage(self, rank: int, model: Model | None = None) -> Stage:
-        if rank not in self._updates:
-            self._updates[rank] = memory.update(self.run, self.run.stages[rank])
-        return Stage(self.states[rank], activations.peak(model or self._model, rank, self._updates[rank]))
+    @cached_property
+    def _asked_for(self) -> Schedule:
+        return schedule_of(self.run.args, self.run.pp, self.run.virtual, self.run.microbatches)
+
+    @cached_property
+    def could_overlap_by_default(self) -> bool:
+        """Say whether an expert group spans nodes, and passes can be paired although nobody asked."""
+        run = self.run
+        if self._asked_for.paired or run.groups["ep_across_nodes"] == 1 or overlap_obstacle(run.args):
+            return False
+        last_table = timing.shortened(self._asked_for._replace(paired=True)).table(run.pp - 1)
+        return any(isinstance(action, Pair) for action in last_table)
+
+    @cached_property
+    def overlaps_by_default(self) -> bool:
+        """The trainer goes by this too."""
+        paired = self._asked_for._replace(paired=True)
+        return self.could_overlap_by_default and self._peak(paired) <= self.run.device.usable_memory
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self._asked_for._replace(paired=True) if self.overlaps_by_default else self._asked_for
+
+    def stage(self, rank: int) -> Stage:
+        return self._stage(rank, self._model, self.schedule)
 
     def stages(self, worst: bool = False) -> list[Stage]:
         model = Model(self.run, worst)
-        return [self.stage(rank, model) for rank in range(self.run.pp)]
+        return [self._stage(rank, model, self.schedule) for rank in range(self.run.pp)]
+
+    def _stage(self, rank: int, model: Model, schedule: Schedule) -> Stage:
+        first_alike = self.run.stages.index(self.run.stages[rank])
+        if first_alike not in self._updates:
+            self._updates[first_alike] = memory.update(self.run, self.run.stages[rank])
+        return Stage(self.states[rank], activations.peak(model, schedule, rank, self._updates[first_alike]))
 
     @cached_property
     def _distinct(self) -> list[int]:
@@ -56,19 +96,20 @@ class Plan:
         """What no micro-batch size or recomputation changes."""
         return max(map(sum, self.states))
 
-    @cached_property
+    @property
     def peak(self) -> int:
-        return max(self.stage(rank).peak for rank in self._distinct)
+        return self._peak(self.schedule)
+
+    def _peak(self, schedule: Schedule) -> int:
+        if schedule not in self._peaks:
+            # Later stages keep more weight passes in hand.
+            ranks = range(self.run.pp) if schedule.split else self._distinct
+            self._peaks[schedule] = max(self._stage(rank, self._model, schedule).peak for rank in ranks)
+        return self._peaks[schedule]
 
     @property
     def fits(self) -> bool:
         return self.peak <= self.run.device.usable_memory
-
-    @property
-    def bubble(self) -> float:
-        """The share of a step for which a stage waits for the others, if all take equally long."""
-        run = self.run
-        return (run.pp - 1) / (run.virtual * run.microbatches + run.pp - 1)
 
     @property
     def unknown_parts(self) -> list[str]:
@@ -81,39 +122,42 @@ class Plan:
 
     @cached_property
     def seconds(self) -> float:
-        """Only good for ranking: the slowest stage sets the pace, and no kernel overlaps another."""
-        run, passes, syncs = self.run, [], []
+        """The slowest stage sets the pace."""
+        return timing.seconds(self.schedule, self._slowest[1].durations) + self._update_seconds
+
+    @cached_property
+    def rough_seconds(self) -> float:
+        """Quicker to find, as no schedule is played."""
+        return timing.rough_seconds(self.schedule, self._slowest[1].durations) + self._update_seconds
+
+    @cached_property
+    def step(self) -> Step:
+        (rank, pace), count = self._slowest, self.run.microbatches
+        busy = timing.busy_seconds(self.schedule, rank, pace.durations)
+        computing, update = count * pace.computing, self._update_seconds
+        exposed = busy - computing
+        times = computing, exposed, count * pace.sending - exposed, self.seconds - update - busy, update
+        return Step(*(round(time, 12) + 0.0 for time in times))
+
+    @property
+    def bubble(self) -> float:
+        """The share of the passes' time for which a stage waits for the others, if all take equally long."""
+        return self.step.bubble / (self.seconds - self.step.update)
+
+    @cached_property
+    def _slowest(self) -> tuple[int, timing.Pace]:
+        stages = self.run.stages
+        paces = {rank: timing.pace(self._model, stages[rank], self.schedule) for rank in self._distinct}
+        return max(paces.items(), key=lambda pair: pair[1].durations.steady)
+
+    @cached_property
+    def _update_seconds(self) -> float:
+        run, times = self.run, []
         for rank in self._distinct:
-            work = traffic.per_microbatch(self._model, run.stages[rank])
-            passes.append(self._computing(work) + self._sending(work))
             if rank not in self._syncs:
                 self._syncs[rank] = traffic.after_backward(run, run.stages[rank])
-            sync = self._sending(self._syncs[rank]) * (1 - _HIDDEN_BY_OVERLAP * run.args.overlap_grad_reduce)
-            updating = (
-                self._computing(self._syncs[rank]) + 2 * sum(self.states[rank]) / run.device.memory_rate
-            )
-            syncs.append(sync + updating)
-        return max(passes) * run.microbatches / (1 - self.bubble) + max(syncs)
-
-    def _computing(self, work: Work) -> float:
-        run, device = self.run, self.run.device
-        rate = (device.flops_16_bit if run.width == 2 else device.flops_32_bit) * _GEMM_EFFICIENCY
-        busy = work.get(FLOPS, 0) / rate + work.get(MOVED, 0) / device.memory_rate
-        return max(busy, work.get(CALLS, 0) * _SECONDS_PER_LAUNCH)
-
-    def _sending(self, work: Work) -> float:
-        return sum(
-            load.bytes / (self._link_rate(axis) * _LINK_EFFICIENCY) + load.messages * _SECONDS_PER_MESSAGE
-            for axis, load in traffic.by_axis(self.run, work).items()
-        )
-
-    def _link_rate(self, axis: str) -> float:
-        """In the default order of ranks. A ring leaves a node through the adapters of all its ranks there."""
-        run, device = self.run, self.run.device
-        tp, groups = run.tp, run.groups
-        stride = {"cp": tp, "dp_cp": tp, "expt_dp": groups["tp_ep"], "pp": groups["tp_dp_cp"]}.get(axis, 1)
-        if stride * groups[axis] <= device.node_size:
-            return device.node_rate
-        is_ring = axis != "pp" and (axis != "tp_ep" or run.args.moe_token_dispatcher_type == "allgather")
-        adapters = max(device.node_size // stride, 1) if is_ring else 1
-        return min(adapters * device.network_rate, device.node_rate)
+            sending = sum(clock.sending(run, self._syncs[rank]).values())
+            sending *= 1 - _HIDDEN_BY_OVERLAP * run.args.overlap_grad_reduce
+            touching_the_state = 2 * sum(self.states[rank]) / run.device.memory_rate
+            times.append(sending + clock.computing(run, self._syncs[rank]) + touching_the_state)
+        return max(times)

@@ -8,11 +8,12 @@ import torch
 
 from megatron.core._base.options import options
 from megatron.core._base.roles import OF_THE_SPLIT
+from megatron.core.pipeline_parallel import _choice
 from megatron.training._flags import description, no_effect, validation
 from megatron.training._flags.args import FLAG_GROUPS
-from megatron.training._plan import search, traffic, weights
+from megatron.training._plan import clock, search, traffic, weights
 from megatron.training._plan.devices import GIB, USABLE
-from megatron.training._plan.plan import Plan
+from megatron.training._plan.plan import Plan, Step
 from megatron.training._plan.run import Run
 
 _SHARES = {
@@ -56,8 +57,11 @@ def facts(plan: Plan) -> dict[str, Any]:
         "bytes_per_step": {
             a: max(s.get(a, 0) for s in sent) for a in traffic.AXES.values() if any(a in s for s in sent)
         },
+        "bytes_between_nodes": max(stage["bytes_between_nodes"] for stage in stages),
+        "overlaps_passes": plan.schedule.paired,
         "pipeline_bubble": plan.bubble,
         "estimated_step_seconds": plan.seconds,
+        "estimated_seconds_by_use": plan.step._asdict(),
         "stages": stages,
         "unknown_parts": plan.unknown_parts,
         "notes": list(_notes(plan)),
@@ -67,7 +71,8 @@ def facts(plan: Plan) -> dict[str, Any]:
 def _stages(plan: Plan) -> Iterator[dict[str, Any]]:
     run = plan.run
     for rank, (stage, worst) in enumerate(zip(plan.stages(), plan.stages(worst=True), strict=True)):
-        sent = traffic.by_axis(run, plan.sent(rank))
+        work = plan.sent(rank)
+        sent = traffic.by_axis(run, work)
         yield {
             "layers": sum(len(chunk.layers) for chunk in run.stages[rank]),
             "weight_bytes": stage.state.weights,
@@ -77,6 +82,7 @@ def _stages(plan: Plan) -> Iterator[dict[str, Any]]:
             "peak_memory_bytes": stage.peak,
             "worst_case_peak_memory_bytes": max(stage.peak, worst.peak),
             "bytes_per_step": {traffic.AXES[axis]: round(load.bytes) for axis, load in sent.items()},
+            "bytes_between_nodes": round(clock.between_nodes(run, work)),
         }
 
 
@@ -87,6 +93,8 @@ def _notes(plan: Plan) -> Iterator[str]:
             f"the cost of {', '.join(plan.unknown_parts)} is unknown: its weights are counted, but not its "
             "activations, traffic or time"
         )
+    yield from _defaults_across_nodes(plan)
+    yield from _choice.notes(c, plan.run.microbatches)
     if c.skip_train:
         yield "this is the plan for training; with --skip-train, little but the weights is needed"
     if c.fp8:
@@ -100,6 +108,14 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield f"no effect in this trainer, so no saving is counted: {' '.join(ignored)}"
     if c.num_moe_experts and c.moe_kernel not in ("auto", "cpp", "grouped_mm"):
         yield f"--moe-kernel {c.moe_kernel} is counted as grouped_mm, whether or not this machine runs it"
+
+
+def _defaults_across_nodes(plan: Plan) -> Iterator[str]:
+    spans = f"an expert group spans {plan.run.groups['ep_across_nodes']} nodes"
+    if plan.overlaps_by_default:
+        yield f"{spans}, so the trainer overlaps passes; --no-overlap-moe-expert-parallel-comm turns that off"
+    elif plan.could_overlap_by_default:
+        yield f"{spans}, but overlapped passes would not fit, so the trainer leaves them off"
 
 
 def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:
@@ -136,6 +152,9 @@ def describe(plan: Plan, found: dict[str, Any]) -> str:
         further = weights.count(run.inventory.of_further_tokens)
         counts += f"; multi-token prediction has {further:,} of the total"
     sent = ", ".join(f"{axis} {size(count)}" for axis, count in found["bytes_per_step"].items())
+    sent = f"{sent} in a step, by the busiest rank of each" if sent else "nothing"
+    if found["bytes_between_nodes"]:
+        sent += f"; {size(found['bytes_between_nodes'])} of it leaves the node"
     tokens = c.global_batch_size * c.seq_length
     head = [
         ("model", description.of_model(run.config)),
@@ -144,14 +163,22 @@ def describe(plan: Plan, found: dict[str, Any]) -> str:
         ("batch", description.of_batch(c)),
     ]
     tail = [
-        ("sent", f"{sent} in a step, by the busiest rank of each" if sent else "nothing"),
+        ("sent", sent),
         ("bubble", f"{plan.bubble:.1%} of a step" if run.pp > 1 else "none, as there is no pipeline"),
         ("time", f"an estimate: {plan.seconds:.3g} s a step, {tokens / plan.seconds:,.0f} tokens/s"),
+        ("of which", _uses(plan.step)),
         *(("note", note) for note in found["notes"]),
         ("verdict", _verdict(plan, found)),
     ]
     table = _table(found["stages"], run.has_experts)
     return "\n".join([description.rows(head), *table, description.rows(tail)])
+
+
+def _uses(step: Step) -> str:
+    parts = {"computing": step.computing, "exposed transfer": step.exposed_transfer}
+    parts |= {"bubble": step.bubble, "update": step.update}
+    text = ", ".join(f"{use} {seconds:.3g} s" for use, seconds in parts.items() if seconds)
+    return f"{text}; {step.hidden_transfer:.3g} s of transfer is hidden" if step.hidden_transfer else text
 
 
 def _table(stages: Sequence[dict[str, Any]], follows_routing: bool) -> Iterator[str]:

@@ -49,6 +49,8 @@ class Run:
         self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
         self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": layout.edp}
         self._strides = {"cp": tp, "dp_cp": tp, "expt_dp": etp * ep, "pp": tp * cp * dp}
+        self._strides |= {"dp": tp * cp, "ep": etp, "ep_across_nodes": device.node_size}
+        self._strides["embd"] = self._strides["pp"] * max(pp - 1, 1)
         neighbours = self.in_node("tp_ep")
         self.groups |= {"ep_in_node": neighbours, "ep_across_nodes": ceil(etp * ep / neighbours)}
         self.microbatches = args.global_batch_size // (args.micro_batch_size * dp)

@@ -4,7 +4,6 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from megatron.core._base.divisors import divisors
 from megatron.core._base.errors import ConfigError
@@ -16,13 +15,16 @@ from megatron.training._flags import schedules, validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
 from megatron.training._flags.run import check_sequence_split
 from megatron.training._flags.spellings import Spellings
+from megatron.training._plan import speedups
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
-
-Change = dict[str, Any]
-"""New values of flags, by field name."""
+from megatron.training._plan.speedups import Change
 
 _MOST_STAGES, _MOST_DOUBLINGS = 32, 10
+_FINALISTS = 20
+"""The layouts for which the faster schedules are played."""
+_WORTH_A_CHANGE = 0.99
+"""Of the step's time."""
 _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
 _FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 _NO_RECOMPUTATION = defaults({Role.RECOMPUTATION}, *FLAG_GROUPS)
@@ -30,6 +32,7 @@ _UNPLACED = defaults({Role.PLACEMENT}, *FLAG_GROUPS)
 UNSPLIT: Change = {
     **_UNPLACED,
     **_NO_RECOMPUTATION,
+    **speedups.NONE,
     "tensor_model_parallel_size": 1,
     "context_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
@@ -73,14 +76,26 @@ def largest_micro_batch(plan: Plan) -> Plan | None:
     return best
 
 
-def layouts(run: Run) -> list[Plan]:
-    """One plan for each layout that can fit, with its best micro-batch size and recomputation."""
-    common = _UNPLACED | _NO_RECOMPUTATION | {"micro_batch_size": 1}
+def layouts(run: Run, budget: float | None = None) -> list[Plan]:
+    """The fastest within `budget` bytes, each with its best micro-batch size, recomputation and schedule."""
+    budget = budget or run.device.usable_memory
+    common = _UNPLACED | _NO_RECOMPUTATION | speedups.NONE | {"micro_batch_size": 1}
     for splits_context in (run.args.seq_length > _SHORTEST_WORTH_SPLITTING, True):
         runs = (attempt(run, common | layout) for layout in _candidates(run, splits_context))
         if plans := [plan for changed in runs if changed and (plan := _tuned(changed))]:
             break
-    return sorted(plans, key=lambda plan: plan.seconds)
+    finalists = sorted((plan for plan in plans if plan.peak <= budget), key=lambda plan: plan.rough_seconds)
+    return sorted((_sped_up(plan, budget) for plan in finalists[:_FINALISTS]), key=lambda plan: plan.seconds)
+
+
+def _sped_up(best: Plan, budget: float) -> Plan:
+    for way in speedups.WAYS:
+        start = best
+        for changed in filter(None, (attempt(start.run, change) for change in way(start))):
+            trial = Plan(changed, start)
+            if trial.peak <= budget and trial.seconds < _WORTH_A_CHANGE * best.seconds:
+                best = trial
+    return best
 
 
 def _candidates(run: Run, splits_context: bool) -> Iterator[Change]:
@@ -159,7 +174,9 @@ def _tuned(run: Run) -> Plan | None:
         return None
     for size in divisors(run.microbatches)[1:]:
         changed = attempt(fitting.run, {"micro_batch_size": size})
-        if not changed or not (trial := Plan(changed, best)).fits or trial.seconds > 0.99 * fitting.seconds:
+        if not changed or not (trial := Plan(changed, best)).fits:
+            break
+        if trial.rough_seconds > _WORTH_A_CHANGE * fitting.rough_seconds:
             break
         fitting = trial
     return fitting
@@ -179,6 +196,7 @@ def remedies(plan: Plan, budget: float) -> list[Plan]:
     costly: list[list[Change]] = [
         [{"micro_batch_size": size} for size in reversed(smaller)],
         [_NO_RECOMPUTATION | change for change in _recomputations(run)],
+        [speedups.NONE] if plan.schedule.paired or plan.schedule.split else [],
     ]
     free: list[list[Change]] = [
         [{"use_distributed_optimizer": True}],
@@ -190,7 +208,7 @@ def remedies(plan: Plan, budget: float) -> list[Plan]:
     together = itertools.accumulate((way[-1] for way in free + costly if way), operator.or_)
     if trial := _first_within(run, together, budget):
         return [trial]
-    return [other for other in layouts(run) if other.peak <= budget][:3]
+    return layouts(run, budget)[:3]
 
 
 def _first_within(run: Run, changes: Iterable[Change], budget: float) -> Plan | None:
@@ -223,12 +241,14 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
     add: list[str] = []
     drop: list[str] = []
     for field, declared in options(*FLAG_GROUPS):
-        name, value = field.name, new[field.name]
+        name, value, before = field.name, new[field.name], old[field.name]
+        if field.default is True:  # Its flag turns it off.
+            value, before = not value, not before
         if value is None or value is False:
-            is_in_force = wanted.tp > 1 if name == "sequence_parallel" else bool(old[name])
+            is_in_force = wanted.tp > 1 if name == "sequence_parallel" else bool(before)
             if name in named and is_in_force:
                 drop.append(declared.flags[0])
-        elif value != old[name] or name in always:
+        elif value != before or name in always:
             words = [] if value is True else value if isinstance(value, list) else [value]
             add += [declared.flags[0], *map(str, words)]
     return add, drop

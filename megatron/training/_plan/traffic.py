@@ -5,7 +5,7 @@ Left out are single numbers, such as the gradient's norm, and what is gathered f
 
 from typing import NamedTuple
 
-from megatron.core.transformer._costs.cost import Work, scaled, sent, total
+from megatron.core.transformer._costs.cost import Work, scaled, total
 from megatron.core.transformer._costs.pieces import exchanged, summed
 from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags.args import Args
@@ -37,9 +37,7 @@ def of_stage(model: Model, chunks: tuple[Chunk, ...]) -> Work:
 
 def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
     """Computation too."""
-    passes = [work for c in map(model.chunk, chunks) for work in (c.forward, c.tail, c.backward)]
-    sends = sum(2 - chunk.is_first - chunk.is_last for chunk in chunks)
-    return total(*passes, sent("pp", sends * model.run.scenario.stream, sends))
+    return total(*(work for c in map(model.chunk, chunks) for work in (c.forward, c.tail, c.backward)))
 
 
 def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
@@ -64,9 +62,10 @@ def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
 
 
 def by_axis(run: Run, work: Work) -> dict[str, Traffic]:
-    """The groups that only carry small sums count towards one of their axes. Idle axes are left out."""
+    """Smaller groups count towards one of their axes. Idle axes are left out."""
     within = "tp" if run.tp > 1 else "cp"
     minor = {"tp_cp": within, "embd": "pp", "expt_tp": "tp_ep", "dp": "dp_cp"}
+    minor |= dict.fromkeys(("ep", "ep_in_node", "ep_across_nodes"), "tp_ep")
     minor["tp_dp_cp"] = "dp_cp" if run.groups["dp_cp"] > 1 else within
     axes = {}
     for axis in AXES:
