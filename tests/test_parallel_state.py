@@ -57,6 +57,7 @@ def _compare_with_reference(cases):
     for case in cases:
         _initialize(case)
         mine = {name: next((g for g in groups if rank in g), None) for name, groups in case["groups"].items()}
+        mine |= {"ep_in_node": None, "ep_across_nodes": None}  # These ranks are on one node.
         for field, group in vars(ProcessGroupCollection.use_mpu_process_groups()).items():
             assert (group and dist.get_process_group_ranks(group)) == mine[REFERENCE_NAMES.get(field, field)]
         for kind, name in GETTERS.items():

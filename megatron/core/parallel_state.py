@@ -106,7 +106,7 @@ def initialize_model_parallel(
     layout = Layout(world, tp, cp, pp, ep, expert_tensor_parallel_size, order)
     timeout = timedelta(minutes=distributed_timeout_minutes)
     _nodes[:] = [Nodes.of_this_run()]
-    ProcessGroupCollection.default = ProcessGroupCollection.from_layout(layout, timeout)
+    ProcessGroupCollection.default = ProcessGroupCollection.from_layout(layout, nodes(), timeout)
     _virtual.size = chunks
     _virtual.rank = None if chunks is None else 0
 

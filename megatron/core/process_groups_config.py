@@ -12,6 +12,7 @@ from megatron.core._base.sharding import Sharding
 from megatron.core._parallel import comm
 from megatron.core._parallel.comm import Group
 from megatron.core._parallel.layout import Layout
+from megatron.core._parallel.nodes import Nodes, hops
 
 __all__ = ["ProcessGroupCollection"]
 
@@ -31,6 +32,7 @@ _AXES = {
     "tp_ep_pp": ("etp", "ep", "pp"),
 }
 _LANES = {"dp_cp": "gradients", "expt_dp": "gradients", "tp_ep": "tokens", "pp": "stages"}
+_LANES |= {"ep_across_nodes": "tokens", "ep_in_node": "tokens"}
 
 
 @dataclass
@@ -57,6 +59,10 @@ class ProcessGroupCollection:
     """expt_tp x ep."""
     tp_ep_pp: Group = None
     """expt_tp x ep x pp."""
+    ep_in_node: Group = None
+    """The ranks of `tp_ep` on this node. None unless it has equally many, and several, on several nodes."""
+    ep_across_nodes: Group = None
+    """The ranks of `tp_ep` that have this rank's place in their `ep_in_node`. None where that is."""
 
     default: ClassVar["ProcessGroupCollection | None"] = None
     """Set by `parallel_state`. It lives here so that this module need not import that one."""
@@ -97,7 +103,7 @@ class ProcessGroupCollection:
         return self
 
     @classmethod
-    def from_layout(cls, layout: Layout, timeout: timedelta) -> "ProcessGroupCollection":
+    def from_layout(cls, layout: Layout, nodes: Nodes, timeout: timedelta) -> "ProcessGroupCollection":
         """Create the groups. Every rank must call this alike.
 
         Equal partitions share one communicator, which runs its collectives one after another. So those
@@ -106,6 +112,9 @@ class ProcessGroupCollection:
         partitions = {name: layout.ranks(*axes) for name, axes in _AXES.items()}
         partitions["embd"] = [sorted({stages[0], stages[-1]}) for stages in partitions["pp"]]
         partitions["pos_embd"] = [stages[:1] for stages in partitions["pp"]]
+        spread = nodes.spread_of(partitions["tp_ep"])
+        if spread and spread.nodes > 1 and spread.ranks_per_node > 1:
+            partitions["ep_across_nodes"], partitions["ep_in_node"] = hops(partitions["tp_ep"], spread)
         create = cache(lambda partition, lane: comm.new_groups(partition, timeout))
         groups = {}
         for name, ranks in partitions.items():

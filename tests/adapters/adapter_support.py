@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron.core._kernels import _adapters
 
-LIBRARIES = "grouped_gemm", "apex", "amp_C", "fused_layer_norm_cuda", "transformer_engine", "fla"
+LIBRARIES = "grouped_gemm", "apex", "amp_C", "fused_layer_norm_cuda", "transformer_engine", "fla", "deep_ep"
 
 
 def install(runs_on="cpu"):

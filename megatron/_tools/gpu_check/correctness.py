@@ -18,6 +18,7 @@ from megatron.core._kernels._proof.case import Case, Trial, Workload
 from megatron.core._kernels._proof.comparison import fault_in
 from megatron.core._kernels._proof.experts import ExpertsCase
 from megatron.core._kernels._proof.replay import GRAPH, ReplayCase
+from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core.transformer import TransformerConfig, _kernel_cases
 
 EXPERTS = ExpertsCase.operation
@@ -64,7 +65,8 @@ def cases(setup: Setup, operation: str | None = None) -> list[Case]:
     requests = []
     for config in _configs(setup):
         requests += _kernel_cases.of_model(config, vocabulary)
-        requests.append(_kernel_cases.dispatch(config, owners=_EXPERT_COUNT, sharers=2))  # One rank's side.
+        ranks = ExpertRanks((config.num_moe_experts or 0) // _EXPERT_COUNT, owners=_EXPERT_COUNT, sharers=2)
+        requests.append(_kernel_cases.dispatch(config, ranks, ranks_per_node=1))  # One rank's side.
     return [request.case for request in requests if operation in (None, request.case.operation)]
 
 

@@ -41,6 +41,23 @@ class ExpertRanks:
             return by_owner.repeat_interleave(self.sharers, dim=0)
         return by_owner.repeat(self.sharers, 1)
 
+    def by_node(self, ranks_per_node: int) -> "tuple[ExpertRanks, ExpertRanks] | None":
+        """Say how the experts lie on the nodes, and how those of one node lie on its ranks.
+
+        None if there is no such second hop: for one node, one rank on each, or nodes that hold unlike parts.
+        """
+        fastest = self.sharers if self.sharers_adjoin else self.owners
+        fastest_here = min(fastest, ranks_per_node)
+        is_regular = self.size % ranks_per_node == 0 and max(fastest, ranks_per_node) % fastest_here == 0
+        if not is_regular or ranks_per_node in (1, self.size):
+            return None
+        sharers = fastest_here if self.sharers_adjoin else ranks_per_node // fastest_here
+        owners, adjoin = ranks_per_node // sharers, self.sharers_adjoin
+        return (
+            ExpertRanks(self.local_experts * owners, self.owners // owners, self.sharers // sharers, adjoin),
+            ExpertRanks(self.local_experts, owners, sharers, adjoin),
+        )
+
 
 class Message:
     """The layout of a matrix whose rows each hold a row of several others, bit for bit.
@@ -71,17 +88,17 @@ class Message:
 
 
 class TorchRoute:
-    """The rows of one micro-batch, from expert numbers [T, k], of which -1 goes nowhere."""
+    """The rows of one micro-batch, from expert numbers [T, k], of which those out of range go nowhere."""
 
     counts: Tensor
     """[ranks, 2]: the rows for each rank, and the choices of its experts in them."""
 
     def __init__(self, expert_ids: Tensor, ranks: ExpertRanks) -> None:
         self._tokens = len(expert_ids)
-        places = (expert_ids.T // ranks.local_experts).add_(1)
-        table = torch.zeros(1 + ranks.owners, self._tokens, dtype=torch.int32, device=places.device)
+        places = (expert_ids.T // ranks.local_experts).clamp_(-1, ranks.owners).add_(1)
+        table = torch.zeros(2 + ranks.owners, self._tokens, dtype=torch.int32, device=places.device)
         table.scatter_add_(0, places, table.new_ones(()).expand_as(places))
-        choices = ranks.by_rank(table[1:])  # Row 0 has counted those that go nowhere.
+        choices = ranks.by_rank(table[1:-1])  # The outer rows have counted those that go nowhere.
         self._visits = choices > 0
         self.counts = torch.stack([self._visits.sum(1), choices.sum(1)], dim=1)
 

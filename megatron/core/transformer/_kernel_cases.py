@@ -5,6 +5,7 @@ A module makes its `KernelChoice` from one of these requests. The trainer proves
 
 from collections.abc import Iterator
 
+from megatron.core import parallel_state
 from megatron.core._base import hardware
 from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels._proof.attention import AttentionCase
@@ -15,7 +16,9 @@ from megatron.core._kernels._proof.loss import LossCase
 from megatron.core._kernels._proof.padded_experts import PaddedExpertsCase
 from megatron.core._kernels._proof.routing import DispatchCase, RouterCase
 from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, NormCase, RopeCase, SinkhornCase
+from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core._kernels.router import Rule
+from megatron.core._parallel import comm
 from megatron.core.transformer._features import as_list, linear_layers
 from megatron.core.transformer._moe_features import expert_channels, uses_quantiles
 from megatron.core.transformer._settings.attention import watches_logits, window_of
@@ -50,7 +53,8 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
             yield router(config)
         owners, sharers = config.expert_model_parallel_size, config.expert_tensor_parallel_size
         if owners * sharers > 1 and not gathers_tokens(config):
-            yield dispatch(config, owners, sharers)
+            ranks = ExpertRanks(local_experts, owners, sharers)
+            yield dispatch(config, ranks, comm.size(parallel_state.default_groups().ep_in_node))
         if config.moe_shared_expert_intermediate_size:
             yield activation(config, config.moe_shared_expert_intermediate_size // tp)
     if not all(pattern):
@@ -111,15 +115,16 @@ def gathers_tokens(config: TransformerConfig) -> bool:
     return config.moe_token_dispatcher_type == "allgather" and not config.variable_seq_lengths
 
 
-def dispatch(config: TransformerConfig, owners: int, sharers: int) -> Request:
+def dispatch(config: TransformerConfig, ranks: ExpertRanks, ranks_per_node: int) -> Request:
     case = DispatchCase(
         dtype=config.params_dtype,
         router_dtype=config.moe_router_dtype,
         topk=config.moe_router_topk,
         hidden=expert_channels(config),
-        local_experts=(config.num_moe_experts or 0) // owners,
-        owners=owners,
-        sharers=sharers,
+        local_experts=ranks.local_experts,
+        owners=ranks.owners,
+        sharers=ranks.sharers,
+        ranks_per_node=ranks_per_node if config.moe_one_copy_per_node else 1,
     )
     return Request(case, config.router_kernel)
 

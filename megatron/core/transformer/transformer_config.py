@@ -18,6 +18,7 @@ from megatron.core.transformer._features import (
 )
 from megatron.core.transformer._settings import layer_rules
 from megatron.core.transformer._settings.attention import AttentionSettings, latent_attention
+from megatron.core.transformer._settings.dispatch import DispatchSettings
 from megatron.core.transformer._settings.linear_attention import LinearAttentionSettings
 from megatron.core.transformer._settings.moe import MoESettings
 from megatron.core.transformer._settings.mup import MupSettings
@@ -54,7 +55,13 @@ def _linear_share(c: "TransformerConfig") -> str:
 
 @dataclass(kw_only=True)
 class TransformerConfig(
-    MoESettings, LinearAttentionSettings, AttentionSettings, MupSettings, SizeSettings, ModelParallelConfig
+    DispatchSettings,
+    MoESettings,
+    LinearAttentionSettings,
+    AttentionSettings,
+    MupSettings,
+    SizeSettings,
+    ModelParallelConfig,
 ):
     """Model: norms, initial weights, kernels, placement and recomputation."""
 
@@ -207,10 +214,6 @@ class TransformerConfig(
     moe_grouped_gemm: bool = False
     moe_permute_fusion: bool = False
     moe_router_fusion: bool = False
-    moe_enable_deepep: bool = False
-    moe_flex_dispatcher_backend: str = "deepep"
-    moe_flex_dispatcher_num_sms: int | None = None
-    moe_deepep_num_sms: int | None = None
     moe_hybridep_num_sms: int | None = None
     moe_router_padding_for_fp8: bool = False
     moe_router_padding_for_quantization: bool = False

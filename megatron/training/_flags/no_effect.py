@@ -56,7 +56,6 @@ class NoEffectFlags(Config):
     cuda_graph_scope: list[str] | None = no_effect(None, _GRAPHS)
     cuda_graph_modules: list[str] | None = no_effect(None, _GRAPHS)
 
-    moe_enable_deepep: bool = no_effect(False, _COMMUNICATION)
     ddp_average_in_collective: bool = no_effect(False, _COMMUNICATION)
     ddp_pad_buckets_for_high_nccl_busbw: bool = no_effect(False, _COMMUNICATION)
     tp_comm_overlap: bool = no_effect(False, _COMMUNICATION)
@@ -70,9 +69,6 @@ class NoEffectFlags(Config):
     disable_gloo_process_groups: bool = no_effect(False, _COMMUNICATION)
     use_sharp: bool = no_effect(False, _COMMUNICATION)
     distributed_backend: str = no_effect("nccl", _COMMUNICATION, choices=("nccl", "gloo"))
-    moe_flex_dispatcher_backend: str | None = no_effect(
-        None, _COMMUNICATION, choices=("deepep", "hybridep", "ncclep")
-    )
     cp_comm_type: list[str] | None = no_effect(None, _COMMUNICATION)
     local_rank: int | None = no_effect(
         None,
@@ -129,9 +125,7 @@ class NoEffectFlags(Config):
     use_transformer_engine_op_fuser: bool = no_effect(False, _KERNELS)
     ddp_num_buckets: int | None = no_effect(None, _COMMUNICATION)
     high_priority_stream_groups: list[str] | None = no_effect(None, _COMMUNICATION)
-    moe_flex_dispatcher_num_sms: int | None = no_effect(None, _COMMUNICATION)
     moe_hybridep_num_sms: int | None = no_effect(None, _COMMUNICATION)
-    moe_deepep_num_sms: int | None = no_effect(None, _COMMUNICATION)
     num_distributed_optimizer_instances: int = no_effect(1, _COMMUNICATION)
     hierarchical_context_parallel_sizes: list[int] | None = no_effect(None, _COMMUNICATION)
     microbatch_group_size_per_virtual_pipeline_stage: int | None = no_effect(None, _COMMUNICATION)

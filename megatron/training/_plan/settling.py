@@ -1,13 +1,87 @@
 """What a run turns on by itself, given its nodes, and the line for each feature that is on or can't apply."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from megatron.core._base import hardware
+from megatron.core._kernels._adapters import deep_ep
+from megatron.core._kernels.dispatch import ExpertRanks
+from megatron.core._parallel import comm
+from megatron.core._parallel.layout import Layout
+from megatron.core.transformer._features import moe_layers
+from megatron.core.transformer._kernel_cases import gathers_tokens
+from megatron.core.transformer.moe import _deep_ep
+from megatron.training._flags import validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
+
+_DISPATCHER = "--moe-token-dispatcher-type"
 
 
 def settle(args: Args) -> list[str]:
-    """Change checked flags, whose `_nodes` are known, and list the lines to print."""
-    return list(_remarks(args))
+    """Change checked flags, whose `_nodes` are known, and list the lines to print. This is a collective."""
+    lines = [*_settle_flex(args), *choose_dispatcher(args)]
+    return [*lines, *_remarks(args)]
+
+
+def choose_dispatcher(args: Args) -> list[str]:
+    """Where experts span nodes, one that was not typed becomes the one that sends one copy to each."""
+    if not _sends_tokens(args) or not args.moe_one_copy_per_node or _deep_ep.is_asked_for(args):
+        return []
+    groups = _expert_groups(args)
+    spanned, spread = args._nodes.spanned_by(groups), args._nodes.spread_of(groups)
+    if spanned == 1:
+        return []
+    spanning = f"the experts span {spanned} nodes"
+    ranks = ExpertRanks(1, args.expert_model_parallel_size, args.expert_tensor_parallel_size)
+    if spread is None or (spread.ranks_per_node > 1 and ranks.by_node(spread.ranks_per_node) is None):
+        return [f"{spanning} in unequal parts, so a token may cross to a node several times"]
+    if gathers_tokens(args):
+        if ranks.owners == 1:  # Every rank needs every token.
+            return []
+        if "moe_token_dispatcher_type" in args._line.given | args._set_by_script:
+            return [f"{spanning}, and {_DISPATCHER} allgather sends every token to every rank; try alltoall"]
+        args.moe_token_dispatcher_type = "alltoall"
+    return [f"{spanning}: a token crosses to each at most once (--no-moe-one-copy-per-node turns that off)"]
+
+
+def _settle_flex(args: Args) -> Iterator[str]:
+    if args.moe_token_dispatcher_type != "flex":
+        if args.moe_enable_deepep or "moe_flex_dispatcher_backend" in args._line.given:
+            yield f"the flex dispatcher's back end is not used without {_DISPATCHER} flex"
+    elif reason := _deep_ep.first_reason(_against_deep_ep(args), comm.world()):
+        args.moe_token_dispatcher_type = "alltoall"
+        yield _deep_ep.passed_over(reason)
+    else:
+        yield "DeepEP carries the tokens, if it agrees with the alltoall dispatcher on its first use"
+
+
+def _against_deep_ep(args: Args) -> str | None:
+    if not _deep_ep.is_asked_for(args):
+        return (
+            f"--moe-flex-dispatcher-backend {args.moe_flex_dispatcher_backend} is given, which has no adapter"
+        )
+    if not _sends_tokens(args):
+        return "no token leaves its rank"
+    config = validation.model_config(args)
+    local_experts = (config.num_moe_experts or 0) // config.expert_model_parallel_size
+    job = _deep_ep.job_of(config, local_experts, args._nodes.spread_of(_expert_groups(args)))
+    return deep_ep.obstacle(job, hardware.accelerator())
+
+
+def _sends_tokens(args: Args) -> bool:
+    return any(moe_layers(args)) and args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1
+
+
+def _expert_groups(args: Args) -> Sequence[Sequence[int]]:
+    layout = Layout(
+        args.world_size,
+        args.tensor_model_parallel_size,
+        args.context_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.expert_model_parallel_size,
+        args.expert_tensor_parallel_size,
+        validation.rank_order(args),
+    )
+    return layout.ranks("etp", "ep")
 
 
 def _remarks(args: Args) -> Iterator[str]:

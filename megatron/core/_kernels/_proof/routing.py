@@ -130,17 +130,28 @@ class DispatchCase(_RoutingCase):
     local_experts: int
     owners: int
     sharers: int
+    ranks_per_node: int = 1
+    """Above 1 if the rows make two hops."""
+
+    def _hops(self) -> Iterator[tuple[ExpertRanks, int]]:
+        """List each hop's ranks, and how many of the experts that its rows choose lie before its own."""
+        for adjoin in (True, False) if self.sharers > 1 else (True,):
+            ranks = ExpertRanks(self.local_experts, self.owners, self.sharers, adjoin)
+            yield ranks, 0
+            if split := ranks.by_node(self.ranks_per_node):
+                of_nodes, of_neighbours = split
+                yield of_nodes, 0
+                yield of_neighbours, of_nodes.owners // 2 * of_nodes.local_experts
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
         experts = self.local_experts * self.owners
-        for adjoin in (True, False) if self.sharers > 1 else (True,):
-            ranks = ExpertRanks(self.local_experts, self.owners, self.sharers, adjoin)
+        for ranks, earlier in self._hops():
             for name, tokens, skew in (("a micro-batch", workload.tokens, 0), ("skewed choices", 131, 1)):
                 merits = normal((tokens, experts), device, torch.float32, 0)
                 ids = (merits + skew * torch.arange(experts, device=device)).topk(self.topk).indices
                 if skew:
                     ids = ids.masked_fill(normal(ids.shape, device, torch.float32, 1) > 0.5, -1)
-                run = partial(self._run, ids, ranks)
+                run = partial(self._run, ids - earlier, ranks)
                 yield Trial(name, run, partial(run, "torch"))
 
     def _run(self, ids: Tensor, ranks: ExpertRanks, kernel: str) -> Results:

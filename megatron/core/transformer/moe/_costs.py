@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from megatron.core._kernels._adapters.fp8 import size_multiple
-from megatron.core._kernels.dispatch import Message
+from megatron.core._kernels.dispatch import ExpertRanks, Message
 from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.cost import (
@@ -27,6 +27,7 @@ from megatron.core.transformer._costs.cost import (
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import uses_sinkhorn
+from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._moe_features import balanced_choice, expert_channels, uses_quantiles
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -51,7 +52,7 @@ def load(s: Scenario) -> Load:
     if c.moe_expert_capacity_factor is not None:
         capacity = ceil(s.tokens * s.cp * topk / _expert_count(c) * c.moe_expert_capacity_factor)
         assignments = min(assignments, capacity * local * ceil(ranks / s.groups["tp_cp"]))
-    if ranks == 1 or c.moe_token_dispatcher_type == "allgather":
+    if ranks == 1 or gathers_tokens(c):
         return Load(tokens, tokens * ranks, assignments)
     if s.worst_routing:
         return Load(
@@ -59,16 +60,16 @@ def load(s: Scenario) -> Load:
             min(tokens * ranks, assignments),
             assignments,
         )
-    rows = min(round(tokens * _chance_of_a_visit(s)) * ranks, assignments)
+    rows = min(round(tokens * _chance_of_a_visit(s, local)) * ranks, assignments)
     return Load(rows, rows, assignments)
 
 
-def _chance_of_a_visit(s: Scenario) -> float:
-    """That a token chooses any of a rank's experts. It then travels there once."""
+def _chance_of_a_visit(s: Scenario, local: int) -> float:
+    """That a token chooses any of the `local` experts of a rank or a node. It then travels there once."""
     c = s.config
     chosen = c.moe_router_group_topk or 1
     groups = (c.moe_router_num_groups or 1) if c.moe_router_group_topk else 1
-    size, local, topk = _expert_count(c) // groups, _expert_count(c) // s.groups["ep"], c.moe_router_topk
+    size, topk = _expert_count(c) // groups, c.moe_router_topk
     spanned, pool = ceil(local / size), chosen * size
     chance = 0.0
     for open_here in range(1, min(spanned, chosen) + 1):
@@ -90,7 +91,7 @@ def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) 
     if shared_experts is not None:
         has_own_input = is_split or not keeps_input
         shared = cost_of(shared_experts, s, keeps_input=has_own_input)
-        shared = covering(shared, "tp_ep")
+        shared = covering(shared, "ep_across_nodes" if _experts_by_node(s) else "tp_ep")
         shared = pieces.selectively(
             s, ("shared_experts",), shared, s.own_tokens * row if has_own_input else 0
         )
@@ -190,31 +191,63 @@ def _latent_projections(s: Scenario) -> tuple[Cost, Cost]:
     return narrow, pieces.linear(s, tokens, latent, hidden)
 
 
+def _experts_by_node(s: Scenario) -> ExpertRanks | None:
+    """Say how they lie on the nodes, if the rows make two hops."""
+    c, owners = s.config, s.groups["ep"]
+    if gathers_tokens(c) or not c.moe_one_copy_per_node:
+        return None
+    ranks = ExpertRanks(_expert_count(c) // owners, owners, s.groups["expt_tp"])
+    split = ranks.by_node(s.groups.get("ep_in_node", 1))
+    return split[0] if split else None
+
+
 def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
     """To the experts, and back."""
-    c, ranks = s.config, s.groups["tp_ep"]
+    c, ranks, tokens = s.config, s.groups["tp_ep"], s.tokens // s.tp
     if ranks == 1:
         return Cost(), Cost()
-    row = expert_channels(c) * s.width
-    bare_rows = pieces.gather(s, "tp_ep", rows.received * row)
-    tokens, ids = (expert_channels(c), c.params_dtype), (c.moe_router_topk, torch.int32)
-    weights = c.moe_router_topk, torch.float64 if c.moe_router_dtype == "fp64" else torch.float32
-
-    def exchange(row_bytes: int) -> Work:
-        return pieces.exchanged(s, "tp_ep", rows.received * row_bytes)
-
-    if c.moe_token_dispatcher_type == "allgather":
-        d_weights = c.moe_router_topk * _score_width(s)
-        choices = transfer(exchange(Message(weights, ids).row_bytes), exchange(d_weights))
+    if gathers_tokens(c):
+        _, weights, ids = _fields(s)
+        sizes = Message(weights, ids).row_bytes, c.moe_router_topk * _score_width(s)
+        choices = transfer(*(pieces.exchanged(s, "tp_ep", rows.received * size) for size in sizes))
+        bare_rows = pieces.gather(s, "tp_ep", rows.received * expert_channels(c) * s.width)
         return chain(choices, bare_rows), bare_rows
+    nodes = _experts_by_node(s)
     numbers = 2 + (_expert_count(c) // s.groups["ep"] if c.fp8 else 0)
+    numbers += 1 + s.groups["ep_in_node"] if nodes else 0
     counts = transfer(pieces.exchanged(s, "tp_ep", 8 * numbers * ranks))
-    outward, homeward = Message(tokens, weights, ids).row_bytes, Message(tokens, weights).row_bytes
-    there = transfer(exchange(outward), exchange(homeward))
-    route = 16 * rows.sent + 8 * s.tokens // s.tp
-    messages = kernel(route, (rows.sent + 2 * rows.received) * outward, calls=5)
-    results = kernel(0, (rows.sent + rows.received) * row, calls=1)
-    return chain(counts, messages, there), chain(results, bare_rows)
+    if nodes is None:
+        there, back = _hop(s, "tp_ep", tokens, rows.sent, rows.received)
+        return chain(counts, there), back
+    chance = 1 if s.worst_routing else _chance_of_a_visit(s, nodes.local_experts)
+    relayed = round(tokens * chance) * nodes.size
+    if not s.worst_routing:
+        relayed = min(relayed, ceil(rows.sent))  # Capacity drops choices before they travel.
+    passed_on = min(rows.sent * nodes.size, tokens * ranks) if s.worst_routing else rows.sent
+    to_nodes, from_nodes = _hop(s, "ep_across_nodes", tokens, relayed, relayed)
+    to_owners, from_owners = _hop(s, "ep_in_node", relayed, passed_on, rows.received)
+    return chain(counts, to_nodes, to_owners), chain(from_owners, from_nodes)
+
+
+def _fields(s: Scenario) -> list[tuple[int, torch.dtype]]:
+    """Of a row on its way to the experts: the token, its routing weights and its experts."""
+    c = s.config
+    weights = torch.float64 if c.moe_router_dtype == "fp64" else torch.float32
+    return [
+        (expert_channels(c), c.params_dtype),
+        (c.moe_router_topk, weights),
+        (c.moe_router_topk, torch.int32),
+    ]
+
+
+def _hop(s: Scenario, group: str, tokens: float, sent: float, received: float) -> tuple[Cost, Cost]:
+    """One all-to-all there, and one back. This rank makes `sent` rows of its `tokens`."""
+    row, fields = expert_channels(s.config) * s.width, _fields(s)
+    outward, homeward = Message(*fields).row_bytes, Message(*fields[:2]).row_bytes
+    there = transfer(*(pieces.exchanged(s, group, received * size) for size in (outward, homeward)))
+    messages = kernel(16 * sent + 8 * tokens, (sent + 2 * received) * outward, calls=5)
+    results = kernel(0, (sent + received) * row, calls=1)
+    return chain(messages, there), chain(results, pieces.gather(s, group, received * row))
 
 
 def of_experts(s: Scenario) -> Cost:

@@ -1,27 +1,33 @@
 """Getting tokens to the ranks that hold their experts, and the results back.
 
-Both dispatchers run on `tp_ep`. A token travels to a rank at most once, with all its choices, and comes
+The dispatchers run on `tp_ep`. A token travels to a rank at most once, with all its choices, and comes
 back as that rank's weighted sum. Each reads one small tensor back from the device per layer. FP8's products
-take each expert's rows on the host, so those counts then come with the same read.
+and replicas of experts take each expert's rows on the host, so those counts then come with the same read.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron.core import parallel_state
+from megatron.core._kernels._adapters.deep_ep import Job
 from megatron.core._kernels._experts_types import Assignments
-from megatron.core._kernels.dispatch import ExpertRanks, Message, TorchRoute, new_route
+from megatron.core._kernels.dispatch import ExpertRanks, Message, new_route
 from megatron.core._parallel import comm
 from megatron.core._parallel.comm import Group, Pending
 from megatron.core._parallel.transfers import Transfer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
+from megatron.core.transformer.moe import _deep_ep
+from megatron.core.transformer.moe._round_trip import AllToAllTrip, Hop, RowCounts
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-__all__ = ["MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher"]
+__all__ = ["MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher", "MoEFlexTokenDispatcher"]
 
 _Experts = Callable[[Tensor, Routing, Assignments], Tensor]
 _Finish = Callable[[_Experts], Tensor]
@@ -40,6 +46,8 @@ class _Dispatcher(nn.Module):
         self.config, self.num_local_experts = config, num_local_experts
         self.local_expert_indices = list(local_expert_indices)
         self._groups = pg_collection or parallel_state.default_groups()
+        has_spare_slots = num_local_experts * comm.size(self._groups.ep) != config.num_moe_experts
+        self._counts_by_expert = bool(config.fp8) or has_spare_slots
 
     def forward(self, tokens: Tensor, routing: Routing) -> _Finish:
         """Start sending `tokens` [T, h]. Other work can overlap until the result is called."""
@@ -78,7 +86,7 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
         def finish(experts: _Experts) -> Tensor:
             probs = choices.wait()
             received = Routing(expert_ids.pop(), probs)
-            if self.config.fp8:
+            if self._counts_by_expert:
                 assignments: Assignments = _loads(received.experts, self.num_local_experts).tolist()
             else:
                 assignments = int((received.experts // self.num_local_experts == 0).sum())
@@ -93,6 +101,9 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
 
     Forward makes three all-to-alls: the counts, the rows with their choices, and the results. Backward makes
     two: the results' gradients, and those of the rows with those of their weights.
+
+    Where the ranks span nodes, the rows make two hops. A token crosses to a node once, to the rank that has
+    the sender's place there. That rank passes it on to the owners, and returns the sum of their results.
     """
 
     def __init__(
@@ -103,43 +114,114 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
         super().__init__(num_local_experts, local_expert_indices, config, pg_collection)
-        if comm.size(self._groups.tp_ep) > 1:
-            self._ranks = ranks = _expert_ranks(num_local_experts, self._groups)
-            self.kernel = _kernel_cases.choose(
-                config, _kernel_cases.dispatch(config, ranks.owners, ranks.sharers)
-            )
+        groups = self._groups
+        if comm.size(groups.tp_ep) > 1:
+            ranks = _expert_ranks(num_local_experts, groups)
+            self._direct = Hop(groups.tp_ep, ranks, self.local_expert_indices[0])
+            self._by_node = _hops_by_node(self._direct, groups) if config.moe_one_copy_per_node else None
+            request = _kernel_cases.dispatch(config, ranks, comm.size(groups.ep_in_node))
+            self.kernel = _kernel_cases.choose(config, request)
 
     def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
-        group, ranks = self._groups.tp_ep, self._ranks
         kernel = "torch" if routing.probs.dtype == torch.float64 else self.kernel.name_for(tokens)
-        route = new_route(routing.experts, ranks, kernel)
-        sent, received, assignments = self._exchange_counts(route.counts, routing.experts)
-        route.place(sum(sent))
-        trip = _RoundTrip(route, sent, received, routing.experts, self.local_expert_indices[0])
-        outward = Transfer((tokens, routing.probs), group, trip.send_tokens, trip.return_gradients)
+        if self._by_node:
+            return self._send_by_node(tokens, routing, kernel, *self._by_node)
+        trip, assignments = self._direct_trip(routing.experts, kernel)
+        outward = trip.start(tokens, routing.probs)
+        return lambda experts: trip.bring_back(experts(*trip.arrival(outward), assignments))
+
+    def _direct_trip(self, expert_ids: Tensor, kernel: str) -> tuple[AllToAllTrip, Assignments]:
+        route = new_route(expert_ids, self._direct.ranks, kernel)
+        outward, inward = self._exchange(self._with_loads(route.counts, expert_ids))
+        rows = RowCounts(outward[0], inward[0])
+        return AllToAllTrip(self._direct, expert_ids, route, rows), self._assignments(inward)
+
+    def _send_by_node(
+        self, tokens: Tensor, routing: Routing, kernel: str, across: Hop, within: Hop
+    ) -> _Finish:
+        route = new_route(routing.experts, across.ranks, kernel)
+        to_ranks = self._with_loads(
+            new_route(routing.experts, self._direct.ranks, kernel).counts, routing.experts
+        )
+        rows_across, rows_within, assignments = self._count_both_hops(to_ranks, route.counts, within.group)
+        trip = AllToAllTrip(across, routing.experts, route, rows_across)
+        outward = trip.start(tokens, routing.probs)
 
         def finish(experts: _Experts) -> Tensor:
-            rows, probs = outward.wait()
-            results = experts(rows, Routing(trip.expert_ids.pop(), probs), assignments)
-            return Transfer(results, group, trip.return_results, trip.send_gradient).wait()
+            rows, choices = trip.arrival(outward)
+            onward_route = new_route(choices.experts, within.ranks, kernel)
+            onward = AllToAllTrip(within, choices.experts, onward_route, rows_within)
+            rows, choices = onward.arrival(onward.start(rows, choices.probs))
+            return trip.bring_back(onward.bring_back(experts(rows, choices, assignments)))
 
         return finish
 
-    def _exchange_counts(
-        self, counts: Tensor, expert_ids: Tensor
-    ) -> tuple[list[int], list[int], Assignments]:
-        """Count the rows to send to each rank, those to receive, and the choices of our experts in them."""
-        ranks = self._ranks
-        if self.config.fp8:
-            by_owner = _loads(expert_ids, ranks.owners * ranks.local_experts).view(ranks.owners, -1)
-            counts = torch.cat([counts, ranks.by_rank(by_owner)], dim=1)
-        one_each = [1] * ranks.size
+    def _count_both_hops(
+        self, to_ranks: Tensor, to_nodes: Tensor, node: Group
+    ) -> tuple[RowCounts, RowCounts, Assignments]:
+        """Tell each rank also the rows for its node and for each rank there, as it may pass them on."""
+        size, place, own = comm.size(node), comm.rank(node), to_ranks.shape[1]
+        for_relays = torch.cat([to_nodes[:, :1], to_ranks[:, 0].unflatten(0, (-1, size))], dim=1)
+        outward, inward = self._exchange(
+            torch.cat([to_ranks, for_relays.repeat_interleave(size, dim=0)], dim=1)
+        )
+        across = RowCounts(sent=outward[own][::size], received=inward[own][place::size])
+        within = RowCounts(
+            sent=[sum(to_neighbour[place::size]) for to_neighbour in inward[own + 1 :]],
+            received=[sum(inward[0][relay::size]) for relay in range(size)],
+        )
+        return across, within, self._assignments(inward[:own])
+
+    def _with_loads(self, counts: Tensor, expert_ids: Tensor) -> Tensor:
+        """To a route's rows and choices for each rank, add the choices of each expert, if they are needed."""
+        if not self._counts_by_expert:
+            return counts
+        ranks = self._direct.ranks
+        by_owner = _loads(expert_ids, ranks.owners * ranks.local_experts).view(ranks.owners, -1)
+        return torch.cat([counts, ranks.by_rank(by_owner)], dim=1)
+
+    def _exchange(self, counts: Tensor) -> tuple[list[list[int]], list[list[int]]]:
+        """Send each rank its row of `counts`. Read the columns of those sent, and of those received."""
+        one_each = [1] * len(counts)
         incoming = comm.start_all_to_all(counts, one_each, one_each, self._groups.tp_ep).wait()
         outward, inward = torch.stack([counts.T, incoming.T]).tolist()
-        sent, received, choices = outward[0], inward[0], inward[1]
-        if self.config.fp8:
-            return sent, received, [sum(loads) for loads in inward[2:]]
-        return sent, received, sum(choices)
+        return outward, inward
+
+    def _assignments(self, inward: list[list[int]]) -> Assignments:
+        return [sum(loads) for loads in inward[2:]] if self._counts_by_expert else sum(inward[1])
+
+
+class MoEFlexTokenDispatcher(MoEAlltoAllTokenDispatcher):
+    """The all-to-all, with DeepEP in its place where that can run and agrees with it on first use."""
+
+    def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
+        buffer = self._deep_ep_buffer(tokens, routing) if _deep_ep.is_asked_for(self.config) else None
+        if buffer is None:
+            return super()._send(tokens, routing)
+        trip = _deep_ep.DeepEPTrip(self._direct, routing.experts, buffer)
+        outward = trip.start(tokens, routing.probs)
+        assignments = trip.loads if self._counts_by_expert else sum(trip.loads)
+        return lambda experts: trip.bring_back(experts(*trip.arrival(outward), assignments))
+
+    def _deep_ep_buffer(self, tokens: Tensor, routing: Routing) -> Any:
+        has_fp64_weights, topk = routing.probs.dtype == torch.float64, routing.experts.shape[1]
+        job = replace(self._job, dtype=tokens.dtype, has_fp64_weights=has_fp64_weights, topk=topk)
+        return _deep_ep.proved_buffer(
+            job, self._direct, routing.experts, lambda: self._direct_trip(routing.experts, "torch")[0]
+        )
+
+    @cached_property
+    def _job(self) -> Job:
+        spread = parallel_state.nodes().spread_of([comm.members(self._groups.tp_ep)])
+        return _deep_ep.job_of(self.config, self.num_local_experts, spread)
+
+
+def dispatcher_class(config: TransformerConfig) -> type[_Dispatcher]:
+    if _kernel_cases.gathers_tokens(config):
+        return MoEAllGatherTokenDispatcher
+    return (
+        MoEFlexTokenDispatcher if config.moe_token_dispatcher_type == "flex" else MoEAlltoAllTokenDispatcher
+    )
 
 
 def _loads(expert_ids: Tensor, experts: int) -> Tensor:
@@ -154,51 +236,19 @@ def _expert_ranks(local_experts: int, groups: ProcessGroupCollection) -> ExpertR
     return ExpertRanks(local_experts, comm.size(groups.ep), len(sharers), adjoin)
 
 
-class _RoundTrip:
-    """The four journeys of one micro-batch's rows, in the order in which they are made."""
-
-    def __init__(
-        self, route: TorchRoute, sent: list[int], received: list[int], expert_ids: Tensor, first_expert: int
-    ) -> None:
-        self._route, self._sent, self._received = route, sent, received
-        self._first_expert = first_expert
-        self.expert_ids = [expert_ids]
-        """Those to send, later those received. They are taken out when used, so backward keeps neither."""
-
-    def send_tokens(self, tokens: Tensor, probs: Tensor, group: Group) -> Pending:
-        topk = probs.shape[1]
-        layout = Message((tokens.shape[1], tokens.dtype), (topk, probs.dtype), (topk, torch.int32))
-        sending = self._there(self._route.pack_tokens(layout, [tokens, probs, self.expert_ids.pop()]), group)
-
-        def arrive() -> tuple[Tensor, Tensor]:
-            rows, weights, expert_ids = self._route.unpack(layout, sending.wait(), self._first_expert)
-            self.expert_ids.append(expert_ids)
-            return rows, weights
-
-        return Pending(arrive)
-
-    def return_results(self, results: Tensor, group: Group) -> Pending:
-        sending = self._back(results, group)
-        return Pending(lambda: self._route.combine(sending.wait()))
-
-    def send_gradient(self, grad: Tensor, group: Group) -> Pending:
-        return self._there(self._route.gather(grad), group)
-
-    def return_gradients(self, d_rows: Tensor, d_probs: Tensor, group: Group) -> Pending:
-        hidden, dtype = d_rows.shape[1], d_rows.dtype
-        layout = Message((hidden, dtype), (d_probs.shape[1], d_probs.dtype))
-        sending = self._back(self._route.pack(layout, [d_rows, d_probs]), group)
-
-        def arrive() -> tuple[Tensor, Tensor]:
-            message = sending.wait()
-            # Summing a few columns that mean nothing is cheaper than copying the others out first.
-            d_tokens = self._route.combine(message.view(dtype))[:, :hidden]
-            return d_tokens, self._route.combine(layout.fields(message)[1])
-
-        return Pending(arrive)
-
-    def _there(self, rows: Tensor, group: Group) -> Pending:
-        return comm.start_all_to_all(rows, self._sent, self._received, group)
-
-    def _back(self, rows: Tensor, group: Group) -> Pending:
-        return comm.start_all_to_all(rows, self._received, self._sent, group)
+def _hops_by_node(direct: Hop, groups: ProcessGroupCollection) -> tuple[Hop, Hop] | None:
+    """Split a hop into one across the nodes and one within a node, if the groups for that are given."""
+    everyone, neighbours = comm.members(direct.group), comm.members(groups.ep_in_node)
+    size, (node, place) = len(neighbours), divmod(comm.rank(direct.group), len(neighbours))
+    are_its_parts = (  # A user's own collection may have replaced `tp_ep` alone.
+        neighbours == everyone[node * size : (node + 1) * size]
+        and comm.members(groups.ep_across_nodes) == everyone[place::size]
+    )
+    if not are_its_parts or not (split := direct.ranks.by_node(size)):
+        return None
+    of_nodes, of_neighbours = split
+    first_here = direct.first_expert % of_nodes.local_experts
+    return (
+        Hop(groups.ep_across_nodes, of_nodes, direct.first_expert - first_here),
+        Hop(groups.ep_in_node, of_neighbours, first_here, overlaps=False),
+    )
