@@ -20,7 +20,7 @@ from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core._kernels.router import Rule
 from megatron.core._parallel import comm
 from megatron.core.transformer._features import as_list, linear_layers
-from megatron.core.transformer._moe_features import expert_channels, uses_quantiles
+from megatron.core.transformer._moe_features import expert_channels, spare_slots, uses_quantiles
 from megatron.core.transformer._settings.attention import watches_logits, window_of
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -46,14 +46,17 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
     tp, pattern = config.tensor_model_parallel_size, config.moe_layer_pattern
     if any(pattern):
         local_experts = (config.num_moe_experts or 0) // config.expert_model_parallel_size
-        yield experts(config, local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size)
+        width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
+        yield experts(config, local_experts, width)
+        if spare_slots(config):
+            yield experts(config, spare_slots(config), width)
         if "sinkhorn" in as_list(config.moe_router_load_balancing_type):
             yield sinkhorn(config)
         elif not uses_quantiles(config):
             yield router(config)
         owners, sharers = config.expert_model_parallel_size, config.expert_tensor_parallel_size
         if owners * sharers > 1 and not gathers_tokens(config):
-            ranks = ExpertRanks(local_experts, owners, sharers)
+            ranks = ExpertRanks(local_experts + spare_slots(config), owners, sharers)
             yield dispatch(config, ranks, comm.size(parallel_state.default_groups().ep_in_node))
         if config.moe_shared_expert_intermediate_size:
             yield activation(config, config.moe_shared_expert_intermediate_size // tp)

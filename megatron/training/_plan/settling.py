@@ -8,7 +8,7 @@ from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core._parallel import comm
 from megatron.core._parallel.layout import Layout
 from megatron.core.transformer._features import moe_layers
-from megatron.core.transformer._kernel_cases import gathers_tokens
+from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer.moe import _deep_ep
 from megatron.training._flags import validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
@@ -34,7 +34,7 @@ def choose_dispatcher(args: Args) -> list[str]:
     ranks = ExpertRanks(1, args.expert_model_parallel_size, args.expert_tensor_parallel_size)
     if spread is None or (spread.ranks_per_node > 1 and ranks.by_node(spread.ranks_per_node) is None):
         return [f"{spanning} in unequal parts, so a token may cross to a node several times"]
-    if gathers_tokens(args):
+    if args.moe_token_dispatcher_type == "allgather":
         if ranks.owners == 1:  # Every rank needs every token.
             return []
         if "moe_token_dispatcher_type" in args._line.given | args._set_by_script:
@@ -62,7 +62,7 @@ def _against_deep_ep(args: Args) -> str | None:
     if not _sends_tokens(args):
         return "no token leaves its rank"
     config = validation.model_config(args)
-    local_experts = (config.num_moe_experts or 0) // config.expert_model_parallel_size
+    local_experts = (config.num_moe_experts or 0) // config.expert_model_parallel_size + spare_slots(config)
     job = _deep_ep.job_of(config, local_experts, args._nodes.spread_of(_expert_groups(args)))
     return deep_ep.obstacle(job, hardware.accelerator())
 

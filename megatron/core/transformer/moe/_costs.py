@@ -28,7 +28,12 @@ from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import uses_sinkhorn
 from megatron.core.transformer._kernel_cases import gathers_tokens
-from megatron.core.transformer._moe_features import balanced_choice, expert_channels, uses_quantiles
+from megatron.core.transformer._moe_features import (
+    balanced_choice,
+    expert_channels,
+    spare_slots,
+    uses_quantiles,
+)
 from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -128,6 +133,8 @@ def miniature_settings(c: TransformerConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"moe_ffn_hidden_size": at_least(16, c.expert_tensor_parallel_size)}
     if c.moe_latent_size:
         settings["moe_latent_size"] = 12
+    if c.moe_num_replica_experts:  # So few tokens would never pay for a copy.
+        settings["moe_replica_price"] = 0
     if _expert_count(c) > 16:
         settings["num_moe_experts"] = at_least(16, lcm(c.expert_model_parallel_size, 4))
         settings["moe_router_topk"] = min(c.moe_router_topk, 4)
@@ -213,7 +220,7 @@ def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
         bare_rows = pieces.gather(s, "tp_ep", rows.received * expert_channels(c) * s.width)
         return chain(choices, bare_rows), bare_rows
     nodes = _experts_by_node(s)
-    numbers = 2 + (_expert_count(c) // s.groups["ep"] if c.fp8 else 0)
+    numbers = 2 + (_expert_count(c) // s.groups["ep"] + spare_slots(c) if c.fp8 or spare_slots(c) else 0)
     numbers += 1 + s.groups["ep_in_node"] if nodes else 0
     counts = transfer(pieces.exchanged(s, "tp_ep", 8 * numbers * ranks))
     if nodes is None:

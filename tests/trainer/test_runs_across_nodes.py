@@ -1,0 +1,91 @@
+"""What a run turns on where its experts span nodes, and that it then trains the same model."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+
+from megatron._tools import _miniature, _replay, _world
+from megatron._tools.verify_layout import VerifyFlags
+from megatron.core import parallel_state
+from megatron.core._parallel.nodes import Nodes
+from megatron.training import get_args
+from megatron.training._flags import validation
+from megatron.training._plan.settling import settle
+from support.ranks import launch
+from support.trainer import MOCK, MOE, TINY, words
+
+EP, ETP, TP = (f"--{axis}-parallel-size" for axis in ("expert-model", "expert-tensor", "tensor-model"))
+KIND = "--moe-token-dispatcher-type"
+ONE_COPY = "the experts span 2 nodes: a token crosses to each at most once"
+
+
+def settled(nodes, flags):
+    args = validation.read(words(TINY, MOE, MOCK, "--global-batch-size 16", flags))
+    args.world_size, args._nodes = len(nodes), Nodes(tuple(map(int, nodes)))
+    args._vocab_size = args.padded_vocab_size = 128
+    return args, settle(validation.validate(args))
+
+
+@pytest.mark.parametrize(
+    "nodes, flags, dispatcher, said",
+    [
+        ("0011", f"{EP} 4", "alltoall", [ONE_COPY]),
+        ("01", f"{EP} 2", "alltoall", [ONE_COPY]),
+        ("0000", f"{EP} 4", "allgather", []),
+        ("0011", f"{EP} 2", "allgather", []),
+        ("0011", f"{ETP} 4", "allgather", []),
+        ("0011", f"{EP} 4 --no-moe-one-copy-per-node", "allgather", []),
+        ("0011", f"{EP} 4 {KIND} allgather", "allgather", ["allgather sends every token to every rank"]),
+        ("0001", f"{EP} 4 {KIND} alltoall", "alltoall", ["in unequal parts"]),
+        ("0011", f"{EP} 4 {KIND} flex --moe-enable-deepep", "alltoall", ["needs deep_ep", ONE_COPY]),
+        ("00", f"{EP} 2 {KIND} flex --moe-flex-dispatcher-backend hybridep", "alltoall", ["has no adapter"]),
+        ("00", f"{KIND} flex", "alltoall", ["no token leaves its rank"]),
+        ("00", f"{EP} 2 --moe-enable-deepep", "allgather", [f"is not used without {KIND} flex"]),
+    ],
+)
+def test_the_dispatcher_and_its_lines(nodes, flags, dispatcher, said):
+    args, lines = settled(nodes, f"{flags} --no-overlap-moe-expert-parallel-comm")
+    assert args.moe_token_dispatcher_type == dispatcher
+    assert len(lines) == len(said) and all(part in line for part, line in zip(said, lines, strict=True)), (
+        lines
+    )
+
+
+SIZE = """--hidden-size 64 --num-attention-heads 8 --seq-length 64 --max-position-embeddings 64 --num-layers 2
+    --micro-batch-size 1 --global-batch-size 16 --num-experts 16 --world-size 4"""
+FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+LAYOUTS = [
+    f"""{EP} 4 {FULL} --optimizer muon --moe-router-topk 3 --moe-num-replica-experts 1
+    --overlap-moe-expert-parallel-comm --delay-wgrad-compute --moe-shared-expert-intermediate-size 32""",
+    f"""{EP} 2 {TP} 2 --sequence-parallel --moe-expert-capacity-factor 0.5 --moe-latent-size 32
+    --moe-router-topk 1 --moe-router-pre-softmax --no-overlap-moe-expert-parallel-comm""",
+]
+
+
+def record_each(all_flags):
+    _replay.TRIALS = _replay.TRIALS[:1]
+    return [_replay.record(flags) for flags in all_flags]
+
+
+def compare_each_on_two_nodes(all_flags, all_records):
+    _replay.TRIALS = _replay.TRIALS[:1]
+    os.environ["GROUP_RANK"] = str(dist.get_rank() // 2)
+    found = []
+    for flags, records in zip(all_flags, all_records, strict=True):
+        found += _replay.compare(flags, records)
+        assert (
+            get_args().moe_token_dispatcher_type == "alltoall" and parallel_state.default_groups().ep_in_node
+        )
+    return found
+
+
+def test_each_layout_on_two_nodes_equals_one_process():
+    commands = [_world.read(words(SIZE, layout), "test", VerifyFlags) for layout in LAYOUTS]
+    all_flags, ranks = zip(*map(_miniature.shrink, commands), strict=True)
+    assert set(ranks) == {4}
+    (records,) = launch(1, record_each, all_flags)
+    for layout, found in zip(
+        LAYOUTS, launch(4, compare_each_on_two_nodes, all_flags, records)[0], strict=True
+    ):
+        assert found.tensors > 50 and found.worst <= 1e-9, (found.first_failure, layout)
