@@ -8,7 +8,7 @@ from megatron.core._base.options import Config, no_effect
 _KERNELS = "the fastest kernels and fusions are chosen automatically"
 _GRAPHS = "--cuda-graph-impl always captures all of a step's forward and backward passes"
 _COMMUNICATION = "communication has one implementation, whose back end follows the device"
-MEMORY = "to save memory, use --use-distributed-optimizer, recomputation or more model parallelism"
+MEMORY = "to save memory, use --use-distributed-optimizer, --use-megatron-fsdp, recomputation or more ranks"
 FP8 = "FP8 casts the weights at each use, and always pads the experts' rows"
 _LOADER = "one thread reads ahead, and masks are built on the device"
 _TOKENIZER = "it belongs to another tokenizer"
@@ -79,8 +79,6 @@ class NoEffectFlags(Config):
         ),
     )
 
-    use_torch_fsdp2: bool = no_effect(False, MEMORY)
-    use_megatron_fsdp: bool = no_effect(False, MEMORY)
     optimizer_cpu_offload: bool = no_effect(False, MEMORY)
     distribute_saved_activations: bool = no_effect(False, MEMORY)
     empty_unused_memory_level: int | None = no_effect(None, MEMORY, choices=(0, 1, 2))
@@ -134,7 +132,6 @@ class NoEffectFlags(Config):
     tp_comm_overlap_cfg: str | None = no_effect(None, _COMMUNICATION)
     defer_embedding_wgrad_compute: bool = no_effect(False, _COMMUNICATION)
     wgrad_deferral_limit: int = no_effect(0, _COMMUNICATION)
-    data_parallel_sharding_strategy: str | None = no_effect(None, MEMORY)
     outer_dp_sharding_strategy: str | None = no_effect(None, MEMORY)
     megatron_fsdp_grad_comm_dtype: str | None = no_effect(None, MEMORY)
     megatron_fsdp_main_grads_dtype: str | None = no_effect(None, MEMORY)
