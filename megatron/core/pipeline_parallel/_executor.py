@@ -91,8 +91,6 @@ class Executor:
         chunk = self.chunks[index]
         timer = "backward-compute" if work.is_backward else "forward-compute"
         accumulates = not schedule.forward_only and work.microbatch < schedule.microbatches - 1
-        if schedule.split or delays_weight_gradients(self.config):  # Buckets do not know of weight passes.
-            accumulates = not schedule.forward_only
         earlier = parallel_state.get_virtual_pipeline_model_parallel_rank()
         if schedule.chunks > 1:
             parallel_state.set_virtual_pipeline_model_parallel_rank(index)
