@@ -30,7 +30,8 @@ def shrink(args: Args) -> tuple[dict[str, Any], int]:
     tp, cp, pp = c.tensor_model_parallel_size, c.context_parallel_size, c.pipeline_model_parallel_size
     accumulated = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
     c.micro_batch_size = min(c.micro_batch_size, 2)
-    c.global_batch_size = c.micro_batch_size * ranks // (tp * cp * pp) * min(accumulated, pp + 1)
+    enough = 2 * pp if c.overlap_moe_expert_parallel_comm else pp + 1  # For the first rank to alternate.
+    c.global_batch_size = c.micro_batch_size * ranks // (tp * cp * pp) * min(accumulated, enough)
     c.seq_length = c.max_position_embeddings = at_least(16, 2 * cp * tp)
     c.make_vocab_size_divisible_by = min(c.make_vocab_size_divisible_by, 8)
     c.bucket_size = 2000  # Several buckets, as in the real run.

@@ -4,6 +4,7 @@ import pytest
 from rehearsed_runs import SPLIT_OPTIMIZER
 from test_cuda_graphs import GRAPH, MODEL, UNINTERPRETED, records
 
+from megatron.core._parallel import baton
 from support import rehearsal
 
 pytest.importorskip("triton")
@@ -25,14 +26,24 @@ def against_plain(folder, flags, feature, **settings):
     return plain, run
 
 
+def count_turns():
+    wake = baton._Runner.wake
+
+    def counted(runner):
+        rehearsal.kernels.launches["turn"] += 1
+        wake(runner)
+
+    baton._Runner.wake = counted
+
+
 def test_pairs_with_the_fused_experts_give_the_plain_bits_and_read_no_more(tmp_path):
     kernels = UNINTERPRETED.replace("grouped_mm", "triton_fused")
     flags = f"{EP} {kernels} --bf16 --global-batch-size 4 --train-iters 2"
     feature = f"--overlap-moe-expert-parallel-comm --delay-wgrad-compute {GRAPH}"
-    plain, run = against_plain(tmp_path, flags, feature)
+    plain, run = against_plain(tmp_path, flags, feature, prepare=count_turns)
     assert run.launches["_weight_grad"] == plain.launches["_weight_grad"] > 0
     assert "the host reads how many tokens" in " ".join(run.output.split())
-    assert '"hidden": {"' in (tmp_path / "feature.jsonl").read_text().replace('":{', '": {')
+    assert run.launches["turn"] > 0 == plain.launches["turn"]
 
 
 def test_a_zero_bubble_step_is_captured_and_replayed(tmp_path):
