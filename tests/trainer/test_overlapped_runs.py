@@ -105,7 +105,7 @@ def test_two_ranks_give_the_plain_bits():
             (f"{EP} {RECOMPUTED} {BUCKETS} {own} --moe-kernel torch", f"{OVERLAP} {DELAY}"),
             (f"{EP} {ALL_TO_ALL} {SPARSE} {BUCKETS} --bf16 --moe-kernel torch", f"{OVERLAP} {DELAY}"),
             (f"{EP} {SHARED} --fp16 --loss-scale 128 --spec support.own_parts all_own", f"{OVERLAP} {DELAY}"),
-            (f"{EP} {ALL_TO_ALL} {BUCKETS} --moe-kernel torch", DELAY),
+            (f"{EP} {ALL_TO_ALL} {BUCKETS} --moe-kernel grouped_mm --kernel-audit-interval 1", DELAY),
             (f"{PP} --moe-kernel torch --mtp-num-layers 1 --bf16", ZERO_BUBBLE),
             (f"{INTERLEAVED} {RECOMPUTED} {own}", ZERO_BUBBLE),
         ],

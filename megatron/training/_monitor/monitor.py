@@ -65,8 +65,10 @@ class Monitor:
         return [self._diagnose(*step) for step in steps]
 
     def _diagnose(self, iteration: int, seconds: np.ndarray, counts: np.ndarray) -> Diagnosis:
+        counts, served = self.loads.split(counts)
         args, layers = self._args, np.flatnonzero(counts.any(1))
         health = routers.health(counts[layers], args.expert_model_parallel_size) if len(layers) else {}
+        health |= routers.with_replicas(counts[layers], served[layers])
         found = Diagnosis(seconds, layers.tolist(), counts[layers, 1:], health)
         if iteration in self._batch_changes:
             self._history.clear()

@@ -17,6 +17,7 @@ from megatron.core.utils import get_model_config
 from megatron.training._data.splitting import Split
 from megatron.training._flags import description, schedules, validation
 from megatron.training._flags.args import Args
+from megatron.training._monitor import routers
 
 
 def describe(args: Args, model: Sequence[Any]) -> str:
@@ -27,6 +28,7 @@ def describe(args: Args, model: Sequence[Any]) -> str:
         ("batch", f"{description.of_batch(args)}, {tokens:,} in {args.train_iters:,} steps"),
         ("kernels", _kernels(args, get_model_config(model[0]))),
         *(("note", note) for note in _notes(args)),
+        *(("note", note) for note in routers.replica_notes(get_model_config(model[0]), model)),
     ]
     return "\n".join([describe_model(validation.model_config(args), model), description.rows(rows)])
 

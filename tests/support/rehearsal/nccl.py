@@ -125,7 +125,8 @@ class Nccl:
 
     def _batch_isend_irecv(self, operations):
         group = operations[0].group or dist.group.WORLD
-        if self._is_nccl(group) and group.size() > 2 and group not in self._streams:
+        is_first = self._is_nccl(group) and group not in self._streams
+        if is_first and group.size() > 2 and not _goes_round_a_ring(operations, group):
             faults.fail(f"the first operation on {name_of(group)} must involve all its ranks")
         methods = {dist.isend: "send", dist.irecv: "recv"}
         return self._transfers(
@@ -208,6 +209,12 @@ class Nccl:
             time.sleep(max(deadline - time.monotonic(), 0))
             _abort(f"NCCL's {name} in {name_of(group)} timed out after {timeout}. ({error})")
         return Work(self._held, stream, reads + writes)
+
+
+def _goes_round_a_ring(operations, group):
+    """All ranks then take part: the last to do anything else would fail this test itself."""
+    after, before = ((group.rank() + step) % group.size() for step in (1, -1))
+    return {(each.op, each.group_peer) for each in operations} == {(dist.isend, after), (dist.irecv, before)}
 
 
 def _abort(message):

@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron.core._kernels._experts_types import ExpertWeights, Layer
 from megatron.core._kernels._proof.comparison import disagreement_beyond
 from megatron.core._kernels._proof.experts import reference
+from megatron.core._parallel import weight_pass
 
 _TOLERANCE = 0.1
 """Real gradients cancel more than a trial's do, and a false alarm would end a good run."""
@@ -60,6 +61,7 @@ class Recording:
         samples = {}
         for name, weight in ("gradient of w1", weights.w1), ("gradient of w2", weights.w2):
             if (total := getattr(weight, "main_grad", None)) is not None:
+                weight_pass.settle(total)
                 rows = total[:, self._rows(total.shape[1])]
                 samples[name] = rows.to(torch.float32, copy=True).flatten(0, 1)
         return samples
