@@ -15,7 +15,6 @@ from megatron.core.transformer._costs.cost import (
     Cost,
 )
 from megatron.core.transformer._costs.scenario import Scenario
-from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer.module import MegatronModule
@@ -29,10 +28,7 @@ from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.moe_utils import require_a_scale_in_fp16
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
-from megatron.core.transformer.moe.token_dispatcher import (
-    MoEAllGatherTokenDispatcher,
-    MoEAlltoAllTokenDispatcher,
-)
+from megatron.core.transformer.moe.token_dispatcher import dispatcher_class
 from megatron.core.transformer.spec_utils import ModuleSpec, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -84,8 +80,7 @@ class MoELayer(MegatronModule):
             self.experts.add_replicas(self.spare_slots)
         places = self.num_local_experts + self.spare_slots  # To the dispatcher, a slot is one more expert.
         own_places = range(comm.rank(groups.ep) * places, (comm.rank(groups.ep) + 1) * places)
-        dispatcher = MoEAllGatherTokenDispatcher if gathers_tokens(config) else MoEAlltoAllTokenDispatcher
-        self.token_dispatcher = dispatcher(places, own_places, config, groups)
+        self.token_dispatcher = dispatcher_class(config)(places, own_places, config, groups)
         self.on_routing: Callable[[Routing, Tensor | None], None] | None = None
         """Shown the choices that the experts get, and the padding mask [s, b], in every forward pass."""
         self.count_routing: Callable[[Routing, Tensor | None], None] | None = None
