@@ -1,6 +1,7 @@
 """What a run turns on where its experts span nodes, and that it then trains the same model."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from megatron.core import parallel_state
 from megatron.core._parallel.nodes import Nodes
 from megatron.training import get_args
 from megatron.training._flags import validation
+from megatron.training._plan import devices
 from megatron.training._plan.settling import settle
 from support.ranks import launch
 from support.trainer import MOCK, MOE, TINY, words
@@ -50,6 +52,23 @@ def test_the_dispatcher_and_its_lines(nodes, flags, dispatcher, said):
     assert len(lines) == len(said) and all(part in line for part, line in zip(said, lines, strict=True)), (
         lines
     )
+
+
+@pytest.mark.parametrize(
+    "nodes, flags, memory, is_on, said",
+    [
+        ("0011", "", 2**33, True, "--no-overlap-moe-expert-parallel-comm turns that off"),
+        ("0011", "", 2**10, False, "may not fit"),
+        ("0011", "--no-overlap-moe-expert-parallel-comm", 2**33, False, None),
+        ("0011", "--global-batch-size 8", 2**33, False, None),  # One micro-batch.
+        ("0000", "", 2**33, False, None),
+    ],
+)
+def test_overlap_is_on_across_nodes_if_it_fits(nodes, flags, memory, is_on, said, monkeypatch):
+    monkeypatch.setattr(devices, "in_use", lambda: replace(devices.cpu(1), memory=memory))
+    args, lines = settled(nodes, f"{EP} 4 {flags}")
+    assert args.overlap_moe_expert_parallel_comm == is_on
+    assert [said in line for line in lines if "transfers" in line] == ([True] if said else [])
 
 
 SIZE = """--hidden-size 64 --num-attention-heads 8 --seq-length 64 --max-position-embeddings 64 --num-layers 2

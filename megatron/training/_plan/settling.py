@@ -1,6 +1,7 @@
 """What a run turns on by itself, given its nodes, and the line for each feature that is on or can't apply."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from megatron.core._base import hardware
 from megatron.core._kernels._adapters import deep_ep
@@ -12,13 +13,16 @@ from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer.moe import _deep_ep
 from megatron.training._flags import validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
+from megatron.training._plan import devices
+from megatron.training._plan.plan import Plan
+from megatron.training._plan.run import Run
 
-_DISPATCHER = "--moe-token-dispatcher-type"
+_DISPATCHER, _OVERLAP = "--moe-token-dispatcher-type", "overlap-moe-expert-parallel-comm"
 
 
 def settle(args: Args) -> list[str]:
     """Change checked flags, whose `_nodes` are known, and list the lines to print. This is a collective."""
-    lines = [*_settle_flex(args), *choose_dispatcher(args)]
+    lines = [*_settle_flex(args), *choose_dispatcher(args), *_settle_overlap(args)]
     return [*lines, *_remarks(args)]
 
 
@@ -41,6 +45,20 @@ def choose_dispatcher(args: Args) -> list[str]:
             return [f"{spanning}, and {_DISPATCHER} allgather sends every token to every rank; try alltoall"]
         args.moe_token_dispatcher_type = "alltoall"
     return [f"{spanning}: a token crosses to each at most once (--no-moe-one-copy-per-node turns that off)"]
+
+
+def _settle_overlap(args: Args) -> Iterator[str]:
+    if args.skip_train or not _sends_tokens(args) or args._nodes.spanned_by(_expert_groups(args)) == 1:
+        return
+    device = replace(devices.in_use(), node_size=args._nodes.of_rank.count(0))
+    plan = Plan(Run(args, args.padded_vocab_size, device))
+    if not plan.could_overlap_by_default:
+        return
+    if all(comm.all_gather_objects(plan.overlaps_by_default, comm.world())):  # Devices may differ.
+        args.overlap_moe_expert_parallel_comm = True
+        yield f"the experts' transfers run behind another micro-batch's work (--no-{_OVERLAP} turns that off)"
+    else:
+        yield f"the experts' transfers are not overlapped, as that may not fit (--{_OVERLAP} tries)"
 
 
 def _settle_flex(args: Args) -> Iterator[str]:
