@@ -21,6 +21,7 @@ SIZE = """--hidden-size 64 --num-attention-heads 8 --seq-length 64 --max-positio
 FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers"
 EMPTY_EXPERTS = "--num-experts 32 --moe-router-topk 1 --moe-router-pre-softmax"
 PAIRED = "--moe-token-dispatcher-type alltoall --overlap-moe-expert-parallel-comm --delay-wgrad-compute"
+REPLICAS = "--moe-num-replica-experts 2 --moe-replica-price 0"
 more = pytest.mark.more
 
 
@@ -35,7 +36,9 @@ def _replayed(flags, records=None):
         pytest.param(
             2, f"{FSDP} --mtp-num-layers 2 --optimizer muon --qk-clip --qk-clip-threshold 0.01", id="Muon"
         ),
-        pytest.param(4, f"{FSDP} {EP} {PAIRED} {EMPTY_EXPERTS} {FULL} 1", id="paired passes"),
+        pytest.param(
+            4, f"{FSDP} {EP} {PAIRED} {REPLICAS} {EMPTY_EXPERTS} {FULL} 1", id="paired passes", marks=more
+        ),
         pytest.param(
             4,
             f"{FSDP} {PP} {CP} --num-virtual-stages-per-pipeline-rank 2 --calculate-per-token-loss",
@@ -47,7 +50,7 @@ def _replayed(flags, records=None):
             f"""--use-torch-fsdp2 {TP} --sequence-parallel --spec support.own_parts all_own
             --recompute-granularity selective --recompute-modules moe core_attn""",
             id="own parts",
-            marks=more,
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             2,

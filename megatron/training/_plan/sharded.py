@@ -104,7 +104,7 @@ def at_step_end(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     return total(*works)
 
 
-def gathered_bytes(run: Run, chunks: tuple[Chunk, ...]) -> int:
+def gathered_bytes(run: Run, chunks: tuple[Chunk, ...], is_paired: bool) -> int:
     """Backward holds the weights of a unit and the next, and the gradients of that unit and the one before.
 
     A forward pass that is paired with it holds two more units' weights.
@@ -119,7 +119,7 @@ def gathered_bytes(run: Run, chunks: tuple[Chunk, ...]) -> int:
             forward = max(forward, (earlier + own) * width)
     spans = (span for chunk in chunks for span in _recomputed(run, chunk))
     recomputed = max((sum(bucket.size for bucket in span) for span in spans), default=0) * width
-    return backward + recomputed + forward * run.config.overlap_moe_expert_parallel_comm
+    return backward + recomputed + forward * is_paired
 
 
 def _moved(run: Run, bucket: Bucket, width: int) -> Work:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import checkpoint
 
+from megatron.core._base import valueless
 from support.rehearsal import faults, memory, streams
 from support.rehearsal.memory import HOST
 
@@ -63,6 +64,23 @@ def install():
     Tensor.record_stream = lambda tensor, stream: memory.block_of(tensor).recorded.add(stream)
     _observe_backward()
     _observe_recomputation()
+    _observe_deferred_weights()
+
+
+def _observe_deferred_weights():
+    """They get their values inside the call that first reads them, where the function mode is off."""
+    require_values = valueless.require_values
+
+    def observed(value):
+        with _with_calls():
+            require_values(value)
+
+    valueless.require_values = observed
+
+
+def _with_calls():
+    is_on = any(isinstance(mode, Calls) for mode in _get_current_function_mode_stack())
+    return nullcontext() if is_on else Calls()
 
 
 def _observe_recomputation():
@@ -85,9 +103,8 @@ def _observe_backward():
             # A root may also be an edge of the graph, which has no device.
             is_on_host = all(isinstance(root, Tensor) and not memory.on_gpu(root) for root in roots)
         call.function, call.backward_device = None, HOST if is_on_host else resolved("cuda")
-        is_on = any(isinstance(mode, Calls) for mode in _get_current_function_mode_stack())
         try:
-            with nullcontext() if is_on else Calls():
+            with _with_calls():
                 return run_backward(roots, *args, **kwargs)
         finally:
             call.function, call.backward_device = outer

@@ -73,7 +73,8 @@ class Block:
 
 
 def _storage(tensor):
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+    with torch._C.DisableTorchFunctionSubclass():  # A parameter without values is on a device too.
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def block_of(tensor):
