@@ -35,6 +35,8 @@ class Option:
     """Otherwise an empty word is refused, as it is usually a shell variable that was not set."""
     per_machine: bool = False
     """It may differ between the ranks, as paths do."""
+    absolute: Callable[[Any], Any] | None = None
+    """Spells a value that holds paths so that it means the same in any working folder."""
     flags: tuple[str, ...] = ()
     """Spellings, when not the field's name with dashes. A switch sets the opposite of the default."""
     choices: tuple[Any, ...] = ()
@@ -114,6 +116,8 @@ class Config:
     """Base of config dataclasses: derives unset fields and reports every problem at once."""
 
     _rules: ClassVar[Sequence[Rule]] = ()
+    _remarks: ClassVar[Sequence[Rule]] = ()
+    """They yield the trainer's start-up lines on features that are on by default, or cannot apply."""
 
     def __post_init__(self) -> None:
         if problems := resolve(self, [type(self)]):

@@ -70,6 +70,9 @@ def _going_on_from(args: Args, source: Source) -> dict[str, Any]:
 def _beginning_from(args: Args, source: Source) -> dict[str, Any]:
     """Name the step that was loaded, as its folder may get later ones."""
     flags: dict[str, Any] = {"ckpt_step": load_json_state(source.folder)["iteration"] or args.ckpt_step}
+    if flags["ckpt_step"] is None and sources.is_save(args, source.folder.parent):
+        # Imported weights have no step to name, and this run is about to save beside them.
+        return flags | {"load": str(source.folder), "pretrained_checkpoint": None}
     if args.pretrained_checkpoint and sources.is_save(args, args.load):
         flags["load"] = None
     return flags
@@ -80,7 +83,8 @@ def _keys_and_values(args: Args, flags: dict[str, Any]) -> dict[str, Any]:
         flags["train_iters"] = None
     if args.step_batch_size_schedule:
         flags["global_batch_size"] = None
-    in_effect, typed = SimpleNamespace(**flags), args._line.given
+    in_effect = SimpleNamespace(**flags)
+    typed = args._line.given - {"metrics_file"}  # A repeat would replace this run's lines in it.
     settings = {}
     for field, declared in options(*FLAG_GROUPS):
         name = field.name
@@ -100,6 +104,8 @@ def _keys_and_values(args: Args, flags: dict[str, Any]) -> dict[str, Any]:
 def _spelled(value: Any, field: dataclasses.Field[Any], declared: Option) -> Any:
     if isinstance(value, bool):
         return value != field.default
+    if declared.absolute:
+        return declared.absolute(value)
     if declared.parse and isinstance(value, list | tuple):
         _, word = saved_flags.words(declared, value)
         return word

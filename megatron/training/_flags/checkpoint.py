@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.training._flags import paths
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -49,7 +50,9 @@ def _check_upcycling(c: "Args") -> Iterator[str]:
 class CheckpointFlags(Config):
     """Checkpoints."""
 
-    save: str | None = option(None, "Folder to save checkpoints in.", role=Role.OPERATION)
+    save: str | None = option(
+        None, "Folder to save checkpoints in.", role=Role.OPERATION, absolute=paths.plain
+    )
     save_interval: int | None = option(
         None, "Steps between saves. The end of the run is always saved.", role=Role.OPERATION, min=1
     )
@@ -80,6 +83,7 @@ class CheckpointFlags(Config):
         "Folder to resume from. It may be empty only if it is also --save.",
         role=Role.START,
         effect=lambda c: _folder(c.load),
+        absolute=paths.plain,
     )
     ckpt_step: int | None = option(None, "Load this iteration instead of the latest.", role=Role.START, min=0)
     exit_on_missing_checkpoint: bool = option(
@@ -90,6 +94,7 @@ class CheckpointFlags(Config):
         "Fine-tune from this folder while --load is empty.",
         role=Role.START,
         effect=lambda c: _folder(c.pretrained_checkpoint),
+        absolute=paths.plain,
     )
     finetune: bool = option(False, "Load only the weights, and start at iteration 0.", role=Role.START)
     no_load_optim: bool = option(False, "Resume with a fresh optimizer and schedule.", role=Role.START)

@@ -8,6 +8,7 @@ from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
+from megatron.training._flags import paths
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -51,6 +52,7 @@ class DataFlags(Config):
         "Prefixes of .bin/.idx pairs, each perhaps after a weight.",
         role=Role.DATA_ORDER,
         per_machine=True,
+        absolute=paths.blend,
     )
     split: str | None = option(
         None,
@@ -58,20 +60,32 @@ class DataFlags(Config):
         role=Role.DATA_ORDER,
     )
     train_data_path: list[str] | None = option(
-        None, "Training data, instead of --data-path and --split.", role=Role.DATA_ORDER, per_machine=True
+        None,
+        "Training data, instead of --data-path and --split.",
+        role=Role.DATA_ORDER,
+        per_machine=True,
+        absolute=paths.blend,
     )
     valid_data_path: list[str] | None = option(
-        None, "Validation data, likewise.", role=Role.OPERATION, per_machine=True
+        None, "Validation data, likewise.", role=Role.OPERATION, per_machine=True, absolute=paths.blend
     )
     test_data_path: list[str] | None = option(
-        None, "Test data, likewise.", role=Role.OPERATION, per_machine=True
+        None, "Test data, likewise.", role=Role.OPERATION, per_machine=True, absolute=paths.blend
     )
     data_args_path: str | None = option(
-        None, "A file that holds the words of --data-path.", role=Role.DATA_ORDER, per_machine=True
+        None,
+        "A file that holds the words of --data-path.",
+        role=Role.DATA_ORDER,
+        per_machine=True,
+        absolute=paths.plain,
     )
     mock_data: bool = option(False, "Train on a synthetic corpus.", role=Role.DATA_ORDER)
     data_cache_path: str | None = option(
-        None, "Folder for sample indices. Default: beside the data.", role=Role.OPERATION, per_machine=True
+        None,
+        "Folder for sample indices. Default: beside the data.",
+        role=Role.OPERATION,
+        per_machine=True,
+        absolute=paths.plain,
     )
     mid_level_dataset_surplus: float = option(
         0.005, "Spare share of samples for each blend member.", role=Role.DATA_ORDER, min=0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.training._flags import paths
 
 
 def _check_wandb(c: "LoggingConfig") -> Iterator[str]:
@@ -46,7 +47,11 @@ class LoggingConfig(Config):
         "minmax", "Which ranks' times to print.", role=Role.OPERATION, choices=("max", "minmax", "all")
     )
     tensorboard_dir: str | None = option(
-        None, "Write TensorBoard events to this directory.", role=Role.OPERATION, per_machine=True
+        None,
+        "Write TensorBoard events to this directory.",
+        role=Role.OPERATION,
+        per_machine=True,
+        absolute=paths.plain,
     )
     tensorboard_log_interval: int = option(
         1, "Steps between scalars, for TensorBoard and W&B.", role=Role.OPERATION, min=1
@@ -85,6 +90,7 @@ class LoggingConfig(Config):
         role=Role.OPERATION,
         may_be_empty=True,
         per_machine=True,
+        absolute=paths.plain,
     )
 
     _rules = (_check_wandb,)

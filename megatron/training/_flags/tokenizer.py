@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
+from megatron.training._flags import paths
 
 if TYPE_CHECKING:
     from megatron.training._flags.args import Args
@@ -40,13 +41,17 @@ class TokenizerConfig(Config):
         parse=lambda word: "HuggingFaceTokenizer" if word == "SFTTokenizer" else word,
     )
     tokenizer_model: str | None = option(
-        None, "A SentencePiece file, or a Hugging Face name or folder.", role=Role.TOKENIZER, per_machine=True
+        None,
+        "A SentencePiece file, or a Hugging Face name or folder.",
+        role=Role.TOKENIZER,
+        per_machine=True,
+        absolute=paths.or_hub_name,
     )
     vocab_file: str | None = option(
-        None, "vocab.json, for GPT2BPETokenizer.", role=Role.TOKENIZER, per_machine=True
+        None, "vocab.json, for GPT2BPETokenizer.", role=Role.TOKENIZER, per_machine=True, absolute=paths.plain
     )
     merge_file: str | None = option(
-        None, "merges.txt, for GPT2BPETokenizer.", role=Role.TOKENIZER, per_machine=True
+        None, "merges.txt, for GPT2BPETokenizer.", role=Role.TOKENIZER, per_machine=True, absolute=paths.plain
     )
     vocab_size: int | None = option(
         None,
