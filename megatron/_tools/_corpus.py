@@ -38,8 +38,8 @@ class CorpusConfig(Config):
     )
     text_documents: str = tool_option(
         "file",
-        "What a document is in plain text: a whole file, or each paragraph between blank lines.",
-        choices=("file", "paragraph"),
+        "What a document is in plain text: a whole file, each paragraph between blank lines, or each line.",
+        choices=lines.TEXT_UNITS,
     )
     skip_bad_lines: bool = tool_option(
         False, "Count the lines and rows that cannot be used, instead of stopping at one."
@@ -58,8 +58,8 @@ class Corpus:
         self._files = listing.files
         for note in listing.notes():
             print(note)
-        has_text = any(file.format == "text" for file in self._files)
-        if has_text and config.text_documents == "file":
+        self.has_text = any(file.format == "text" for file in self._files)
+        if self.has_text and config.text_documents == "file":
             print("Each text file is one document; --text-documents paragraph divides it at blank lines.")
 
     def _by_content(self, file: File) -> File:
@@ -70,7 +70,7 @@ class Corpus:
         return file
 
     def batches(self) -> Generator[Rows, None, None]:
-        reader = Reader(self.keys, by_paragraph=self._config.text_documents == "paragraph")
+        reader = Reader(self.keys, text_unit=self._config.text_documents)
         return reader.batches(self._files)
 
     def converter(self, function: Callable[[list[str]], Any]) -> Callable[[Rows], list[Any]]:

@@ -1,6 +1,7 @@
 """`megatron preprocess`: a corpus to a .bin/.idx pair for each text field."""
 
 import shlex
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from megatron.training.tokenizer import build_tokenizer
 
 _EARLY_LOOK = 100
 """Documents after which the output is first compared with files that it would replace."""
+_FEW_DOCUMENTS = 34
+"""Of fewer, the default --split gives validation less than one."""
 
 
 @dataclass
@@ -80,6 +83,13 @@ def main(argv: Sequence[str]) -> None:
                 f"Wrote {documents:,} documents, {count:,} tokens. Train with --data-path "
                 f"{shlex.quote(prefix)}"
             )
+    if corpus.has_text and args.text_documents != "line" and documents < _FEW_DOCUMENTS:
+        smaller = "paragraph, or line," if args.text_documents == "file" else "line"
+        print(
+            f"Warning: --split divides whole documents, and {documents} may leave none to validate on. "
+            f"--text-documents {smaller} makes more of them.",
+            file=sys.stderr,
+        )
 
 
 def _encode(

@@ -120,6 +120,15 @@ def test_a_text_file_is_one_document_by_default(tmp_path, expected, capsys):
     assert "Each text file is one document" in capsys.readouterr().out
 
 
+def test_one_long_text_gets_a_warning_and_can_be_divided_by_lines(tmp_path, expected, capsys):
+    write(tmp_path, {"lines.txt": "\r\n".join(["", *(text.replace("\n", " ") for text in TEXTS)]).encode()})
+    for flags, hint in ([], "paragraph, or line, makes"), (PARAGRAPHS, "--text-documents line makes"):
+        preprocess(tmp_path, "lines.txt", *flags)
+        assert hint in capsys.readouterr().err
+    assert preprocess(tmp_path, "lines.txt", "--text-documents", "line") == expected
+    assert not capsys.readouterr().err
+
+
 def test_a_format_can_be_named(tmp_path, expected):
     write(tmp_path, {"blob": FORMATS["a.parquet"]})
     with pytest.raises(SystemExit, match="pass --input-format"):

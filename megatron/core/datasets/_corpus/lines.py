@@ -11,6 +11,7 @@ from megatron.core._base.errors import UserError
 from megatron.core.datasets._corpus import rows
 from megatron.core.datasets._corpus.rows import NOT_UTF8, Row, Rows, is_unicode, record_of
 
+TEXT_UNITS = ("file", "paragraph", "line")
 _MAX_CHARACTERS = 1 << 28
 """Of a line, and of a document of plain text."""
 _ROW_OVERHEAD = 32  # counted against a batch, so that very short rows cannot fill memory
@@ -26,10 +27,10 @@ def read_json_lines(path: str) -> Iterator[Rows]:
         yield from _batches(path, raw, _json_rows(_lines(path, raw)))
 
 
-def read_text(path: str, key: str, by_paragraph: bool) -> Iterator[Rows]:
-    """Make a record `{key: text}` of the file, or of each run of lines between blank ones."""
+def read_text(path: str, key: str, unit: str) -> Iterator[Rows]:
+    """Make a record `{key: text}` of each `unit`. A paragraph is a run of lines between blank ones."""
     with open(path, "rb") as raw:
-        yield from _batches(path, raw, _text_rows(path, _lines(path, raw), key, by_paragraph))
+        yield from _batches(path, raw, _text_rows(path, _lines(path, raw), key, unit))
 
 
 def starts_with_a_record(path: str, key: str) -> bool:
@@ -73,13 +74,15 @@ def _json_rows(lines: Lines) -> Sized:
             yield number, line, len(line)
 
 
-def _text_rows(path: str, lines: Lines, key: str, by_paragraph: bool) -> Sized:
-    if not by_paragraph:
+def _text_rows(path: str, lines: Lines, key: str, unit: str) -> Sized:
+    if unit == "file":
         yield _document(path, lines, key, is_paragraph=False)
         return
     for is_blank, run in groupby(lines, lambda numbered: not numbered[1].strip()):
-        if not is_blank:
-            yield _document(path, run, key, is_paragraph=True)
+        if is_blank:
+            continue
+        for part in [run] if unit == "paragraph" else (iter([line]) for line in run):
+            yield _document(path, part, key, is_paragraph=True)
 
 
 def _document(path: str, lines: Lines, key: str, is_paragraph: bool) -> tuple[int, Row, int]:
@@ -88,9 +91,10 @@ def _document(path: str, lines: Lines, key: str, is_paragraph: bool) -> tuple[in
     for number, line in chain([(start, first_line)], lines):
         size += text.write(line)
         if size > _MAX_CHARACTERS:
-            way_out = "Put blank lines in it" if is_paragraph else "Pass --text-documents paragraph"
+            smaller = "line" if is_paragraph else "paragraph, or line"
             raise UserError(
-                f"{path}, line {start}: the document is over {_MAX_CHARACTERS:,} characters long. {way_out}."
+                f"{path}, line {start}: the document is over {_MAX_CHARACTERS:,} characters long. "
+                f"Pass --text-documents {smaller}."
             )
         if flaw is None and not is_unicode(line):
             flaw = number, UserError(NOT_UTF8), 0

@@ -19,8 +19,8 @@ class Reader:
     columns: Sequence[str]
     """What a table must have. Plain text becomes the first."""
     optional_columns: Sequence[str] = ()
-    by_paragraph: bool = False
-    """Otherwise a file of plain text is one row."""
+    text_unit: str = "file"
+    """What makes a row in plain text: one of `lines.TEXT_UNITS`."""
 
     def batches(self, files: Sequence[File]) -> Generator[Rows, None, None]:
         """Yield all rows in order, with a progress bar if standard error is a terminal."""
@@ -48,5 +48,5 @@ class Reader:
 
             return tables.read_table(file, self.columns, self.optional_columns)
         if file.format == "text":
-            return lines.read_text(file.path, self.columns[0], self.by_paragraph)
+            return lines.read_text(file.path, self.columns[0], self.text_unit)
         return lines.read_json_lines(file.path)
