@@ -1,6 +1,7 @@
 """A checkpoint as a tokenizer and a whole model in one process, for the tools that need no model flags."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from megatron.core._base import hardware
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, defaults, options, tool_option
 from megatron.core._base.roles import OF_THE_MODEL, OF_THE_RUN
+from megatron.core.dist_checkpointing import _checksums
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt._builder import build_model
 from megatron.core.models.gpt._config import GPTConfig
@@ -108,3 +110,19 @@ def _model_config(
     )
     config.perform_initialization = False
     return config
+
+
+def checked_output(output: str, is_ours: Callable[[Path], bool]) -> Path:
+    """Resolve a tool's `--output`. It may replace a .json file or an earlier result, and nothing else."""
+    path = Path(output).resolve()
+    if folder := next((folder for folder in path.parents if _is_checkpoint(folder)), None):
+        raise UserError(f"--output {output} is inside the checkpoint {folder}; give a file outside it.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"--output {output} is not a file; give one, such as results.json.")
+    if path.exists() and path.stat().st_size and path.suffix != ".json" and not is_ours(path):
+        raise UserError(f"--output {output} exists and holds something else; give a .json file.")
+    return path
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / _checksums.FILE).is_file() and any(folder.glob("*.distcp"))

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from megatron.core._step.microbatches import Metrics
 from megatron.core._step.timing import timed
 from megatron.core.optimizer._not_finite import NotFiniteError
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.moe._capacity import dropless
 from megatron.training import checkpointing
 from megatron.training._data.failures import DataError, Failures
 from megatron.training._data.splitting import Split
@@ -220,10 +221,14 @@ class Trainer:
         return reports, metrics
 
     @torch.no_grad()
-    def evaluate(self, data: Split) -> Evaluation:
-        """Give every rank the losses over a whole set, or else over `--eval-iters` global batches."""
+    def evaluate(self, data: Split, keeps_capacity: bool = False) -> Evaluation:
+        """Give every rank the losses over a whole set, or else over `--eval-iters` global batches.
+
+        On a whole set experts drop no tokens, as the loss would then depend on the micro-batch size.
+        """
         own: totals.Totals = {}
-        with timed(get_timers(), "evaluate", 0):
+        capacity = dropless(self.model) if data.is_whole and not keeps_capacity else nullcontext()
+        with timed(get_timers(), "evaluate", 0), capacity:
             self._set_training(False)
             for microbatches in self._passes(data):
                 reports = self._forward_backward(data, microbatches, forward_only=True)

@@ -1,6 +1,7 @@
 """`--sft` from an imported model to an exported one, against `transformers` on each conversation alone."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.tokenizers._libraries import HuggingFaceTokenizer
 from megatron.training._data.chat import ChatDataset, ChatDatasetConfig
 from support.chats import CHATML, by_hand, chat, random_chats, write_chats, write_tokenizer
-from support.trainer import MOCK, TINY, pretrain_each, words
+from support.ranks import launch
+from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
 CHATS = random_chats(60)
 STEPS, LENGTH, LEARNING_RATE, Z_LOSS = 3, 128, 0.2, 0.05
@@ -152,6 +154,17 @@ def test_full_validation_counts_each_conversation_once(runs, model):
     loss, count, _ = alone(model, CHATS)
     run = runs["whole set"]
     assert list(run.evaluations.values()) == pytest.approx([loss.item() / count], rel=1e-5), run.output
+
+
+@pytest.mark.more
+def test_a_tuned_model_is_evaluated_on_conversations_without_the_flag(folder, runs):
+    chats, output = folder / "chats.jsonl", folder / "losses.json"
+    (run,) = launch(
+        1, run_here, words("evaluate --load", folder / "run", "--data-path", chats, "--output", output)
+    )
+    assert not run.status, run.output
+    answers = sum(label != -100 for _, labels in map(by_hand, CHATS) for label in labels)
+    assert json.loads(output.read_text())[str(chats)]["tokens"] == answers
 
 
 def test_multi_token_prediction_stays_in_its_conversation(runs):

@@ -39,7 +39,7 @@ TASKS = {
 
 def jobs(*commands):
     runs = [run_here(words(*command)) for command in commands]
-    assert not any(run.status for run in runs), [run.output for run in runs]
+    assert not any(run.status for run in runs), [run.output[-1000:] for run in runs if run.status]
 
 
 def imported(theirs, folder, texts):
@@ -210,6 +210,28 @@ def test_the_harness_gets_the_answers_and_scores_of_its_hf_back_end(tiny, tasks)
     assert sampling.status and "only greedy" in sampling.output
     launch(2, in_parallel, folder, tasks)
     _assert_same_scores(folder / "all", scores)
+
+
+def in_groups(folder, *commands):
+    _offline()
+    return [run_here(words("evaluate --load", folder / "ours", *command)) for command in commands]
+
+
+@pytest.mark.slow
+def test_a_group_of_tasks_gets_their_scores_and_their_mean(tiny, tasks, tmp_path):
+    folder, members = tiny[0], ["choosing", "scoring"]
+    group = {"group": "both", "task": members, "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "both.yaml").write_text(json.dumps(group))
+    (tmp_path / "again.yaml").write_text(json.dumps(group | {"group": "again"}))
+    overlapping = "--tasks", tmp_path, tasks
+    by_name = "--tasks both,scoring --include-path", tasks, tmp_path, "--output", tmp_path / "a.json"
+    by_file = "--tasks", tmp_path / "both.yaml", "--include-path", tasks, "--output", tmp_path / "b.json"
+    *runs, refused = launch(1, in_groups, folder, by_name, by_file, overlapping)[0]
+    assert not any(run.status for run in runs), [run.output[-1000:] for run in runs]
+    assert refused.status and "cannot run together" in refused.output, refused.output
+    for name in ("a.json", "b.json"):
+        scores = {task: one["acc,none"] for task, one in json.loads((tmp_path / name).read_text()).items()}
+        assert scores.pop("both") == sum(scores.values()) / 2 > 0 and scores.keys() == set(members)
 
 
 def without_the_harness(folder):

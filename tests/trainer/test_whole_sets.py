@@ -107,13 +107,13 @@ def test_every_layout_counts_each_token_once(here, expected, ranks):
 
 
 def test_padding_changes_no_routers_choice(here):
-    own = own_routers.flag("Threshold")
+    own, dropping = own_routers.flag("Threshold"), "--micro-batch-size 1 --moe-expert-capacity-factor 0.7"
     cases = [
         (("sinkhorn-run",), {}),
         (("own-run", own), {"router": own.split()[1]}),
-        (("capacity-run", "--micro-batch-size 1"), {"capacity": 0.7}),
-        (("capacity-run", "--micro-batch-size 1 --context-parallel-size 2"), {"capacity": 0.7}),
-        (("capacity-run", "--moe-expert-capacity-factor -1"), {}),
+        (("capacity-run", dropping), {"capacity": 0.7}),
+        (("capacity-run", dropping, "--context-parallel-size 2"), {"capacity": 0.7}),
+        (("capacity-run", "--micro-batch-size 3"), {}),
     ]
     results = evaluated(here, [(here / name, *flags) for (name, *flags), _ in cases], ranks=2)
     for result, ((name, *_), settings) in zip(results, cases, strict=True):
@@ -175,10 +175,12 @@ def test_the_trainer_reports_whole_sets_together_or_apart(here, expected, tmp_pa
     assert miscounted.status and "1 names for 3 validation sets" in miscounted.output
 
 
-def test_a_router_without_an_argument_for_padding_works_unless_it_has_a_capacity(here):
-    flags = TINY, NULL_TOKENIZER, MOE, f"--moe-router-class {__name__}:WithoutPadding --train-iters 1"
+def test_a_router_without_an_argument_for_padding_works_unless_it_drops_tokens(here, tmp_path):
+    own = f"--moe-router-class {__name__}:WithoutPadding --moe-expert-capacity-factor 1"
+    flags = TINY, NULL_TOKENIZER, MOE, own, "--train-iters 1 --save", tmp_path
     flags += ("--full-validation --train-data-path", here / "long", "--valid-data-path", here / "short")
-    dropless, capped = pretrain_each([flags, (*flags, "--moe-expert-capacity-factor 1")], check=False)
+    (dropless,) = pretrain_each([flags])
+    (capped,) = launch(1, jobs, [("--load", tmp_path, own, "--data-path", here / "short")])[0]
     assert dropless.evaluations and capped.status and "padding_mask=None" in capped.output
 
 
@@ -188,6 +190,25 @@ def test_documents_stay_apart_as_in_training_and_the_trainers_loss_is_the_tools(
     (trained,) = pretrain_each([(*flags, "--init-method-std 0.3 --save", tmp_path)])
     (result,) = evaluated(here, [(tmp_path,)])
     assert list(trained.evaluations.values()) == [pytest.approx(result["long"][0], abs=1e-6)]
+
+
+def test_training_has_its_capacity_again_after_a_full_validation(here):
+    flags = TINY, NULL_TOKENIZER, MODELS["capacity"], "--train-iters 2 --train-data-path", here / "long"
+    validating = "--full-validation --eval-interval 1 --valid-data-path", here / "short"
+    plain, validated = pretrain_each([flags, (*flags, *validating)])
+    assert validated.evaluations and validated.column("lm loss") == plain.column("lm loss")
+
+
+def test_a_runs_settings_file_gives_the_data_but_not_the_checkpoint(here, expected, tmp_path):
+    of_a_run, own, output = tmp_path / "run.yaml", tmp_path / "own.yaml", tmp_path / "out.json"
+    data = f"data-path: {here / 'exact'}\nsplit: 1,1"
+    of_a_run.write_text(f"lr: 1\nload: trunk\nckpt-step: 1\nmoe-router-topk: 1\n{data}")
+    own.write_text(f"load: {here / 'moe-run'}\noutput: {output}")
+    files = "--yaml-cfg", of_a_run, own
+    alone, both, _ = launch(1, jobs, [files[:2], files, (*files, "--data-path", here / "long")])[0]
+    assert alone.status and "--load is required" in alone.output, alone.output
+    assert not both.status and re.search(r"exact +12 ", both.output), both.output
+    assert json.loads(output.read_text())[str(here / "long")]["loss"] == expected["long"][0]
 
 
 def test_a_share_and_checkpoints_of_the_first_release_are_evaluated(here):
@@ -216,6 +237,8 @@ def test_bad_input_is_named_and_earlier_output_stays(here, tmp_path):
         "--limit is for benchmarks": (*load, *data, "--limit 3"),
         "no share for validation": (*load, *data, "--split 1"),
         "is no file that can be written": (*load, *data, "--output", tmp_path),
+        "holds something else": (*load, *data, "--output", here / "moe-run/metrics.jsonl"),
+        "inside the checkpoint": (*load, *data, "--output", here / "moe-run/iter_0000002/a.json"),
     }
     runs = launch(1, jobs, [("--output", output, *flags) for flags in cases.values()])[0]
     for message, run in zip(cases, runs, strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron._tools import _trained
 from megatron._tools.evaluate import flags, losses, model
 from megatron.core._base.errors import UserError, require
 from megatron.core._parallel import comm
@@ -12,11 +13,14 @@ from megatron.core.datasets._files import replacing
 from megatron.training import training
 from megatron.training.utils import print_rank_0
 
+_START_OF_RESULTS = b'{\n  "'
+
 
 def main(argv: Sequence[str]) -> None:
     args, tool = flags.read(argv)
     if not (args.data_path or args.data_args_path or tool.tasks):
         raise UserError("There is nothing to evaluate on; give --data-path PREFIX, or --tasks NAME.")
+    output = _trained.checked_output(tool.output, _holds_results) if tool.output else None
     tasks = None
     if tool.tasks:
         require("lm_eval", needed_for="--tasks", install="pip install lm-eval")
@@ -34,12 +38,16 @@ def main(argv: Sequence[str]) -> None:
             print_rank_0(losses.table(results))
         if tasks:
             results |= benchmarks.run(trainer, tasks, tool)
-        if tool.output and comm.rank(comm.world()) == 0:
-            _write(Path(tool.output), results)
+        if output and comm.rank(comm.world()) == 0:
+            _write(output, results)
+
+
+def _holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_START_OF_RESULTS)) == _START_OF_RESULTS
 
 
 def _write(path: Path, results: Mapping[str, Any]) -> None:
-    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(f"{json.dumps(results, indent=2, allow_nan=False)}\n".encode())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import lm_eval
 import numpy as np
+import yaml
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import make_table
 
@@ -37,6 +38,8 @@ def load(tool: EvaluateConfig) -> Tasks:
     ]
     for folder in (folder for folder in folders if not Path(folder).is_dir()):
         raise UserError(f"--include-path {folder} is no folder; check the path.")
+    of_groups = (str(file.parent) for word in words for file in _task_files(word) if _group_in(file))
+    folders = list(dict.fromkeys([*folders, *of_groups]))
     manager = TaskManager(include_path=folders, include_defaults=False)
     is_local = all(_task_files(word) or word in manager.all_tasks for word in words)
     if not is_local or manager.all_groups:  # Listing the harness's own thousands takes seconds.
@@ -54,6 +57,10 @@ def load(tool: EvaluateConfig) -> Tasks:
         raise UserError(f"--tasks {' '.join(tool.tasks or ())} names no task; `lm-eval ls tasks` lists them.")
     in_a_group = {name for group in groups.values() for name in group.child_names}
     loaded = [item for name, item in (groups | tasks).items() if name not in in_a_group]
+    try:
+        manager.load(loaded)
+    except ValueError as error:
+        raise UserError(f"These --tasks cannot run together ({error}); evaluate them one by one.") from None
     return Tasks(manager, loaded, {*tasks, *groups})
 
 
@@ -65,9 +72,20 @@ def _task_files(word: str) -> list[Path]:
     return [path] if path.suffix in _SUFFIXES and path.is_file() else []
 
 
+def _group_in(file: Path) -> str | None:
+    """Give the name of the group that a file defines. The harness loads a group only by its name."""
+    try:
+        content = yaml.load(file.read_bytes(), yaml.BaseLoader)  # It builds only texts, lists and dicts.
+    except (OSError, yaml.YAMLError):  # The harness names the fault when it loads the file.
+        return None
+    is_group = isinstance(content, dict) and isinstance(content.get("task"), list) and "group" in content
+    return str(content["group"]) if is_group else None
+
+
 def _names(words: Sequence[str], manager: Any) -> Iterator[str]:
     for word in words:
-        if found := [str(file.resolve()) for file in _task_files(word)] or manager.match_tasks([word]):
+        of_files = [_group_in(file) or str(file.resolve()) for file in _task_files(word)]
+        if found := of_files or manager.match_tasks([word]):
             yield from found
         else:
             raise UserError(

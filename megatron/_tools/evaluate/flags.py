@@ -9,14 +9,17 @@ from megatron._tools import _trained
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, options, tool_option
 from megatron.core._base.roles import Role
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.utils import get_blend_from_list
 from megatron.core.dist_checkpointing._loading import load_json_state
 from megatron.core.dist_checkpointing._ranks import alone
+from megatron.core.transformer._features import has_capacity
 from megatron.training import initialize
 from megatron.training._checkpoint import inheritance, saved_flags
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._checkpoint.sources import Source
 from megatron.training._data.gpt_datasets import DataFiles
-from megatron.training._flags import command_line, validation
+from megatron.training._flags import command_line, settings_file, validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
 
 _PROGRAM = "megatron evaluate"
@@ -27,8 +30,11 @@ _READ_HERE_TOO = {
     *_OF_DOCUMENTS,
     *("eod_mask_loss", "sft", "data_args_path", "data_cache_path", "global_batch_size", "seed"),
     *("use_checkpoint_args", "full_validation", "multiple_validation_sets", "skip_train"),
-    *("trust_remote_code", "distributed_timeout_minutes", "deterministic_mode", "yaml_cfg"),
+    *("trust_remote_code", "distributed_timeout_minutes", "deterministic_mode"),
 }
+_PATHS = {"data_path", "data_args_path"}
+_OF_THE_DATA = {*_PATHS, "data_cache_path", "split", "sft"}
+_OF_CODE = {"moe_router_class", "spec", "trust_remote_code"}
 
 
 def _check_output(c: "EvaluateConfig") -> Iterator[str]:
@@ -85,7 +91,9 @@ def read(argv: Sequence[str]) -> tuple[Args, EvaluateConfig]:
     """Give the settings of a run that only validates, and the tool's own. `args.load` is one checkpoint."""
     if "--help" in argv or "-h" in argv:
         command_line.read(argv, [EvaluateConfig], _PROGRAM, EvaluateConfig.__doc__ or "")
-    args = validation.read(argv, _PROGRAM, tool=EvaluateConfig)
+    filed = settings_file.read(argv)
+    _pass_over_training(filed, argv)
+    args = validation.read(argv, _PROGRAM, tool=EvaluateConfig, filed=filed)
     args.rank = int(os.environ.get("RANK", 0))
     if problems := [*args._line.problems, *_flags_for_training(args)]:
         raise ConfigError(problems)
@@ -98,11 +106,39 @@ def read(argv: Sequence[str]) -> tuple[Args, EvaluateConfig]:
     return initialize.checked(args), tool
 
 
-def _flags_for_training(args: Args) -> Iterator[str]:
+def asks_for_a_capacity(args: Args) -> bool:
+    return "moe_expert_capacity_factor" in args._line.given and has_capacity(args)
+
+
+def _only_for_training() -> set[str]:
     accepted = _READ_HERE_TOO | {field.name for field, _ in options(EvaluateConfig)}
-    for field, declared in options(*FLAG_GROUPS):
-        if field.name in args._line.given - accepted and declared.role in _OF_TRAINING:
-            yield f"{declared.flags[0]} is for training; drop it. {_PROGRAM} reads all of each --data-path."
+    return {field.name for field, o in options(*FLAG_GROUPS) if o.role in _OF_TRAINING} - accepted
+
+
+def _flags_for_training(args: Args) -> Iterator[str]:
+    for flag in map(validation.flag_of, sorted(args._line.given & _only_for_training())):
+        yield f"{flag} is for training; drop it. {_PROGRAM} reads all of each --data-path."
+
+
+def _pass_over_training(filed: settings_file.Settings, argv: Sequence[str]) -> None:
+    """Keep only the data and code of a run's file. Its --load names where the run began, not its result."""
+    name_of = {flag: field.name for field, declared in options(*FLAG_GROUPS) for flag in declared.flags}
+    known = {name_of[flag]: entry for flag, entry in filed.entries.items() if flag in name_of}
+    of_runs = {known[name].path for name in known.keys() & _only_for_training()}
+    named_elsewhere = {name_of.get(word.partition("=")[0]) for word in argv}
+    named_elsewhere |= {name for name, entry in known.items() if entry.path not in of_runs}
+    has_other_data = bool(named_elsewhere & _PATHS)  # The run's --split is not meant for that.
+    kept, what = (_OF_CODE, "code") if has_other_data else (_OF_CODE | _OF_THE_DATA, "data and code")
+    for flag, entry in list(filed.entries.items()):
+        if entry.path in of_runs and flag in name_of and name_of[flag] not in kept:
+            del filed.entries[flag]
+    for path in sorted(of_runs):
+        filed.notes.append(f"{path} describes a training run, so it gives only its {what}.")
+
+
+def _has_only_conversations(args: Args) -> bool:
+    prefixes, _ = get_blend_from_list(args.data_path) or ([], None)
+    return bool(prefixes) and not any(map(IndexedDataset.exists, prefixes))
 
 
 @alone()
@@ -121,6 +157,9 @@ def _complete(args: Args) -> None:
             )
     of_a_script = (OwnParts.in_checkpoint(state) or OwnParts()).settings
     taken = {"micro_batch_size": saved["micro_batch_size"] or 1}
+    if saved["sft"] and "sft" not in args._line.given and _has_only_conversations(args):
+        taken["sft"] = True
+        args._notes.append("As in training: --sft")
     is_chat = args.sft or saved["sft"]  # It has rules of its own for documents.
     if kept_apart := [name for name in _OF_DOCUMENTS if saved[name] and not is_chat]:
         taken |= dict.fromkeys(kept_apart, True)

@@ -17,7 +17,6 @@ from tqdm import tqdm
 from megatron._tools.evaluate import flags, model
 from megatron._tools.evaluate.predictions import Predictor, Question
 from megatron.core._base.errors import UserError
-from megatron.core.utils import get_model_config
 from megatron.training import initialize
 from megatron.training._loop import Trainer
 from megatron.training.global_vars import get_tokenizer
@@ -50,8 +49,11 @@ class MegatronMoE(TemplateLM):
             initialize.start(args)
             trainer = model.load(args)
         args, self._text = trainer.args, get_tokenizer()
-        for chunk in trainer.model:  # A score must not depend on the other questions of its batch.
-            get_model_config(chunk).moe_expert_capacity_factor = None
+        if flags.asks_for_a_capacity(args):
+            raise UserError(
+                "With --moe-expert-capacity-factor, a score would depend on the other questions of its "
+                "batch; drop it for benchmarks."
+            )
         self._predictor = Predictor(args, trainer.model)
         self._is_quiet = args.rank > 0
         self._special = {token.id for token in self._text.special_tokens.values()}

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from megatron._tools.evaluate import flags
 from megatron.core._base.errors import RunError, UserError
 from megatron.core._parallel import comm
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.tokenizers import MegatronTokenizer
+from megatron.core.transformer._features import has_capacity
 from megatron.training._data import gpt_datasets
 from megatron.training._data.splitting import Reader
 from megatron.training._flags.args import Args
@@ -35,16 +37,18 @@ def open_sets(args: Args) -> dict[str, Any]:
 def measure(trainer: Trainer, sets: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Validate on each set, as `--full-validation` does. All ranks get the results."""
     args, results = trainer.args, {}
-    if args.num_moe_experts and args.moe_expert_capacity_factor is not None:
+    if drops := flags.asks_for_a_capacity(args):
+        log.info(f"Experts drop tokens, so the loss depends on --micro-batch-size {args.micro_batch_size}.")
+    elif args.num_moe_experts and has_capacity(args):
         log.info(
-            f"Experts drop tokens as in training, so the loss depends on --micro-batch-size "
-            f"{args.micro_batch_size}. --moe-expert-capacity-factor -1 drops none."
+            "Experts drop no tokens here. To drop them as training did, give "
+            f"--moe-expert-capacity-factor {args.moe_expert_capacity_factor}."
         )
     reader = Reader(args, len(trainer.model), trainer.failures)
     for prefix, dataset in sets.items():
         split = reader.whole(dataset)
         assert split
-        losses, tokens = trainer.evaluate(split)
+        losses, tokens = trainer.evaluate(split, keeps_capacity=drops)
         loss = losses["lm loss"]
         if not tokens:
             raise UserError(f"Every token of {prefix} is masked, so it has no loss; give other data.")

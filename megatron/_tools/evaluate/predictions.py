@@ -14,6 +14,7 @@ from megatron.core._base import hardware
 from megatron.core._base.errors import RunError
 from megatron.core._parallel import comm, context_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.moe._capacity import dropless
 from megatron.training import _gpt
 from megatron.training._agreement import require_agreement
 from megatron.training._flags.args import Args
@@ -59,8 +60,9 @@ class Predictor:
                 {"the checksum of the questions": checksum}, "Give all machines the same tasks."
             )
         own: dict[int, Answer] = {}
-        for rows, length in self._batches(sorted(asked, key=len, reverse=True)):
-            own |= self._forward(rows, length, asked)
+        with dropless(self._model):
+            for rows, length in self._batches(sorted(asked, key=len, reverse=True)):
+                own |= self._forward(rows, length, asked)
         found = {
             n: answer for part in comm.all_gather_objects(own, comm.world()) for n, answer in part.items()
         }

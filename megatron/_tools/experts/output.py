@@ -7,9 +7,9 @@ from pathlib import Path
 
 from megatron._report import study
 from megatron._report.study import Study
+from megatron._tools import _trained
 from megatron.core._base.errors import UserError
 from megatron.core.datasets._files import replacing
-from megatron.core.dist_checkpointing import _checksums
 from megatron.training._checkpoint import store
 
 
@@ -21,7 +21,7 @@ def destinations(output: str | None, load: str, checkpoint: Path) -> Iterator[Ca
     with ExitStack() as stack:
         file = None
         if output:
-            path = _checked(Path(output))
+            path = _trained.checked_output(output, study.is_study)
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(replacing(path))
@@ -55,18 +55,3 @@ def _keep_in(run: Path, found: Study) -> str | None:
     except OSError as error:
         return f"{path} cannot be written ({error.strerror})"
     return None
-
-
-def _checked(output: Path) -> Path:
-    path = output.resolve()
-    if folder := next((folder for folder in path.parents if _is_checkpoint(folder)), None):
-        raise UserError(f"--output {output} is inside the checkpoint {folder}; give a file outside it.")
-    if path.exists() and not path.is_file():
-        raise UserError(f"--output {output} is not a file; give one, such as {study.NAME}.")
-    if path.exists() and path.stat().st_size and path.suffix != ".json" and not study.is_study(path):
-        raise UserError(f"--output {output} exists and holds something else; give a .json file.")
-    return path
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    return (folder / _checksums.FILE).is_file() and any(folder.glob("*.distcp"))

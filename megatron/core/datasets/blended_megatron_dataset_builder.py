@@ -87,7 +87,8 @@ class BlendedMegatronDatasetBuilder:
         return BlendedDataset(members, lengths, None if size is None else min(size, sum(lengths)), config)
 
     def _too_small(self, member: Any, split: Split) -> str:
-        share = f" under --split {self.config.split}" if self.config.split else ""
+        spans = self.config.split_matrix
+        share = f" under --split {self.config.split}" if spans and spans[split.value] != (0, 1) else ""
         need = f"too few for one sample of --seq-length {self.config.sequence_length}"
         if split is Split.valid and self.config.full_validation:
             need = "with no token to predict"

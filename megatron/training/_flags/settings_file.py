@@ -39,6 +39,7 @@ class Entry:
     """One key of a file, with its value. The methods that read the value raise ValueError."""
 
     flag: str
+    path: str
     place: str
     node: yaml.Node
     is_megatrons: bool
@@ -112,7 +113,7 @@ def _add(settings: Settings, path: str) -> None:
         if flag == FLAG:
             raise UserError(f"{_place(path, key)}: a file cannot name another; give both after {FLAG}.")
         settings.entries.pop(flag, None)
-        settings.entries[flag] = Entry(flag, _place(path, key), node, is_megatrons)
+        settings.entries[flag] = Entry(flag, path, _place(path, key), node, is_megatrons)
 
 
 def _parsed(path: str) -> yaml.Node:

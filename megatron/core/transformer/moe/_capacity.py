@@ -1,9 +1,12 @@
 """Token dropping that does not depend on how the micro-batch is split over ranks."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.core._parallel import comm
 from megatron.core.transformer.moe._routing import NOWHERE, Routing
@@ -44,3 +47,19 @@ def fill_to_capacity(routing_map: Tensor, capacity: int) -> Tensor:
     """Give each expert the earliest other tokens, until it has `capacity`."""
     room = capacity - routing_map.sum(0)
     return routing_map | ((~routing_map).cumsum(0) <= room)
+
+
+@contextmanager
+def dropless(model: Sequence[nn.Module]) -> Iterator[None]:
+    """Lift the capacity of the model's chunks, so that no token's result depends on the rest of its batch."""
+    configs = (getattr(module, "config", None) for chunk in model for module in chunk.modules())
+    lifted: list[tuple[Any, float]] = []
+    for config in filter(None, configs):
+        if (factor := getattr(config, "moe_expert_capacity_factor", None)) is not None:
+            lifted.append((config, factor))
+            config.moe_expert_capacity_factor = None
+    try:
+        yield
+    finally:
+        for config, factor in lifted:
+            config.moe_expert_capacity_factor = factor
