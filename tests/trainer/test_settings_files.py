@@ -1,6 +1,7 @@
 """`--yaml-cfg` gives what the same command line would, and a run's own file repeats it."""
 
 import json
+import os
 import re
 import sys
 
@@ -9,7 +10,10 @@ import yaml
 
 from megatron.core._base.errors import ConfigError
 from megatron.training import arguments
+from megatron.training._checkpoint import saved_flags
 from megatron.training._flags import validation
+from support import token_files
+from support.ranks import launch
 from support.reference import ROOT
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
@@ -147,6 +151,8 @@ RUNS = [
     "--num-experts 4 --moe-aux-loss-coeff 0 --recompute-activations --position-embedding-type yarn",
     """--num-experts 4 --moe-router-load-balancing-type sinkhorn --multi-latent-attention --optimizer sgd
     --rampup-batch-size 2 2 4""",
+    """--optimizer dist_muon --use-mup --mup-base-hidden-size 16 --position-embedding-type yarn
+    --no-yarn-correction-range-round-to-int --phase-transition-iterations 3,9""",
 ]
 
 
@@ -166,6 +172,41 @@ def test_the_written_settings_repeat_the_run(tmp_path):
         assert len(first.steps) >= 3 and numbers(again) == numbers(first)
     written = yaml.safe_load((tmp_path / "again0/resolved_settings.yaml").read_text())
     assert written["--moe-aux-loss-coeff"] == 0.01 and written["--seed"] == 1234
+
+
+def from_two_folders(first, second):
+    """Tune a mean of two checkpoints in its own folder, with relative paths, and repeat that elsewhere."""
+    os.chdir(first)
+    data = "--data-path 1 a 3 b --split 3,1 --full-validation --multiple-validation-sets"
+    commands = [
+        ("pretrain", TINY, MOCK, "--save trunk --save-interval 2"),
+        ("average --load trunk --last 2 --save mean",),
+        ("pretrain", TINY, data, "--use-checkpoint-args --load mean --save mean --metrics-file steps.jsonl"),
+    ]
+    runs = [run_here(words(*command)) for command in commands]
+    os.chdir(second)
+    return [*runs, run_here(words("pretrain --save again --yaml-cfg", first / "mean/resolved_settings.yaml"))]
+
+
+def test_the_written_settings_work_from_another_folder_and_leave_the_first_run_alone(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir(), second.mkdir()
+    for seed, name in enumerate("ab"):
+        token_files.write(first / name, token_files.random_documents([50] * 8, seed))
+    *_, tuned, again = runs = launch(1, from_two_folders, first, second)[0]
+    assert not any(run.status for run in runs), [run.output for run in runs]
+    assert len(tuned.steps) == 4 and numbers(again) == numbers(tuned)
+    written = yaml.safe_load((first / "mean/resolved_settings.yaml").read_text())
+    assert written["--data-path"] == ["1", str(first / "a"), "3", str(first / "b")]
+    assert [path.name for path in first.glob("steps*")] == ["steps.jsonl"]
+    assert (second / "again/metrics.jsonl").exists()
+
+
+def test_a_tokenizers_name_on_the_hub_is_no_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    absolute = saved_flags.TOKENIZER["tokenizer_model"].absolute
+    assert (absolute("Qwen/Qwen3-8B"), absolute("mine")) == ("Qwen/Qwen3-8B", str(tmp_path / "mine"))
 
 
 def test_a_restart_keeps_the_file_and_a_changed_resume_adds_one(tmp_path):
