@@ -30,10 +30,12 @@ def save(model: Model, folder: Path, shard_bytes: int) -> Export:
     copies = hugging_face.mtp_copies(model.config, export.family)
     copies = {name: part for name, part in copies.items() if name not in absent}
     tensors = hugging_face.tensors(model, export.family, copies)
+    tensors = weight_files.restacked(tensors, model.config.num_moe_experts or 0)
     dtype = weight_files.write_weights(tensors, folder, shard_bytes)
     config = _config(export, model, ids) | {"dtype": dtype, "torch_dtype": dtype}
     if export.kind == own.KIND:
-        shutil.copyfile(MODELLING_FILE, folder / MODELLING_FILE.name)
+        for code in hugging_face.MODELLING_FILES:
+            shutil.copyfile(code, folder / code.name)
         config["auto_map"] = own.AUTO_MAP
     sources_end = model.hugging_face.get(SPECIAL_IDS, ids)["eos_token_id"]
     new_end = ids["eos_token_id"] if model.tokenizer.files and ids["eos_token_id"] != sources_end else None
@@ -56,7 +58,7 @@ def _choose(model: Model) -> Export:
     """Sinkhorn without offsets, as in Megatron's checkpoints, is a top-k that a published family may have."""
 
     def export_of(ours: GPTConfig) -> Export:
-        return choice.choose(ours, model.hugging_face.get(CONFIG), lambda: model.tokenizer.splits_unlike_qwen)
+        return choice.choose(ours, model.hugging_face.get(CONFIG), model.tokenizer.class_name)
 
     ours, offsets = model.config, (part for part in model.shapes if is_optional(part.key))
     if ours.num_moe_experts and uses_sinkhorn(ours) and not any(model.read(part).any() for part in offsets):
@@ -89,6 +91,8 @@ def _config(export: Export, model: Model, ids: dict[str, Any]) -> dict[str, Any]
         config = fields.with_longer_context(config, ours.max_position_embeddings)
     if ours.mtp_num_layers:
         config["num_nextn_predict_layers"] = ours.mtp_num_layers
+    if "mtp_num_hidden_layers" in config:  # Qwen's name for layers that an import leaves out.
+        config["mtp_num_hidden_layers"] = 0
     return config | {"vocab_size": model.vocab_size, "architectures": [export.family.architecture]}
 
 

@@ -17,13 +17,15 @@ from megatron.core.dist_checkpointing._ranks import reason
 from megatron.core.models._families import own
 from megatron.core.models._families.family import Family
 from megatron.core.models._families.flags import config_of
-from megatron.core.models._families.tables import FAMILIES, flags_of
+from megatron.core.models._families.tables import FAMILIES, flags_of, text_model
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.tokenizers._folders import OWN_CODE_PATTERNS, refuse_mistyped_path
 from megatron.training._messages import log
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-MODELLING_FILE = Path(__file__).with_name(f"{own.MODULE}.py")
+MODELLING_FILE = Path(__file__).with_name("modelling") / f"{own.MODULE}.py"
+MODELLING_FILES = sorted(MODELLING_FILE.parent.glob(f"*_{own.KIND}.py"))
+"""It and the files that it imports."""
 INSTALL = tokenizer.INSTALL
 SPECIAL_IDS, ABSENT_COPIES = "the tokenizer's special ids", "the tables that MTP's layers do not repeat"
 """What an import records beside its JSON files."""
@@ -66,14 +68,9 @@ def _flags(folder: Path) -> dict[str, Any]:
         raise UserError(
             f"{folder} has no {CONFIG}. Give a Hugging Face model's folder, or use --loader core."
         )
-    config = read_json(folder / CONFIG)
+    config = text_model(read_json(folder / CONFIG))
     try:
-        if (quantisation := config.get("quantization_config")) and not weight_files.fp8_block(config):
-            method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
-            raise UserError(
-                f"quantization_config is supported only for fp8 with a weight_block_size, and this is "
-                f"{method!r}; convert a release of the model in bf16"
-            )
+        _check_quantisation(config)
         if not isinstance(config.get("vocab_size"), int):
             raise UserError("it has no vocab_size")
         config_of(flags := flags_of(config))
@@ -82,14 +79,27 @@ def _flags(folder: Path) -> dict[str, Any]:
     return flags
 
 
+def _check_quantisation(config: dict[str, Any]) -> None:
+    quantisation = config.get("quantization_config")
+    method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
+    family = FAMILIES.get(str(config.get("model_type")))
+    is_mxfp4 = method == "mxfp4" and family and family.stacks_experts
+    if quantisation and not (is_mxfp4 or weight_files.fp8_block(config)):
+        raise UserError(
+            "quantization_config is supported only for fp8 with a weight_block_size and for gpt-oss's mxfp4, "
+            f"and this is {method!r}; convert a release of the model in bf16"
+        )
+
+
 def load(folder: Path) -> Model:
     flags = _flags(folder)
     files: dict[str, Any] = {
         name: read_json(folder / name) for name in (CONFIG, GENERATION) if (folder / name).is_file()
     }
-    config, family = files[CONFIG], FAMILIES[files[CONFIG]["model_type"]]
+    config = files[CONFIG] = text_model(files[CONFIG])
+    family = FAMILIES[config["model_type"]]
     _note_other_readings(folder, config)
-    stored = weight_files.stored_tensors(folder)
+    stored = _without_other_parts(weight_files.stored_tensors(folder), family)
     entries = weight_files.in_usual_form(stored, family, weight_files.fp8_block(config))
     # The config promises multi-token prediction even where `transformers` has left its weights out.
     mtp_layers = sum(name.endswith(".eh_proj.weight") for name in entries) if family.keeps_mtp else 0
@@ -115,12 +125,21 @@ def load(folder: Path) -> Model:
     return _checked(model, family, entries, folder)
 
 
+def _without_other_parts(stored: dict[str, Entry], family: Family) -> dict[str, Entry]:
+    for start, part in family.left_out.items():
+        if count := sum(name.startswith(start) for name in stored):
+            log.info(
+                f"The {count} tensors of {part} are left out; the logits of text are the same without them."
+            )
+    return {name: entry for name, entry in stored.items() if not name.startswith(tuple(family.left_out))}
+
+
 def _note_other_readings(folder: Path, config: dict[str, Any]) -> None:
     if config["model_type"] == "deepseek_v2" and config.get("norm_topk_prob"):
         log.info("norm_topk_prob has no effect on DeepSeek-V2 in transformers, and so none here.")
-    code = folder / MODELLING_FILE.name
-    if code.is_file() and code.read_bytes() != MODELLING_FILE.read_bytes():
-        log.warning(f"{code} is not this release's. It is not run, so edits to it do not come along.")
+    for ours in MODELLING_FILES:
+        if (code := folder / ours.name).is_file() and code.read_bytes() != ours.read_bytes():
+            log.warning(f"{code} is not this release's. It is not run, so edits to it do not come along.")
 
 
 def _checked(model: Model, family: Family, entries: dict[str, Entry], folder: Path) -> Model:
@@ -152,7 +171,7 @@ def mtp_copies(ours: GPTConfig, family: Family) -> dict[str, Part]:
 
 
 def tensors(model: Model, family: Family, copies: dict[str, Part]) -> Iterator[tuple[str, Tensor]]:
-    """Give the model's tensors as the family's files hold them."""
+    """Give the model's tensors as the family's files hold them, but each expert by itself."""
     for part in model.shapes:
         row = family.row(*part, model.config)
         yield from zip(row.theirs, row.split(model.read(part), model.config), strict=True)

@@ -141,7 +141,9 @@ def _config(saved: dict[str, Any], folder: Path) -> GPTConfig:
 
 
 def _unsupported(saved: dict[str, Any]) -> Iterator[str]:
-    return (f"{name} = {saved[name]!r}" for name in _REFUSED if saved.get(name))
+    yield from (f"{name} = {saved[name]!r}" for name in _REFUSED if saved.get(name))
+    if saved.get("glu_linear_offset") and saved.get("swiglu") and saved.get("bias_swiglu_fusion", True):
+        yield "glu_linear_offset with bias_swiglu_fusion, whose kernels leave the offset out"
 
 
 def _tokenizer(saved: dict[str, Any]) -> tokenizer.Tokenizer:
@@ -185,6 +187,7 @@ def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part,
     tp, pp, ep = (saved.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert"))
     etp, experts = saved.get("expert_tensor_parallel_size", tp), (model.config.num_moe_experts or 0) // ep
     slices: dict[Part, dict[int, Stored]] = defaultdict(dict)
+    token_width = model.config.moe_latent_size or model.config.hidden_size
     first_layer = 0
     for ranks in _stages(folder, pp, ep):
         layers = 0
@@ -193,7 +196,7 @@ def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part,
                 if layer := re.fullmatch(r"decoder\.layers\.(\d+)(\..+)", name):
                     name = f"decoder.layers.{first_layer + int(layer[1])}{layer[2]}"
                     layers = max(layers, int(layer[1]) + 1)
-                for (key, expert), piece in _by_expert(name, stored, experts, model.config.hidden_size):
+                for (key, expert), piece in _by_expert(name, stored, experts, token_width):
                     part = Part(key, None if expert is None else ep_rank * experts + expert)
                     slices[part].setdefault(tp_rank if expert is None else tp_rank % etp, piece)
         first_layer += layers

@@ -14,7 +14,6 @@ from typing import Any
 from megatron._convert import sentencepiece_json
 from megatron.core._base.errors import UserError
 from megatron.core.dist_checkpointing._format import read_json
-from megatron.core.models._families.choice import is_qwens
 from megatron.core.tokenizers import MegatronTokenizer, _libraries
 from megatron.core.tokenizers._folders import files_of_own_code
 from megatron.training._flags.tokenizer import TokenizerConfig
@@ -47,10 +46,9 @@ class Tokenizer:
     def is_code(self) -> bool:
         return any(name.endswith(".py") for name in self.files)
 
-    @property
-    def splits_unlike_qwen(self) -> bool:
+    def class_name(self) -> str | None:
         path = self.files.get("tokenizer_config.json")
-        return bool(self.files) and not is_qwens(read_json(path) if path else {})
+        return (read_json(path) if path else {}).get("tokenizer_class", self.kind) if self.files else None
 
     def load(self, trust_remote_code: bool) -> MegatronTokenizer:
         """Build it as a run does from a checkpoint."""
@@ -99,8 +97,9 @@ def in_folder(folder: Path, size: int | None = None) -> Tokenizer | None:
     if not (files.keys() & VOCABULARIES or code):
         return None
     files |= code | {f"{path.parent.name}/{path.name}": path for path in folder.glob(MORE_TEMPLATES)}
-    if "tokenizer_class" not in _json(folder / "tokenizer_config.json"):
-        # The model's type then chooses the class.
+    is_qwen3_5 = str(_json(folder / "config.json").get("model_type")).startswith("qwen3_5")
+    if is_qwen3_5 or "tokenizer_class" not in _json(folder / "tokenizer_config.json"):
+        # The model's type then chooses the class. Qwen3.5's files name Qwen2's, which splits marks otherwise.
         files |= {path.name: path for path in folder.glob("config.json")}
     return Tokenizer(_HF, files, size)
 

@@ -22,7 +22,7 @@ from megatron.core._base.sharding import placed_tensors
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
 from megatron.core.models._families import own
-from megatron.core.models._families.tables import FAMILIES
+from megatron.core.models._families.tables import FAMILIES, text_model
 
 TOLERANCE = 1e-4
 """Relative to the largest logit."""
@@ -93,13 +93,13 @@ def of_model(model: Model, tokens: Tensor) -> Tensor:
 
 def _modelling_file() -> Any:
     """Import our own copy, never that of a folder. It needs `transformers`."""
-    from megatron._convert import modeling_megatron_moe
+    from megatron._convert.modelling import modeling_megatron_moe
 
     return modeling_megatron_moe
 
 
 def _their_config(folder: Path) -> Any:
-    settings = read_json(folder / CONFIG)
+    settings = text_model(read_json(folder / CONFIG))
     family = FAMILIES[settings["model_type"]]
     if family is own.FAMILY:
         config = _modelling_file().MegatronMoeConfig(**family.defaults | settings)
@@ -107,6 +107,8 @@ def _their_config(folder: Path) -> Any:
         config = transformers().AutoConfig.for_model(**settings | {"model_type": family.runs_as})
     else:
         config = transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        is_tied, config = config.tie_word_embeddings, config.get_text_config()
+        config.tie_word_embeddings |= is_tied
     vars(config).pop("quantization_config", None)
     return config
 
@@ -150,9 +152,15 @@ class _TheirWeights:
     def read(self, name: str) -> Tensor:
         weight = self._one(self._tied if name in self._tied else [name])
         if weight is None:
-            weight = self._stacked(name)
+            weight = self._unpacked(name) if f"{name}_blocks" in self._stored else self._stacked(name)
         is_rounded = self._dtype and name not in self._buffers
         return weight.to(self._dtype) if is_rounded else weight
+
+    def _unpacked(self, name: str) -> Tensor:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        blocks, scales = (self._stored[f"{name}_{part}"].read() for part in ("blocks", "scales"))
+        return convert_moe_packed_tensors(blocks, scales).cpu()
 
     def _stacked(self, name: str) -> Tensor:
         """Version 5 stacks the experts that files hold one by one."""
@@ -173,6 +181,7 @@ class _TheirWeights:
             for spelling in (
                 name,
                 name.removeprefix(self._base),
+                name.replace(self._base, f"{self._base}language_model.", 1),
                 name.replace(".mlp.", ".block_sparse_moe."),
             ):
                 if spelling in self._stored:

@@ -1,5 +1,6 @@
 """The files of weights in a Hugging Face folder, in the forms in which models are published."""
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -23,6 +24,8 @@ from megatron.core.models._families.family import Family
 SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 _DERIVED = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 """Buffers that older versions saved."""
+_FP4 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+"""What each code of four bits stands for."""
 
 
 def stored_tensors(folder: Path) -> dict[str, Entry]:
@@ -65,23 +68,80 @@ def in_usual_form(entries: dict[str, Entry], family: Family, block: list[int] | 
     """As published models have them: whole names, a tensor for each expert, and no quantisation."""
     base = family.layers.partition(".")[0] + "."
     router = family.rows.get(".mlp.router")
-    moe_block = router and router.theirs[0].removesuffix(".gate")
+    moe_block = router and router.theirs[0].rpartition(".")[0]
     usual: dict[str, Entry] = {}
     for name, entry in entries.items():
         if _DERIVED.fullmatch(name) or (block and name.endswith("_scale_inv")):
             continue
         if block and (scales := entries.get(f"{name}_scale_inv")):
             entry = _dequantised(name, entry, scales, block)
+        name = name.removeprefix("model.language_model.")
         name = name if name.startswith((base, "lm_head.")) else base + name
         fused = re.fullmatch(r"(.+)\.mlp\.experts\.(gate_up|down)_proj", name)
-        if fused and len(entry.shape) == 3 and router:
+        if family.stacks_experts:
+            usual[name] = entry
+        elif fused and len(entry.shape) == 3 and router:
             row = family.rows[".mlp.experts.linear_fc2" if fused[2] == "down" else ".mlp.experts.linear_fc1"]
             usual.update(_unfused(entry, [f"{fused[1]}{theirs}.weight" for theirs in row.theirs]))
         elif ".mlp." in name and moe_block:
             usual[name.replace(".mlp.", f"{moe_block}.")] = entry
         else:
             usual[name] = entry
-    return usual
+    return dict(_unstacked(usual)) if family.stacks_experts else usual
+
+
+def _unstacked(entries: dict[str, Entry]) -> Iterator[tuple[str, Entry]]:
+    """Give each expert of a stack an entry, named `stack[expert]`."""
+
+    def read(entry: Entry, expert: int) -> Tensor:
+        return entry.read()[expert]
+
+    for name, entry in entries.items():
+        stem, _, ending = name.rpartition("_")
+        if ending in ("blocks", "scales") and {f"{stem}_blocks", f"{stem}_scales"} <= entries.keys():
+            if ending == "blocks":
+                yield from _from_mxfp4(stem, entry, entries[f"{stem}_scales"])
+        elif ".experts." in name and entry.shape:
+            for expert in range(entry.shape[0]):
+                yield f"{name}[{expert}]", Entry(entry.shape[1:], partial(read, entry, expert))
+        else:
+            yield name, entry
+
+
+def _from_mxfp4(name: str, blocks: Entry, scales: Entry) -> Iterator[tuple[str, Entry]]:
+    """`blocks` is [experts, out, in / 32, 16] bytes, the low half first, and `scales` has their exponents."""
+    if len(scales.shape) != 3 or blocks.shape != (*scales.shape, 16):
+        raise UserError(
+            f"{name}_blocks has shape {blocks.shape} and {name}_scales {scales.shape}; "
+            "MXFP4 has one scale for each 16 bytes."
+        )
+
+    def read(expert: int) -> Tensor:
+        pairs, exponents = blocks.read()[expert], scales.read()[expert]
+        if {pairs.dtype, exponents.dtype} != {torch.uint8}:
+            raise UserError(f"{name}_blocks and {name}_scales must be uint8, as MXFP4 is published.")
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).int()
+        values = torch.tensor(_FP4, dtype=torch.float32)[codes].ldexp_(exponents.int()[..., None] - 127)
+        return values.bfloat16().flatten(1).t()
+
+    experts, outputs, groups = scales.shape
+    for expert in range(experts):
+        yield f"{name}[{expert}]", Entry((32 * groups, outputs), partial(read, expert))
+
+
+def restacked(tensors: Iterator[tuple[str, Tensor]], experts: int) -> Iterator[tuple[str, Tensor]]:
+    """Join each run of tensors that are named `stack[expert]`, one expert at a time."""
+    for name, tensor in tensors:
+        if name.endswith("[0]"):
+            stack = tensor.new_empty(experts, *tensor.shape)
+            stack[0] = tensor
+            for expert, (_, other) in enumerate(itertools.islice(tensors, experts - 1), 1):
+                stack[expert] = other
+            yield name.removesuffix("[0]"), stack
+            del stack  # Before the next is made.
+        else:
+            yield name, tensor
+        del tensor
 
 
 def _unfused(entry: Entry, names: list[str]) -> Iterator[tuple[str, Entry]]:

@@ -50,6 +50,11 @@ _DEEPSEEK = _LLAMA | {
 _GLM = _LLAMA | {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 8, "head_dim": 12}
 _GLM |= {"routed_scaling_factor": 2.5}
 _GROUPS = {"n_group": 4, "topk_group": 2}
+_GPT_OSS = _LLAMA | {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 12, "sliding_window": 7}
+_GPT_OSS |= {"swiglu_limit": 0.9, "max_position_embeddings": 96}
+_HYBRID = _QWEN | {"shared_expert_intermediate_size": 20, "head_dim": 16, "max_position_embeddings": 96}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+_HYBRID |= {"linear_key_head_dim": 10, "linear_value_head_dim": 7, "full_attention_interval": 2}
 
 
 def _rope(kind, **more):
@@ -101,6 +106,13 @@ CASES = {
     | {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"], "rms_norm_eps": 0.01},
     "minimax_m2": _LLAMA
     | {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 12, "rotary_dim": 4},
+    "gpt_oss": _GPT_OSS | _rope("yarn", factor=4.0, original_max_position_embeddings=24, truncate=False),
+    "gpt_oss-unscaled": _GPT_OSS | _rope("default") | {"layer_types": ["full_attention"] * 2},
+    "qwen3_next": _HYBRID,
+    "qwen3_next-dense-tied": _HYBRID
+    | {"mlp_only_layers": [0], "norm_topk_prob": False, "tie_word_embeddings": True}
+    | {"layer_types": ["full_attention", "linear_attention"]},
+    "qwen3_5_moe_text": {name: value for name, value in _HYBRID.items() if name != "intermediate_size"},
 }
 """The `model_type` is the name up to its first dash."""
 
@@ -128,6 +140,8 @@ def tiny(case, **changes):
     for name, tensor in model.state_dict().items():
         is_gain = tensor.ndim == 1 and name.endswith("weight")
         tensor.copy_(is_gain + 0.2 * torch.randn(tensor.shape, generator=generator))
+        if name.endswith("A_log"):  # Or the state would be forgotten within a few tokens.
+            tensor -= 3
     return model
 
 
@@ -210,6 +224,17 @@ def our_logits(root, *layout, tokens=TOKENS):
     model, rows = loaded(root, *layout)
     positions = torch.arange(tokens.shape[1]).expand_as(tokens)
     return model(tokens, positions, None, runtime_gather_output=True)[..., :rows]
+
+
+def import_gradients(case, tokens, folder):
+    """Theirs are saved in place of the weights, and imported to get our names."""
+    theirs = tiny(case)
+    theirs(tokens, labels=tokens).loss.backward()
+    for parameter in theirs.parameters():
+        parameter.data = parameter.grad
+    theirs.save_pretrained(folder / "gradients-hf")
+    convert(folder / "gradients-hf", folder / "gradients", "--no-verify")
+    return folder / "gradients"
 
 
 def logits_in_layouts(jobs):

@@ -12,6 +12,7 @@ from conversions import (
     assert_bitwise,
     convert,
     edit_json,
+    import_gradients,
     loaded,
     logits_in_layouts,
     our_logits,
@@ -63,14 +64,7 @@ def test_logits_match_and_the_round_trip_is_bitwise(name, imported, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen3", "kimi_k2", "glm4_moe", "glm4_moe_lite", "minimax_m2"])
 def test_gradients_match(name, imported, tmp_path):
-    """Theirs are saved in place of the weights, and imported to get our names."""
-    theirs = tiny(name)
-    theirs(TOKENS, labels=TOKENS).loss.backward()
-    for parameter in theirs.parameters():
-        parameter.data = parameter.grad
-    theirs.save_pretrained(tmp_path / "hf")
-    convert(tmp_path / "hf", tmp_path / "core", "--no-verify")
-    expected = dict(loaded(tmp_path / "core")[0].named_parameters())
+    expected = dict(loaded(import_gradients(name, TOKENS, tmp_path))[0].named_parameters())
     ours, _ = loaded(imported[name].core)
     positions = torch.arange(TOKENS.shape[1]).expand_as(TOKENS)
     ours(TOKENS, positions, None, labels=TOKENS.roll(-1, 1))[:, :-1].mean().backward()
@@ -85,7 +79,10 @@ def test_the_flags_alone_give_the_same_family_and_model(name, imported):
 
     case = imported[name]
     flags = dist_checkpointing.load_common_state_dict(case.core / "iter_0000000")["args"]
-    config = choice.choose(config_of(flags), None, lambda: False).config | {"vocab_size": flags["vocab_size"]}
+    tokenizer = "Qwen3_5Tokenizer" if name.startswith("qwen3_5") else None
+    config = choice.choose(config_of(flags), None, lambda: tokenizer).config | {
+        "vocab_size": flags["vocab_size"]
+    }
     assert config["model_type"] == runs_as(name.partition("-")[0])
     config = AutoConfig.for_model(**config, bos_token_id=None, eos_token_id=None)
     assert torch.equal(
@@ -288,6 +285,16 @@ def test_a_weight_that_fp16_would_make_infinite_is_refused(tmp_path):
         ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
         ("minimax_m2", {"shared_intermediate_size": 8}, "shared_intermediate_size"),
         ("minimax_m2", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("gpt_oss", {"attention_bias": False}, "attention_bias"),
+        ("gpt_oss", {"layer_types": ["chunked_attention", "full_attention"]}, "layer_types"),
+        ("gpt_oss", {"num_local_experts": 4}, "gate_up_proj_bias[4] has no place"),
+        ("qwen3_next", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("qwen3_next", {"layer_types": ["linear_attention"]}, "layer_types"),
+        ("qwen3_next", {"attention_bias": True}, "attention_bias"),
+        ("qwen3_5_moe_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_moe_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name(name, change, named, imported, tmp_path):

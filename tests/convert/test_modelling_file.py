@@ -49,6 +49,10 @@ YARN = {"rotary_scaling_factor": 4.0, "original_max_position_embeddings": 64, "b
 YARN |= {"beta_slow": 0.5, "mscale": 0.9, "mscale_all_dim": 0.6}
 GROUPS = {"moe_router_num_groups": 4, "moe_router_group_topk": 2}
 MUP = {"use_mup": True, "mup_base_hidden_size": 16, "mup_embedding_mult": 1.5}
+QUANTILES = {"num_moe_experts": 8, "moe_router_load_balancing_type": "quantile_balancing"}
+CLAMPED = {"glu_linear_offset": 1.0, "activation_func_clamp_value": 0.8}
+LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+LINEAR |= {"linear_key_head_dim": 7, "linear_value_head_dim": 5, "experimental_attention_variant": "gdn"}
 
 
 def either(**flags):
@@ -63,6 +67,7 @@ ATTENTION = [
     [{}, {"group_query_attention": True, "num_query_groups": 2}, {"group_query_attention": True}],
     one_of("kv_channels", 8, 12),
     either(add_qkv_bias=True),
+    either(attention_output_gate=True),
     [{}, {"qk_layernorm": True}, {"qk_layernorm_full_width": True}],
     either(rotary_interleaved=True),
     [
@@ -81,7 +86,7 @@ LATENT_ATTENTION = [
     one_of("position_embedding_type", "learned_absolute", "none", "rope"),
 ]
 TOP_K = [
-    [{"num_moe_experts": 8}],
+    [{"num_moe_experts": 8}, QUANTILES],
     one_of("moe_router_score_function", "softmax", "softmax", "sigmoid", "sqrtsoftplus"),
     either(moe_router_pre_softmax=True),
     either(moe_router_enable_expert_bias=True),
@@ -92,13 +97,24 @@ EXPERTS = [
     one_of("moe_router_topk", 1, 2, 3),
     one_of("moe_layer_freq", 1, 2, [0, 1, 1]),
     one_of("moe_router_dtype", None, "fp32", "fp64"),
+    either(moe_latent_size=9),
     [{}, *({"moe_shared_expert_intermediate_size": 14, "moe_shared_expert_gate": g} for g in (False, True))],
 ]
 ANY_MODEL = [
     one_of("normalization", "LayerNorm", "RMSNorm"),
     one_of("layernorm_epsilon", 1e-5, 0.01),
     either(layernorm_zero_centered_gamma=True),
-    [{}, {"bias_gelu_fusion": False}, {"swiglu": True}, {"squared_relu": True}],
+    [
+        {},
+        {"bias_gelu_fusion": False},
+        {"swiglu": True},
+        {"squared_relu": True},
+        {"quick_geglu": True},
+        {"swiglu": True} | CLAMPED,
+        {"quick_geglu": True} | CLAMPED,
+    ],
+    one_of("softmax_type", "vanilla", "learnable", "off-by-one"),
+    [{}, {}, LINEAR | {"linear_attention_freq": 3}, LINEAR | {"linear_attention_freq": [0, 1, 1]}],
     either(add_bias_linear=False),
     either(untie_embeddings_and_output_weights=True),
     either(fp32_residual_connection=True),
@@ -112,14 +128,17 @@ ANY_MODEL = [
 
 
 def drawn(seed):
-    """The kinds of attention and of MLP take turns, and all else is drawn until the flags agree."""
+    """The kinds of attention, positions and MLP take turns, and all else is drawn until the flags agree."""
     lottery = random.Random(seed)
     attention = LATENT_ATTENTION if seed % 3 == 0 else ATTENTION
     mlp = [[], TOP_K + EXPERTS, [[SINKHORN], *EXPERTS], TOP_K + EXPERTS, TOP_K + EXPERTS][seed % 5]
     for _ in range(100):
         flags = dict(SIZES)
         for alternatives in ANY_MODEL + attention + mlp:
-            flags |= lottery.choice(alternatives)
+            is_positions = alternatives is ATTENTION[-1]
+            flags |= (
+                alternatives[seed // 3 % len(alternatives)] if is_positions else lottery.choice(alternatives)
+            )
         try:
             return config_of(flags)
         except ConfigError:
@@ -135,6 +154,8 @@ def checkpoint(config, folder):
     for part, shape in model.shapes.items():
         is_gain = part.key.endswith("norm.weight") and not config.layernorm_zero_centered_gamma
         weights[part] = is_gain + 0.2 * torch.randn(shape, generator=generator)
+        if part.key.endswith("A_log"):  # Or the state would be forgotten within a few tokens.
+            weights[part] -= 3
     native.save(replace(model, read=weights.get), folder, 10**8)
     return folder
 
@@ -179,6 +200,8 @@ def test_the_random_models_use_every_flag_of_the_modelling_file():
             assert values - {repr(field.default)}, field.name
         if declared.choices and field.name in own.FAMILY.flags and declared.role in OF_THE_MODEL:
             assert field.name in own._CHOICES
+    assert any(c.moe_router_load_balancing_type == "quantile_balancing" for c in configs)
+    assert {c.softmax_type for c in configs} == set(own._CHOICES["softmax_type"])
 
 
 def test_a_flag_or_a_word_that_the_file_lacks_is_refused(monkeypatch):
@@ -201,9 +224,10 @@ def test_a_dense_model_is_never_a_family_with_experts():
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """Tied, with learned positions, a window, Sinkhorn's offsets and multi-token prediction."""
+    """Tied, with learned positions, a window, sinks, DeltaNet, Sinkhorn's offsets and MTP."""
     folder = tmp_path_factory.mktemp("own")
     flags = SIZES | SINKHORN | {"window_size": (9, 0), "fp32_residual_connection": True, "mtp_num_layers": 1}
+    flags |= LINEAR | {"linear_attention_freq": [1, 0, 0], "softmax_type": "learnable"}
     convert(checkpoint(config_of(flags), folder / "core"), folder / "hf", "--saver hf")
     return folder
 
@@ -222,6 +246,30 @@ def test_generating_with_any_cache_is_greedy_decoding_of_each_prompt_alone(expor
         assert model.generate(**inputs, **how)[:, -8:].tolist() == expected, how
     beams = [model.generate(**inputs, num_beams=2, use_cache=cached) for cached in (True, False)]
     assert torch.equal(*beams)
+    repeating = TOKENS[:1, :4].repeat(1, 3)  # Guesses from the prompt are wrong, and are taken back.
+    guessed = [
+        model.generate(repeating, max_new_tokens=12, eos_token_id=None, prompt_lookup_num_tokens=n)
+        for n in (3, None)
+    ]
+    assert torch.equal(*guessed)
+
+
+def test_linear_attention_carries_its_state_across_chunks_and_skips_no_tokens(tmp_path):
+    flags = SIZES | LINEAR | {"linear_attention_freq": [1, 1, 1], "max_position_embeddings": 150}
+    core, tokens = checkpoint(config_of(flags), tmp_path / "core"), TOKENS.repeat(1, 6)
+    convert(core, tmp_path / "hf", "--saver hf --no-verify")
+    model = their_model(tmp_path / "hf")
+    assert relative_error(their_logits(model, tokens), our_logits(core, tokens=tokens)) < TOLERANCE
+    with pytest.raises(ValueError, match="cannot skip tokens"):
+        model(TOKENS, torch.arange(24).expand(2, -1) != 9)
+
+
+def test_in_bf16_the_thresholds_of_quantile_balancing_stay_fp32(tmp_path):
+    core = checkpoint(config_of(SIZES | QUANTILES), tmp_path / "core")
+    convert(core, tmp_path / "hf", "--saver hf --bf16")
+    model, name = their_model(tmp_path / "hf", "auto"), "layers.0.mlp.router.qb_beta"
+    assert model.dtype == torch.bfloat16
+    assert torch.equal(model.model.get_buffer(name), weights_of(core)[f"decoder.{name}"])
 
 
 def test_it_trains_on_labels_and_keeps_packed_documents_apart(exported):

@@ -87,13 +87,16 @@ def slice_of(key, tensor, rank, ranks, gated):
         return tensor.chunk(ranks, 1)[rank]
     if "linear_fc1" in key and gated:
         return torch.cat([half.chunk(ranks)[rank] for half in tensor.chunk(2)])
-    by_rows = "word_embeddings|output_layer|linear_qkv|linear_fc1|_up_proj|kv_down_proj|eh_proj"
+    by_rows = (
+        "word_embeddings|output_layer|linear_qkv|linear_fc1|_up_proj|kv_down_proj|eh_proj|softmax_offset"
+    )
     return tensor.chunk(ranks)[rank] if re.search(by_rows, key) else tensor
 
 
 def rank_state(state, args, layers, is_first, is_last, tp_rank, ep_rank):
     tp, etp = args["tensor_model_parallel_size"], args["expert_tensor_parallel_size"]
     per_rank, local = (args["num_experts"] or 0) // args["expert_model_parallel_size"], {}
+    is_gated = args["swiglu"] or args.get("quick_geglu")
     if is_last and not is_first and "output_layer.weight" not in state:
         state = state | {"output_layer.weight": state["embedding.word_embeddings.weight"]}
     for key, tensor in state.items():
@@ -104,10 +107,10 @@ def rank_state(state, args, layers, is_first, is_last, tp_rank, ep_rank):
         elif not (is_first if key.startswith("embedding") else is_last):
             continue
         if not (expert := re.search(_LOCAL_EXPERT, key)):
-            local[key] = slice_of(key, tensor, tp_rank, tp, args["swiglu"]).clone()
+            local[key] = slice_of(key, tensor, tp_rank, tp, is_gated).clone()
         elif int(expert[1]) // per_rank == ep_rank:
             key = key.replace(expert[0], f".local_experts.{int(expert[1]) % per_rank}.")
-            local[key] = slice_of(key, tensor, tp_rank % etp, etp, args["swiglu"]).clone()
+            local[key] = slice_of(key, tensor, tp_rank % etp, etp, is_gated).clone()
     return local
 
 
@@ -228,6 +231,36 @@ def test_torch_dist_with_numbered_layers_an_optimizer_and_common_pt(case, tmp_pa
     assert_bitwise(weights_of(tmp_path / "core"), stacked(state))
 
 
+@pytest.mark.parametrize(
+    ("has_biases", "layout"),
+    [(True, {"tp": 2, "ep": 2, "form": engine_experts}), (False, {"tp": 2, "form": grouped_experts})],
+)
+def test_sinks_the_output_gate_quick_geglu_latent_experts_and_quantiles(has_biases, layout, tmp_path):
+    args = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 4, "kv_channels": 6, "swiglu": False}
+    args |= {"group_query_attention": True, "num_query_groups": 2, "max_position_embeddings": 32}
+    args |= {"normalization": "RMSNorm", "position_embedding_type": "rope", "add_bias_linear": has_biases}
+    args |= {"num_experts": 4, "moe_ffn_hidden_size": 10, "tokenizer_type": "NullTokenizer", "vocab_size": 50}
+    new = {"softmax_type": "learnable", "attention_output_gate": True, "moe_latent_size": 8}
+    new |= {"quick_geglu": True, "glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0}
+    new |= {"moe_router_load_balancing_type": "quantile_balancing"}
+    linears = {"self_attention.linear_qkv": (72, 16), "self_attention.linear_proj": (16, 24)}
+    linears |= {"mlp.router": (4, 16), "mlp.fc1_latent_proj": (8, 16), "mlp.fc2_latent_proj": (16, 8)}
+    for expert in range(4):
+        linears[f"mlp.experts.local_experts.{expert}.linear_fc1"] = 20, 8
+        linears[f"mlp.experts.local_experts.{expert}.linear_fc2"] = 8, 10
+    layer = {f"{name}.weight": shape for name, shape in linears.items()}
+    layer |= {f"{name}.bias": shape[:1] for name, shape in linears.items() if has_biases}
+    layer |= {"self_attention.core_attention.softmax_offset": (4,), "mlp.router.qb_beta": (4,)}
+    layer |= {"input_layernorm.weight": (16,), "pre_mlp_layernorm.weight": (16,)}
+    shapes = {f"decoder.layers.0.{name}": shape for name, shape in layer.items()}
+    shapes |= {"embedding.word_embeddings.weight": (50, 16), "decoder.final_layernorm.weight": (16,)}
+    state = {name: torch.randn(shape) for name, shape in shapes.items()}
+    convert(write_ranks(tmp_path / "theirs", args | new, state, **layout), tmp_path / "core")
+    assert_bitwise(weights_of(tmp_path / "core"), stacked(state))
+    saved = dist_checkpointing.load_common_state_dict(tmp_path / "core/iter_0000000")["args"]
+    assert {name: saved[name] for name in new} == new
+
+
 def test_without_a_tracker_the_newest_iteration_is_taken(tmp_path):
     args, state, _ = reference("gpt2")
     source = write_ranks(tmp_path / "theirs", args, state)
@@ -260,6 +293,7 @@ def test_padding_is_dropped_where_the_true_size_is_known(tmp_path):
 def test_settings_that_are_not_implemented_are_refused_by_name(tmp_path):
     args, state, _ = reference("gpt2")
     changes = {"apply_residual_connection_post_layernorm": True, "no_rope_freq": 4}
+    changes |= {"glu_linear_offset": 1.0, "swiglu": True}
     message = refusal(write_ranks(tmp_path / "theirs", args | changes, state), tmp_path / "core")
     assert all(name in message for name in changes)
 

@@ -17,6 +17,9 @@ PUBLISHED = {
     "glm-4.7-flash": ("glm4_moe_lite", 29_943_390_976),
     "minimax-m2": ("minimax_m2", 228_689_764_864 - 62 * 256),
     "kimi-k2": ("kimi_k2", 1_026_408_209_408),
+    "gpt-oss-20b": ("gpt_oss", 20_914_757_184),
+    "qwen3-next-80b-a3b": ("qwen3_next", 79_674_391_296),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", 34_660_610_688),
 }
 """Without multi-token prediction, and without the expert biases, which MiniMax's count includes."""
 

@@ -38,7 +38,7 @@ def _of_flags(args: Args, flags: dict[str, Any]) -> str:
     original = getattr(args, "_recorded", {}).get("hugging_face", {}).get("config.json")
     dropless = {"moe_expert_capacity_factor": None, "moe_pad_expert_input_to_capacity": False}
     try:
-        export = choice.choose(config_of(flags | dropless), original, lambda: _splits_unlike_qwen(args))
+        export = choice.choose(config_of(flags | dropless), original, lambda: _tokenizer_class(args))
     except UserError as error:
         return f"none. {error}"
     except Exception as error:  # No run should end for the sake of this line.
@@ -53,10 +53,11 @@ def _of_flags(args: Args, flags: dict[str, Any]) -> str:
     return text
 
 
-def _splits_unlike_qwen(args: Args) -> bool:
+def _tokenizer_class(args: Args) -> str | None:
     """Judge by the files that a checkpoint will hold, as the converter does."""
     if args.tokenizer_type != "HuggingFaceTokenizer":
-        return args.tokenizer_type != "NullTokenizer"
+        return None if args.tokenizer_type == "NullTokenizer" else args.tokenizer_type
     with tempfile.TemporaryDirectory() as folder:
         get_tokenizer().save(Path(folder))
-        return not choice.is_qwens(read_json(Path(folder, "tokenizer", "tokenizer_config.json")))
+        saved = read_json(Path(folder, "tokenizer", "tokenizer_config.json"))
+    return saved.get("tokenizer_class", args.tokenizer_type)

@@ -12,7 +12,10 @@ from megatron.core.models._families.fields import Values
 from megatron.core.models._families.flags import config_of, differences
 from megatron.core.models._families.tables import FAMILIES, PUBLISHED, flags_of
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer._features import has_capacity
+from megatron.core.transformer._features import has_capacity, has_linear_attention
+
+TokenizerClass = Callable[[], str | None]
+"""Names the class of the model's tokenizer, if it has one."""
 
 
 class Export(NamedTuple):
@@ -32,10 +35,10 @@ class Export(NamedTuple):
         return FAMILIES[self.kind]
 
 
-def choose(ours: GPTConfig, original: Values | None, splits_unlike_qwen: Callable[[], bool]) -> Export:
+def choose(ours: GPTConfig, original: Values | None, tokenizer_class: TokenizerClass) -> Export:
     """Take the config that it was imported with, or else a published family, or else our modelling file.
 
-    `splits_unlike_qwen` says whether there is a tokenizer of another class than Qwen's.
+    For some families `transformers` splits text as Qwen does, whatever class the tokenizer names.
     """
     if ours.num_moe_experts and has_capacity(ours):
         raise UserError(
@@ -43,17 +46,22 @@ def choose(ours: GPTConfig, original: Values | None, splits_unlike_qwen: Callabl
             "and no export does. Add --dropless to export it as a model that drops none."
         )
     misfits = []
-    for config in _candidates(ours, original):
+    for config in _candidates(ours, original, tokenizer_class):
         try:
             theirs = _read_back(config, ours)
         except UserError:  # The family cannot even say something near it.
             continue
         export = Export(config, _as_written(ours, FAMILIES[config["model_type"]]))
         found = list(differences(export.ours, theirs).values())
-        if not found and export.kind == "qwen2" and config is not original and splits_unlike_qwen():
+        if (
+            not found
+            and export.kind == "qwen2"
+            and config is not original
+            and _is_not_qwen2s(tokenizer_class())
+        ):
             if ours.window_size is None:  # A Llama with more biases, all zero, is the same model.
                 as_llama = replace(ours, add_bias_linear=True, add_qkv_bias=False)
-                return choose(as_llama, None, splits_unlike_qwen)
+                return choose(as_llama, None, tokenizer_class)
             found = ["splits text as Qwen's tokenizer does"]
         if not found:
             return export
@@ -61,16 +69,19 @@ def choose(ours: GPTConfig, original: Values | None, splits_unlike_qwen: Callabl
     return Export(_own_config(ours), ours, [line for _, line in sorted(set(misfits))[:3]])
 
 
-def is_qwens(tokenizer_config: Values) -> bool:
-    """For a Qwen2, `transformers` splits text as Qwen does, whatever class the tokenizer names."""
-    return tokenizer_config.get("tokenizer_class") in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
+def _is_not_qwen2s(tokenizer_class: str | None) -> bool:
+    return bool(tokenizer_class) and tokenizer_class not in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
 
 
-def _candidates(ours: GPTConfig, original: Values | None) -> Iterator[Values]:
-    """Several families may compute the model, so that of its source comes first."""
+def _candidates(
+    ours: GPTConfig, original: Values | None, tokenizer_class: TokenizerClass
+) -> Iterator[Values]:
+    """Several families may compute the model, so that of its source or of its tokenizer comes first."""
     source = original and original.get("model_type")
     if original and source in PUBLISHED:
         yield original
+    if not source and has_linear_attention(ours) and tokenizer_class() == "Qwen3_5Tokenizer":
+        source = "qwen3_5_moe_text"
     for kind in sorted(PUBLISHED, key=lambda kind: kind != source):
         if PUBLISHED[kind].has_experts == bool(ours.num_moe_experts):
             yield {"model_type": kind} | PUBLISHED[kind].write(ours)

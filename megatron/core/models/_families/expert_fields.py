@@ -18,6 +18,10 @@ RENORMALISED = Translation(
     lambda c: {"moe_router_pre_softmax": not c.get("norm_topk_prob")},
     lambda a: {"norm_topk_prob": not a.moe_router_pre_softmax},
 )
+CLAMP = Translation(
+    lambda c: {"activation_func_clamp_value": float(c["swiglu_limit"])},
+    lambda a: {"swiglu_limit": float(a.activation_func_clamp_value or 7)},
+)
 
 
 def _read_qwen_layers(c: Values) -> Values:

@@ -26,12 +26,19 @@ class Family:
     layers: str = "model.layers"
     keeps_mtp: bool = False
     """Whether its files hold multi-token prediction, as further layers that `transformers` does not run."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """What else its files may hold, by the start of the tensors' names."""
     runs_as: str | None = None
     """The `model_type` whose code computes it, if `transformers` does not know its own."""
 
     @property
     def has_experts(self) -> bool:
         return "num_moe_experts" in self.flags.values()
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether its files have one tensor for all of a layer's experts."""
+        return any(name.endswith("[{}]") for row in self.rows.values() for name in row.theirs)
 
     def but(self, architecture: str, *translations: Translation, **changes: Any) -> "Family":
         """This family, with more entries in its tables of fields, and any other attribute replaced."""

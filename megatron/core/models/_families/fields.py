@@ -105,7 +105,18 @@ def _write_counted_rope(a: GPTConfig) -> Values:
     return _write_partial_rope(a) | {"rotary_dim": int(a.kv_channels * a.rotary_percent)}
 
 
+def _read_yarn_by_default(c: Values) -> Values:
+    usual = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+    return _read_rope(c if c.get("rope_parameters") is not None else c | {"rope_parameters": usual})
+
+
+def _write_yarn_by_default(a: GPTConfig) -> Values:
+    written = _write_rope(a)
+    return written | {"rope_scaling": written["rope_scaling"] or {"rope_type": "default"}}
+
+
 ROPE = Translation(_read_rope, _write_rope)
+YARN_BY_DEFAULT = Translation(_read_yarn_by_default, _write_yarn_by_default)
 LATENT_ROPE = Translation(partial(_read_rope, is_latent=True), _write_rope)
 PARTIAL_ROPE = Translation(partial(_read_rope, may_be_partial=True), _write_partial_rope)
 COUNTED_ROPE = Translation(_read_counted_rope, _write_counted_rope)

@@ -7,40 +7,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron.core.models._families import cuts
 from megatron.core.models.gpt._config import GPTConfig
 
 
 class Row(NamedTuple):
-    """One of our modules or tensors is `theirs`, one below the other."""
+    """One of our modules or tensors is `theirs`."""
 
     theirs: tuple[str, ...]
-    by_group: bool = False
-    """We order the rows by query group: its query heads, its key head, its value head."""
+    cut: cuts.Cut | None = None
+    """Without one, they are of one size and lie one below the other."""
     transposed: bool = False
-    """GPT-2 stores [in, out], with queries, keys and values side by side in one tensor."""
+    """They store [in, out]."""
 
     def split(self, ours: Tensor, config: GPTConfig) -> Sequence[Tensor]:
-        if self.by_group:
-            queries = config.num_attention_heads // config.num_query_groups
-            heads = ours.unflatten(0, (config.num_query_groups, queries + 2, -1)).split(
-                [queries, 1, 1], dim=1
-            )
-            parts = tuple(part.flatten(0, 2) for part in heads)
-        else:
-            parts = ours.chunk(len(self.theirs))
-        return [_stacked(parts).t()] if self.transposed else parts
+        parts = self.cut(ours, config) if self.cut else ours.chunk(len(self.theirs))
+        return [part.t() for part in parts] if self.transposed else parts
 
     def join(self, theirs: Sequence[Tensor], config: GPTConfig) -> Tensor:
-        parts = theirs[0].t().chunk(3 if self.by_group else 1) if self.transposed else theirs
-        if self.by_group:
-            groups = [part.unflatten(0, (config.num_query_groups, -1)) for part in parts]
-            return torch.cat(groups, 1).flatten(0, 1)
-        return _stacked(parts)
-
-
-def _stacked(parts: Sequence[Tensor]) -> Tensor:
-    """A single part is not copied."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        parts = [part.t() for part in theirs] if self.transposed else list(theirs)
+        stacked = parts[0] if len(parts) == 1 else torch.cat(parts)  # A single part is not copied.
+        if self.cut is None:
+            return stacked
+        our_rows = torch.cat(list(self.cut(torch.arange(len(stacked)), config)))
+        return stacked[our_rows.argsort()]
 
 
 def _rows(table: Mapping[str, str]) -> dict[str, Row]:
@@ -52,7 +42,8 @@ def _mlp(ours: str, theirs: str, names: str = "gate_proj up_proj down_proj") -> 
     return {f"{ours}.linear_fc1": Row((gate, up)), f"{ours}.linear_fc2": Row((down,))}
 
 
-# A name that starts with a dot lies within a layer. `{}` stands for an expert's number.
+# A name that starts with a dot lies within a layer. `{}` stands for an expert's number, and `[{}]` for its
+# place in a tensor of all experts.
 LLAMA = _rows(
     {
         "embedding.word_embeddings": "model.embed_tokens",
@@ -65,7 +56,7 @@ LLAMA = _rows(
         ".pre_mlp_layernorm": ".post_attention_layernorm",
     }
 ) | {
-    ".self_attention.linear_qkv": Row(tuple(f".self_attn.{x}_proj" for x in "qkv"), by_group=True),
+    ".self_attention.linear_qkv": Row(tuple(f".self_attn.{x}_proj" for x in "qkv"), cuts.queries_keys_values),
     **_mlp(".mlp", ".mlp"),
 }
 MIXTRAL = (
@@ -104,6 +95,41 @@ DEEPSEEK = GLM | _rows(
         ".self_attention.linear_kv_up_proj": ".self_attn.kv_b_proj",
     }
 )
+GPT_OSS = (
+    LLAMA
+    | _rows(
+        {
+            ".self_attention.core_attention.softmax_offset": ".self_attn.sinks",
+            ".mlp.router": ".mlp.router",
+            ".mlp.experts.linear_fc2.bias": ".mlp.experts.down_proj_bias[{}]",
+        }
+    )
+    | {
+        ".mlp.experts.linear_fc1.weight": Row(
+            (".mlp.experts.gate_up_proj[{}]",), cuts.gate_and_up_in_turns, transposed=True
+        ),
+        ".mlp.experts.linear_fc1.bias": Row(
+            (".mlp.experts.gate_up_proj_bias[{}]",), cuts.gate_and_up_in_turns
+        ),
+        ".mlp.experts.linear_fc2.weight": Row((".mlp.experts.down_proj[{}]",), transposed=True),
+    }
+)
+
+
+def _with_delta_net(projections: str, cut: cuts.Cut) -> dict[str, Row]:
+    in_proj = Row(tuple(f".linear_attn.in_proj_{name}" for name in projections.split()), cut)
+    others = {
+        ".self_attention.conv1d": ".linear_attn.conv1d",
+        ".self_attention.dt_bias": ".linear_attn.dt_bias",
+        ".self_attention.A_log": ".linear_attn.A_log",
+        ".self_attention.out_norm": ".linear_attn.norm",
+        ".self_attention.out_proj": ".linear_attn.out_proj",
+    }
+    return QWEN | _rows(others) | {".self_attention.in_proj": in_proj}
+
+
+QWEN3_NEXT = _with_delta_net("qkvz ba", cuts.qkvz_ba_by_key_head)
+QWEN3_5 = _with_delta_net("qkv z b a", cuts.qkv_z_b_a)
 GPT2 = _rows(
     {
         "embedding.word_embeddings": "transformer.wte",
@@ -114,7 +140,7 @@ GPT2 = _rows(
         ".pre_mlp_layernorm": ".ln_2",
     }
 ) | {
-    ".self_attention.linear_qkv": Row((".attn.c_attn",), by_group=True, transposed=True),
+    ".self_attention.linear_qkv": Row((".attn.c_attn",), cuts.queries_keys_values_as_one, transposed=True),
     ".self_attention.linear_proj": Row((".attn.c_proj",), transposed=True),
     ".mlp.linear_fc1": Row((".mlp.c_fc",), transposed=True),
     ".mlp.linear_fc2": Row((".mlp.c_proj",), transposed=True),

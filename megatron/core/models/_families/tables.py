@@ -1,7 +1,7 @@
 """One table for each family of Hugging Face models. Import and export both read it."""
 
 from megatron.core._base.errors import UserError
-from megatron.core.models._families import expert_fields, fields, names, own
+from megatron.core.models._families import expert_fields, fields, hybrid_fields, names, own
 from megatron.core.models._families.family import Family
 from megatron.core.models._families.fields import Values
 
@@ -51,13 +51,14 @@ _GATED = Family(
 _HEAD_SIZE = {"head_dim": "kv_channels"}
 _GROUPED = _GATED.but("", fields.ROPE, flags=_HEAD_SIZE, defaults={"head_dim": None})
 _TOPK = {"num_experts_per_tok": "moe_router_topk"}
+_QWEN_EXPERTS = _TOPK | {"num_experts": "num_moe_experts", "moe_intermediate_size": "moe_ffn_hidden_size"}
 _QWEN_MOE = _GROUPED.but(
     "",
     expert_fields.QWEN_LAYERS,
     expert_fields.BALANCING,
     expert_fields.RENORMALISED,
     rows=names.QWEN,
-    flags=_TOPK | {"num_experts": "num_moe_experts", "moe_intermediate_size": "moe_ffn_hidden_size"},
+    flags=_QWEN_EXPERTS,
     defaults={"use_sliding_window": False, "sliding_window": 4096, "router_aux_loss_coef": 0.001},
 )
 _SHARED_EXPERTS = _GATED.but(
@@ -104,6 +105,24 @@ _DEEPSEEK_V3 = _with_latent_attention(_V3_EXPERTS).but(
     defaults={"first_k_dense_replace": 3, "routed_scaling_factor": 2.5},
 )
 _GLM_DEFAULTS = {"rms_norm_eps": 1e-5, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+_QWEN_HYBRID = _GATED.but(
+    "",
+    fields.PARTIAL_ROPE,
+    hybrid_fields.LINEAR_LAYERS,
+    expert_fields.BALANCING,
+    flags=_HEAD_SIZE
+    | _QWEN_EXPERTS
+    | {"shared_expert_intermediate_size": "moe_shared_expert_intermediate_size"}
+    | {name: name for name in hybrid_fields.LINEAR_SIZES},
+    implied={"experimental_attention_variant": "gated_delta_net", "attention_output_gate": True}
+    | {"qk_layernorm": True, "layernorm_zero_centered_gamma": True, "moe_shared_expert_gate": True},
+    only={"attention_bias": False, "use_sliding_window": False}
+    | {"attn_output_gate": True, "output_gate_type": "swish"},
+    defaults=hybrid_fields.LINEAR_SIZES
+    | {"head_dim": 256, "num_key_value_heads": 2, "partial_rotary_factor": 0.25}
+    | {"router_aux_loss_coef": 0.001},
+    left_out={"mtp.": "multi-token prediction", "model.visual.": "the vision tower"},
+)
 
 PUBLISHED = {
     "gpt2": _GPT2,
@@ -208,9 +227,48 @@ PUBLISHED = {
         defaults={"head_dim": 128, "num_key_value_heads": 8}
         | {"rope_theta": 5e6, "router_aux_loss_coef": 0.001},
     ),
+    "gpt_oss": _GATED.but(
+        "GptOssForCausalLM",
+        fields.YARN_BY_DEFAULT,
+        hybrid_fields.ALTERNATING_WINDOWS,
+        expert_fields.ONE_WIDTH,
+        expert_fields.CLAMP,
+        expert_fields.BALANCING,
+        rows=names.GPT_OSS,
+        flags=_HEAD_SIZE | _TOPK | {"num_local_experts": "num_moe_experts"},
+        implied={"swiglu": False, "quick_geglu": True, "glu_linear_offset": 1.0}
+        | {"add_bias_linear": True, "softmax_type": "learnable"},
+        only={"attention_bias": True, "swiglu_alpha": 1.702},
+        defaults={"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "swiglu_limit": 7.0}
+        | {"rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "router_aux_loss_coef": 0.001},
+    ),
+    "qwen3_next": _QWEN_HYBRID.but(
+        "Qwen3NextForCausalLM",
+        expert_fields.QWEN_LAYERS,
+        expert_fields.RENORMALISED,
+        rows=names.QWEN3_NEXT,
+        defaults={"norm_topk_prob": True},
+    ),
+    "qwen3_5_moe_text": _QWEN_HYBRID.but(
+        "Qwen3_5MoeForCausalLM",
+        rows=names.QWEN3_5,
+        only={"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1},
+        defaults={"intermediate_size": None},
+    ),
 }
 """By `model_type`. An export takes the first that fits."""
 FAMILIES = PUBLISHED | {own.KIND: own.FAMILY}
+
+
+def text_model(config: Values) -> Values:
+    """Give the config of the language model, which that of a multimodal model holds as `text_config`."""
+    kind, inner = f"{config.get('model_type')}_text", config.get("text_config")
+    if kind not in PUBLISHED or not isinstance(inner, dict):
+        return config
+    of_the_whole = {
+        name: config[name] for name in ("tie_word_embeddings", "quantization_config") if config.get(name)
+    }
+    return inner | of_the_whole | {"model_type": kind}
 
 
 def flags_of(config: Values) -> Values:
