@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharding import Sharding, placed_tensors
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer._core_checks import is_own
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -98,15 +99,11 @@ def check_results(layer: nn.Module) -> None:
         getattr(layer, "mlp", None): "(output, bias or None)",
     }
     for part, wanted in parts.items():
-        if isinstance(part, nn.Module) and _is_own(part):
+        if isinstance(part, nn.Module) and is_own(part):
             part.register_forward_hook(partial(_require_a_pair, wanted))
     experts = getattr(getattr(layer, "mlp", None), "experts", None)
-    if isinstance(experts, nn.Module) and _is_own(experts):
+    if isinstance(experts, nn.Module) and is_own(experts):
         experts.register_forward_hook(_require_a_tensor)
-
-
-def _is_own(part: nn.Module) -> bool:
-    return not type(part).forward.__module__.startswith("megatron.")
 
 
 def _require_a_pair(wanted: str, part: nn.Module, _: Any, result: Any) -> None:

@@ -1,17 +1,18 @@
 """QK-clip: each head's largest logit in a step, and the factors that bring it back to the threshold.
 
-`finalize_model_grads` calls `end_step`. After a step that it takes, the optimizer asks each attention for its
-`row_factors`. Nothing is read on the host.
+`finalize_model_grads` calls `end_step`. Then our optimizer, or `clip_qk` after another, asks each attention
+for its `row_factors` and calls `close_logits`. Nothing is read on the host.
 """
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from megatron.core._base import hardware
+from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import MegatronModule
@@ -28,14 +29,39 @@ class LargestLogits(MegatronModule):
         """For this rank's heads and tokens. The attention kernels raise it."""
         self.of_last_step = self.so_far.new_zeros(heads)
         """For all heads, over the global batch."""
+        self.has_megatron_optimizer = False
+        self._is_open = False
+        """`end_step` has run, and the optimizer's step has not yet followed."""
+        self._version_in_step: tuple[int, int] | None = None
+        """A weight's identity and version, from a step's first training pass until `close_logits`."""
         speaks = comm.rank(pg_collection.tp_dp_cp) == 0 and not self.so_far.is_meta
         if speaks and (caveat := _caveat(config)):
             warnings.warn(caveat, stacklevel=1)
 
     def end_step(self) -> None:
+        """Gather the passes so far. If it runs again before `close_logits`, all of them count."""
         comm.all_reduce(self.so_far, self.pg_collection.dp_cp, "max")
-        self.of_last_step.copy_(comm.all_gather(self.so_far, self.pg_collection.tp).flatten())
+        largest = comm.all_gather(self.so_far, self.pg_collection.tp).flatten()
+        self.of_last_step.copy_(largest.maximum(self.of_last_step) if self._is_open else largest)
         self.so_far.zero_()
+        self._is_open = self.has_megatron_optimizer
+
+    def close_logits(self) -> None:
+        """Take note that the step has been clipped, or skipped. Later passes belong to the next."""
+        self._is_open, self._version_in_step = False, None
+
+    def notice_a_step(self, weight: Tensor) -> None:
+        """Before a pass, refuse an update of the attention's `weight` that no clip has followed."""
+        if self.has_megatron_optimizer:
+            return
+        now, earlier = (id(weight), weight._version), self._version_in_step
+        if earlier is not None and earlier[0] == now[0] and earlier != now:
+            raise UserError(
+                "The attention's weights have changed, but qk_clip has not clipped them. After each step of "
+                "a torch optimizer, call clip_qk([model]) of megatron.core.optimizer.qk_clip."
+            )
+        if self.training and torch.is_grad_enabled():
+            self._version_in_step = now
 
     def shrinkage(self, groups: int) -> Tensor:
         """Return min(1, threshold / the largest logit) for each of `groups` equal runs of heads."""
@@ -50,7 +76,12 @@ class LargestLogits(MegatronModule):
         factors = torch.cat([factor[:, None].expand(-1, rows) for factor, rows in runs], dim=1)
         return factors.view(-1, len(weight))[comm.rank(self.pg_collection.tp)]
 
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._version_in_step = None
+        super()._load_from_state_dict(*arguments)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._version_in_step = None
         device = fn(self.so_far).device
         if device != self.so_far.device:
             self.so_far = torch.zeros_like(self.so_far, device=device)
