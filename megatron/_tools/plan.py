@@ -12,12 +12,13 @@ from megatron._convert import hugging_face
 from megatron._tools import _world
 from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, tool_option
+from megatron.core._parallel.nodes import Nodes
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.models._families.tables import flags_of
 from megatron.training._checkpoint import saved_flags
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
-from megatron.training._plan import devices, report, search
+from megatron.training._plan import devices, report, search, settling
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
 from megatron.training.tokenizer import build_tokenizer
@@ -48,6 +49,9 @@ class PlanFlags(Config):
         None, "Memory of each rank, if not the device's usual.", above=0
     )
     ranks_per_node: int | None = tool_option(None, "Ranks that share a node's fast link, if not 8.", min=1)
+    rank_imbalance: float = tool_option(
+        1.0, "The busiest rank's share of the experts' work over the mean, as a run's log gives it.", min=1
+    )
     measured_tflops: float | None = tool_option(
         None, "What a rank's matrix products reach, in the run's precision.", min=_SLOWEST
     )
@@ -163,7 +167,10 @@ def _take_published_model(args: Args) -> None:
 
 def _run(args: Args, ranks: int) -> Run:
     args = _world.checked(args, PlanFlags)
-    return Run(args, _vocab_size(args), _device(args, ranks))
+    device = _device(args, ranks)
+    args._nodes = Nodes.of_size(args.world_size, device.node_size)
+    args._notes += settling.choose_dispatcher(args)
+    return Run(args, _vocab_size(args), device, imbalance=args.rank_imbalance)
 
 
 def _device(args: Args, ranks: int) -> devices.Device:

@@ -1,12 +1,15 @@
 """The price of each way to hide or save traffic, against arithmetic by hand and the schedules' simulator."""
 
 import json
+import math
 
 import pytest
 from real_launches import without
 
 from megatron._tools import plan as tool
 from megatron.cli import main
+from megatron.core._parallel.layout import Layout
+from megatron.core._parallel.nodes import Nodes
 from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.training._plan import timing
 from support.reference import ROOT
@@ -20,10 +23,13 @@ QWEN = words(
 )
 DENSE = """
     --num-layers 16 --hidden-size 4096 --num-attention-heads 32 --seq-length 1024 --vocab-size 1000 --bf16
-    --max-position-embeddings 65536 --micro-batch-size 1 --hidden-dropout 0 --attention-dropout 0
+    --max-position-embeddings 8192 --micro-batch-size 1 --hidden-dropout 0 --attention-dropout 0
+    --position-embedding-type rope
 """
 OVERLAP, NO_OVERLAP = "--overlap-moe-expert-parallel-comm", "--no-overlap-moe-expert-parallel-comm"
 ONE_NODE, ZERO_BUBBLE = "--ranks-per-node 16", "--pipeline-schedule zero-bubble"
+ONE_HOP = "--no-moe-one-copy-per-node"
+REPLICAS, FSDP = "--moe-num-replica-experts", "--use-megatron-fsdp"
 
 
 def plan(*flags):
@@ -107,6 +113,12 @@ def test_the_time_is_that_of_the_whole_schedule_played(ranks, chunks, microbatch
             [DENSE, "--world-size 4 --global-batch-size 16 --ranks-per-node 1 --delay-wgrad-compute"],
             "zero-bubble",
         ),
+        (
+            [*QWEN, "--num-layers 6 --world-size 4 --expert-model-parallel-size 4 --rank-imbalance 3"],
+            REPLICAS,
+        ),
+        ([DENSE, "--world-size 4 --global-batch-size 4 --device-memory-gib 20"], FSDP),
+        ([DENSE, "--world-size 4 --global-batch-size 16", FSDP], "--use-distributed-optimizer"),
     ],
 )
 def test_the_search_takes_what_pays_and_its_flags_give_the_same_plan(printed, given, chosen):
@@ -116,3 +128,51 @@ def test_the_search_takes_what_pays_and_its_flags_give_the_same_plan(printed, gi
     for layout in layouts:
         again = plan(*without(given, *layout["remove_flags"]), *layout["flags"])
         assert (again.seconds, again.peak) == (layout["estimated_step_seconds"], layout["peak_memory_bytes"])
+
+
+def test_replicas_level_the_load_for_the_price_of_their_slots():
+    flags = *QWEN, ONE_NODE
+    hot = "--rank-imbalance 2"
+    even, uneven, levelled = (plan(*flags, more) for more in ("", hot, f"{hot} {REPLICAS} 1"))
+    experts = 64 * 48 * 4096 * 8 * 6 * 3 * 2048 * 768 / (0.65 * 989e12)
+    assert experts < uneven.seconds - even.seconds < 1.5 * experts  # Their memory traffic doubles too.
+    assert levelled.step.computing == even.step.computing
+    slots = 48 * 3 * 2048 * 768 * (2 + 4)
+    assert levelled.peak - even.peak == levelled.sent(0)["ep"] == slots
+    assert "ep" not in plan(*flags, REPLICAS, 1).sent(0)
+
+
+def test_sharded_weights_travel_with_each_microbatch_behind_its_compute():
+    flags = DENSE, "--world-size 8 --global-batch-size 32 --seq-length 8192 --use-distributed-optimizer"
+    whole, sharded = plan(*flags), plan(*flags, FSDP)
+    parameters, _ = whole.run.parameters()
+    two_gathers_and_a_reduction = (2 + 2 + 4) * parameters * 7 / 8
+    assert sharded.sent(0)["dp_cp"] == pytest.approx(4 * two_gathers_and_a_reduction, rel=0.01)
+    assert sharded.step.hidden_transfer == pytest.approx(15 * sharded.step.exposed_transfer)
+    starved = plan(*flags, FSDP, "--measured-node-rate 1")
+    assert starved.seconds == pytest.approx(4 * two_gathers_and_a_reduction / 1e9, rel=0.02)
+
+
+def test_a_token_crosses_to_the_other_node_once_by_default(printed):
+    recipe = without(QWEN, "--yaml-cfg") + words(
+        DENSE, "--num-experts 128 --moe-router-topk 8 --ffn-hidden-size 8"
+    )
+    found, for_each_rank = printed(*recipe), plan(*recipe, "--moe-token-dispatcher-type alltoall", ONE_HOP)
+    assert "--no-moe-one-copy-per-node" in " ".join(found["notes"])
+    rows = 64 * 16 * 4 * 1024 * 4096 * 2  # Micro-batches, layers, transfers, tokens and a row's bytes.
+    assert plan(*recipe).sent(0)["ep_across_nodes"] == pytest.approx(rows, rel=0.01)
+    visits = 1 - math.comb(120, 8) / math.comb(128, 8)
+    to_eight_remote_ranks, messages = 8 * visits * rows / (0.7 * 50e9), 64 * 16 * 5 * 20e-6
+    sending = for_each_rank.step.exposed_transfer + for_each_rank.step.hidden_transfer
+    assert sending == pytest.approx(to_eight_remote_ranks + messages, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("ep", "node_size"), [(2, 8), (3, 8), (12, 8), (24, 8), (8, 4), (6, 4), (4, 6), (8, 1)]
+)
+def test_the_planner_finds_the_nodes_that_the_trainer_would(ep, node_size):
+    experts = f"--world-size 24 --num-experts 24 --expert-model-parallel-size {ep} --num-layers 1"
+    run = plan(DENSE, experts, "--ranks-per-node", node_size).run
+    nodes, groups = Nodes.of_size(24, node_size), Layout(24, ep=ep).ranks("etp", "ep")
+    assert run.expert_nodes == nodes.spanned_by(groups)
+    assert (run.groups["ep_across_nodes"], run.groups["ep_in_node"]) == (nodes.spread_of(groups) or (1, ep))

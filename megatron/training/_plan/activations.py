@@ -10,7 +10,7 @@ from megatron.core.transformer._costs.cost import HELD
 from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags import graphs
-from megatron.training._plan import timing
+from megatron.training._plan import replicas, sharded, timing
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Run
 
@@ -23,7 +23,9 @@ def peak(model: Model, schedule: Schedule, rank: int, updating: int) -> int:
     run = model.run
     between_stages = run.scenario.stream * (run.pp > 1) * min(run.microbatches, 2)
     together = sum if _holds_a_graph(run) else max
-    most = together([_in_passes(model, schedule, rank) + between_stages, updating])
+    chunks = run.stages[rank]
+    copies = replicas.slot_bytes(run, chunks) + sharded.gathered_bytes(run, chunks, schedule.paired)
+    most = together([_in_passes(model, schedule, rank) + between_stages + copies, updating])
     most += _workspace(model, rank) * (2 if schedule.paired else 1)  # Each thread has one.
     return int(most * (_MARGIN if model.scenario.worst_routing and run.ep > 1 else 1))
 

@@ -1,6 +1,7 @@
 """The seconds that a rank needs to compute or to send something."""
 
 from megatron.core.transformer._costs.cost import CALLS, FLOPS, MOVED, Work
+from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.training._plan.devices import GEMM_EFFICIENCY, LINK_EFFICIENCY
 from megatron.training._plan.run import Run
 
@@ -50,5 +51,5 @@ def _leaving(run: Run, group: str) -> float:
 def _is_direct(run: Run, group: str) -> bool:
     """Say whether each byte goes straight to the rank that needs it, and not round a ring."""
     if group == "tp_ep":
-        return run.args.moe_token_dispatcher_type != "allgather"
+        return not gathers_tokens(run.config)
     return group in ("pp", "embd", "ep")

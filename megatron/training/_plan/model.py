@@ -6,6 +6,7 @@ from itertools import groupby
 
 from megatron.core.transformer._costs.cost import Cost, chain, cost_of, sent, transfer
 from megatron.core.transformer._recompute import layer_runs
+from megatron.training._plan import replicas, sharded
 from megatron.training._plan.run import Chunk, Run
 
 
@@ -13,7 +14,10 @@ class Model:
     """With `worst`, for the routing that is worst for this rank, in every layer at once."""
 
     def __init__(self, run: Run, worst: bool = False) -> None:
-        self.run, self.scenario = run, dataclasses.replace(run.scenario, worst_routing=worst)
+        self.run = run
+        self.scenario = dataclasses.replace(
+            run.scenario, worst_routing=worst, imbalance=replicas.imbalance(run)
+        )
         self.layer, self.chunk = cache(self._of_layer), cache(self._of_chunk)
         self.layers = cache(self._of_layers)
 
@@ -29,7 +33,7 @@ class Model:
         to_the_next, to_the_previous = (
             sent("pp", s.stream * (not end)) for end in (chunk.is_last, chunk.is_first)
         )
-        return chain(*parts, transfer(to_the_next, to_the_previous))
+        return chain(*parts, sharded.passes(self.run, chunk), transfer(to_the_next, to_the_previous))
 
     def _of_layers(self, chunk: Chunk) -> Cost:
         s, parts = self.scenario, []

@@ -58,7 +58,7 @@ class Plan:
     def could_overlap_by_default(self) -> bool:
         """Say whether an expert group spans nodes, and passes can be paired although nobody asked."""
         run = self.run
-        if self._asked_for.paired or run.groups["ep_across_nodes"] == 1 or overlap_obstacle(run.args):
+        if self._asked_for.paired or run.expert_nodes == 1 or overlap_obstacle(run.args):
             return False
         last_table = timing.shortened(self._asked_for._replace(paired=True)).table(run.pp - 1)
         return any(isinstance(action, Pair) for action in last_table)

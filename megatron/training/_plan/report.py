@@ -9,9 +9,10 @@ import torch
 from megatron.core._base.options import options
 from megatron.core._base.roles import OF_THE_SPLIT
 from megatron.core.pipeline_parallel import _choice
-from megatron.training._flags import description, no_effect, validation
+from megatron.core.transformer._moe_features import spare_slots
+from megatron.training._flags import description, no_effect, sharded_weights, validation
 from megatron.training._flags.args import FLAG_GROUPS
-from megatron.training._plan import clock, search, traffic, weights
+from megatron.training._plan import clock, replicas, search, traffic, weights
 from megatron.training._plan.devices import GIB, USABLE
 from megatron.training._plan.plan import Plan, Step
 from megatron.training._plan.run import Run
@@ -93,8 +94,16 @@ def _notes(plan: Plan) -> Iterator[str]:
             f"the cost of {', '.join(plan.unknown_parts)} is unknown: its weights are counted, but not its "
             "activations, traffic or time"
         )
+    yield from c._notes
     yield from _defaults_across_nodes(plan)
     yield from _choice.notes(c, plan.run.microbatches)
+    yield from sharded_weights.remarks(c)
+    if spare_slots(plan.run.config):
+        if (routed := plan.run.routed_imbalance) == 1:
+            yield "replicas gain nothing under even routing; give --rank-imbalance from a run's log"
+        else:
+            levelled = replicas.imbalance(plan.run)
+            yield f"replicas take the busiest rank from {routed:.3g} to {levelled:.3g} times the mean"
     if c.skip_train:
         yield "this is the plan for training; with --skip-train, little but the weights is needed"
     if c.fp8:
@@ -111,9 +120,9 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 
 def _defaults_across_nodes(plan: Plan) -> Iterator[str]:
-    spans = f"an expert group spans {plan.run.groups['ep_across_nodes']} nodes"
+    spans = f"the experts span {plan.run.expert_nodes} nodes"
     if plan.overlaps_by_default:
-        yield f"{spans}, so the trainer overlaps passes; --no-overlap-moe-expert-parallel-comm turns that off"
+        yield f"{spans}: passes overlap (--no-overlap-moe-expert-parallel-comm turns that off)"
     elif plan.could_overlap_by_default:
         yield f"{spans}, but overlapped passes would not fit, so the trainer leaves them off"
 
@@ -123,6 +132,7 @@ def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str,
         field.name
         for field, declared in options(*FLAG_GROUPS)
         if whole_layout and declared.role in OF_THE_SPLIT and declared.is_read(given.args)
+        if field.name != "data_parallel_sharding_strategy"
     )
     add, drop = search.flags(given, plan.run, always)
     return {

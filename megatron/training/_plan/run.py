@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, cached_property
-from math import ceil, prod
+from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
 from megatron.core._base.sharding import Sharding
@@ -30,11 +30,29 @@ class Chunk(NamedTuple):
     is_last: bool
 
 
+def _spread(ranks: int, node_size: int, world: int) -> tuple[int, int]:
+    """Count the most nodes that a group of consecutive `ranks` spans, and its ranks on each.
+
+    A group that lies unevenly makes no second hop, as if all its ranks were on one node.
+    """
+    latest_start = node_size - gcd(ranks, node_size)
+    spanned = ceil(min(latest_start + ranks, world) / node_size)
+    return spanned, node_size if ranks % node_size == 0 else ranks
+
+
 class Run:
-    """`args` are checked flags. Widths are in bytes."""
+    """`args` are checked flags. Widths are in bytes.
+
+    The routers are taken to give the busiest expert-parallel rank `imbalance` times the mean load.
+    """
 
     def __init__(
-        self, args: Args, vocab_size: int, device: Device, inventory: Inventory | None = None
+        self,
+        args: Args,
+        vocab_size: int,
+        device: Device,
+        inventory: Inventory | None = None,
+        imbalance: float = 1,
     ) -> None:
         self.args, self.device = args, device
         self.config = config = model_config(args, vocab_size)
@@ -44,6 +62,7 @@ class Run:
         self.etp = etp = config.expert_tensor_parallel_size
         layout = Layout(args.world_size, tp, cp, pp, ep, etp, rank_order(args))
         self.dp = dp = layout.dp
+        self._imbalance, self.routed_imbalance = imbalance, min(imbalance, ep)
         self.virtual = config.virtual_pipeline_model_parallel_size or 1
         self.groups = {"tp": tp, "cp": cp, "tp_cp": tp * cp, "pp": pp, "embd": min(pp, 2), "dp": dp}
         self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
@@ -51,8 +70,8 @@ class Run:
         self._strides = {"cp": tp, "dp_cp": tp, "expt_dp": etp * ep, "pp": tp * cp * dp}
         self._strides |= {"dp": tp * cp, "ep": etp, "ep_across_nodes": device.node_size}
         self._strides["embd"] = self._strides["pp"] * max(pp - 1, 1)
-        neighbours = self.in_node("tp_ep")
-        self.groups |= {"ep_in_node": neighbours, "ep_across_nodes": ceil(etp * ep / neighbours)}
+        self.expert_nodes, ranks_per_node = _spread(etp * ep, device.node_size, args.world_size)
+        self.groups |= {"ep_in_node": ranks_per_node, "ep_across_nodes": etp * ep // ranks_per_node}
         self.microbatches = args.global_batch_size // (args.micro_batch_size * dp)
         self.width = config.params_dtype.itemsize
         self.grad_width = 4 if args.grad_reduce_in_fp32 else self.width
@@ -69,7 +88,8 @@ class Run:
         self.layer_weights = cache(lambda kind: self._shares(self.inventory.of_layers[kind]))
 
     def changed(self, **flags: Any) -> "Run":
-        return Run(Args(**vars(self.args) | flags), self.config.vocab_size, self.device, self.inventory)
+        args = Args(**vars(self.args) | flags)
+        return Run(args, self.config.vocab_size, self.device, self.inventory, self._imbalance)
 
     def in_node(self, group: str) -> int:
         """Count the group's ranks on its first node, in the default order of ranks."""

@@ -15,7 +15,7 @@ from megatron.training._flags import schedules, validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
 from megatron.training._flags.run import check_sequence_split
 from megatron.training._flags.spellings import Spellings
-from megatron.training._plan import speedups
+from megatron.training._plan import sharded, speedups
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
 from megatron.training._plan.speedups import Change
@@ -27,11 +27,19 @@ _WORTH_A_CHANGE = 0.99
 """Of the step's time."""
 _SHORTEST_CONTEXT_SHARE, _SHORTEST_WORTH_SPLITTING = 64, 8192
 _FULL: Change = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+_SHARDED: Change = {
+    "use_megatron_fsdp": True,
+    "data_parallel_sharding_strategy": "optim_grads_params",
+    "use_distributed_optimizer": True,
+}
+_UNSHARDED: Change = {"use_megatron_fsdp": False, "use_torch_fsdp2": False}
+_OF_THE_EXPERT_GROUPS = "world_size", "expert_model_parallel_size", "expert_tensor_parallel_size"
 _NO_RECOMPUTATION = defaults({Role.RECOMPUTATION}, *FLAG_GROUPS)
 _UNPLACED = defaults({Role.PLACEMENT}, *FLAG_GROUPS)
 UNSPLIT: Change = {
     **_UNPLACED,
     **_NO_RECOMPUTATION,
+    **_UNSHARDED,
     **speedups.NONE,
     "tensor_model_parallel_size": 1,
     "context_parallel_size": 1,
@@ -79,10 +87,10 @@ def largest_micro_batch(plan: Plan) -> Plan | None:
 def layouts(run: Run, budget: float | None = None) -> list[Plan]:
     """The fastest within `budget` bytes, each with its best micro-batch size, recomputation and schedule."""
     budget = budget or run.device.usable_memory
-    common = _UNPLACED | _NO_RECOMPUTATION | speedups.NONE | {"micro_batch_size": 1}
+    common = _UNPLACED | _NO_RECOMPUTATION | _UNSHARDED | speedups.NONE | {"micro_batch_size": 1}
     for splits_context in (run.args.seq_length > _SHORTEST_WORTH_SPLITTING, True):
         runs = (attempt(run, common | layout) for layout in _candidates(run, splits_context))
-        if plans := [plan for changed in runs if changed and (plan := _tuned(changed))]:
+        if plans := [plan for changed in runs if changed for plan in _whole_and_sharded(changed)]:
             break
     finalists = sorted((plan for plan in plans if plan.peak <= budget), key=lambda plan: plan.rough_seconds)
     return sorted((_sped_up(plan, budget) for plan in finalists[:_FINALISTS]), key=lambda plan: plan.seconds)
@@ -92,7 +100,7 @@ def _sped_up(best: Plan, budget: float) -> Plan:
     for way in speedups.WAYS:
         start = best
         for changed in filter(None, (attempt(start.run, change) for change in way(start))):
-            trial = Plan(changed, start)
+            trial = Plan(changed)
             if trial.peak <= budget and trial.seconds < _WORTH_A_CHANGE * best.seconds:
                 best = trial
     return best
@@ -165,6 +173,16 @@ def _recomputations(run: Run) -> list[Change]:
     return [change | repeatable for change in (*changes, _FULL)]
 
 
+def _whole_and_sharded(run: Run) -> Iterator[Plan]:
+    """Sharded weights cost traffic, so they are tried in place of a pipeline, and only if memory is short."""
+    if whole := _tuned(run):
+        yield whole
+    if run.pp > 1 or (whole and not whole.run.args.recompute_granularity):
+        return
+    if (changed := attempt(run, _SHARDED)) and sharded.is_sharded(changed) and (plan := _tuned(changed)):
+        yield plan
+
+
 def _tuned(run: Run) -> Plan | None:
     """The least recomputation that fits, then the micro-batch size that is fastest."""
     if _surely_too_large(run) or (best := Plan(run)).lasting > run.device.usable_memory:
@@ -185,7 +203,8 @@ def _tuned(run: Run) -> Plan | None:
 def _surely_too_large(run: Run) -> bool:
     kinds = Counter(run.inventory.kinds)
     layers = sum(count * sum(w.size for w in run.layer_weights(kind)) for kind, count in kinds.items())
-    return layers / run.pp * (run.width + run.grad_width) > run.device.usable_memory
+    sharers = max(run.groups["dp_cp"], run.groups["expt_dp"]) if sharded.is_sharded(run) else 1
+    return layers / (run.pp * sharers) * (run.width + run.grad_width) > run.device.usable_memory
 
 
 def remedies(plan: Plan, budget: float) -> list[Plan]:
@@ -197,6 +216,7 @@ def remedies(plan: Plan, budget: float) -> list[Plan]:
         [{"micro_batch_size": size} for size in reversed(smaller)],
         [_NO_RECOMPUTATION | change for change in _recomputations(run)],
         [speedups.NONE] if plan.schedule.paired or plan.schedule.split else [],
+        [_SHARDED] if run.pp == 1 else [],
     ]
     free: list[list[Change]] = [
         [{"use_distributed_optimizer": True}],
@@ -225,6 +245,10 @@ def on_more_ranks(run: Run) -> Plan | None:
     return None
 
 
+def _sends_tokens(run: Run) -> bool:
+    return run.has_experts and run.groups["tp_ep"] > 1
+
+
 def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
     """The words to append to the command line of `given`, and the flags to remove, to get `wanted`."""
     old, new, named = vars(given.args), vars(wanted.args), given.args._line.given
@@ -234,6 +258,11 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
         always += ("global_batch_size",)
     if wanted.tp != given.tp and new["num_moe_experts"]:
         always += ("expert_tensor_parallel_size",)
+    is_spread_anew = any(old[name] != new[name] for name in _OF_THE_EXPERT_GROUPS)
+    if is_spread_anew and "moe_token_dispatcher_type" not in named and _sends_tokens(wanted):
+        always += ("moe_token_dispatcher_type",)
+    if any(old[name] and not new[name] for name in _UNSHARDED):
+        always += ("use_distributed_optimizer",)
     if any(old[name] != new[name] for name in _UNPLACED):
         always += ("virtual_pipeline_model_parallel_size",)
     if any(old[name] != new[name] for name in defaults({Role.RECOMPUTATION}, Spellings)):

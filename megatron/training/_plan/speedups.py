@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
+from megatron.core.transformer._moe_features import replica_obstacle
 from megatron.training._plan.plan import Plan
 
 Change = dict[str, Any]
@@ -13,6 +14,7 @@ NONE: Change = {
     "overlap_moe_expert_parallel_comm": False,
     "delay_wgrad_compute": False,
     "pipeline_schedule": "1f1b",
+    "moe_num_replica_experts": 0,
 }
 """Where the search starts. The trainer's own defaults still apply."""
 
@@ -21,7 +23,7 @@ def _schedules(plan: Plan) -> list[Change]:
     """They are tried together, as pairs lengthen the bubble that a split backward pass shortens."""
     pairings: list[Change] = [{}]
     splits: list[Change] = [{}]
-    if plan.run.pp > 1:
+    if plan.run.pp > 1 and not plan.run.args.use_megatron_fsdp:
         splits.append({"pipeline_schedule": "zero-bubble"})
     if plan.run.has_experts and plan.run.groups["tp_ep"] > 1:
         splits.append({"delay_wgrad_compute": True})
@@ -32,5 +34,11 @@ def _schedules(plan: Plan) -> list[Change]:
     return [pairing | split for pairing, split in product(pairings, splits) if pairing or split]
 
 
-WAYS: tuple[Callable[[Plan], list[Change]], ...] = (_schedules,)
+def _replicas(plan: Plan) -> list[Change]:
+    if plan.run.routed_imbalance == 1 or replica_obstacle(plan.run.config):
+        return []
+    return [{"moe_num_replica_experts": slots} for slots in (1, 2, 4, 8)]
+
+
+WAYS: tuple[Callable[[Plan], list[Change]], ...] = (_replicas, _schedules)
 """Each lists changes of which at most one is taken. Plainer ones come first."""

@@ -107,7 +107,7 @@ def _pass(run: Run, work: Work, of_layers: Work, depth: int, put_off: float = 0,
         sum(sending.values()),
         expert_traffic,
         pieces=(experts * in_place, (layers - experts) * in_place),
-        own_cover=(marked("tp_ep") + delayed / 2, delayed / 2),
+        own_cover=(sum(map(marked, _TO_THE_EXPERTS)) + delayed / 2, delayed / 2),
         other_exposed=sum(sending.values()) - expert_traffic - hidden,
     )
 

@@ -9,7 +9,7 @@ from megatron.core.transformer._costs.cost import Work, scaled, total
 from megatron.core.transformer._costs.pieces import exchanged, summed
 from megatron.core.transformer.moe import _costs as moe_costs
 from megatron.training._flags.args import Args
-from megatron.training._plan import devices, matrices
+from megatron.training._plan import devices, matrices, replicas, sharded
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Chunk, Run
 
@@ -42,7 +42,21 @@ def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
 
 def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     """Gradients, new weights, the totals that move the routers' buffers, and Muon's matrices and FLOPs."""
-    c, works = run.args, [matrices.work(run, chunks)]
+    c = run.args
+    reduction = sharded.at_step_end if sharded.is_sharded(run) else _of_whole_buckets
+    works = [matrices.work(run, chunks), reduction(run, chunks)]
+    if c.num_moe_experts:
+        is_moe = run.config.moe_layer_pattern
+        routers = sum(is_moe[kind] for chunk in chunks for kind in chunk.layers)
+        if chunks[-1].is_last and is_moe[-1]:
+            routers += run.config.mtp_num_layers or 0
+        works.append(scaled(moe_costs.at_step_end(run.scenario), routers))
+        works.append(replicas.traffic(run, chunks, routers))
+    return total(*works)
+
+
+def _of_whole_buckets(run: Run, chunks: tuple[Chunk, ...]) -> Work:
+    c, works = run.args, []
     # gloo is quicker at an all-reduce than at a reduce-scatter, so it does that instead.
     reductions = 1 if c.use_distributed_optimizer and not run.device.is_cpu else 2
     for bucket in (bucket for chunk in chunks for bucket in run.buckets(chunk)):
@@ -52,12 +66,6 @@ def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     for group in ("tp", "expt_tp", "embd"):
         size = sum(weight.size for weight in weights if group in weight.partial_over)
         works.append(summed(run.scenario, group, size * run.grad_width))
-    if c.num_moe_experts:
-        is_moe = run.config.moe_layer_pattern
-        routers = sum(is_moe[kind] for chunk in chunks for kind in chunk.layers)
-        if chunks[-1].is_last and is_moe[-1]:
-            routers += run.config.mtp_num_layers or 0
-        works.append(scaled(moe_costs.at_step_end(run.scenario), routers))
     return total(*works)
 
 
