@@ -4,6 +4,7 @@ import copy
 import json
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import Config, tool_option
 from megatron.core._parallel.nodes import Nodes
 from megatron.core.dist_checkpointing._format import read_json
-from megatron.core.models._families.tables import flags_of
+from megatron.core.models._families.flags import config_of
+from megatron.core.models._families.tables import flags_of, text_model
 from megatron.training._checkpoint import saved_flags
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
+from megatron.training._messages import log
 from megatron.training._plan import devices, report, search, settling
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
@@ -155,14 +158,26 @@ def _take_published_model(args: Args) -> None:
     path = Path(args.hf_config)
     if not path.is_file():
         path = hugging_face.folder_of(args.hf_config, weights=False) / hugging_face.CONFIG
-    config = read_json(path)
+    config = _of_the_language_model(read_json(path))
     try:
         flags = flags_of(config) | {"vocab_size": config.get("vocab_size")}
+        with suppress(ConfigError):  # Typed flags may mend those problems, but not a field of the wrong type.
+            config_of(flags)
     except UserError as error:
         raise UserError(f"Cannot plan {path}: {str(error).rstrip('.')}.") from None
     flags["seq_length"] = min(flags["max_position_embeddings"] or _USUAL_SEQUENCE, _USUAL_SEQUENCE)
     flags |= {"micro_batch_size": 1, "world_size": 1}
     vars(args).update({name: value for name, value in flags.items() if name not in args._line.given})
+
+
+def _of_the_language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees or hears has it under `text_config`, and some of its fields beside that."""
+    if not isinstance(inner := config.get("text_config"), dict):
+        return config
+    log.warning("Only the language model, under text_config, is planned.")
+    if (published := text_model(config)) is not config:
+        return published
+    return {name: config[name] for name in ("vocab_size", "tie_word_embeddings") if name in config} | inner
 
 
 def _run(args: Args, ranks: int) -> Run:

@@ -266,5 +266,13 @@ def test_a_published_config_is_planned_as_transformers_builds_it(tmp_path):
     assert plan("--hf-config", tmp_path / "config.json")["parameters"] == theirs
     found = plan("--hf-config", tmp_path, "--world-size 8 --num-layers 8 --bf16 --search")
     assert found["parameters"] > theirs and found["layouts"]
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert "model_type = 'bert' is not supported" in run_here(words("plan --hf-config", tmp_path)).output
+    fields = json.loads((tmp_path / "config.json").read_text())
+    quantised = {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    expected = {
+        f'"parameters": {theirs}': {"model_type": "sees_too", "text_config": fields, **quantised},
+        "model_type = 'bert' is not supported": {"model_type": "bert"},
+        "hidden_size = '2048' is of the wrong type": fields | {"hidden_size": "2048"},
+    }
+    for text, written in expected.items():
+        (tmp_path / "config.json").write_text(json.dumps(written))
+        assert text in run_here(words("plan --json --hf-config", tmp_path)).output
