@@ -172,7 +172,7 @@ class Replicas(nn.Module):
             vars(weight)["main_grad"] = gradient
         self._are_current = True
 
-    def _before_backward(self, plan: Plan, _: Tensor) -> None:
+    def _before_backward(self, plan: Plan | None, _: Tensor) -> None:
         if plan is not self._plan:
             raise UserError(
                 "A backward pass came after the finalize_model_grads of its forward pass's step, when that "
