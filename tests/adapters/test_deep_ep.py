@@ -11,11 +11,13 @@ import torch.distributed as dist
 
 from megatron.core import parallel_state
 from megatron.core._kernels._adapters.deep_ep import Job, obstacle
+from megatron.core._kernels.dispatch import TorchRoute
 from megatron.core._parallel.nodes import Spread
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.moe.token_dispatcher import MoEFlexTokenDispatcher
 from support.ranks import launch
+from support.trainer import run_here, words
 
 LOCAL, TOPK = 2, 3
 
@@ -112,6 +114,28 @@ def test_it_carries_the_tokens_only_after_it_has_agreed_with_our_dispatcher_on_e
         assert second[name] == (calls, []) and first[name][0] == calls, name
         (warning,) = first[name][1]
         assert warning.startswith("DeepEP is not used") and reason in warning
+
+
+def train_with_each_dispatcher(flags):
+    adapter_support.install()
+    import deep_ep
+
+    combine = TorchRoute.combine  # A CPU's `embedding_bag` rounds a tie in bf16 up, and DeepEP to even.
+    TorchRoute.combine = lambda route, rows: combine(route, rows.float()).to(rows.dtype)
+    kinds = "alltoall", "flex"
+    runs = [run_here(words("pretrain", flags, "--moe-token-dispatcher-type", kind)) for kind in kinds]
+    return *runs, deep_ep.calls
+
+
+def test_it_trains_as_our_dispatcher_does_with_overlap_recomputation_and_replicas(tiny_run):
+    flags = f"""{tiny_run} --bf16 --train-iters 2 --micro-batch-size 1 --expert-model-parallel-size 2
+        --overlap-moe-expert-parallel-comm --moe-num-replica-experts 1 --moe-replica-price 0
+        --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"""
+    (_, first, _), (ours, flex, calls) = launch(2, train_with_each_dispatcher, flags)
+    assert ours.status == flex.status == 0 and "DeepEP carries the tokens" in first.output, flex.output
+    assert calls.count("buffer") == 1 and calls.count("dispatch") > 2 * 2 * 2 * 2
+    for name in "lm loss", "grad norm":
+        assert flex.column(name) == ours.column(name) != []
 
 
 def on_two_nodes():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from copy import deepcopy
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def check_layouts(rank):
 
 def check_spare_slots_and_the_flag(rank):
     case = inputs(rank, 9, torch.float32, torch.float32, choices=2 * EXPERTS)
-    require_an_exact_round_trip(dispatcher_for("00001111", 8, spare_slots=1), *case, by_expert=True)
+    require_an_exact_round_trip(deepcopy(dispatcher_for("00001111", 8, spare_slots=1)), *case, by_expert=True)
     plain = dispatcher_for("00001111", 8, moe_one_copy_per_node=False)
     assert all_to_alls(require_an_exact_round_trip, plain, *inputs(rank, 9, *DTYPES[0])) == [8] * 5
 

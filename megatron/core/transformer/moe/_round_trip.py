@@ -22,6 +22,10 @@ class Hop(NamedTuple):
     """The expert numbers that arrive are counted from this one, the first that this rank answers for."""
     overlaps: bool = True
 
+    def __deepcopy__(self, _: object) -> "Hop":
+        """A copied model runs on the same group."""
+        return self
+
 
 class RowCounts(NamedTuple):
     """By the ranks of a hop."""
