@@ -130,3 +130,11 @@ def test_a_rehearsed_cuda_graph_replays_it(corpus):
     )
     assert "its replays matched the eager passes" in replayed.output, replayed.output
     assert eager.steps and replayed.column("grad norm") == eager.column("grad norm")
+
+
+def test_flags_of_full_attention_are_named_if_no_layer_has_it():
+    linear = "--experimental-attention-variant gdn --linear-num-key-heads 2 --linear-num-value-heads 2"
+    flags = TINY, MOCK, linear, "--train-iters 1 --qk-clip --softmax-type learnable --linear-attention-freq"
+    none, one = (" ".join(run.output.split()) for run in pretrain_each([(*flags, 4), (*flags, 2)]))
+    assert "makes every layer linear): --qk-clip --softmax-type" in none
+    assert "makes every layer linear" not in one

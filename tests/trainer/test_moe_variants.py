@@ -7,6 +7,7 @@ from megatron._tools import _miniature, _replay, _world
 from megatron._tools.verify_layout import VerifyFlags
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.training._monitor import bad_steps
 from support import rehearsal
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
@@ -85,16 +86,20 @@ MODEL = words(TINY, MOCK, "--num-experts 4", GPT_OSS, LATENT)
 BETA = "decoder.layers.1.mlp.router.qb_beta"
 
 
-def saved_beta(folder):
-    (latest,) = sorted(folder.glob("iter_*"))[-1:]
+def saved_beta(folder, pattern="iter_*"):
+    (latest,) = sorted(folder.glob(pattern))[-1:]
     request = {"beta": ShardedTensor.from_rank_offsets(BETA, torch.empty(4))}
     return dist_checkpointing.load(request, latest)["beta"]
+
+
+def make_every_judged_step_a_spike():
+    bad_steps.median = lambda _: 1e-9
 
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
-    whole, halves, dense = folder / "whole", folder / "halves", folder / "dense"
+    whole, halves, dense, spikes = (folder / name for name in ("whole", "halves", "dense", "spikes"))
     balanced = [*MODEL, QUANTILES]
     commands = {
         "whole": [*balanced, "--moe-router-quantile-balancing-ema 0.5 --save", whole],
@@ -104,10 +109,12 @@ def jobs(tmp_path_factory):
         "fine-tuned without it": [*MODEL, "--finetune --load", whole, "--save", folder / "by loss"],
         "fine-tuned to it": [*balanced, "--finetune --load", folder / "by loss", "--save", folder / "again"],
         "skipped": [*balanced, "--fp16 --initial-loss-scale 1e30 --train-iters 2 --save", folder / "skipped"],
+        "spikes": [*balanced, "--skip-spikes-above 5 --train-iters 7 --save-interval 5 --save", spikes],
         "dense": [TINY, MOCK, GPT_OSS, "--train-iters 1 --save", dense],
         "upcycled": [*MODEL, "--moe-use-upcycling --load", dense, "--save", folder / "upcycled"],
     }
-    return folder, dict(zip(commands, pretrain_each(commands.values(), check=False), strict=True))
+    runs = pretrain_each(commands.values(), prepare=make_every_judged_step_a_spike, check=False)
+    return folder, dict(zip(commands, runs, strict=True))
 
 
 def test_a_run_resumes_bitwise_with_its_ema(jobs):
@@ -132,6 +139,9 @@ def test_skipped_steps_leave_beta_alone(jobs):
     folder, runs = jobs
     assert runs["skipped"].column("number of skipped iterations") == [1, 1], runs["skipped"].output
     assert not saved_beta(folder / "skipped").any()
+    assert runs["spikes"].column("number of skipped iterations") == [0] * 5 + [1, 1], runs["spikes"].output
+    before, after = (saved_beta(folder / "spikes", f"iter_*{step}") for step in (5, 7))
+    assert before.any() and torch.equal(after, before)
 
 
 def test_latent_experts_are_not_upcycled(jobs):

@@ -13,6 +13,7 @@ from megatron.core._base.sharding import placed_tensors
 from megatron.core._parallel import comm
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.pipeline_parallel import _choice as schedule_choice
+from megatron.core.transformer._features import linear_layers
 from megatron.core.utils import get_model_config
 from megatron.training._data.splitting import Split
 from megatron.training._flags import description, schedules, validation
@@ -86,6 +87,8 @@ def _notes(args: Args) -> Iterator[str]:
         yield f"no effect here ({reason}): {' '.join(flags)}"
     if "num_query_groups" in args._line.given and not args.group_query_attention:
         yield "--num-query-groups has no effect without --group-query-attention"
+    if flags := _of_absent_attention(args):
+        yield f"no effect here (--linear-attention-freq makes every layer linear): {' '.join(flags)}"
     exceptions = {
         "--moe-pad-expert-input-to-capacity": args.moe_pad_expert_input_to_capacity,
         "global_aux_loss": "global_aux_loss" in args.moe_router_load_balancing_type,
@@ -94,3 +97,17 @@ def _notes(args: Args) -> Iterator[str]:
     }
     if dependent := [name for name, applies in exceptions.items() if applies]:
         yield f"another parallel layout may give other results, because of {' and '.join(dependent)}"
+
+
+def _of_absent_attention(args: Args) -> list[str]:
+    """List the flags that only full attention reads, if no layer has it."""
+    is_given = {
+        "--qk-clip": args.qk_clip,
+        "--log-max-attention-logit": args.log_max_attention_logit,
+        "--softmax-type": args.softmax_type != "vanilla",
+        "--attention-output-gate": args.attention_output_gate,
+        "--window-size": args.window_size is not None,
+        "--multi-latent-attention": args.multi_latent_attention,
+    }
+    is_all_linear = all(linear_layers(validation.model_config(args)))
+    return [flag for flag, given in is_given.items() if given and is_all_linear]
