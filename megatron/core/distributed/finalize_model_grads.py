@@ -49,7 +49,8 @@ def finalize_model_grads(
     for chunk in model:
         routers = [module for module in chunk.modules() if hasattr(module, "end_step")]
         buffers = [buffer for router in routers for buffer in router.buffers(recurse=False)]
-        chunk.undo = [(buffer, buffer.clone()) for buffer in buffers]
+        if not (chunk.undo and chunk.has_megatron_optimizer):  # Else this step has been finalized before.
+            chunk.undo = [(buffer, buffer.clone()) for buffer in buffers]
         for router in routers:
             router.end_step()
         chunk.show_grads()

@@ -21,6 +21,7 @@ from megatron.core.optimizer._not_finite import NotFiniteError, find_cause
 from megatron.core.optimizer._shards import owned_shards
 from megatron.core.optimizer._update import can_clear_gradients, update
 from megatron.core.optimizer.optimizer_config import OptimizerConfig
+from megatron.core.optimizer.qk_clip import modules_with
 
 __all__ = ["MegatronOptimizer"]
 
@@ -59,8 +60,10 @@ class MegatronOptimizer:
             for group in groups.all()
         ]
         """The rule, the shards and the rounds of whole matrices of each of `param_groups`."""
-        modules = (module for chunk in self.model_chunks for module in chunk.modules())
-        self._row_scalers: list[Any] = [module for module in modules if hasattr(module, "row_factors")]
+        self._row_scalers = modules_with("row_factors", self.model_chunks)
+        self._largest_logits = modules_with("close_logits", self.model_chunks)
+        for logits in self._largest_logits:
+            logits.has_megatron_optimizer = True
 
         ranks = self.model_chunks[0].pg_collection
         self._axes = ranks.tp, ranks.dp_cp, ranks.pp
@@ -105,6 +108,8 @@ class MegatronOptimizer:
         taken = isfinite(norm) and not is_spike
         for chunk in self.model_chunks:
             chunk.close_step(taken)
+        for logits in self._largest_logits:
+            logits.close_logits()
         if taken:
             self._apply(self._divisor(norm))
             self.loss_scaler.update(overflowed=False)
