@@ -51,7 +51,7 @@ class _Valueless(nn.Parameter):
         require_values(self)
         return copy.deepcopy(self, memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Parameter of shape {tuple(self.shape)}, without its values"
 
 

@@ -60,7 +60,8 @@ class Passes:
         self._forward: _Forward | None = None
         self._backward: _Use | None = None
         self._reducing: list[GradientBucket] = []
-        self._freed: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._freed: WeakSet[Any] = WeakSet()
+        """The storages of gathered weights that something still holds after their release."""
         vars(root)["forward"] = partial(self._call_root, root.forward)
         for unit in units:
             for module in unit.modules:

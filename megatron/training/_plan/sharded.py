@@ -36,7 +36,7 @@ def buckets(run: Run, chunk: Chunk) -> list[Bucket]:
 
 def _units(run: Run, chunk: Chunk, weights: list[Weight]) -> list[int | None]:
     """Give the unit of each of the chunk's weights. The last norm is in none."""
-    units: list[int | None] = [_EMBEDDING] * len(run.inventory.of_embedding) * _embeds(run, chunk)
+    units: list[int | None] = [_EMBEDDING for _ in run.inventory.of_embedding if _embeds(run, chunk)]
     for number, kind in enumerate(chunk.layers):
         units += [number] * len(run.layer_weights(kind))
     if chunk.is_last:
