@@ -27,6 +27,11 @@ def models() -> dict[str, Any]:
     return json.loads(Path(__file__).with_name("models.json").read_text())
 
 
+def mixtrals() -> dict[str, Any]:
+    """Leave out the models of other families, which run only when they are named."""
+    return {name: model for name, model in models().items() if "model_type" not in model}
+
+
 def flags_on_random_tokens(model: Mapping[str, Any], folder: Path) -> list[str]:
     """Give the model's flags with uniformly random tokens, as the peer has, in place of the mock data."""
     vocabulary, prefix = model["hf_config"]["vocab_size"], folder / "random"

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="the root of the other checkout")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    for name, model in _runs.models().items():
+    for name, model in _runs.mixtrals().items():
         speeds, memory = [], []
         with tempfile.TemporaryDirectory() as folder:
             flags = _runs.flags_on_random_tokens(model, Path(folder))

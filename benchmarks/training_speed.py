@@ -1,4 +1,4 @@
-"""Whole training steps of `pretrain_gpt.py` against Hugging Face's Mixtral, on uniformly random tokens.
+"""Whole training steps of `pretrain_gpt.py` against Hugging Face's models, on uniformly random tokens.
 
 The contenders take turns, each in a fresh process, so that drift in the machine's speed reaches all alike.
 """
@@ -22,13 +22,13 @@ PEERS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=_runs.models(), help="default: all")
+    parser.add_argument("--models", nargs="+", choices=_runs.models(), help="default: the Mixtrals")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--stock-only", action="store_true", help="leave out the peer with tuned malloc")
     args = parser.parse_args()
     models = _runs.models()
     peers = ["peer"] if args.stock_only else list(PEERS)
-    for name in args.models or models:
+    for name in args.models or _runs.mixtrals():
         tokens = models[name]["batch_size"] * models[name]["seq_length"]
         speeds, memory, gemm = defaultdict(list), defaultdict(list), []
         with tempfile.TemporaryDirectory() as folder:
