@@ -125,6 +125,8 @@ def _config(saved: dict[str, Any], folder: Path) -> GPTConfig:
         spellings = [flag[2:].replace("-", "_") for flag in declared.flags if field.default is not True]
         if names := [n for n in (*spellings, field.name) if n in saved]:
             flags[field.name] = saved[names[0]]
+    if flags.get("multi_latent_attention"):  # Megatron's always rounds, whatever the flag says.
+        flags.pop("yarn_correction_range_round_to_int", None)
     if (spec := saved.get("spec", ["local"])) != ["local"]:
         log.warning(
             f"{folder} was trained with --spec {spec}. It is converted as if those were the usual layers."

@@ -261,6 +261,13 @@ def test_sinks_the_output_gate_quick_geglu_latent_experts_and_quantiles(has_bias
     assert {name: saved[name] for name in new} == new
 
 
+def test_latent_attention_is_imported_with_the_rounding_that_megatron_ran(tmp_path):
+    args, state, _ = reference("mla_yarn")
+    name = "yarn_correction_range_round_to_int"
+    convert(write_ranks(tmp_path / "theirs", args | {name: False}, state), tmp_path / "core")
+    assert dist_checkpointing.load_common_state_dict(tmp_path / "core/iter_0000000")["args"][name]
+
+
 def test_without_a_tracker_the_newest_iteration_is_taken(tmp_path):
     args, state, _ = reference("gpt2")
     source = write_ranks(tmp_path / "theirs", args, state)
