@@ -18,6 +18,7 @@ from megatron.core._parallel import comm
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.model_parallel_config import ModelParallelConfig
 from megatron.core.utils import get_model_config
 from megatron.training import _gpt, checkpointing, global_vars, initialize, training
 from megatron.training._data import gpt_datasets, splitting
@@ -57,6 +58,7 @@ class Comparison:
 def record(flags: Flags) -> list[Record]:
     """Each trial's whole tensors, from one process with no parallelism, overlap or recomputation."""
     plain = defaults(OF_THE_SPLIT, *FLAG_GROUPS) | _defaults(DistributedDataParallelConfig)
+    plain |= defaults({Role.SPEED}, ModelParallelConfig)
     plain["micro_batch_size"] = flags["micro_batch_size"]  # The balancing losses are taken over it.
     return [{seen.name: seen.as_whole() for seen in _observe(flags | plain, trial)} for trial in TRIALS]
 

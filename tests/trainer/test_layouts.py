@@ -1,10 +1,12 @@
 """Every layout trains the same model as one process, and `verify_layout.py` notices when one does not."""
 
+import os
 import random
 import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
 from megatron._tools import _miniature, _replay, _world
 from megatron._tools.verify_layout import VerifyFlags
@@ -68,7 +70,12 @@ OPTIMIZER = [
     "--overlap-grad-reduce",
     "--use-distributed-optimizer",
     "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather",
+    "--use-megatron-fsdp",
+    "--use-megatron-fsdp --overlap-grad-reduce --overlap-param-gather",
+    "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads",
 ]
+CONTEXT = ["", "", "--cp-comm-type a2a", "--cp-comm-type allgather"]
+SCHEDULE = ["", "--pipeline-schedule zero-bubble"]
 SWITCHES = [
     "--sequence-parallel",
     "--moe-token-dispatcher-type alltoall",
@@ -83,6 +90,9 @@ SWITCHES = [
     "--clip-grad 0.01",
     "--moe-latent-size 16",
     "--qk-clip",
+    "--overlap-moe-expert-parallel-comm",
+    "--delay-wgrad-compute",
+    "--moe-num-replica-experts 1 --moe-replica-price 0",
 ]
 
 
@@ -101,14 +111,18 @@ def draw(seed):
         --pipeline-model-parallel-size {pp} --expert-model-parallel-size {ep}
         --expert-tensor-parallel-size {etp} --num-virtual-stages-per-pipeline-rank {chunks}
         --num-layers {max(pp * chunks, 2)} --micro-batch-size {micro} --seed {seed + 1}
-        --global-batch-size {micro * world // (tp * cp * pp) * lottery.choice([1, 2, 3])}""",
+        --global-batch-size {micro * world // (tp * cp * pp) * lottery.choice([1, 2, 3, 2 * pp])}""",
         SIZE,
-        *map(lottery.choice, (ROUTING, ATTENTION, ACTIVATION, RECOMPUTE, UPDATE, OPTIMIZER)),
+        *map(
+            lottery.choice, (ROUTING, ATTENTION, ACTIVATION, RECOMPUTE, UPDATE, OPTIMIZER, CONTEXT, SCHEDULE)
+        ),
         *(flags for flags in SWITCHES if lottery.random() < 0.5),
         "--mtp-num-layers 1" * (lottery.random() < 0.2),
     )
-    if lottery.random() < 0.3 and not {"sinkhorn", "quantile_balancing"} & set(argv):
-        argv += words(own_routers.flag("Everything"))
+    if lottery.random() < 0.4 and not {"sinkhorn", "quantile_balancing"} & set(argv):
+        argv += words(
+            own_routers.flag(lottery.choice(["Everything", "Lopsided"]))
+        )  # The second starves experts.
     if lottery.random() < 0.25:
         needs_our_attention = {"--softmax-type", "--qk-clip", GATE, "gdn"} & set(argv)
         specs = ["all_own"] if needs_our_attention else ["all_own", "plain_core", "toy_attention"]
@@ -116,7 +130,8 @@ def draw(seed):
     return argv
 
 
-def record_then_compare(flags, records=None):
+def record_then_compare(flags, records=None, nodes=1):
+    os.environ["GROUP_RANK"] = str(dist.get_rank() * nodes // dist.get_world_size())
     return _replay.compare(flags, records) if records else _replay.record(flags)
 
 
@@ -133,7 +148,8 @@ def test_a_random_layout_trains_the_same_model(seed):
     flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
     assert ranks == int(argv[1])
     (records,) = launch(1, record_then_compare, flags)
-    float64, float32 = launch(ranks, record_then_compare, flags, records, timeout=280)[0]
+    nodes = random.Random(f"nodes {seed}").choice([1, 2, 2, 4])
+    float64, float32 = launch(ranks, record_then_compare, flags, records, nodes, timeout=280)[0]
     assert float64.tensors > 50
     assert float64.worst <= 1e-9, (float64.first_failure, " ".join(argv))
     assert float32.worst <= 1e-4, (float32.first_failure, " ".join(argv))
