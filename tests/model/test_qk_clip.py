@@ -7,8 +7,13 @@ from model_runs import MLA, ROPE, TINY, call, make_batch, make_config, make_mode
 from torch.testing import assert_close
 
 from megatron.core._kernels import attention as kernels
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.qk_clip import clip_qk
 from support.attention_cases import outside_window
 
 BASE = TINY | {"num_layers": 1, "num_attention_heads": 8, "add_bias_linear": False, "qk_clip": True}
@@ -115,6 +120,41 @@ def test_a_skipped_step_clips_nothing_and_is_forgotten():
     one = loop.step(BATCHES[:1])
     assert (one < both).any()
     assert_close(loop.recorded, one)
+
+
+def test_a_step_that_is_finalized_twice_counts_all_its_passes():
+    once, twice = (Loop(qk_clip_threshold=0.5) for _ in range(2))
+    once.step()
+    for batch in BATCHES:
+        call(twice.model, batch).mean().backward()
+        finalize_model_grads([twice.model])
+    twice.optimizer.step()
+    assert_close(twice.weights(), once.weights(), rtol=0, atol=0)
+
+
+def test_clip_qk_after_our_optimizer_only_reports():
+    loop = Loop(qk_clip_threshold=0.5)
+    largest, clipped = loop.step(), loop.weights()
+    assert clip_qk([loop.model]) == pytest.approx(largest.max().item())
+    assert_close(loop.weights(), clipped, rtol=0, atol=0)
+
+
+def step_with_torch(model, optimizer):
+    for batch in BATCHES:
+        call(model, batch).mean().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("kind", ["plain", "latent"])
+def test_clip_qk_after_a_torch_optimizer_clips_as_ours_does(kind):
+    loop = Loop(qk_clip_threshold=0.5, **KINDS[kind])
+    model = make_model(loop.config, **ROPE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for _ in range(2):
+        largest = loop.step()
+        step_with_torch(model, optimizer)
+        assert clip_qk([model]) == pytest.approx(largest.max().item())
+        assert_close(dict(model.decoder.layers[0].self_attention.named_parameters()), loop.weights())
 
 
 def test_evaluation_does_not_count():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from megatron.core._base.errors import UserError
+from megatron.core.transformer._qk_clip import LargestLogits
 from megatron.core.transformer._settings.attention import watches_logits
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -25,6 +26,8 @@ def require_capable_core(attention: Any) -> None:
     if flags and isinstance(core, DotProductAttention) and (is_own(attention) or is_own(core)):
         vars(core)["is_awaited"] = True
         attention.register_forward_hook(partial(_require_our_forward, " and ".join(flags.values())))
+    if config.qk_clip and isinstance(core.largest_logits, LargestLogits):
+        attention.register_forward_pre_hook(_require_the_last_clip)
 
 
 def is_own(part: nn.Module) -> bool:

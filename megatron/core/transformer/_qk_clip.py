@@ -44,7 +44,7 @@ class LargestLogits(MegatronModule):
         largest = comm.all_gather(self.so_far, self.pg_collection.tp).flatten()
         self.of_last_step.copy_(largest.maximum(self.of_last_step) if self._is_open else largest)
         self.so_far.zero_()
-        self._is_open = self.has_megatron_optimizer
+        self._is_open = True
 
     def close_logits(self) -> None:
         """Take note that the step has been clipped, or skipped. Later passes belong to the next."""
