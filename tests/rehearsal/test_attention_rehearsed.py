@@ -33,7 +33,7 @@ def inputs():
     ]
 
 
-def attend_on_all_ranks():
+def attend_on_all_ranks(kind="all_gather"):
     """By case: the output and gradients of this rank's tokens, the kernel's calls, and the host's waits."""
     ranks, device = torch.distributed.get_world_size(), torch.device("cuda", torch.cuda.current_device())
     parallel_state.initialize_model_parallel(context_parallel_size=ranks)
@@ -46,6 +46,7 @@ def attend_on_all_ranks():
         num_query_groups=GROUPS,
         attention_dropout=0.0,
         context_parallel_size=ranks,
+        cp_comm_type=kind,
         bf16=True,
         params_dtype=torch.bfloat16,
     )
@@ -90,6 +91,19 @@ def test_two_context_ranks_equal_one_with_a_call_each_way_and_no_wait():
             assert [call.operator for call in calls] == [kernel, f"{kernel} backward"]
             assert all(2 * call.key[-2] == call.query[-2] for call in calls), "the key heads were repeated"
             assert waits == 0
+
+
+@pytest.mark.more
+def test_a_ring_of_four_keeps_nccls_rules_and_never_waits():
+    by_rank = rehearsal.launch(4, attend_on_all_ranks, "p2p")
+    for rank, found in enumerate(by_rank):
+        own = packing.of_whole_rows(LENGTH, 4, rank, CPU).positions
+        for name, (results, calls, waits) in found.items():
+            for ours, wanted in zip(results, expected(name), strict=True):
+                assert relative_error(ours.double(), wanted[own]) < 2**-6, name
+            assert {call.operator for call in calls} == {"flash", "flash backward"} and waits == 0
+        _, calls, _ = found["whole rows"]
+        assert len(calls) == 2 * 9, "of the 16 pairs of chunks, causality hides 7"
 
 
 def spoil_cudnn():

@@ -11,7 +11,6 @@ from megatron.core._kernels._attention_types import Attended, Heads, Settings, n
 
 _LEAST_TASKS = 16
 """With fewer key heads in all, each one's queries are split. Fixed, so that threads change no result."""
-_QUERIES_PER_BLOCK = 64
 
 
 def suits_cpp(heads: Heads, settings: Settings) -> bool:
@@ -26,48 +25,58 @@ def log_sum_exp(statistics: Tensor, scale: float) -> Tensor:
     return (peaks * scale - shares.log()).masked_fill(shares == 0, -torch.inf)
 
 
+def statistics_of(log_sums: Tensor, scale: float) -> Tensor:
+    """Undo `log_sum_exp`, for backward: with these as the peaks, the weights need no further factor."""
+    return torch.stack([log_sums / scale, torch.ones_like(log_sums)])
+
+
 class CppAttention:
+    def __init__(self, least_queries: int = 64) -> None:
+        """A task gets at least this many, as it has its own copy of the keys and of their gradient."""
+        self._least_queries = least_queries
+
     def forward(self, heads: Heads, settings: Settings) -> Attended:
         queries, rows, count, _ = heads.query.shape
         output = heads.query.new_empty(queries, rows, count, heads.value.shape[3])
         statistics = output.new_empty(2, rows, count, queries, dtype=torch.float32)
         attended = Attended(output, statistics, no_random_state(output))
-        _run("attention", heads, settings, attended)
+        _run("attention", heads, settings, attended, self._parts(heads))
         return attended
 
     def backward(self, heads: Heads, settings: Settings, attended: Attended, grad: Tensor) -> Heads:
         query, key, value = heads
         keys, rows, groups, _ = key.shape
-        parts = _parts(query, key)
+        parts = self._parts(heads)
         dtype = key.dtype if parts == 1 else torch.float32
         d_query = query.new_empty(query.shape)
         d_key, d_value = (
             x.new_empty(keys, parts * rows, groups, x.shape[3], dtype=dtype) for x in (key, value)
         )
         gradients = tuple(_by_row_and_head(x) for x in (grad, d_query, d_key, d_value))
-        _run("attention_backward", heads, settings, attended, gradients)
+        _run("attention_backward", heads, settings, attended, parts, gradients)
         if parts > 1:
             d_key, d_value = (x.unflatten(1, (parts, rows)).sum(1).to(key.dtype) for x in (d_key, d_value))
         return Heads(d_query, d_key, d_value)
+
+    def _parts(self, heads: Heads) -> int:
+        queries, rows, count, _ = heads.query.shape
+        return self.count_parts(queries, rows, count, heads.key.shape[2])
+
+    def count_parts(self, queries: int, rows: int, heads: int, groups: int) -> int:
+        """Count the parts into which each key head's queries are split."""
+        most = heads // groups * queries // self._least_queries
+        return max(1, min(_LEAST_TASKS // (rows * groups), most))
 
 
 def _by_row_and_head(x: Tensor) -> tuple:
     return _cpp.strided(_cpp.with_contiguous_rows(x).permute(1, 2, 0, 3))
 
 
-def _parts(query: Tensor, key: Tensor) -> int:
-    """Count the parts into which each key head's queries are split."""
-    queries, rows, heads, _ = query.shape
-    groups = key.shape[2]
-    blocks = heads // groups * queries // _QUERIES_PER_BLOCK
-    return max(1, min(_LEAST_TASKS // (rows * groups), blocks))
-
-
-def _run(kernel: str, heads: Heads, settings: Settings, attended: Attended, *more: Any) -> None:
+def _run(kernel: str, heads: Heads, settings: Settings, attended: Attended, parts: int, *more: Any) -> None:
     query, key, value = heads
     queries, rows, count, key_size = query.shape
     keys, _, groups, value_size = value.shape
-    sizes = rows, count, queries, key_size, groups, keys, value_size, _parts(query, key)
+    sizes = rows, count, queries, key_size, groups, keys, value_size, parts
     tensors = [_by_row_and_head(x) for x in (query, key, value, attended.output)]
     peaks, shares = attended.statistics.contiguous()
 

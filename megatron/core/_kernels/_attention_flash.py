@@ -35,6 +35,8 @@ class FlashCall(NamedTuple):
     most_queries: int
     most_keys: int
     left: int
+    right: int
+    """0 is causal. Otherwise there is no limit on either side."""
     scale: float
     dropout: float
     deterministic: bool
@@ -97,6 +99,7 @@ def _call(heads: Heads, settings: Settings) -> FlashCall:
         most_queries,
         most_keys,
         left=left if left < most_keys else UNLIMITED,
+        right=settings.visibility.right,
         scale=settings.scale,
         dropout=0.0 if settings.dropout is None else settings.dropout.probability,
         deterministic=settings.deterministic or torch.are_deterministic_algorithms_enabled(),
@@ -133,11 +136,11 @@ class TorchFlash(FlashKernel):
             call.most_queries,
             call.most_keys,
             dropout_p=call.dropout,
-            is_causal=True,
+            is_causal=call.right == 0,
             return_debug_mask=False,
             scale=call.scale,
             window_size_left=call.left,
-            window_size_right=0,
+            window_size_right=call.right,
         )
         if not call.dropout:
             return Attended(output, log_sums, no_random_state(output))
@@ -158,12 +161,12 @@ class TorchFlash(FlashKernel):
                 call.most_queries,
                 call.most_keys,
                 dropout_p=call.dropout,
-                is_causal=True,
+                is_causal=call.right == 0,
                 rng_state=random_state,
                 unused=random_state.new_empty(()),
                 scale=call.scale,
                 window_size_left=call.left,
-                window_size_right=0,
+                window_size_right=call.right,
             )
         return Heads(*gradients)
 

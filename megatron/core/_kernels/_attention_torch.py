@@ -33,6 +33,10 @@ class _Block(NamedTuple):
 class BlockAttention:
     """A fixed number of queries at a time, so no tensor grows faster than the sequence."""
 
+    def __init__(self, has_all_keys: bool = True) -> None:
+        """Without all keys of a softmax, backward needs its whole output, as the other kernels always do."""
+        self._has_all_keys = has_all_keys
+
     def forward(self, heads: Heads, settings: Settings) -> Attended:
         query, key, value = map(_by_row_and_head, heads)
         output = heads.query.new_empty(*heads.query.shape[:3], value.shape[3])
@@ -58,7 +62,12 @@ class BlockAttention:
                 d_value[:, :, block.keys] += _by_group(used, groups).mT @ _by_group(d_output, groups)
 
                 d_scores = _product(d_output, value[:, :, block.keys].mT).mul_(used)
-                d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1).mul_(settings.scale)
+                if self._has_all_keys:
+                    means = d_scores.sum(-1, keepdim=True)
+                else:
+                    output = _by_row_and_head(attended.output[block.queries])
+                    means = (d_output * output).sum(-1, keepdim=True)
+                d_scores.addcmul_(weights, means, value=-1).mul_(settings.scale)
                 d_query[:, :, block.queries] = _product(d_scores, key[:, :, block.keys])
                 own_queries = _by_group(query[:, :, block.queries], groups)
                 d_key[:, :, block.keys] += _by_group(d_scores, groups).mT @ own_queries

@@ -20,7 +20,7 @@ class Visibility:
     left: int = UNLIMITED
     """How many keys before its own a query sees."""
     right: int = 0
-    """How many after it. Only a caller's mask comes with more than 0."""
+    """How many after it. Only a caller's mask comes with more than 0, and only it or a ring with no limit."""
     spans: Spans | None = None
     """Documents, packed sequences and context-parallel chunks. No query sees beyond its span."""
     hidden: Tensor | None = None
@@ -35,27 +35,28 @@ class Visibility:
     def key_ranges(self, queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return each query's first key, and the one after its last: each int32 [b or 1, queries]."""
         if self.spans is not None:
-            firsts, own = _own_spans(self.spans, queries, keys)
+            firsts, own, ends = _own_spans(self.spans, queries, keys)
         else:
             own = torch.arange(keys - queries, keys, dtype=torch.int32, device=device)[None]
             if self.own_keys is not None:
                 own = self.own_keys.int()[None]
-            firsts = torch.zeros_like(own)
+            firsts, ends = torch.zeros_like(own), torch.full_like(own, keys)
         if self.left != UNLIMITED:
             firsts = torch.maximum(firsts, own - min(self.left, keys))
-        right = keys if self.right == UNLIMITED else min(self.right, keys)
-        return firsts, own + (right + 1)
+        if self.right != UNLIMITED:
+            ends = own + (min(self.right, keys) + 1)
+        return firsts, ends
 
 
-def _own_spans(spans: Spans, queries: int, keys: int) -> tuple[Tensor, Tensor]:
-    """Return the first key of each query's span, and its own key."""
+def _own_spans(spans: Spans, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the first key of each query's span, its own key, and the key after the span."""
     query_offsets, key_offsets = spans.offsets
     numbers = torch.arange(spans.rows * queries, dtype=torch.int32, device=key_offsets.device)
     numbers = numbers.view(spans.rows, queries)
     following = torch.searchsorted(query_offsets, numbers, right=True)
     earlier_rows = numbers // queries * keys
-    own = key_offsets[following] - (query_offsets[following] - numbers)
-    return key_offsets[following - 1] - earlier_rows, own - earlier_rows
+    ends = key_offsets[following] - earlier_rows
+    return key_offsets[following - 1] - earlier_rows, ends - (query_offsets[following] - numbers), ends
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class ScoreDropout:
     """In compiled code, these two are scalars on the host, until an operator has unpacked them."""
     first_head: int
     context_rank: int
+    """Or any number that tells this call from the others for the same heads."""
     query_positions: Tensor
     key_positions: Tensor
 

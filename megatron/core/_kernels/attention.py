@@ -24,6 +24,11 @@ KERNELS: dict[str, Kernel] = {
     "cpp": _attention_cpp.CppAttention(),
     "torch": BlockAttention(),
 }
+_FOR_PARTS: dict[str, Kernel] = KERNELS | {
+    "cpp": _attention_cpp.CppAttention(least_queries=512),
+    "torch": BlockAttention(has_all_keys=False),
+}
+"""For the many small calls of a ring, each with only part of the keys."""
 GPU_KERNELS = "flash_attn_3", "cudnn", "flash_attn_2", "flash"
 """Best first. They take 16-bit heads, and no caller's mask."""
 _SHARPENING_IN_TORCH, _SHARPENING_ON_A_GPU = 2.0**50, 2.0**10
@@ -46,7 +51,7 @@ def attention(
     `sinks` [heads] are logits that join each softmax. `largest` [heads] is raised, in place, to each head's
     largest scaled score.
     """
-    heads = _checked(query, key, value, settings)
+    heads = checked_heads(query, key, value, settings)
     kernel = _suitable(kernel, heads, settings)
     if kernel == "torch" and sinks is None and suits_sdpa(heads, settings):
         output, statistics = sdpa(heads, settings), None
@@ -61,10 +66,27 @@ def attention_and_log_sum_exp(
     query: Tensor, key: Tensor, value: Tensor, settings: Settings, kernel: str, sinks: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Compute `attention`, and without a gradient each row's log-sum-exp of its keys: [b, heads, queries]."""
-    heads = _checked(query, key, value, settings)
+    heads = checked_heads(query, key, value, settings)
     kernel = _suitable(kernel, heads, settings)
     output, statistics = _attend(kernel, heads, settings, sinks)
     return output, _log_sum_exp(kernel, statistics, settings.scale)
+
+
+def attend_to_part(heads: Heads, settings: Settings, kernel: str, largest: Tensor | None = None) -> Attended:
+    """Attend to some of the queries' keys, outside of autograd. The statistics are the log-sum-exp."""
+    kernel = _suitable(kernel, heads, settings)
+    attended = _FOR_PARTS[kernel].forward(heads, settings)
+    if largest is not None:
+        _note_largest(largest, kernel, list(heads), attended.statistics, *settings.flatten())
+    return attended._replace(statistics=_log_sum_exp(kernel, attended.statistics, settings.scale))
+
+
+def differentiate_part(heads: Heads, settings: Settings, kernel: str, whole: Attended, grad: Tensor) -> Heads:
+    """Return what some of the keys add to the gradients. `whole` has the output and log-sum-exp of all."""
+    kernel = _suitable(kernel, heads, settings)
+    if kernel == "cpp":
+        whole = whole._replace(statistics=_attention_cpp.statistics_of(whole.statistics, settings.scale))
+    return _FOR_PARTS[kernel].backward(heads, settings, whole, grad)
 
 
 def _log_sum_exp(kernel: str, statistics: Tensor, scale: float) -> Tensor:
@@ -98,7 +120,7 @@ def _note_largest(
     largest.clamp_(min=peaks.amax((0, 2)).to(largest.dtype))
 
 
-def _checked(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Heads:
+def checked_heads(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Heads:
     """Check the shapes, which the kernels take on trust, and cast the heads as autocast asks."""
     queries, rows, heads, size = query.shape
     keys, _, groups, _ = key.shape

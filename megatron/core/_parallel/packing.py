@@ -6,7 +6,7 @@ of a row, and no shape depends on the boundaries, so new ones compile nothing ag
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -30,6 +30,36 @@ class Spans:
     """The offsets count through this many rows, one after another. If 1, all rows have the same spans."""
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A micro-batch's rows on the host, from which more is worked out only if attention asks for it."""
+
+    cuts: np.ndarray
+    """Between the packed sequences, from 0 to the length of a row."""
+    starts: np.ndarray
+    """[b or 1, s]: where each token's document or packed sequence begins."""
+    ranks: int
+    rank: int
+    device: torch.device
+
+    @property
+    def length(self) -> int:
+        return int(self.cuts[-1])
+
+    @cached_property
+    def unsplit(self) -> "Boundaries":
+        """Describe the same rows for a rank that has all their tokens."""
+        with torch.inference_mode(False):
+            return _describe(self.cuts, self.starts, 1, 0, self.device)
+
+    @cached_property
+    def places_by_rank(self) -> Tensor:
+        """[CP, s / CP]: every rank's `Boundaries.places`."""
+        places = np.arange(self.length) - self.cuts[:-1].repeat(np.diff(self.cuts))
+        held = [_positions_of_rank(self.cuts, self.ranks, rank) for rank in range(self.ranks)]
+        return upload(places[np.stack(held)], self.device)
+
+
 @dataclass(frozen=True)
 class Boundaries:
     positions: Tensor
@@ -46,6 +76,7 @@ class Boundaries:
     document_places: Tensor
     """int32 [s, b or 1]: of all the ranks' tokens, from 0 in each document and packed sequence."""
     spans: Spans
+    rows: Rows
 
 
 def of_sequences(cuts: Sequence[int], ranks: int, rank: int, device: torch.device) -> Boundaries:
@@ -80,8 +111,8 @@ def _describe(
     cuts: np.ndarray, starts: np.ndarray, ranks: int, rank: int, device: torch.device
 ) -> Boundaries:
     chunk_starts, chunk_ends, sequences = _chunks(cuts, ranks, rank)
-    positions, chunk_of_query = _ranges(chunk_starts, chunk_ends)
-    key_positions, chunk_of_key = _ranges(cuts[sequences], chunk_ends)
+    positions, chunk_of_query = ranges(chunk_starts, chunk_ends)
+    key_positions, chunk_of_key = ranges(cuts[sequences], chunk_ends)
     places = positions - cuts[sequences[chunk_of_query]]
 
     chunk_keys = chunk_ends - cuts[sequences]
@@ -93,20 +124,21 @@ def _describe(
     gathered[np.concatenate(held)] = np.arange(cuts[-1])
     restarts = np.maximum(starts, cuts[:-1].repeat(np.diff(cuts)))
     return Boundaries(
-        positions=_upload(positions, device),
-        places=_upload(places, device),
-        ends=_upload(cuts[sequences[chunk_of_query] + 1], device),
-        gathered=_upload(gathered, device),
-        keys=_upload(gathered[key_positions], device),
-        key_places=_upload(key_positions - cuts[sequences[chunk_of_key]], device),
-        document_places=_upload(np.ascontiguousarray((np.arange(cuts[-1]) - restarts).T, np.int32), device),
+        positions=upload(positions, device),
+        places=upload(places, device),
+        ends=upload(cuts[sequences[chunk_of_query] + 1], device),
+        gathered=upload(gathered, device),
+        keys=upload(gathered[key_positions], device),
+        key_places=upload(key_positions - cuts[sequences[chunk_of_key]], device),
+        document_places=upload(np.ascontiguousarray((np.arange(cuts[-1]) - restarts).T, np.int32), device),
         spans=_spans(first_keys, own_keys, device),
+        rows=Rows(cuts, restarts, ranks, rank, device),
     )
 
 
 def _positions_of_rank(cuts: np.ndarray, ranks: int, rank: int) -> np.ndarray:
     chunk_starts, chunk_ends, _ = _chunks(cuts, ranks, rank)
-    positions, _ = _ranges(chunk_starts, chunk_ends)
+    positions, _ = ranges(chunk_starts, chunk_ends)
     return positions
 
 
@@ -122,7 +154,7 @@ def _chunks(cuts: np.ndarray, ranks: int, rank: int) -> tuple[np.ndarray, np.nda
     return starts.ravel(), (starts + sizes).ravel(), sequences.repeat(2)
 
 
-def _ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ranges(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the numbers of all these ranges, one range after another, and the range that each comes from."""
     lengths = ends - starts
     source = np.arange(len(lengths)).repeat(lengths)
@@ -146,10 +178,10 @@ def _spans(first_keys: np.ndarray, own_keys: np.ndarray, device: torch.device) -
     capacity = rows * (queries + 2) + 1
     offsets = np.pad(used, ((0, 0), (0, capacity - used.shape[1])), mode="edge")
     sizes = np.array([used.shape[1] - 1, *np.diff(used).max(axis=1)])
-    return Spans(_upload(np.ascontiguousarray(offsets, np.int32), device), torch.from_numpy(sizes), rows)
+    return Spans(upload(np.ascontiguousarray(offsets, np.int32), device), torch.from_numpy(sizes), rows)
 
 
-def _upload(values: np.ndarray, device: torch.device) -> Tensor:
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
     on_host = torch.from_numpy(values)
     if device.type == "cuda":  # From pageable memory, a long copy makes the host wait for the GPU's queue.
         on_host = on_host.pin_memory()

@@ -15,10 +15,16 @@ from megatron.core._kernels.causal_conv import causal_conv_silu
 from megatron.core._kernels.delta_rule import delta_rule
 from megatron.core._parallel import comm
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.ssm import _costs, _documents, _head_exchange
+from megatron.core.ssm import _costs, _documents
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.tensor_parallel.layers import split_over
-from megatron.core.transformer import MegatronModule, TransformerConfig, _kernel_cases, build_module
+from megatron.core.transformer import (
+    MegatronModule,
+    TransformerConfig,
+    _head_exchange,
+    _kernel_cases,
+    build_module,
+)
 from megatron.core.transformer._costs.cost import Cost
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario

@@ -4,6 +4,7 @@ Every rank then computes the attention of all tokens and keeps its own. That is 
 """
 
 import copy
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ def show_to(layer: nn.Module, groups: ProcessGroupCollection, config: Transforme
             core.pg_collection = copy.copy(groups)
             core.pg_collection.cp = None
             _Gatherer(groups.cp, None, False).wrap(core)
+            _warn_of_gathering(core, groups, config)
             _put_window_into_mask(core, config, ranks=1)
     tp = groups.tp if config.sequence_parallel else None
     spans_tp = comm.size(tp) == 1 or _holds(part, ColumnParallelLinear)
@@ -46,8 +48,19 @@ def show_to(layer: nn.Module, groups: ProcessGroupCollection, config: Transforme
                 "gathers_its_sequence = True."
             )
         _Gatherer(None if spans_cp else groups.cp, None if has_core else tp, spans_tp).wrap(attention)
+    if not spans_cp:
+        _warn_of_gathering(attention, groups, config)
     if not _holds(part, DotProductAttention):
         _put_window_into_mask(attention, config, ranks=comm.size(tp) if spans_tp and not has_core else 1)
+
+
+def _warn_of_gathering(part: nn.Module, groups: ProcessGroupCollection, config: TransformerConfig) -> None:
+    if comm.size(groups.cp) > 1 and comm.rank(groups.tp_dp_cp) == 0:
+        warnings.warn(
+            f"--cp-comm-type does not apply to {type(part).__name__}, which has a forward of its own: each "
+            f"of the {config.context_parallel_size} context-parallel ranks gives it whole sequences.",
+            stacklevel=1,
+        )
 
 
 def _put_window_into_mask(attention: nn.Module, config: TransformerConfig, ranks: int) -> None:

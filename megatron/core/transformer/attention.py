@@ -14,6 +14,7 @@ from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.attention import keeps_given_keys, keeps_given_queries
 from megatron.core.transformer._costs.cost import (
     Cost,
     chain,
@@ -27,7 +28,6 @@ from megatron.core.transformer._norm import FullWidthNorm
 from megatron.core.transformer._recompute import is_recomputed, selectively
 from megatron.core.transformer._rotary import Rotation
 from megatron.core.transformer._settings.attention import watches_logits
-from megatron.core.transformer.dot_product_attention import keeps_given_keys
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
@@ -159,16 +159,17 @@ class SelfAttention(MegatronModule):
         is_normed, is_rotated = c.qk_layernorm or c.qk_layernorm_full_width, rotates(c)
         norms = _cost_of_head_norms(s, queries + keys).beside(unit * mixed) if is_normed else Cost()
         core, keeps_keys = cost_of(self.core_attention, s), keeps_given_keys(s, self.layer_number)
+        keeps_queries = keeps_given_queries(s, self.layer_number)
         if is_recomputed(c, "core_attn"):
-            core, keeps_keys = core.recomputed(0), True
+            core, keeps_queries, keeps_keys = core.recomputed(0), True, True
 
         # Queries and keys are copies once they are normed or rotated. A view keeps all of the projection.
         copies_keys = is_normed or is_rotated
         copies_queries = copies_keys or heads > groups > 1
-        kept = queries if copies_queries else 0.0
+        kept = queries if copies_queries and keeps_queries else 0.0
         if copies_keys and keeps_keys:
             kept += keys
-        if keeps_keys or not copies_queries:
+        if keeps_keys or (keeps_queries and not copies_queries):
             kept += mixed
         rotated = queries + keys if is_rotated else 0
         turning = kernel(unit * kept, unit * rotated, calls=16 if is_rotated else 0)

@@ -1,5 +1,6 @@
 """Causal attention over this rank's heads and its part of the sequence."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -8,29 +9,25 @@ from torch import Tensor
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharding import Sharding, Split
 from megatron.core._initialization import add_parameter
-from megatron.core._kernels._attention_torch import QUERIES_PER_BLOCK
-from megatron.core._kernels._attention_types import UNLIMITED, ScoreDropout, Settings, Visibility
+from megatron.core._kernels._attention_types import ScoreDropout, Settings, Visibility
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels.attention import GPU_KERNELS, attention
+from megatron.core._kernels.ring_attention import ring_attention
 from megatron.core._parallel import comm, context_parallel, transfers
 from megatron.core._parallel.document_mask import DocumentMask
 from megatron.core._parallel.packing import Boundaries
 from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import _kernel_cases
-from megatron.core.transformer._costs import pieces
+from megatron.core.transformer import _head_exchange, _kernel_cases
+from megatron.core.transformer._costs import attention as attention_costs
 from megatron.core.transformer._costs.cost import (
-    FLOPS,
     Cost,
-    chain,
-    counted,
-    kernel,
-    transfer,
 )
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer._qk_clip import LargestLogits
 from megatron.core.transformer._settings.attention import watches_logits, window_of
+from megatron.core.transformer._settings.context_exchange import ALL_GATHER, ALL_TO_ALL, exchange_of
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -60,6 +57,7 @@ class DotProductAttention(MegatronModule):
         tp, cp = comm.size(self.pg_collection.tp), comm.size(self.pg_collection.cp)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.attention(config, tp, cp, layer_number))
         self.window = window_of(config, layer_number)
+        self.cp_comm_type = exchange_of(config, layer_number)
         self.softmax_offset = None
         if config.softmax_type == "learnable":
             by_head = Split("tp", 0, comm.rank(self.pg_collection.tp), tp)
@@ -68,7 +66,7 @@ class DotProductAttention(MegatronModule):
         self.largest_logits = LargestLogits(config, self.pg_collection) if watches_logits(config) else None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """[s/CP, b, heads, d] to [s/CP, b, heads x d]. Keys and values are all-gathered over CP.
+        """[s/CP, b, heads, d] to [s/CP, b, heads x d]. `cp_comm_type` says how the ranks' tokens meet.
 
         `attention_mask` is [b or 1, 1, s/CP, s] and True where hidden. None is causal.
         """
@@ -78,28 +76,91 @@ class DotProductAttention(MegatronModule):
             _check_boundaries(boundaries, query, key, attention_mask)
         elif comm.size(cp) > 1:
             boundaries = context_parallel.whole_rows(len(query), cp, query.device)
+            _check_boundaries(boundaries, query, key, mask=None)
         if attention_mask is not None:
             _refuse_kernels_without_masks(self.config.attention_kernel)
             attention_mask = _checked_mask(attention_mask, query, len(query) * comm.size(cp))
-        if boundaries is not None and comm.size(cp) > 1:
-            wanted = boundaries.keys if attention_mask is None else boundaries.gathered
-            key, value = (transfers.all_gather(x, cp).index_select(0, wanted) for x in (key, value))
-        visibility = self._visibility(boundaries, attention_mask)
-        dropout = None
-        if self.training and self.config.attention_dropout > 0:
-            dropout = self._dropout(query, key, boundaries, visibility)
-        settings = Settings(self.softmax_scale, visibility, dropout, self.config.deterministic_mode)
         query = autocast_input(query)
-        largest = None
-        if self.largest_logits is not None and self.training and torch.is_grad_enabled():
-            largest = self.largest_logits.so_far
-        name = self.kernel.name_for(query)
-        return attention(query, key, value, settings, name, self._sinks(query), largest).flatten(2)
+        if boundaries is None or comm.size(cp) == 1:
+            output = self._attend(query, key, value, boundaries, attention_mask)
+        elif attention_mask is not None or self.cp_comm_type == ALL_GATHER:
+            output = self._attend_to_gathered(query, key, value, boundaries, attention_mask)
+        else:
+            trades_heads = self.cp_comm_type == ALL_TO_ALL and key.shape[2] % comm.size(cp) == 0
+            attend = self._attend_by_heads if trades_heads else self._attend_round_a_ring
+            if torch.compiler.is_compiling():  # Both plan their work on the host.
+                attend = torch.compiler.disable(attend)
+            output = attend(query, key, value, boundaries)
+        return output.flatten(2)
 
-    def _sinks(self, query: Tensor) -> Tensor | None:
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        boundaries: Boundaries | None,
+        mask: Tensor | None,
+        sharers: comm.Group = None,
+    ) -> Tensor:
+        """Attend to keys that are all here. The `sharers` each have a share of this module's heads."""
+        visibility, dropout = self._visibility(boundaries, mask), None
+        if self._drops:
+            key_positions = torch.arange(len(key), device=key.device)
+            query_positions = key_positions[: len(query)] if boundaries is None else boundaries.positions
+            if boundaries is not None and visibility.spans is not None:
+                key_positions = boundaries.key_places
+            dropout = self._dropout(query, query_positions, key_positions, sharers)
+        settings = Settings(self.softmax_scale, visibility, dropout, self.config.deterministic_mode)
+        sinks, largest = self._sinks(query, sharers), self._largest(sharers)
+        return attention(query, key, value, settings, self.kernel.name_for(query), sinks, largest)
+
+    def _attend_to_gathered(
+        self, query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, mask: Tensor | None
+    ) -> Tensor:
+        if self.cp_comm_type != ALL_GATHER and comm.rank(self.pg_collection.tp_dp_cp) == 0:
+            warnings.warn(
+                f"--cp-comm-type {self.cp_comm_type} takes no attention_mask, so each rank gathers all keys "
+                "and values. Pass None for causal attention.",
+                stacklevel=1,
+            )
+        wanted = boundaries.keys if mask is None else boundaries.gathered
+        key, value = (
+            transfers.all_gather(x, self.pg_collection.cp).index_select(0, wanted) for x in (key, value)
+        )
+        return self._attend(query, key, value, boundaries, mask)
+
+    def _attend_by_heads(self, query: Tensor, key: Tensor, value: Tensor, own: Boundaries) -> Tensor:
+        """Each context-parallel rank attends over the whole sequence, for a share of the heads."""
+        cp, heads = self.pg_collection.cp, (query, autocast_input(key), autocast_input(value))
+        traded = _head_exchange.to_heads([x.flatten(2) for x in heads], cp)
+        shares = traded.split([x.shape[2] * x.shape[3] // comm.size(cp) for x in heads], dim=-1)
+        query, key, value = (
+            share.unflatten(-1, (-1, x.shape[3])) for share, x in zip(shares, heads, strict=True)
+        )
+        output = self._attend(query, key, value, own.rows.unsplit, None, sharers=cp)
+        return _head_exchange.to_sequence(output, cp)
+
+    def _attend_round_a_ring(self, query: Tensor, key: Tensor, value: Tensor, own: Boundaries) -> Tensor:
+        dropout = self._dropout(query, own.positions, own.rows.places_by_rank) if self._drops else None
+        left, _ = self.window
+        settings = Settings(self.softmax_scale, Visibility(left), dropout, self.config.deterministic_mode)
+        name, sinks, largest = self.kernel.name_for(query), self._sinks(query), self._largest()
+        return ring_attention(
+            query, key, value, settings, name, sinks, largest, own.rows, self.pg_collection.cp
+        )
+
+    def _sinks(self, query: Tensor, sharers: comm.Group = None) -> Tensor | None:
         if self.config.softmax_type == "off-by-one":
             return query.new_zeros(query.shape[2])
-        return self.softmax_offset
+        if self.softmax_offset is None:
+            return None
+        return _head_exchange.own_heads(self.softmax_offset, [len(self.softmax_offset)], sharers)
+
+    def _largest(self, sharers: comm.Group = None) -> Tensor | None:
+        if self.largest_logits is None or not self.training or not torch.is_grad_enabled():
+            return None
+        so_far = self.largest_logits.so_far
+        return so_far if sharers is None else so_far.chunk(comm.size(sharers))[comm.rank(sharers)]
 
     def _visibility(self, boundaries: Boundaries | None, mask: Tensor | None) -> Visibility:
         left, right = self.window
@@ -109,25 +170,24 @@ class DotProductAttention(MegatronModule):
             left, right, hidden=mask, own_keys=None if boundaries is None else boundaries.positions
         )
 
+    @property
+    def _drops(self) -> bool:
+        return self.training and self.config.attention_dropout > 0
+
     def _dropout(
-        self, query: Tensor, key: Tensor, boundaries: Boundaries | None, visibility: Visibility
+        self, query: Tensor, query_positions: Tensor, key_positions: Tensor, sharers: comm.Group = None
     ) -> ScoreDropout:
         """A key counts from the start of its packed sequence, and a query from the start of the row."""
-        key_positions = torch.arange(len(key), device=key.device)
-        query_positions = key_positions[: len(query)]
-        if boundaries is not None:
-            query_positions = boundaries.positions
-            if visibility.spans is not None:
-                key_positions = boundaries.key_places
         first_sample = self._noise.first_sample(query.shape[1])
         assert not isinstance(microbatches.current().first_sample, Tensor), (
             "A CUDA graph would repeat its masks."
         )
+        earlier_shares = comm.rank(self.pg_collection.tp) * comm.size(sharers) + comm.rank(sharers)
         return ScoreDropout(
             self.config.attention_dropout,
             self._noise.key,
             first_sample=first_sample,
-            first_head=comm.rank(self.pg_collection.tp) * query.shape[2],
+            first_head=earlier_shares * query.shape[2],
             context_rank=comm.rank(self.pg_collection.cp),
             query_positions=query_positions,
             key_positions=key_positions,
@@ -136,40 +196,11 @@ class DotProductAttention(MegatronModule):
     @property
     def planned_kind(self) -> object:
         """What tells its cost from that of the same module in another layer."""
-        return self.window
+        return self.window, self.cp_comm_type
 
     def planned_cost(self, s: Scenario) -> Cost:
         """State it without the inputs and the output, which the caller counts."""
-        key_size, value_size = s.config.heads.key_size, s.config.heads.value_size
-        heads, groups = s.config.num_attention_heads // s.tp, max(s.config.heads.groups // s.tp, 1)
-        left, _ = self.window
-        reach = s.seq_length if left < 0 else min(s.seq_length, 2 * (left + 1))
-        flops_per_key = s.tokens * heads * (key_size + value_size)
-        of_a_token = groups * (key_size + value_size) * s.width
-        own_keys = s.micro_batch_size * s.keys_in_a_row * of_a_token
-        queries, output = (s.tokens * heads * size * s.width for size in (key_size, value_size))
-
-        kept = 4 * s.tokens * heads
-        passing = 2 * output + queries + own_keys
-        if _lays_rows_end_to_end(s):
-            kept += output
-        if s.cp > 1 or _lays_rows_end_to_end(s):
-            kept += own_keys
-            passing += own_keys
-        if _is_flash(s):
-            # Backward sums the queries' gradient in fp32, and has the keys' for each query head.
-            passing += 2 * queries + (own_keys * heads // groups if groups < heads else 0)
-        elif _is_in_blocks(s, left):  # Backward has four tensors of scores.
-            passing += 16 * s.micro_batch_size * heads * QUERIES_PER_BLOCK * s.keys_in_a_row
-        elif _repeats_keys(s, left):
-            kept += own_keys * heads // groups
-        if s.config.softmax_type == "learnable":  # Their gradient takes a product in fp32.
-            passing += 4 * s.tokens * heads * value_size
-        sent = pieces.gather(s, "cp", s.tokens * s.cp * of_a_token)
-        cost = chain(sent, kernel(kept, passing, flops_per_key * reach))
-        if watches_logits(s.config) and not s.has_cpp:
-            cost = chain(cost, transfer({FLOPS: flops_per_key * reach}))
-        return counted(cost, flops_per_key * s.seq_length)
+        return attention_costs.of_core(s, self.layer_number)
 
     @staticmethod
     def miniature_settings(c: TransformerConfig) -> dict[str, Any]:
@@ -182,31 +213,6 @@ class DotProductAttention(MegatronModule):
         if c.qk_clip:
             small["qk_clip_threshold"] = min(c.qk_clip_threshold, 1e-3)
         return small
-
-
-def keeps_given_keys(s: Scenario, layer_number: int) -> bool:
-    """Say whether backward keeps the caller's keys and values, and no copy of them."""
-    left, _ = window_of(s.config, layer_number)
-    return s.cp == 1 and not _lays_rows_end_to_end(s) and not _repeats_keys(s, left)
-
-
-def _is_flash(s: Scenario) -> bool:
-    return not s.is_cpu and s.width == 2 and s.config.attention_kernel != "torch"
-
-
-def _lays_rows_end_to_end(s: Scenario) -> bool:
-    return _is_flash(s) and s.has_documents and s.micro_batch_size > 1
-
-
-def _is_in_blocks(s: Scenario, left: int) -> bool:
-    is_plain = not s.has_documents and left == UNLIMITED and s.cp == 1 and s.config.softmax_type == "vanilla"
-    return not s.is_cpu and not _is_flash(s) and not is_plain
-
-
-def _repeats_keys(s: Scenario, left: int) -> bool:
-    """Torch's memory-efficient kernel has no grouped heads."""
-    is_grouped = max(s.config.heads.groups // s.tp, 1) < s.config.num_attention_heads // s.tp
-    return is_grouped and not s.is_cpu and not _is_flash(s) and not _is_in_blocks(s, left)
 
 
 def _check_boundaries(boundaries: Boundaries, query: Tensor, key: Tensor, mask: Tensor | None) -> None:

@@ -19,6 +19,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases, _rotary
 from megatron.core.transformer._costs import pieces
+from megatron.core.transformer._costs.attention import keeps_given_keys, keeps_given_queries
 from megatron.core.transformer._costs.cost import (
     Cost,
     chain,
@@ -31,7 +32,7 @@ from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._settings.attention import latent_epsilon
 from megatron.core.transformer.attention import output_projection, require_capable_core
-from megatron.core.transformer.dot_product_attention import DotProductAttention, keeps_given_keys
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
@@ -198,7 +199,7 @@ class MLASelfAttention(MegatronModule):
         normed = s.own_tokens * (q_rank + c.kv_lora_rank)
         norms = counted(pieces.norm(s, normed) if c.qk_layernorm else Cost(), 2 * normed)
         expanded = heads * (c.qk_head_dim + c.v_head_dim)
-        kept = heads * key_size
+        kept = heads * key_size if keeps_given_queries(s, self.layer_number) else 0
         if keeps_given_keys(s, self.layer_number):
             kept += heads * key_size + expanded
         attend = chain(

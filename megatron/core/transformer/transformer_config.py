@@ -228,7 +228,6 @@ class TransformerConfig(
     attention_backend: AttnBackend = AttnBackend.auto
     transformer_impl: str = "local"
     distribute_saved_activations: bool | None = None
-    cp_comm_type: Any = None
 
     _rules = (
         *ModelParallelConfig._rules,

@@ -69,7 +69,6 @@ class NoEffectFlags(Config):
     disable_gloo_process_groups: bool = no_effect(False, _COMMUNICATION)
     use_sharp: bool = no_effect(False, _COMMUNICATION)
     distributed_backend: str = no_effect("nccl", _COMMUNICATION, choices=("nccl", "gloo"))
-    cp_comm_type: list[str] | None = no_effect(None, _COMMUNICATION)
     local_rank: int | None = no_effect(
         None,
         _COMMUNICATION,

@@ -42,7 +42,11 @@ class FlashAttention3(FlashKernel):
 
     @staticmethod
     def _keywords(call: FlashCall) -> dict:
-        window = {"is_causal": True, "window_size_left": call.left, "window_size_right": 0}
+        window = {
+            "is_causal": call.right == 0,
+            "window_size_left": call.left,
+            "window_size_right": call.right,
+        }
         return {"softmax_scale": call.scale} | window | _offsets(call)
 
 
@@ -76,7 +80,7 @@ class FlashAttention2(FlashKernel):
 
     @staticmethod
     def _keywords(call: FlashCall) -> dict:
-        window = {"causal": True, "window_size_left": call.left, "window_size_right": 0}
+        window = {"causal": call.right == 0, "window_size_left": call.left, "window_size_right": call.right}
         unused = {"softcap": 0.0, "alibi_slopes": None}
         return {"dropout_p": call.dropout, "softmax_scale": call.scale} | window | unused | _offsets(call)
 

@@ -100,6 +100,8 @@ class AttentionCase(Case):
             yield _backward_trial(name, inputs, settings, sinks)._replace(inputs=for_a_replay)
             if self.notes_largest:
                 yield _trial_of_largest(name, inputs, settings)
+        if ranks > 1:
+            yield from self._trials_of_tiles(device, workload)
         for tokens in _PROMPT_LENGTHS:
             inputs = self._inputs(tokens, tokens, 1, device)
             yield _forward_trial(f"a prompt of {tokens}", inputs, self._settings(None), sinks)
@@ -118,6 +120,21 @@ class AttentionCase(Case):
             settings = Settings(self.key_size**-0.5, Visibility(), dropout, self.deterministic)
             trial = _DropoutTrial(inputs, settings, self.dropout, sinks)
             yield Trial("dropout", trial.run, trial.expected, repeats=self.deterministic)
+
+    def _trials_of_tiles(self, device: torch.device, workload: Workload) -> Iterator[Trial]:
+        """Try a ring's calls: a chunk with itself, and with an earlier one, of which it sees every key."""
+        chunk = max(workload.length // 2, 2)
+        spans = packing.of_sequences((0, chunk // 3, chunk), 1, 0, device).spans
+        tiles = {
+            "a chunk": (chunk, Visibility(self.window)),
+            "an earlier chunk": (chunk - chunk // 3, Visibility(right=UNLIMITED)),
+            "earlier chunks of packed sequences": (chunk, Visibility(right=UNLIMITED, spans=spans)),
+        }
+        for name, (keys, visibility) in tiles.items():
+            inputs = self._inputs(chunk, keys, workload.batch, device)
+            settings = Settings(self.key_size**-0.5, visibility, deterministic=self.deterministic)
+            yield _forward_trial(name, inputs, settings, None)
+            yield _backward_trial(name, inputs, settings, None)
 
     def _settings(self, boundaries: Boundaries | None) -> Settings:
         visibility = Visibility(self.window, spans=None if boundaries is None else boundaries.spans)

@@ -1,12 +1,12 @@
 """The settings of attention, and their rules."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from megatron.core._base.divisors import divisor_list, indivisible
-from megatron.core._base.options import Config, option
+from megatron.core._base.options import Config, Rule, option
 from megatron.core._base.roles import Role
 from megatron.core._kernels._attention_types import UNLIMITED
 from megatron.core.transformer._features import (
@@ -15,6 +15,7 @@ from megatron.core.transformer._features import (
     uses_yarn,
 )
 from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer._settings import context_exchange
 
 if TYPE_CHECKING:
     from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
@@ -280,5 +281,12 @@ class AttentionSettings(Config):
     log_max_attention_logit: bool = option(
         False, "Log each step's largest attention logit, as --qk-clip does.", role=Role.OPERATION
     )
+    cp_comm_type: str | list[str] | None = option(
+        "p2p",
+        "How context-parallel ranks see each other's keys: p2p (a ring), a2a (they trade sequence for heads) "
+        "or all_gather. Give one, or one for each layer.",
+        role=Role.SPEED,
+    )
 
     _rules = (_heads, _head_size, _window, _window_pattern, _yarn)
+    _remarks: ClassVar[Sequence[Rule]] = (context_exchange.notes,)

@@ -1,4 +1,4 @@
-"""Context parallelism for a recurrence: the ranks trade parts of the sequence for shares of the heads."""
+"""Context parallelism by all-to-all: the ranks trade parts of the sequence for shares of the heads."""
 
 from collections.abc import Sequence
 from functools import partial
