@@ -13,6 +13,7 @@ from megatron.core._kernels.rope import rotate
 from megatron.core._parallel import comm, transfers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
+from megatron.core.transformer._core_checks import require_capable_core
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.attention import keeps_given_keys, keeps_given_queries
 from megatron.core.transformer._costs.cost import (
@@ -27,7 +28,6 @@ from megatron.core.transformer._features import rotates
 from megatron.core.transformer._norm import FullWidthNorm
 from megatron.core.transformer._recompute import is_recomputed, selectively
 from megatron.core.transformer._rotary import Rotation
-from megatron.core.transformer._settings.attention import watches_logits
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
@@ -124,6 +124,11 @@ class SelfAttention(MegatronModule):
     ) -> tuple[Tensor, ...]:
         """This rank's heads, each [s, b, heads, d]. With `output_gate`, the gates come fourth."""
         config, tp = self.config, self.pg_collection.tp
+        if output_gate != config.attention_output_gate:
+            raise UserError(
+                f"get_query_key_value_tensors got output_gate={output_gate}, against the config. With "
+                "--attention-output-gate, ask for the gates, and multiply the heads' output by their sigmoid."
+            )
         counts = _heads_of_a_group(config)
         sharers = comm.size(tp) // config.num_query_groups
         mixed, _ = self.linear_qkv(hidden_states)
@@ -191,21 +196,6 @@ def _cost_of_head_norms(s: Scenario, channels: int) -> Cost:
     moments = 2 if s.config.normalization == "LayerNorm" else 1
     means = pieces.summed(s, "tp", 2 * s.tokens * 4 * moments)
     return chain(transfer(means, means), kernel(8 * s.tokens * channels, 16 * s.tokens * channels))
-
-
-def require_capable_core(attention: Any) -> None:
-    """Refuse the settings that a user's own `core_attention` would pass over."""
-    config, core = attention.config, attention.core_attention
-    if config.softmax_type != "vanilla" and not hasattr(core, "softmax_offset"):
-        flag = f"--softmax-type {config.softmax_type}"
-    elif watches_logits(config) and not hasattr(core, "largest_logits"):
-        flag = "--qk-clip" if config.qk_clip else "--log-max-attention-logit"
-    else:
-        return
-    raise UserError(
-        f"{type(core).__name__} does not implement {flag}. Drop the flag, or subclass DotProductAttention "
-        "and call its forward."
-    )
 
 
 def output_projection(attention: MegatronModule, spec: Any, head_size: int) -> Any:

@@ -64,12 +64,16 @@ class DotProductAttention(MegatronModule):
             sharding = Sharding((config.num_attention_heads,), (by_head,))
             self.softmax_offset = add_parameter(self, "softmax_offset", sharding, config.init_method, config)
         self.largest_logits = LargestLogits(config, self.pg_collection) if watches_logits(config) else None
+        self.is_awaited = False
+        """Until `forward` first runs, if a user's code might pass it over, and with it sinks and QK-clip."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None) -> Tensor:
         """[s/CP, b, heads, d] to [s/CP, b, heads x d]. `cp_comm_type` says how the ranks' tokens meet.
 
         `attention_mask` is [b or 1, 1, s/CP, s] and True where hidden. None is causal.
         """
+        if self.is_awaited:
+            self.is_awaited = False
         cp = self.pg_collection.cp
         boundaries = microbatches.current().boundaries
         if boundaries is not None:

@@ -18,6 +18,7 @@ from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases, _rotary
+from megatron.core.transformer._core_checks import require_capable_core
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.attention import keeps_given_keys, keeps_given_queries
 from megatron.core.transformer._costs.cost import (
@@ -31,7 +32,7 @@ from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import selectively
 from megatron.core.transformer._settings.attention import latent_epsilon
-from megatron.core.transformer.attention import output_projection, require_capable_core
+from megatron.core.transformer.attention import output_projection
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
