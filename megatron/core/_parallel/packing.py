@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron.core._base import hardware
 from megatron.core._base.errors import UserError
 
 
@@ -182,7 +183,4 @@ def _spans(first_keys: np.ndarray, own_keys: np.ndarray, device: torch.device) -
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    on_host = torch.from_numpy(values)
-    if device.type == "cuda":  # From pageable memory, a long copy makes the host wait for the GPU's queue.
-        on_host = on_host.pin_memory()
-    return on_host.to(device, non_blocking=True)
+    return hardware.upload(torch.from_numpy(values), device)
