@@ -12,7 +12,7 @@ import pytest
 
 from support.reference import ROOT
 
-READING_ORDER = ["data", "checkpoints", "conversion", "diagnostics", "layouts"]
+READING_ORDER = ["data", "checkpoints", "conversion", "diagnostics", "layouts", "planner"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = """
 set -euo pipefail

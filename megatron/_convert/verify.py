@@ -27,6 +27,7 @@ from megatron.core.models._families.tables import FAMILIES, text_model
 TOLERANCE = 1e-4
 """Relative to the largest logit."""
 _ROWS, _LENGTH = 2, 64
+_LONGEST_WINDOW_CROSSED = 512
 _WAY_OUT = "Nothing was written; --no-verify converts all the same."
 
 
@@ -35,7 +36,10 @@ def transformers() -> Any:
 
 
 def sample(model: Model) -> Tensor:
-    shape = _ROWS, min(_LENGTH, model.config.max_position_embeddings)
+    """Draw rows that outreach a short window. The logits of longer rows would take gigabytes."""
+    window = model.config.window_size[0] if model.config.window_size else 0
+    length = max(_LENGTH, window + _LENGTH // 4) if window <= _LONGEST_WINDOW_CROSSED else _LENGTH
+    shape = _ROWS, min(length, model.config.max_position_embeddings)
     return torch.randint(model.vocab_size, shape, generator=torch.Generator().manual_seed(0))
 
 

@@ -175,6 +175,12 @@ def test_the_text_model_of_a_multimodal_qwen_imports_with_a_note(multimodal, imp
     assert (config["model_type"], config["mtp_num_hidden_layers"]) == ("qwen3_5_moe_text", 0)
 
 
+def test_the_planner_takes_the_config_of_a_multimodal_qwen(multimodal, imported):
+    done = run_here(words("plan --json --hf-config", multimodal / "config.json"))
+    assert not done.status, done.output
+    assert json.loads(done.output)["parameters"] == imported["qwen3_5_moe_text"].model.num_parameters()
+
+
 SHRUNK = """
     --num-layers 4 --hidden-size 32 --num-attention-heads 4 --num-query-groups 2 --kv-channels 16
     --num-experts 12 --moe-ffn-hidden-size 8 --seq-length 16 --global-batch-size 2 --train-iters 2
