@@ -12,9 +12,11 @@ from megatron.core._kernels._proof.attention import AttentionCase
 from megatron.core.models.gpt._builder import build_model
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.models.gpt._flops import flops_per_token
-from megatron.core.transformer import _kernel_cases
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import _kernel_cases, build_module
 from megatron.core.transformer._costs.cost import FLOPS, cost_of
 from megatron.core.transformer._costs.scenario import Scenario
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.training._plan.weights import Inventory
 from support.attention_cases import dense_attention, outside_window
 from support.reference import relative_error
@@ -166,6 +168,40 @@ def test_a_users_own_core_gets_the_window_only_in_its_layers():
 def test_a_setting_that_an_own_part_would_pass_over_is_refused(spec, fields, flag):
     with pytest.raises(UserError, match=f"implements? {flag}. Drop"):
         build_model(gpt_config(**fields, spec=["support.own_parts", spec]))
+
+
+class Bypassing(DotProductAttention):
+    def forward(self, query, key, value, attention_mask):
+        return query.flatten(2)
+
+
+class Wrapping(DotProductAttention):
+    def forward(self, query, key, value, attention_mask):
+        return super().forward(2 * query, key, value, attention_mask)
+
+
+def attention_with(core, **fields):
+    spec = get_gpt_layer_local_spec().submodules.self_attention
+    spec.submodules.core_attention = core
+    return build_module(spec, config=make_config(**OURS | fields, add_bias_linear=False), layer_number=1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "flag"),
+    [({"softmax_type": "off-by-one"}, "--softmax-type off-by-one"), ({"qk_clip": True}, "--qk-clip")],
+)
+def test_a_subclass_that_bypasses_our_core_is_refused_in_its_first_pass(fields, flag):
+    hidden = torch.ones(4, 1, 32)
+    attention_with(Wrapping, **fields)(hidden, None)
+    attention_with(Bypassing)(hidden, None)
+    with pytest.raises(UserError, match=f"Bypassing did not call .* would ignore {flag}"):
+        attention_with(Bypassing, **fields)(hidden, None)
+
+
+def test_an_own_forward_cannot_leave_the_gate_out():
+    attention = attention_with(DotProductAttention, attention_output_gate=True)
+    with pytest.raises(UserError, match="--attention-output-gate"):
+        attention.get_query_key_value_tensors(torch.ones(4, 1, 32))
 
 
 @pytest.mark.parametrize(

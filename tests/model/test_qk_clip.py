@@ -6,6 +6,7 @@ import torch.utils.checkpoint
 from model_runs import MLA, ROPE, TINY, call, make_batch, make_config, make_model
 from torch.testing import assert_close
 
+from megatron.core._base.errors import UserError
 from megatron.core._kernels import attention as kernels
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -155,6 +156,13 @@ def test_clip_qk_after_a_torch_optimizer_clips_as_ours_does(kind):
         step_with_torch(model, optimizer)
         assert clip_qk([model]) == pytest.approx(largest.max().item())
         assert_close(dict(model.decoder.layers[0].self_attention.named_parameters()), loop.weights())
+
+
+def test_forgetting_clip_qk_is_an_error():
+    model = make_model(make_config(**BASE), **ROPE)
+    step_with_torch(model, torch.optim.AdamW(model.parameters()))
+    with pytest.raises(UserError, match="call clip_qk"):
+        call(model, BATCHES[0])
 
 
 def test_evaluation_does_not_count():
