@@ -26,6 +26,7 @@ DENSE = """
     --max-position-embeddings 8192 --micro-batch-size 1 --hidden-dropout 0 --attention-dropout 0
     --position-embedding-type rope
 """
+LONG = f"{DENSE} --num-layers 2 --seq-length 131072 --max-position-embeddings 131072"
 OVERLAP, NO_OVERLAP = "--overlap-moe-expert-parallel-comm", "--no-overlap-moe-expert-parallel-comm"
 ONE_NODE, ZERO_BUBBLE = "--ranks-per-node 16", "--pipeline-schedule zero-bubble"
 ONE_HOP = "--no-moe-one-copy-per-node"
@@ -119,6 +120,7 @@ def test_the_time_is_that_of_the_whole_schedule_played(ranks, chunks, microbatch
         ),
         ([DENSE, "--world-size 4 --global-batch-size 4 --device-memory-gib 20"], FSDP),
         ([DENSE, "--world-size 4 --global-batch-size 16", FSDP], "--use-distributed-optimizer"),
+        ([LONG, "--world-size 2 --context-parallel-size 2 --cp-comm-type all_gather"], "p2p"),
     ],
 )
 def test_the_search_takes_what_pays_and_its_flags_give_the_same_plan(printed, given, chosen):
@@ -176,3 +178,23 @@ def test_the_planner_finds_the_nodes_that_the_trainer_would(ep, node_size):
     nodes, groups = Nodes.of_size(24, node_size), Layout(24, ep=ep).ranks("etp", "ep")
     assert run.expert_nodes == nodes.spanned_by(groups)
     assert (run.groups["ep_across_nodes"], run.groups["ep_in_node"]) == (nodes.spread_of(groups) or (1, ep))
+
+
+def test_only_the_ring_hides_its_keys_and_the_all_gather_keeps_the_most():
+    flags = LONG, "--world-size 8 --context-parallel-size 8 --cp-comm-type"
+    ring, traded, gathered = (plan(*flags, kind) for kind in ("p2p", "a2a", "all_gather"))
+    others_keys = 2 * 7 * 16384 * 2 * 4096 * 2 / (0.7 * 450e9)  # Layers, ranks, tokens and a token's bytes.
+    assert gathered.step.exposed_transfer == pytest.approx(2 * others_keys, rel=0.02)
+    assert ring.step.hidden_transfer == pytest.approx(3 * others_keys, rel=0.1)
+    assert traded.step.exposed_transfer == pytest.approx(2 * 2 / 8 * others_keys, rel=0.05)
+    assert ring.step.exposed_transfer == pytest.approx(0) and max(ring.peak, traded.peak) < gathered.peak
+
+
+def test_the_benchmark_says_what_it_needs_for_a_slow_link(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import _link
+
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(_link.shutil, "which", lambda name: None if name == "tc" else name)
+    with pytest.raises(SystemExit, match="needs tc, from util-linux and iproute2"):
+        _link.in_a_namespace(["true"])

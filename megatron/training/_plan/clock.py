@@ -2,6 +2,7 @@
 
 from megatron.core.transformer._costs.cost import CALLS, FLOPS, MOVED, Work
 from megatron.core.transformer._kernel_cases import gathers_tokens
+from megatron.core.transformer._settings.context_exchange import ALL_TO_ALL, RING, exchange_of
 from megatron.training._plan.devices import GEMM_EFFICIENCY, LINK_EFFICIENCY
 from megatron.training._plan.run import Run
 
@@ -12,7 +13,8 @@ def computing(run: Run, work: Work) -> float:
     device = run.device
     rate = (device.flops_16_bit if run.width == 2 else device.flops_32_bit) * GEMM_EFFICIENCY
     busy = work.get(FLOPS, 0) / rate + work.get(MOVED, 0) / device.memory_rate
-    return max(busy, work.get(CALLS, 0) * _SECONDS_PER_LAUNCH)
+    launching = work.get(CALLS, 0) * _SECONDS_PER_LAUNCH
+    return busy + launching if device.is_cpu else max(busy, launching)  # Only a GPU's host runs ahead.
 
 
 def sending(run: Run, work: Work) -> dict[str, float]:
@@ -25,31 +27,35 @@ def sending(run: Run, work: Work) -> dict[str, float]:
 
 
 def between_nodes(run: Run, work: Work) -> float:
-    """Count the bytes that leave a node, for each of its ranks."""
+    """Count the bytes that the busiest rank sends to other nodes."""
     return sum(work[group] * _leaving(run, group) for group in run.groups if group in work)
 
 
 def _per_byte(run: Run, group: str) -> float:
-    """Both links work at once. A ring passes every byte along the node's link too."""
+    """Both links work at once. A collective's rings pass every byte along the node's link too."""
     device, leaving = run.device, _leaving(run, group)
-    staying = 1 - leaving if _is_direct(run, group) else float(run.in_node(group) > 1)
+    is_direct = _is_to_a_neighbour(run, group) or _is_all_to_all(run, group)
+    staying = 1 - leaving if is_direct else float(run.in_node(group) > 1)
     return max(leaving / device.network_rate, staying / device.node_rate) / LINK_EFFICIENCY
 
 
 def _leaving(run: Run, group: str) -> float:
-    """Return the share of a rank's bytes that its network adapter carries."""
+    """Return the share of its bytes that the busiest rank's network adapter carries."""
     ranks, neighbours = run.groups[group], run.in_node(group)
     if neighbours == ranks:
         return 0
-    if group in ("pp", "embd"):
+    if _is_to_a_neighbour(run, group):
         return 1
-    if _is_direct(run, group):
+    if _is_all_to_all(run, group):
         return (ranks - neighbours) / (ranks - 1)
     return 1 / neighbours  # Rings leave a node through the adapters of all their ranks there.
 
 
-def _is_direct(run: Run, group: str) -> bool:
-    """Say whether each byte goes straight to the rank that needs it, and not round a ring."""
-    if group == "tp_ep":
-        return not gathers_tokens(run.config)
-    return group in ("pp", "embd", "ep")
+def _is_to_a_neighbour(run: Run, group: str) -> bool:
+    return group in ("pp", "embd") or (group == "cp" and exchange_of(run.config, 1) == RING)
+
+
+def _is_all_to_all(run: Run, group: str) -> bool:
+    if group == "cp":
+        return exchange_of(run.config, 1) == ALL_TO_ALL
+    return group == "ep" or (group == "tp_ep" and not gathers_tokens(run.config))

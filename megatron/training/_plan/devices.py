@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from megatron.core import parallel_state
+
 GIB = 2**30
 USABLE = 0.9
 """Of a device's memory. The rest goes to the runtime, communication buffers and gaps between tensors."""
@@ -67,8 +69,12 @@ def cpu(ranks: int) -> Device:
 
 def in_use() -> Device:
     """What this process trains on. An unknown GPU gets its own memory and the rates of an A100."""
+    node_of_rank = parallel_state.nodes().of_rank
+    node_size = node_of_rank.count(0)
     if not torch.cuda.is_available():
-        return cpu(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return replace(cpu(int(os.environ.get("LOCAL_WORLD_SIZE", 1))), node_size=node_size)
     gpu = torch.cuda.get_device_properties()
     known = next((device for name, device in GPUS.items() if name in gpu.name.lower()), GPUS["a100"])
-    return replace(known, name=gpu.name, memory=gpu.total_memory)
+    if not any(node_of_rank):  # A run on one node need not use all its cards.
+        node_size = max(node_size, known.node_size)
+    return replace(known, name=gpu.name, memory=gpu.total_memory, node_size=node_size)

@@ -12,6 +12,7 @@ from megatron.training._plan.run import Run
 
 _HIDDEN_BY_OVERLAP = 0.5
 """Of what is sent once a step, with --overlap-grad-reduce."""
+_ROUNDING = 1e-12
 
 
 class Stage(NamedTuple):
@@ -137,7 +138,7 @@ class Plan:
         computing, update = count * pace.computing, self._update_seconds
         exposed = busy - computing
         times = computing, exposed, count * pace.sending - exposed, self.seconds - update - busy, update
-        return Step(*(round(time, 12) + 0.0 for time in times))
+        return Step(*(time if time > _ROUNDING * self.seconds else 0.0 for time in times))
 
     @property
     def bubble(self) -> float:

@@ -10,6 +10,7 @@ from megatron.core._base.options import options
 from megatron.core._base.roles import OF_THE_SPLIT
 from megatron.core.pipeline_parallel import _choice
 from megatron.core.transformer._moe_features import spare_slots
+from megatron.core.transformer._settings import context_exchange
 from megatron.training._flags import description, no_effect, sharded_weights, validation
 from megatron.training._flags.args import FLAG_GROUPS
 from megatron.training._plan import clock, replicas, search, traffic, weights
@@ -98,6 +99,7 @@ def _notes(plan: Plan) -> Iterator[str]:
     yield from _defaults_across_nodes(plan)
     yield from _choice.notes(c, plan.run.microbatches)
     yield from sharded_weights.remarks(c)
+    yield from context_exchange.notes(plan.run.config)
     if spare_slots(plan.run.config):
         if (routed := plan.run.routed_imbalance) == 1:
             yield "replicas gain nothing under even routing; give --rank-imbalance from a run's log"

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 from megatron.core.transformer._moe_features import replica_obstacle
+from megatron.core.transformer._settings.context_exchange import ALL_GATHER, ALL_TO_ALL, RING
 from megatron.training._plan.plan import Plan
 
 Change = dict[str, Any]
@@ -15,6 +16,7 @@ NONE: Change = {
     "delay_wgrad_compute": False,
     "pipeline_schedule": "1f1b",
     "moe_num_replica_experts": 0,
+    "cp_comm_type": RING,
 }
 """Where the search starts. The trainer's own defaults still apply."""
 
@@ -40,5 +42,9 @@ def _replicas(plan: Plan) -> list[Change]:
     return [{"moe_num_replica_experts": slots} for slots in (1, 2, 4, 8)]
 
 
-WAYS: tuple[Callable[[Plan], list[Change]], ...] = (_replicas, _schedules)
+def _context_exchanges(plan: Plan) -> list[Change]:
+    return [{"cp_comm_type": [kind]} for kind in (ALL_TO_ALL, ALL_GATHER) if plan.run.cp > 1]
+
+
+WAYS: tuple[Callable[[Plan], list[Change]], ...] = (_replicas, _context_exchanges, _schedules)
 """Each lists changes of which at most one is taken. Plainer ones come first."""

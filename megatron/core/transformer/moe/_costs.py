@@ -277,7 +277,7 @@ def of_experts(s: Scenario) -> Cost:
         passing = tokens * s.width + max(around_activation, around_product)
     products = kernel(kept, passing, 2 * rows.assignments * both * hidden, size * s.grad_width, calls=20)
     if not uses_cpp(s):  # That kernel computes both gradients at once.
-        products = with_weight_pass(products, rows.assignments * (2 * hidden + both) * s.width)
+        products = with_weight_pass(products, (tokens + rows.assignments * (hidden + both)) * s.width)
     return marked(products, EXPERTS)
 
 
