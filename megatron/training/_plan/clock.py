@@ -3,7 +3,7 @@
 from megatron.core.transformer._costs.cost import CALLS, FLOPS, MOVED, Work
 from megatron.core.transformer._kernel_cases import gathers_tokens
 from megatron.core.transformer._settings.context_exchange import ALL_TO_ALL, RING, exchange_of
-from megatron.training._plan.devices import GEMM_EFFICIENCY, LINK_EFFICIENCY
+from megatron.training._plan.devices import CPU_SOCKET_RATE, GEMM_EFFICIENCY, LINK_EFFICIENCY
 from megatron.training._plan.run import Run
 
 _SECONDS_PER_LAUNCH, _SECONDS_PER_MESSAGE = 10e-6, 20e-6
@@ -24,6 +24,14 @@ def sending(run: Run, work: Work) -> dict[str, float]:
         for group in run.groups
         if group in work
     }
+
+
+def hideable(run: Run, work: Work, group: str) -> float:
+    """Return the seconds of a group's sending that leave the rank free. A CPU copies the bytes itself."""
+    seconds = sending(run, work).get(group, 0)
+    if not run.device.is_cpu:
+        return seconds
+    return max(seconds - work.get(group, 0) / (CPU_SOCKET_RATE * LINK_EFFICIENCY), 0)
 
 
 def between_nodes(run: Run, work: Work) -> float:

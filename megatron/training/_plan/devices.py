@@ -13,6 +13,8 @@ USABLE = 0.9
 """Of a device's memory. The rest goes to the runtime, communication buffers and gaps between tensors."""
 GEMM_EFFICIENCY, LINK_EFFICIENCY = 0.65, 0.7
 """The shares of their peak rates that products and transfers are taken to reach."""
+CPU_SOCKET_RATE = 1e9
+"""Bytes a second that one core sends, while it receives as many."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def cpu(ranks: int) -> Device:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     memory = memory if limit == resource.RLIM_INFINITY else min(memory, limit)
-    return Device("cpu", memory, 100e9, 100e9, 10e9, 1e9, 1e9, node_size=ranks)
+    return Device("cpu", memory, 100e9, 100e9, 10e9, CPU_SOCKET_RATE, CPU_SOCKET_RATE, node_size=ranks)
 
 
 def in_use() -> Device:

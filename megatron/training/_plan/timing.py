@@ -97,7 +97,7 @@ def _pass(run: Run, work: Work, of_layers: Work, depth: int, put_off: float = 0,
         return clock.computing(run, part_of(work, mark))
 
     computing, sending = clock.computing(run, work) - put_off, clock.sending(run, work)
-    expert_traffic = sum(sending.get(group, 0) for group in _TO_THE_EXPERTS)
+    expert_traffic = sum(clock.hideable(run, work, group) for group in _TO_THE_EXPERTS)
     prefetched = sum(sending.get(group, 0) for group in _PREFETCHED)
     hidden = min(prefetched * (1 - 1 / max(depth, 1)), computing) + min(sending.get("cp", 0), marked("cp"))
     layers, experts = clock.computing(run, of_layers), marked(EXPERTS)
