@@ -232,7 +232,8 @@ def _resume(
     args._resumed["flops"] = state["num_floating_point_operations_so_far"]
     # The tokens so far are the samples x --seq-length, and these, if earlier samples had another length.
     longer_by = saved["seq_length"] - args.seq_length
-    args._recorded["extra_tokens"] = state.get("extra_tokens", 0) + args.consumed_train_samples * longer_by
+    if extra_tokens := state.get("extra_tokens", 0) + args.consumed_train_samples * longer_by:
+        args._recorded["extra_tokens"] = extra_tokens
     if args.train_samples is not None and not args.skip_train:  # The batch size may have changed.
         left = schedules.batch_schedule(args).iterations_for(args.train_samples, args.consumed_train_samples)
         if (last := state["iteration"] + left) != args.train_iters:
