@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from megatron.core import parallel_state
@@ -47,3 +48,13 @@ def _nodes_under_each_launcher():
 
 def test_nodes_are_those_of_the_launchers():
     assert launch(3, _nodes_under_each_launcher) == [[(0, 0, 0), (0, 0, 1), (0, 1, 1)]] * 3
+
+
+def _nodes_before_a_gpu_is_chosen():
+    """NCCL would put every rank on the first GPU."""
+    dist.get_backend, dist.all_gather_object, torch.cuda.current_device = lambda group: "nccl", None, None
+    return _nodes_under_each_launcher()
+
+
+def test_they_are_found_without_a_collective_on_the_gpus():
+    assert launch(3, _nodes_before_a_gpu_is_chosen) == [[(0, 0, 0), (0, 0, 1), (0, 1, 1)]] * 3

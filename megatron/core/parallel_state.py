@@ -78,7 +78,7 @@ def initialize_model_parallel(
     order: str = DEFAULT_ORDER,
     **others: Any,
 ) -> None:
-    """Create the default groups. Every rank must call this alike, and on GPUs after `torch.cuda.set_device`.
+    """Create the default groups. Every rank must call this alike.
 
     Of Megatron's other keywords, those that only tune communication have no effect and the rest are refused.
     """

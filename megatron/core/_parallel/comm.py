@@ -170,6 +170,20 @@ def all_gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
+def all_gather_lines(line: str, group: Group) -> list[str]:
+    """Gather a line of text before the ranks have chosen their GPUs. For NCCL it goes through the store."""
+    if size(group) == 1 or "nccl" not in dist.get_backend(group):
+        return all_gather_objects(line, group)
+    store = dist.PrefixStore("lines", group.get_group_store())  # type: ignore[union-attr]
+    with _collective(phases.Call("all-gather", group)):
+        turn = store.add(f"turns/{rank(group)}", 1)
+        store.set(f"{turn}/{rank(group)}", line)
+        if rank(group) == 0:
+            lines = store.multi_get([f"{turn}/{other}" for other in range(size(group))])
+            store.set(f"{turn}/all", "\n".join(text.decode() for text in lines))
+        return store.get(f"{turn}/all").decode().split("\n")
+
+
 def _start(
     name: str, group: Group, result: Callable[[], Any], collective: Callable[..., Any], *arguments: Any
 ) -> Pending:

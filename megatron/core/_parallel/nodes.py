@@ -26,8 +26,8 @@ class Nodes:
 
     @classmethod
     def of_this_run(cls) -> "Nodes":
-        """Ask every rank who launched it. This is a collective."""
-        return cls(_numbered(comm.all_gather_objects(_launcher(), comm.world())))
+        """Ask every rank who launched it. All ranks call it, and it uses no GPU."""
+        return cls(_numbered(comm.all_gather_lines(_launcher(), comm.world())))
 
     @classmethod
     def of_size(cls, world: int, node_size: int) -> "Nodes":
