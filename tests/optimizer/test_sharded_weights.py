@@ -190,3 +190,12 @@ def _all(folder):
 
 def test_sharded_weights_in_a_loop_of_ones_own(tmp_path):
     launch(2, _all, tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("field", ["use_megatron_fsdp", "use_distributed_optimizer"])
+def test_a_torch_optimizer_does_not_pass_over_the_weights_in_silence(field):
+    config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=2)
+    net = GPTModel(config, get_gpt_layer_local_spec(), 32, 8)
+    model = DistributedDataParallel(config, DistributedDataParallelConfig(**{field: True}), net)
+    with pytest.raises(UserError, match=r"SGD cannot update embedding.*get_megatron_optimizer"):
+        _step(model, torch.optim.SGD(model.parameters(), lr=0.1))

@@ -20,6 +20,7 @@ from megatron.core._base.sharding import Placed, placed_tensors
 from megatron.core._initialization import deferred_values
 from megatron.core._parallel import comm, weight_pass
 from megatron.core._step.replicas import ChunkReplicas
+from megatron.core.distributed import _torch_optimizers
 from megatron.core.distributed._buckets import Bucket, Entry, default_bucket_size, group_into_buckets
 from megatron.core.distributed._loading import loading_by_unit
 from megatron.core.distributed._passes import Passes, UnitBuckets
@@ -68,6 +69,8 @@ class DistributedDataParallel(Wrapper):
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
             _refuse_split_by_hand(placed, self.pg_collection)
+        if ddp_config.use_distributed_optimizer:
+            _torch_optimizers.refuse_for(parameters)
         self.replicas = ChunkReplicas(inner(module), self.pg_collection)
         units = self._sharded_units()
         self.buckets = list(self._make_buckets(parameters, units))
