@@ -7,6 +7,7 @@ from benchmarks import sharded_memory
 from megatron._tools import _miniature, _replay, _world
 from megatron._tools.verify_layout import VerifyFlags
 from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
+from megatron.training._flags import validation
 from support.ranks import launch
 from support.trainer import MOCK, MOE, TINY, pretrain_each, words
 
@@ -139,8 +140,17 @@ def test_one_line_says_why_weights_stay_whole():
     lines = {
         f"{FSDP} {TP}": "stay whole, as no two ranks hold the same ones",
         f"{FSDP} --cuda-graph-impl local --attention-dropout 0": "stay whole, as a CUDA graph needs them",
+        f"{FSDP} --data-parallel-sharding-strategy zero3": "zero3 is none of no_shard, optim, ",
         "--data-parallel-sharding-strategy optim": "has no effect without --use-megatron-fsdp",
     }
     runs = pretrain_each([(TINY, MOCK, "--train-iters 1", flags) for flags in lines], ranks=2)
     for run, line in zip(runs, lines.values(), strict=True):
         assert run.output.count(line) == 1 and len(run.steps) == 1, run.output
+
+
+@pytest.mark.parametrize(("ranks", "schedule"), [(2, "zero-bubble"), (4, "1f1b")])
+def test_zero_bubble_gives_way_only_to_gradients_that_are_sharded(ranks, schedule):
+    args = validation.read(words(TINY, MOCK, FSDP, PP, "--pipeline-schedule zero-bubble"))
+    args.world_size = ranks
+    assert validation.validate(args).pipeline_schedule == schedule
+    assert any("runs 1F1B" in note for note in args._notes) == (schedule == "1f1b")

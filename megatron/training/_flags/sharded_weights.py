@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from megatron.core.distributed.distributed_data_parallel_config import Sharded, asked_for
+from megatron.core.distributed.distributed_data_parallel_config import STRATEGIES, Sharded, asked_for
 from megatron.training._flags import graphs
 
 if TYPE_CHECKING:
@@ -12,8 +12,18 @@ if TYPE_CHECKING:
 
 def imply(args: "Args") -> None:
     """It runs before the checks, on any values."""
+    if (strategy := args.data_parallel_sharding_strategy) not in STRATEGIES:
+        args.data_parallel_sharding_strategy = "no_shard"
+        args._notes.append(
+            f"--data-parallel-sharding-strategy {strategy} is none of {', '.join(STRATEGIES)}; no_shard runs."
+        )
     args.use_distributed_optimizer |= asked_for(args) >= Sharded.STATE
-    if args.pipeline_schedule == "zero-bubble" and asked_for(args) >= Sharded.GRADIENTS:
+
+
+def settle_the_schedule(args: "Args") -> None:
+    """It runs after the checks."""
+    splits = args.pipeline_schedule == "zero-bubble" and args.pipeline_model_parallel_size > 1
+    if splits and in_effect(args) >= Sharded.GRADIENTS:
         args.pipeline_schedule = "1f1b"
         args._notes.append(
             "The pipeline runs 1F1B, as zero-bubble would keep a stage's sharded gradients whole."

@@ -16,7 +16,16 @@ from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.models.gpt._config import GPTConfig, has_own_code
 from megatron.core.models.gpt._spec import find_spec
 from megatron.core.transformer.moe._router_class import router_class
-from megatron.training._flags import absent, chat, command_line, schedules, settings_file, spellings, unread
+from megatron.training._flags import (
+    absent,
+    chat,
+    command_line,
+    schedules,
+    settings_file,
+    sharded_weights,
+    spellings,
+    unread,
+)
 from megatron.training._flags.args import ALL_GROUPS, FLAG_GROUPS, Args
 from megatron.training._flags.data import DEFAULT_SPLIT
 from megatron.training._flags.no_effect import NoEffectFlags, RefusedFlags
@@ -152,6 +161,7 @@ def validate(
     args.gated_linear_unit = args.swiglu or args.quick_geglu
     if args.split is None and (args.data_path or args.data_args_path):
         args.split = DEFAULT_SPLIT
+    sharded_weights.settle_the_schedule(args)
     args._is_validated = True
     return args
 
