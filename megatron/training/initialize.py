@@ -38,7 +38,9 @@ def initialize_megatron(
     ignore_unknown_args: bool = False,
 ) -> None:
     """Read the process's flags and start its ranks. `get_args` and its like work afterwards."""
-    start(checked(arguments.read(extra_args_provider, ignore_unknown_args), defaults=args_defaults))
+    args = checked(arguments.read(extra_args_provider, ignore_unknown_args), defaults=args_defaults)
+    args._has_own_script = True
+    start(args)
 
 
 def _check_devices(c: Args) -> Iterator[str]:

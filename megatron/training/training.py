@@ -85,6 +85,7 @@ def _pretrain(
     if process_non_loss_data_func is not None:
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
     args = initialize.checked(args or arguments.read(extra_args_provider), defaults=args_defaults)
+    args._has_own_script = True
     datasets = _seeded(args.seed)(train_valid_test_dataset_provider)
     run(args, datasets, model_provider, seeded_by_sample(args, forward_step_func))
 

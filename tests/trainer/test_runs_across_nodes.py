@@ -14,6 +14,7 @@ from megatron.training import get_args
 from megatron.training._flags import validation
 from megatron.training._plan import devices
 from megatron.training._plan.settling import settle
+from support import own_routers
 from support.ranks import launch
 from support.trainer import MOCK, MOE, TINY, words
 
@@ -22,9 +23,10 @@ KIND = "--moe-token-dispatcher-type"
 ONE_COPY = "the experts span 2 nodes: a token crosses to each at most once"
 
 
-def settled(nodes, flags):
+def settled(nodes, flags, in_a_script=False):
     args = validation.read(words(TINY, MOE, MOCK, "--global-batch-size 16", flags))
     args.world_size, args._nodes = len(nodes), Nodes(tuple(map(int, nodes)))
+    args._has_own_script = in_a_script
     args._vocab_size = args.padded_vocab_size = 128
     return args, settle(validation.validate(args))
 
@@ -69,6 +71,28 @@ def test_overlap_is_on_across_nodes_if_it_fits(nodes, flags, memory, is_on, said
     args, lines = settled(nodes, f"{EP} 4 {flags}")
     assert args.overlap_moe_expert_parallel_comm == is_on
     assert [said in line for line in lines if "transfers" in line] == ([True] if said else [])
+
+
+ROUTER, SPEC = own_routers.flag("Lopsided"), "--spec support.own_parts all_own"
+PIPELINE = "--pipeline-model-parallel-size 2"
+
+
+@pytest.mark.parametrize(
+    "flags, in_a_script, why_not",
+    [
+        (ROUTER, False, None),
+        ("--recompute-activations", False, None),
+        ("--spec only_the_script knows_this", True, None),
+        (f"{ROUTER} --recompute-activations", False, "values for recomputation"),
+        ("--recompute-activations", True, "values for recomputation"),
+        (f"{SPEC} {PIPELINE}", False, "more micro-batches would be in flight"),
+        (PIPELINE, True, "more micro-batches would be in flight"),
+    ],
+)
+def test_own_code_is_paired_unasked_only_where_that_is_safe(flags, in_a_script, why_not):
+    args, lines = settled("0123", f"{EP} 2 {flags}", in_a_script)
+    assert args.overlap_moe_expert_parallel_comm == (why_not is None)
+    assert (why_not or "run behind another") in lines[-1]
 
 
 SIZE = """--hidden-size 64 --num-attention-heads 8 --seq-length 64 --max-position-embeddings 64 --num-layers 2

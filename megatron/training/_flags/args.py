@@ -89,6 +89,8 @@ class Args(Namespace, _Declared):  # type: ignore[misc]
     _notes: list[str]
     """To print once the ranks have met."""
     _set_by_script: set[str]
+    _has_own_script = False
+    """The model and its passes come from a script, and need not be what the flags describe."""
     _own_flags: dict[str, Any]
     """The values given to the flags that a script adds, by flag."""
     _recorded: dict[str, Any]

@@ -8,12 +8,13 @@ from megatron.core._kernels._adapters import deep_ep
 from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core._parallel import comm
 from megatron.core._parallel.layout import Layout
+from megatron.core.pipeline_parallel._choice import has_pairs, overlap_obstacle
 from megatron.core.transformer._features import moe_layers
 from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer.moe import _deep_ep
 from megatron.training._flags import validation
 from megatron.training._flags.args import FLAG_GROUPS, Args
-from megatron.training._plan import devices
+from megatron.training._plan import devices, own_code
 from megatron.training._plan.plan import Plan
 from megatron.training._plan.run import Run
 
@@ -50,15 +51,23 @@ def choose_dispatcher(args: Args) -> list[str]:
 def _settle_overlap(args: Args) -> Iterator[str]:
     if args.skip_train or not _sends_tokens(args) or args._nodes.spanned_by(_expert_groups(args)) == 1:
         return
-    device = replace(devices.in_use(), node_size=args._nodes.of_rank.count(0))
-    plan = Plan(Run(args, args.padded_vocab_size, device))
-    if not plan.could_overlap_by_default:
+    microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
+    if args.overlap_moe_expert_parallel_comm or overlap_obstacle(args) or not has_pairs(args, microbatches):
         return
-    if all(comm.all_gather_objects(plan.overlaps_by_default, comm.world())):  # Devices may differ.
+    if reason := own_code.against_pairs(args) or _lack_of_room(args):
+        yield f"the experts' transfers are not overlapped, as {reason} (--{_OVERLAP} tries)"
+    else:
         args.overlap_moe_expert_parallel_comm = True
         yield f"the experts' transfers run behind another micro-batch's work (--no-{_OVERLAP} turns that off)"
-    else:
-        yield f"the experts' transfers are not overlapped, as that may not fit (--{_OVERLAP} tries)"
+
+
+def _lack_of_room(args: Args) -> str | None:
+    """Ask the plan on every rank, as devices may differ. It cannot build a script's model."""
+    if args._has_own_script:
+        return None
+    device = replace(devices.in_use(), node_size=args._nodes.of_rank.count(0))
+    run = Run(args, args.padded_vocab_size, device).changed(overlap_moe_expert_parallel_comm=True)
+    return None if all(comm.all_gather_objects(Plan(run).fits, comm.world())) else "that may not fit"
 
 
 def _settle_flex(args: Args) -> Iterator[str]:
