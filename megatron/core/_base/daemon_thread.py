@@ -1,4 +1,4 @@
-"""A thread for work on a disk, which cannot keep the process alive if the disk hangs."""
+"""A thread that cannot keep the process alive if its work hangs, as that on a disk may."""
 
 import atexit
 import threading
@@ -30,6 +30,7 @@ class DaemonThread:
                     outcome.set_result(job())
                 except BaseException as error:
                     outcome.set_exception(error)
+                del job, outcome  # They may hold a whole model, and the next job may never come.
 
         def stop() -> None:
             """Wait a little, since a thread that is inside torch when Python ends can abort the process."""

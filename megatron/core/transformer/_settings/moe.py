@@ -189,7 +189,7 @@ class MoESettings(Config):
     )
     moe_token_dispatcher_type: str = option(
         "allgather",
-        "How tokens reach their experts; flex is alltoall.",
+        "How tokens reach their experts; flex tries DeepEP. Across nodes the default becomes alltoall.",
         role=Role.SPEED,
         choices=("allgather", "alltoall", "flex"),
     )
