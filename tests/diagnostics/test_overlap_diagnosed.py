@@ -1,6 +1,7 @@
 """Paired passes keep their timers, their traces and the naming of a rank at fault."""
 
 import json
+import os
 import threading
 import time
 from functools import partial
@@ -40,6 +41,20 @@ def test_a_rank_that_hangs_dies_or_raises_behind_a_transfer_is_named(tiny_moe, t
     assert "rank 1 does not answer" in runs["killed", 0].output
     assert "Traceback" not in runs["killed", 0].output
     assert 'rank 1 has ended (KeyError: "a bug of the user\'s")' in runs["raised", 0].output
+
+
+def killed_on_one_of_two_nodes():
+    os.environ["GROUP_RANK"] = str(int(os.environ["RANK"]) // 2)
+    in_a_paired_backward(KILL)
+
+
+@pytest.mark.slow
+def test_so_is_one_that_dies_between_the_two_hops(tiny_moe, tmp_path):
+    flags = f"--expert-model-parallel-size 4 --global-batch-size 16 {TIMEOUT}"
+    runs = run_at_once({"killed": (4, flags, None, killed_on_one_of_two_nodes)}, tiny_moe, tmp_path)
+    assert all(run.status for run in runs.values())
+    first = runs["killed", 0].output
+    assert "crosses to each at most once" in first and "rank 1 does not answer" in first, first
 
 
 def delay_and_trace():
