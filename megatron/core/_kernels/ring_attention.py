@@ -191,7 +191,7 @@ def _laps(ring: _Ring, heads: Heads) -> list[_Lap]:
 
 
 class _RingAttention(torch.autograd.Function):
-    """Sums over the blocks are made in at least fp32, one lap at a time."""
+    """The output and the queries' gradient are summed in at least fp32; the others in their own dtype."""
 
     @staticmethod
     def forward(

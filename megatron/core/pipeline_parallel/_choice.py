@@ -41,7 +41,7 @@ def notes(c: ModelParallelConfig, microbatches: int) -> Iterator[str]:
     reasons = {}
     if c.overlap_moe_expert_parallel_comm:
         reasons[_OVERLAP] = overlap_obstacle(c)
-        if not reasons[_OVERLAP] and not has_pairs(c, microbatches):
+        if not reasons[_OVERLAP] and not _has_pairs(c, microbatches):
             reasons[_OVERLAP] = f"too few micro-batches in a step ({microbatches}) to pair two passes"
     if c.delay_wgrad_compute:
         reasons[_DELAY] = _delay_obstacle(c)
@@ -52,7 +52,13 @@ def notes(c: ModelParallelConfig, microbatches: int) -> Iterator[str]:
             yield f"{flag} has no effect here: {reason}"
 
 
-def has_pairs(c: ModelParallelConfig, microbatches: int) -> bool:
+def could_be_paired(c: ModelParallelConfig, microbatches: int) -> bool:
+    """Say whether nobody has asked for pairs, and there would be some."""
+    is_open = not c.overlap_moe_expert_parallel_comm and overlap_obstacle(c) is None
+    return is_open and _has_pairs(c, microbatches)
+
+
+def _has_pairs(c: ModelParallelConfig, microbatches: int) -> bool:
     ranks, chunks = c.pipeline_model_parallel_size, c.virtual_pipeline_model_parallel_size or 1
     last_table = Schedule(ranks, chunks, microbatches, paired=True).table(ranks - 1)
     return any(isinstance(action, Pair) for action in last_table)

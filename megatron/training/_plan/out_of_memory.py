@@ -54,6 +54,10 @@ def _explain(plan: Plan) -> str:
         "The plan for these flags, as `megatron plan` prints it:",
         report.describe(plan, report.facts(plan)),
     ]
+    if plan.schedule.paired:  # Across nodes, the user may never have asked for that.
+        lines.append(
+            "Paired passes hold more activations; --no-overlap-moe-expert-parallel-comm turns them off."
+        )
     budget = plan.run.device.usable_memory
     if plan.fits:
         budget = int(_WORTHWHILE * plan.peak)

@@ -3,10 +3,10 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron.core.pipeline_parallel._choice import overlap_obstacle, schedule_of
-from megatron.core.pipeline_parallel._tables import Pair, Schedule
+from megatron.core.pipeline_parallel._choice import could_be_paired, schedule_of
+from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.core.transformer._costs.cost import Work
-from megatron.training._plan import activations, clock, memory, timing, traffic
+from megatron.training._plan import activations, clock, memory, own_code, timing, traffic
 from megatron.training._plan.model import Model
 from megatron.training._plan.run import Run
 
@@ -58,17 +58,15 @@ class Plan:
     @cached_property
     def could_overlap_by_default(self) -> bool:
         """Say whether an expert group spans nodes, and passes can be paired although nobody asked."""
-        run = self.run
-        if self._asked_for.paired or run.expert_nodes == 1 or overlap_obstacle(run.args):
-            return False
-        last_table = timing.shortened(self._asked_for._replace(paired=True)).table(run.pp - 1)
-        return any(isinstance(action, Pair) for action in last_table)
+        microbatches = timing.shortened(self._asked_for._replace(paired=True)).microbatches
+        return self.run.expert_nodes > 1 and could_be_paired(self.run.args, microbatches)
 
     @cached_property
     def overlaps_by_default(self) -> bool:
         """The trainer goes by this too."""
-        paired = self._asked_for._replace(paired=True)
-        return self.could_overlap_by_default and self._peak(paired) <= self.run.device.usable_memory
+        if not self.could_overlap_by_default or own_code.against_pairs(self.run.args):
+            return False
+        return self._peak(self._asked_for._replace(paired=True)) <= self.run.device.usable_memory
 
     @cached_property
     def schedule(self) -> Schedule:

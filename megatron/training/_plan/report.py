@@ -13,7 +13,7 @@ from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer._settings import context_exchange
 from megatron.training._flags import description, no_effect, sharded_weights, validation
 from megatron.training._flags.args import FLAG_GROUPS
-from megatron.training._plan import clock, replicas, search, traffic, weights
+from megatron.training._plan import clock, own_code, replicas, search, traffic, weights
 from megatron.training._plan.devices import GIB, USABLE
 from megatron.training._plan.plan import Plan, Step
 from megatron.training._plan.run import Run
@@ -126,7 +126,8 @@ def _defaults_across_nodes(plan: Plan) -> Iterator[str]:
     if plan.overlaps_by_default:
         yield f"{spans}: passes overlap (--no-overlap-moe-expert-parallel-comm turns that off)"
     elif plan.could_overlap_by_default:
-        yield f"{spans}, but overlapped passes would not fit, so the trainer leaves them off"
+        reason = own_code.against_pairs(plan.run.args) or "overlapped passes would not fit"
+        yield f"{spans}, but {reason}, so the trainer leaves overlap off"
 
 
 def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str, Any]:

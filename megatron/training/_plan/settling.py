@@ -8,7 +8,7 @@ from megatron.core._kernels._adapters import deep_ep
 from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core._parallel import comm
 from megatron.core._parallel.layout import Layout
-from megatron.core.pipeline_parallel._choice import has_pairs, overlap_obstacle
+from megatron.core.pipeline_parallel._choice import could_be_paired
 from megatron.core.transformer._features import moe_layers
 from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer.moe import _deep_ep
@@ -52,7 +52,7 @@ def _settle_overlap(args: Args) -> Iterator[str]:
     if args.skip_train or not _sends_tokens(args) or args._nodes.spanned_by(_expert_groups(args)) == 1:
         return
     microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
-    if args.overlap_moe_expert_parallel_comm or overlap_obstacle(args) or not has_pairs(args, microbatches):
+    if not could_be_paired(args, microbatches):
         return
     if reason := own_code.against_pairs(args) or _lack_of_room(args):
         yield f"the experts' transfers are not overlapped, as {reason} (--{_OVERLAP} tries)"
