@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
 from support import rehearsal
+from support.layouts import assert_each_equals_one_process
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
@@ -34,23 +33,9 @@ LAYOUTS = {
 }
 
 
-def record_each(all_flags):
-    return [_replay.record(flags) for flags in all_flags]
-
-
-def compare_each(all_flags, all_records):
-    return [_replay.compare(flags, records) for flags, records in zip(all_flags, all_records, strict=True)]
-
-
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_each_layout_equals_one_process(ranks):
-    commands = [words(SIZE, layout, f"--world-size {ranks}") for layout in LAYOUTS[ranks]]
-    all_flags = [_miniature.shrink(_world.read(argv, "test", VerifyFlags))[0] for argv in commands]
-    (records,) = launch(1, record_each, all_flags)
-    found = launch(ranks, compare_each, all_flags, records, timeout=200)[0]
-    for layout, (float64, float32) in zip(LAYOUTS[ranks], found, strict=True):
-        assert float64.worst <= 1e-9, (float64.first_failure, layout)
-        assert float32.worst <= 1e-4, (float32.first_failure, layout)
+    assert_each_equals_one_process(ranks, SIZE, LAYOUTS[ranks])
 
 
 RUN = f"""{TINY} {MOCK} --position-embedding-type rope --disable-bias-linear --init-method-std 0.2
