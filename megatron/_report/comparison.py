@@ -157,8 +157,9 @@ def _if_differing(name: str, by_run: Sequence[Sequence[str]]) -> Iterator[Row]:
 
 
 def _shortened(values: Sequence[str]) -> list[str]:
-    """Keep the part in which they begin to differ, as a blend may name thousands of files."""
-    alike, parts = _length_alike(values), []
+    """Keep the part in which the long ones begin to differ, as a blend may name thousands of files."""
+    long = [value for value in values if len(value) > _LONGEST_VALUE]
+    alike, parts = _length_alike(long or values), []
     for value in values:
         start = max(min(alike - _LONGEST_VALUE // 2, len(value) - _LONGEST_VALUE), 0)
         end = start + _LONGEST_VALUE

@@ -21,7 +21,7 @@ from conversions import (
     weights_of,
 )
 
-from megatron._convert import hugging_face, output
+from megatron._convert import hugging_face, output, weight_files
 from megatron.core import dist_checkpointing
 from megatron.core.models._families import names
 from megatron.core.models.gpt import GPTModel
@@ -252,7 +252,7 @@ def test_a_full_disk_or_a_damaged_input_leaves_nothing(mixtral, tmp_path, monkey
         path.write_bytes(b"weights")
 
     with monkeypatch.context() as patch:
-        patch.setattr(hugging_face, "save_file", fill_up)
+        patch.setattr(weight_files, "save_file", fill_up)
         assert "No space left" in refusal(
             mixtral / "core", tmp_path / "out", "--saver hf --max-shard-size 0.01"
         )

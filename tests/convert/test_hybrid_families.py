@@ -178,7 +178,9 @@ def test_the_text_model_of_a_multimodal_qwen_imports_with_a_note(multimodal, imp
 def test_the_planner_takes_the_config_of_a_multimodal_qwen(multimodal, imported):
     done = run_here(words("plan --json --hf-config", multimodal / "config.json"))
     assert not done.status, done.output
-    assert json.loads(done.output)["parameters"] == imported["qwen3_5_moe_text"].model.num_parameters()
+    warning, plan = done.output.split("\n", 1)
+    assert "Only the language model" in warning
+    assert json.loads(plan)["parameters"] == imported["qwen3_5_moe_text"].model.num_parameters()
 
 
 SHRUNK = """

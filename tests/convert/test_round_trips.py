@@ -258,6 +258,8 @@ def test_a_tokenizer_that_is_code_travels_and_runs_only_if_trusted(tmp_path, mon
 
 
 def trust(folder):
+    """A rank inherits the path, to which an earlier test's transformers has added its folder of modules."""
+    sys.path[:] = [entry for entry in sys.path if not Path(entry, "transformers_modules").exists()]
     os.environ.update(RAN=str(folder / "ran"), HF_MODULES_CACHE=str(folder / "modules"))
 
 

@@ -172,7 +172,7 @@ def _settings_of_this_thread() -> Context:
     stream = torch.cuda.current_stream() if device.type == "cuda" else None
     casts = {
         kind: torch.get_autocast_dtype(kind)
-        for kind in {"cpu", device.type}
+        for kind in {"cpu", device.type} - {"meta"}
         if torch.is_autocast_enabled(kind)
     }
 

@@ -35,9 +35,8 @@ class _Product:
                 "was computed. Change a copy, or drop --delay-wgrad-compute and --pipeline-schedule."
             )
         kind = total.device.type
-        no_autocast = (
-            torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-        )
+        is_cast = not total.is_meta and torch.is_autocast_enabled(kind)
+        no_autocast = torch.autocast(kind, enabled=False) if is_cast else nullcontext()
         with torch.no_grad(), no_autocast, phases.phase(self._phase):
             add(total, *operands)
 
