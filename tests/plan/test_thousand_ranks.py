@@ -38,7 +38,7 @@ def _step(argv, rank):
     os.environ.update(RANK=str(rank), WORLD_SIZE="1024")
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=1024)
     args = start(argv)
-    plan = tool.read([*argv, "--world-size", "1024"])
+    plan = tool.read([*argv, "--world-size", "1024", "--ranks-per-node", "1024"])  # As the fake ranks are.
     _introduced.add(parallel_state.get_pipeline_model_parallel_group())
     hardware.accelerator, comm.device = lambda: META, lambda group: META
     comm.all_gather_objects = lambda value, group: [value] * comm.size(group)  # The fake ranks agree.
