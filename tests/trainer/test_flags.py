@@ -81,7 +81,7 @@ def test_all_problems_come_together_and_each_once():
     with pytest.raises(ConfigError) as raised:
         checked(
             "--lr fast --num-experts 6 --expert-model-parallel-size 4 --num-layer 3 --global-batch-size 9",
-            "--warmup 0.1 --attention-backend turbo --hidden-dropout 1.5 --bf16 --fp16 --optimizer muon",
+            "--warmup 0.1 --attention-backend turbo --hidden-dropout 1.5 --bf16 --fp16 --optimizer soap",
             world=4,
         )
     named = [
@@ -93,7 +93,7 @@ def test_all_problems_come_together_and_each_once():
         "--attention-backend turbo",
         "--hidden-dropout 1.5",
         "--fp16 and --bf16",
-        "--optimizer muon",
+        "--optimizer soap",
     ]
     assert [sum(text in problem for problem in raised.value.problems) for text in named] == [1] * len(named)
     assert len(raised.value.problems) == len(named)

@@ -187,6 +187,7 @@ def test_a_huge_layout_shrinks_to_a_valid_one_with_the_same_axes(seed):
         lottery.choice(ROUTING),
         lottery.choice(ATTENTION),
     )
+    argv += words("--linear-num-key-heads 64 --linear-num-value-heads 64") if "gdn" in argv else []
     flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
     small = validation.read(words("--lr 1"))
     vars(small).update(flags, world_size=ranks, tokenizer_type="NullTokenizer", vocab_size=9)

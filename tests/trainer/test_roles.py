@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron.core._base.errors import ConfigError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._base.options import option, options
 from megatron.core._base.roles import OF_THE_MODEL, OF_THE_SPLIT, Role
 from megatron.core.models.gpt._builder import build_model
@@ -54,7 +54,8 @@ def test_a_flag_that_no_checkpoint_compares_leaves_the_model_as_it_is(name):
         change = {field.name: other_value(field, declared, getattr(base, field.name))}
         try:
             config = GPTConfig.from_flags(MODELS[name] | change, vocab_size=11)
-        except ConfigError:
+            assert config.mlp_activation  # It refuses a clamp or an offset that has no gate to act on.
+        except UserError:
             continue
         if not config.fp8 and field.name != "ffn_hidden_size":  # That is the default width of an expert.
             torch.testing.assert_close(logits(config, weights)[0], expected, msg=str(change))
