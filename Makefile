@@ -43,6 +43,7 @@ cuda-check: $(TESTING)
 
 docs: $(RUNNING)
 	"$(PYTHON)" -m megatron.training._flags.reference > docs/flags.md
+	"$(PYTHON)" -m megatron._tools._api_page > docs/api.md
 
 extensions:
 	"$(PYTHON)" setup.py --quiet build_ext --inplace

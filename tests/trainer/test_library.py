@@ -1,37 +1,21 @@
 """Megatron's names and calling patterns, as other trainers use them."""
 
-import importlib
-import pkgutil
-import re
 import sys
 
 import pytest
 import torch
 
-import megatron.core
-import megatron.training
 from support.ranks import launch
 from support.reference import ROOT
 from support.trainer import MOE, TINY, words
 
 
-def public_names():
-    """By module, for every module whose path has no underscore at the start of a part."""
-    for package in megatron.core, megatron.training:
-        found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-        for path in [package.__name__, *(info.name for info in found if "._" not in info.name)]:
-            if names := getattr(importlib.import_module(path), "__all__", None):
-                yield path, sorted(names)
+def test_the_page_of_public_names_is_current():
+    """A name that leaves the page needs its upgrade step in the changelog."""
+    from megatron._tools._api_page import page
 
-
-def test_the_manual_lists_exactly_the_public_names():
-    """A name that leaves the list needs its upgrade step in the changelog."""
-    table = (ROOT / "docs/library.md").read_text().split("## Public names")[1].split("\n## ")[0]
-    rows = (re.findall(r"`([\w.]+)`", row) for row in table.splitlines() if row.startswith("| `"))
-    listed = {f"megatron.{path}": sorted(names) for path, *names in rows}
-    assert listed == dict(public_names())
-    for path, names in listed.items():
-        assert all(getattr(importlib.import_module(path), name) is not None for name in names)
+    if (ROOT / "docs/api.md").read_text() != "\n".join(page()):
+        pytest.fail("docs/api.md is out of date; run make docs")
 
 
 def quick_start(folder):
