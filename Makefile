@@ -1,8 +1,10 @@
 # Each target makes .venv on first use. PYTHON=/path/to/python uses that environment instead, offline too.
 TORCH := torch==2.13.0
 NATIVE := setup.py $(shell find csrc -type f)
+# With their dependencies, clients would bring NVIDIA's megatron-core, which has our package's name.
+INSTALL_CLIENTS = "$(PYTHON)" -m pip install --quiet --no-deps -r tests/clients/requirements.txt
 
-.PHONY: demo test test-more test-long lint docs extensions cuda-check
+.PHONY: demo test test-more test-long clients lint docs extensions cuda-check
 
 ifdef PYTHON
 RUNNING := extensions
@@ -26,6 +28,11 @@ test-more: $(TESTING)
 
 test-long: $(TESTING)
 	"$(PYTHON)" -m pytest -m slow --timeout 7200
+
+# Other people's programs, unchanged. Those of Megatron-LM come from MEGATRON_LM_REPOSITORY, or from GitHub.
+clients: $(TESTING)
+	$(INSTALL_CLIENTS)
+	"$(PYTHON)" -m pytest tests/clients --timeout 3600 $(WORKERS)
 
 lint: $(TESTING)
 	"$(PYTHON)" -m ruff check .
@@ -53,6 +60,7 @@ extensions:
 	"$(PYTHON)" -m pip install --quiet $(TORCH) -e ".[report]"
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: .venv/installed tests/clients/requirements.txt
 	"$(PYTHON)" -m pip install --quiet $(TORCH) -e ".[dev]"
+	$(INSTALL_CLIENTS)
 	touch $@

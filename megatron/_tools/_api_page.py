@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from megatron.core._base import import_only
+
 _HEAD = """# Public names
 
 Look up what you can import, and from where. [Use as a library](library.md) shows how the names work
@@ -43,7 +45,7 @@ def page() -> Iterator[str]:
         if summary := _first_paragraph(module):
             yield f"{summary}\n"
         by_home: dict[str, list[str]] = {}
-        for name in sorted(module.__all__):
+        for name in sorted(set(module.__all__) - set(import_only.names_in(module.__name__))):
             by_home.setdefault(_home(name, module, modules), []).append(name)
         for name in by_home.pop(module.__name__, []):
             yield _entry(name, getattr(module, name))

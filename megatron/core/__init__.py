@@ -3,6 +3,13 @@
 import importlib
 from typing import Any
 
+from megatron.core._base import import_only
+
+import_only.install()
+
+__version__ = "0.19.0"
+"""The release of Megatron-Core whose interface this is. Clients choose their calls by it."""
+
 __all__ = [
     "DistributedDataParallel",
     "ModelParallelConfig",
@@ -24,7 +31,7 @@ _CLASSES = {
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that the data tools start without torch."""
     if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_only.look_up(__name__, name)
     if name in _CLASSES:
         return getattr(importlib.import_module(f"{__name__}.{_CLASSES[name]}"), name)
     return importlib.import_module(f"{__name__}.{'parallel_state' if name == 'mpu' else name}")

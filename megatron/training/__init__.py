@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from megatron.core._base import import_only
+
 _MODULES = {
     "global_vars": ("get_args", "get_timers", "get_tokenizer"),
     "initialize": ("initialize_megatron",),
@@ -17,4 +19,4 @@ def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_only.look_up(__name__, name)
