@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import enum
 import fractions
 import io
 import itertools
@@ -10,6 +11,7 @@ import random
 import resource
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -192,14 +194,15 @@ def test_common_state_comes_back_as_it_was(tmp_path):
     json.loads((tmp_path / "common.json").read_text(), parse_constant=pytest.fail)
 
 
-def test_what_json_cannot_hold_is_refused_by_name(tmp_path):
+def test_what_is_no_data_is_refused_by_name(tmp_path):
     state = {
-        "args": argparse.Namespace(),
-        "a": [{"b": {1}}],
-        "o": ShardedObject("rng", torch.ones(1), (1,), (0,)),
+        "args": argparse.Namespace(act=print),
+        "a": [{"b": np.array([None])}],
+        "local": enum.Enum("Local", "a").a,
+        "o": ShardedObject("rng", torch.ones(2**22 + 1), (1,), (0,)),
     }
     with pytest.raises(
-        UserError, match=r"(?s)\['args'\] .* Namespace.*\['a'\]\[0\]\['b'\] .* set.*rng .* Tensor"
+        UserError, match=r"(?s)\['act'\] .* builtin.*\[0\]\['b'\] .* ndarray.*Local.a.*rng.* ShardedTensor"
     ):
         save(state, tmp_path / "new")
     assert not (tmp_path / "new").exists()

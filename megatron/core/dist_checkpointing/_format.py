@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharding import Sharding
+from megatron.core.dist_checkpointing import _python_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
 VERSION = 1
@@ -26,7 +27,7 @@ MARKER = {
     "sharded_backend_version": 1,
 }
 PLAIN_TENSOR_PREFIX = "$common/"
-_TAGS = ("$dict", "$tuple", "$float", "$tensor")
+_TAGS = ("$dict", "$tuple", "$float", "$tensor", "$python")
 _NOTHING_COMMON: Any = object()
 
 Sharded = ShardedTensor | ShardedObject
@@ -140,11 +141,12 @@ class Encoder:
                 return _NOTHING_COMMON
             values = [None if value is _NOTHING_COMMON else value for value in values]
             return values if isinstance(node, list) else {"$tuple": values}
-        self.problems.append(
-            f"{path} is of type {type(node).__name__}, which JSON cannot hold; "
-            "convert it to numbers, strings, lists and dicts"
-        )
-        return None
+        try:
+            kind, content = _python_values.take_apart(node)
+        except ValueError as error:
+            self.problems.append(f"{path} {error}")
+            return None
+        return {"$python": kind, "$content": self._encode(content, path, json_only=True)}
 
 
 def _plain(encoded: Any) -> Any:
@@ -163,6 +165,8 @@ def decode(node: Any, tensor: Callable[[str], Tensor]) -> Any:
             return tuple(decode(values, tensor))
         case {"$dict": pairs}:
             return dict(decode(pairs, tensor))
+        case {"$python": kind, "$content": content}:
+            return _python_values.put_together(kind, decode(content, tensor))
         case dict():
             return {key: decode(value, tensor) for key, value in node.items()}
         case list():

@@ -32,7 +32,7 @@ class Load:
         try:
             common = dict(_format.decode(stored["state"], self._allocate))
             self._objects = dict(stored["objects"])
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"{folder / _format.COMMON_FILE} is unreadable ({reason(error)})") from None
         self.state = _format.merge(common, request, self._value)
         self._planner = self._reader.plan(self._tensors)

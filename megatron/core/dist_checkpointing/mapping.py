@@ -46,7 +46,7 @@ class ShardedTensor:
 
 @dataclass(eq=False)
 class ShardedObject:
-    """Holds the element at `global_offset` of an array of values that JSON can hold."""
+    """Holds the element at `global_offset` of an array of small values, such as generators' states."""
 
     key: str
     data: Any

@@ -103,6 +103,10 @@ class Args(Namespace, _Declared):  # type: ignore[misc]
             return getattr(self._position, name)
         return object.__getattribute__(self, FIELD_OF.get(name, name))
 
+    def __dir__(self) -> list[str]:
+        other_names = [name for name, field in FIELD_OF.items() if field in vars(self)]
+        return [*super().__dir__(), *other_names, *_OF_THE_POSITION]
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _OF_THE_POSITION:
             setattr(self._position, name, value)
