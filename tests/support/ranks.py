@@ -1,5 +1,6 @@
 """Real gloo ranks, forked afresh for each test from a server that has torch loaded."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -13,10 +14,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+_PRELOADED = """
+    numpy.ma pytest safetensors.torch torch torch._dynamo torch.distributed.checkpoint torch.testing
+    megatron._cpu_kernels megatron._tools.verify_layout megatron.cli megatron.training._pretrain
+    megatron._dataset_index megatron.core.dist_checkpointing._tensors
+"""
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "pytest", "megatron.training._pretrain"]
-)
+_CONTEXT.set_forkserver_preload(_PRELOADED.split())
 
 
 def launch(world_size, function, *args, timeout=120, **kwargs):
@@ -46,6 +50,7 @@ def launch(world_size, function, *args, timeout=120, **kwargs):
 
 
 def _rank(rank, world_size, folder, call):
+    gc.freeze()  # A garbage collection would copy every page that the rank shares with the server.
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,6 +1,7 @@
 """`pretrain_gpt.py` on forked ranks, which start far sooner than torchrun's, and its log as numbers."""
 
 import contextlib
+import gc
 import io
 import re
 import subprocess
@@ -54,6 +55,7 @@ def run_here(argv):
     """One `megatron` job in this process. The trainer changes process-wide state: use it in a forked rank."""
     from megatron.cli import main
 
+    gc.freeze()  # An earlier run has undone the rank's own.
     output, status = io.StringIO(), 0
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
