@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def models() -> dict[str, Any]:
 
 
 def mixtrals() -> dict[str, Any]:
-    """Leave out the models of other families, which run only when they are named."""
+    """Give the three small Mixtrals. Every other model states its `model_type`."""
     return {name: model for name, model in models().items() if "model_type" not in model}
 
 
@@ -74,7 +75,11 @@ def python(*words: object, environment: Mapping[str, str] | None = None) -> Meas
         text = output.read()
     if process.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{text}")
-    return Measured(text, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    return Measured(text, peak_megabytes(usage))
+
+
+def peak_megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def pretrain(flags: Sequence[object], ranks: int = 1, threads: int | None = None) -> Measured:
