@@ -22,8 +22,10 @@ _SECONDS_TO_END = 30
 
 def main(argv: Sequence[str]) -> None:
     count, *flags = argv or [""]
-    if count in ("-h", "--help"):
-        print(_USAGE)
+    if "--help" in argv or "-h" in argv:
+        print(
+            f"{_USAGE}\n\nA rank is one process, with a GPU if there are any. See megatron pretrain --help."
+        )
         return
     if not count.isdecimal() or not 1 <= int(count) <= _MOST_RANKS:
         raise UserError(f"Give the number of ranks first, from 1 to {_MOST_RANKS}.\n{_USAGE}")

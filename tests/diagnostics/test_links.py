@@ -24,8 +24,8 @@ def throttle():
 
 
 def test_a_throttled_link_is_measured_and_named(tiny_moe, tmp_path):
-    run = pretrain(tiny_moe, "--train-iters 1 --metrics-file", tmp_path / "m", ranks=2, prepare=throttle)
-    [dense] = [line for line in lines(run, "link:") if "  DP, 2 ranks" in line]
+    run = pretrain(tiny_moe, "--train-iters 1 --save", tmp_path, ranks=2, prepare=throttle)
+    [dense] = re.findall(r"link: +DP, 2 ranks.*", (tmp_path / "startup.log").read_text())
     assert 0.4 < 1000 * float(re.search(r"bandwidth ([\d.]+) kB/s", dense)[1]) / BYTES_PER_SECOND < 2.1
     assert int(re.search(r"communication will take about (\d+)%", run.output)[1]) > 90
     [warning] = lines(run, "warning: communication will dominate")
@@ -34,7 +34,7 @@ def test_a_throttled_link_is_measured_and_named(tiny_moe, tmp_path):
         and "throttled" in warning
         and "--global-batch-size" in warning
     )
-    assert warning in records(tmp_path / "m")[0]["findings"]
+    assert warning in records(tmp_path / "metrics.jsonl")[0]["findings"]
     assert run.output.splitlines().index(warning) < 20
 
 
@@ -50,7 +50,7 @@ def test_a_container_without_infiniband_is_the_first_suspect():
 
 
 def test_mfu_is_the_logged_rate_over_the_stated_one_and_one_rank_checks_no_link(tiny_moe):
-    run = pretrain(tiny_moe)
+    run = pretrain(tiny_moe, "--log-startup-details")
     peak = float(re.search(r"MFU is against ([\d,.]+) GFLOP/s", run.output)[1].replace(",", "")) * 1e9
     attention, experts, scores = 4 * 32 * 32, 2 * 2 * 32 * 32, 16 * 32
     flops = 4 * 16 * 6 * (2 * (attention + experts + scores) + 32 * 128)
@@ -72,7 +72,7 @@ def test_measuring_allocates_no_tensor_and_leaves_zeros(dtype):
 @pytest.mark.more
 def test_a_stage_without_weights_measures_on_its_gpu_with_messages_as_long_as_the_others(tiny_moe):
     layout = "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Et||tL"
-    flags = tiny_moe, layout, "--train-iters 1 --untie-embeddings-and-output-weights"
+    flags = tiny_moe, layout, "--train-iters 1 --untie-embeddings-and-output-weights --log-startup-details"
     run = rehearsal.pretrain(*flags, ranks=3, prepare=print_the_length_of_the_messages)
     assert lines(run, "link:") and len(run.steps) == 1
     [length] = set(lines(run, "longest message:"))

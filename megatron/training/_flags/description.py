@@ -1,32 +1,66 @@
 """A run's settings in words, as the trainer prints them at start-up, and the planner too."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
 from megatron.core.models.gpt._config import GPTConfig
-from megatron.core.transformer._features import as_list, uses_sinkhorn
+from megatron.core.transformer._features import as_list, linear_layers, uses_sinkhorn
 from megatron.core.transformer._moe_features import uses_quantiles
+from megatron.core.transformer._settings.attention import window_of
 from megatron.training._flags import schedules
 from megatron.training._flags.args import Args
 
+_WIDTH, _INDENT = 110, 12
+_LONGEST_UNBROKEN_CLAUSE = 60
+_UNBREAKABLE_SPACE = "\N{NO-BREAK SPACE}"
+_OPTIMIZERS = {"adam": "AdamW", "sgd": "SGD", "muon": "Muon and AdamW", "dist_muon": "Muon and AdamW"}
+_SINKS = {"learnable": "learnable attention sinks", "off-by-one": "fixed attention sinks"}
+
 
 def rows(named_texts: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(
-        textwrap.fill(
-            text, 160, initial_indent=f"{name + ':':<12}", subsequent_indent=" " * 12, break_on_hyphens=False
-        )
-        for name, text in named_texts
+    return "\n".join(_row(name, text) for name, text in named_texts)
+
+
+def _row(name: str, text: str) -> str:
+    """Break a long line between its clauses, so that a search still finds "experts: cpp"."""
+    clauses = (
+        clause.replace(" ", _UNBREAKABLE_SPACE) if len(clause) <= _LONGEST_UNBROKEN_CLAUSE else clause
+        for clause in re.split(r"(?<=[,;]) ", text)
     )
+    lines = textwrap.fill(
+        " ".join(clauses),
+        _WIDTH,
+        initial_indent=f"{name}:".ljust(_INDENT),
+        subsequent_indent=" " * _INDENT,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+    return lines.replace(_UNBREAKABLE_SPACE, " ")
 
 
 def of_model(c: GPTConfig) -> str:
     output = "untied" if c.untie_embeddings_and_output_weights else "tied"
-    text = (
+    parts = [
         f"{c.num_layers} layers, hidden size {c.hidden_size}, {c.num_attention_heads} heads "
         f"({c.heads.description}), {_activation(c)}, {c.normalization}, "
-        f"{c.position_embedding_type} positions, vocabulary {c.vocab_size:,}, {output} output"
-    )
-    return f"{text}; layers of --spec {' '.join(c.spec)}" if c.spec else text
+        f"{c.position_embedding_type} positions, vocabulary {c.vocab_size:,}, {output} output",
+        *_attention(c),
+    ]
+    if c.use_mup:
+        parts.append(f"muP from hidden size {c.mup_base_hidden_size}")
+    if c.spec:
+        parts.append(f"layers of --spec {' '.join(c.spec)}")
+    return "; ".join(parts)
+
+
+def _attention(c: GPTConfig) -> Iterator[str]:
+    layers = [number for number, is_linear in enumerate(linear_layers(c), 1) if not is_linear]
+    reaches = [back for back, _ in (window_of(c, number) for number in layers) if back >= 0]
+    if reaches:
+        yield f"a window of {reaches[0] + 1:,} tokens in {len(reaches)} of {c.num_layers} layers"
+    if layers and c.softmax_type in _SINKS:
+        yield _SINKS[c.softmax_type]
 
 
 def _activation(c: GPTConfig) -> str:
@@ -68,6 +102,15 @@ def _balancing(c: GPTConfig) -> str:
     if c.moe_router_enable_expert_bias:
         ways.append("expert bias")
     return f"balanced by {' and '.join(ways)}" if ways else "no load balancing (see --moe-aux-loss-coeff)"
+
+
+def of_optimizer(args: Args) -> str:
+    schedule = f"{args.lr_decay_style} decay to {args.min_lr:g}"
+    if args.lr_decay_style == "constant":
+        schedule = "constant"
+    clipping = f"gradient norm clipped at {args.clip_grad:g}" if args.clip_grad else "no clipping"
+    name = _OPTIMIZERS.get(args.optimizer, args.optimizer)
+    return f"{name}; learning rate {args.lr:g}, {schedule}; weight decay {args.weight_decay:g}; {clipping}"
 
 
 def of_layout(args: Args) -> str:

@@ -37,6 +37,11 @@ class LoggingConfig(Config):
     log_progress: bool = option(
         False, "Record starts and saves in progress.txt in the --save directory.", role=Role.OPERATION
     )
+    log_startup_details: bool = option(
+        False,
+        "Also print what startup.log in the --save directory gets: links, versions and every setting.",
+        role=Role.OPERATION,
+    )
     timing_log_level: int = option(
         0,
         "Timers to print: 0 none, 1 the phases of a step, 2 also each microbatch's.",

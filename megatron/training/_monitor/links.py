@@ -21,6 +21,7 @@ from megatron.core import parallel_state
 from megatron.core._base import hardware
 from megatron.core._base.wording import duration, rank_names, size
 from megatron.core._parallel import comm
+from megatron.training._flags import description
 from megatron.training._flags.args import Args
 from megatron.training._plan import devices, traffic
 
@@ -57,7 +58,8 @@ class Link:
 class Checked:
     peak_flops: float
     """Of one rank."""
-    lines: list[str]
+    speed: str
+    links: list[str]
     warning: str | None = None
 
 
@@ -66,9 +68,9 @@ def check(args: Args, model: Sequence[Any], flops_per_step: float) -> Checked:
     zeros, common_length = _scratch(model)
     peak, source = max(comm.all_gather_objects(_peak(zeros, args.params_dtype), comm.world()))
     zeros = zeros[:common_length]
-    speed = f"{'speed:':<12}MFU is against {peak / 1e9:,.0f} GFLOP/s for each rank, {source}"
+    speed = f"MFU is against {peak / 1e9:,.0f} GFLOP/s for each rank, {source}"
     if not (loads := traffic.per_step(args)):
-        return Checked(peak, [speed])
+        return Checked(peak, description.rows([("speed", speed)]), [])
     lines, seconds, links = [], {}, dict[tuple[int, ...], Link]()
     for axis, load in loads.items():
         group = getattr(parallel_state.default_groups(), axis)
@@ -86,8 +88,9 @@ def check(args: Args, model: Sequence[Any], flops_per_step: float) -> Checked:
     speed += (
         f"; communication will take about {moving / (moving + computing):.0%} of a step, less if overlapped"
     )
+    speed = description.rows([("speed", speed)])
     if moving < max(computing, _NEGLIGIBLE):
-        return Checked(peak, [*lines, speed])
+        return Checked(peak, speed, lines)
     axis = max(seconds, key=lambda axis: seconds[axis])
     machines = comm.all_gather_objects(_Machine.here(), comm.world())
     warning = (
@@ -96,7 +99,7 @@ def check(args: Args, model: Sequence[Any], flops_per_step: float) -> Checked:
         f"{seconds[axis][1]}. Likely causes: {'; '.join(likely_causes(machines))}; "
         f"too little work for this layout ({_REMEDIES[axis]})."
     )
-    return Checked(peak, [*lines, speed], warning)
+    return Checked(peak, speed, lines, warning)
 
 
 def _scratch(model: Sequence[Any]) -> tuple[Tensor, int]:

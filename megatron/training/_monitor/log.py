@@ -21,7 +21,17 @@ from megatron.training._flags import command_line, validation
 from megatron.training._flags.args import Args
 from megatron.training._flags.logs import LoggingConfig
 from megatron.training._messages import only_a_warning
-from megatron.training._monitor import lines, links, metrics_file, records, routers, summary, timings, totals
+from megatron.training._monitor import (
+    details,
+    lines,
+    links,
+    metrics_file,
+    records,
+    routers,
+    summary,
+    timings,
+    totals,
+)
 from megatron.training._monitor.metrics_file import MetricsFile
 from megatron.training._monitor.monitor import Diagnosis, Monitor
 from megatron.training._monitor.own_names import own_names
@@ -70,8 +80,10 @@ class Log:
         args = self._args
         checked = links.check(args, model, self.flops_per_sample * args.global_batch_size)
         self._peak_flops, findings = checked.peak_flops, [checked.warning] if checked.warning else []
-        print_rank_0("\n".join([*checked.lines, *findings]))
-        about = "\n".join([summary.describe(args, model), *checked.lines])
+        print_rank_0("\n".join([checked.speed, *findings]))
+        described = "\n".join([summary.describe(args, model), checked.speed])
+        details.report(args, described, checked.links)
+        about = "\n".join([described, *checked.links])
         start = records.start(args, self.flops_per_sample)
         run = {"summary": about, "flags": validation.values(args), "start": start}
         self._opening = {"run": run, "findings": findings}

@@ -22,16 +22,20 @@ from megatron.training._monitor import routers
 
 
 def describe(args: Args, model: Sequence[Any]) -> str:
-    """Describe the model, layout, batch and kernels. It is a collective."""
+    """Describe the model, optimizer, layout, batch and kernels. It is a collective."""
     tokens = schedules.batch_schedule(args).samples_for(args.train_iters) * args.seq_length
-    rows = [
+    config = get_model_config(model[0])
+    rows = [] if args.skip_train else [("optimizer", description.of_optimizer(args))]
+    rows += [
         ("layout", description.of_layout(args)),
         ("batch", f"{description.of_batch(args)}, {tokens:,} in {args.train_iters:,} steps"),
-        ("kernels", _kernels(args, get_model_config(model[0]))),
-        *(("note", note) for note in _notes(args)),
-        *(("note", note) for note in routers.replica_notes(get_model_config(model[0]), model)),
+        ("kernels", _kernels(args, config)),
     ]
-    return "\n".join([describe_model(validation.model_config(args), model), description.rows(rows)])
+    if idle_flags := [flag for flags in validation.without_effect(args).values() for flag in flags]:
+        rows.append(("no effect", " ".join(idle_flags)))
+    # Like a warning, a note stays on one line, so that a search finds all of it.
+    notes = [f"{'note:':<12}{note}" for note in (*_notes(args), *routers.replica_notes(config, model))]
+    return "\n".join([describe_model(validation.model_config(args), model), description.rows(rows), *notes])
 
 
 def describe_model(config: GPTConfig, model: Sequence[Any]) -> str:
@@ -83,8 +87,6 @@ def _notes(args: Args) -> Iterator[str]:
     yield from args._kernels.passed_over()
     samples_at_once = args.micro_batch_size * args.data_parallel_size
     yield from schedule_choice.notes(args, args.global_batch_size // samples_at_once)
-    for reason, flags in validation.without_effect(args).items():
-        yield f"no effect here ({reason}): {' '.join(flags)}"
     if "num_query_groups" in args._line.given and not args.group_query_attention:
         yield "--num-query-groups has no effect without --group-query-attention"
     if flags := _of_absent_attention(args):
