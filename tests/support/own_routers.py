@@ -4,6 +4,7 @@ import torch
 
 from megatron.core._step import microbatches
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.router_replay import RouterReplayAction
 
 
 def flag(name):
@@ -20,8 +21,8 @@ class Threshold(TopKRouter):
     def choose(self, logits):
         probs = (logits / self.temperature).softmax(-1)
         self.add_loss("sharpness", -probs.square().sum(-1), coefficient=0.01)
-        weights, experts = probs.topk(self.topk)
-        return experts, weights
+        experts = self.replayed(probs.topk(self.topk).indices)
+        return experts, probs.gather(1, experts)
 
 
 class Everything(TopKRouter):
@@ -48,6 +49,19 @@ class Everything(TopKRouter):
         self.add_metric("confidence", probs.amax(-1))
         weights, experts = probs.topk(self.topk)
         return experts, weights
+
+
+class Replaying(TopKRouter):
+    """It replays made-up experts, which follow from a token's place in its micro-batch."""
+
+    def gating(self, input):
+        if self.router_replay is not None and not microbatches.is_recomputing():
+            tokens = len(self.all_tokens(input.detach().flatten(0, 1)))
+            seed = 1000 * microbatches.current().first_sample + self.layer_number
+            draws = torch.rand(tokens, self.num_experts, generator=torch.Generator().manual_seed(seed))
+            self.router_replay.set_target_indices(self.own_tokens(draws.to(input.device)).argsort()[:, : self.topk])
+            self.router_replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+        return super().gating(input)
 
 
 class Sparse(TopKRouter):

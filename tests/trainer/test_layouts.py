@@ -127,6 +127,8 @@ def draw(seed):
         needs_our_attention = {"--softmax-type", "--qk-clip", GATE, "gdn"} & set(argv)
         specs = ["all_own"] if needs_our_attention else ["all_own", "plain_core", "toy_attention"]
         argv += words("--spec support.own_parts", lottery.choice(specs))
+    if lottery.random() < 0.3 and "--moe-router-class" not in argv:
+        argv += words("--moe-enable-routing-replay", own_routers.flag("Replaying"))
     return argv
 
 

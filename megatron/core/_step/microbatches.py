@@ -55,6 +55,9 @@ class _ThreadState(threading.local):
         self.microbatch: Microbatch | None = None
         self.recomputes = False
         """Whether `tensor_parallel.checkpoint` is running its function again."""
+        self.notes: tuple[list[Any], ...] = ()
+        """Of each checkpoint that is running its function for the first time, what was `decided` so far."""
+        self.earlier_decisions: Iterator[Any] | None = None
 
 
 _thread = _ThreadState()
@@ -100,6 +103,35 @@ def _refuse_recomputation(witness: Tensor) -> None:
             "A compiled layer cannot tell that torch's own checkpoint is recomputing it, and would count its "
             "tokens twice. Use megatron.core.tensor_parallel.checkpoint, or the config's recompute settings."
         )
+
+
+class Decisions:
+    """What one checkpointed call has `decided`, in order."""
+
+    def __init__(self) -> None:
+        self._made: list[Any] | None = None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Note the decisions of the call's first run, and give them to each later one."""
+        outer = _thread.notes, _thread.earlier_decisions
+        if self._made is None:
+            self._made = []
+            _thread.notes += (self._made,)
+        else:
+            _thread.notes, _thread.earlier_decisions = (), iter(self._made)
+        try:
+            yield
+        finally:
+            _thread.notes, _thread.earlier_decisions = outer
+
+
+def decided(decide: Callable[[], T]) -> T:
+    """Call `decide`, which reads state that users change between passes. Our checkpoint calls it once."""
+    decision = decide() if _thread.earlier_decisions is None else next(_thread.earlier_decisions)
+    for notes in _thread.notes:
+        notes.append(decision)
+    return decision
 
 
 class Replayable(Generic[T]):

@@ -7,7 +7,7 @@ before it reduces theirs. Nothing is copied in a layer that it does not wrap, no
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from megatron.core._parallel.replica_plan import POSITIONS, Plan, choose_copies
 from megatron.core._step.microbatches import is_recomputing
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+T = TypeVar("T")
 _RETURNS = "return_gradient"
 """The attribute that marks a parameter whose gradient other ranks may hold a part of."""
 
@@ -38,8 +39,8 @@ def return_gradient(parameter: Tensor) -> None:
         collect()
 
 
-def eagerly(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Keep it out of compiled code, which would be specialised on each step's plan."""
+def eagerly(function: Callable[..., T]) -> Callable[..., T]:
+    """Keep it out of compiled code, which would be specialised on state such as each step's plan."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 

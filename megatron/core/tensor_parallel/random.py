@@ -88,9 +88,10 @@ def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool,
     if torch.compiler.is_compiling():  # The compiler repeats the traced operations, not the Python.
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
     microbatch, streams = microbatches.current(), _tracker.get_states()
+    decisions = microbatches.Decisions()
 
     def run(*inputs: Any) -> Any:
-        with microbatch.active():
+        with microbatch.active(), decisions.kept():
             if not microbatches.is_recomputing():
                 return function(*inputs)
             with _streams_at(streams), microbatches.recomputing():

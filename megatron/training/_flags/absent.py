@@ -9,7 +9,7 @@ _GROUPS = {
         --termination-id --decode-only-cuda-graphs --use-coordinator --no-record-throughput --async-mode
         --moe-pad-experts-for-cuda-graph-inference --use-flashinfer-fused-rope""",
     "There is no reinforcement learning here.": """
-        --rl-* --no-rl-* --grpo-* --langrl-* --perform-rl-step --refit-method --moe-enable-routing-replay""",
+        --rl-* --no-rl-* --grpo-* --langrl-* --perform-rl-step --refit-method""",
     "That part is not built in; --spec gives parts of your own.": """
         --mamba-* --hybrid-* --is-hybrid-model --dsa-* --openai-gelu --no-rope-freq --mtp-use-repeated-layer
         --qk-l2-norm --moe-apply-probs-on-input --apply-residual-connection-post-layernorm""",

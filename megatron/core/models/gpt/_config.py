@@ -234,6 +234,7 @@ class GPTConfig(MLATransformerConfig):
         """Give the same model, whole, in 16 or 32 bits and with no kernel named."""
         plain = defaults(OF_THE_SPLIT | {Role.SPEED}, GPTConfig)
         plain["cp_comm_type"] = self.cp_comm_type  # The planner tells layers apart by it.
+        plain["moe_enable_routing_replay"] = False  # Its routers would join those of the running model.
         return dataclasses.replace(self, **plain, fp8=None).with_vocabulary(self.vocab_size)
 
     def _rows_for(self, tokens: int) -> int:

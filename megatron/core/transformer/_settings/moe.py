@@ -166,6 +166,12 @@ class MoESettings(Config):
         inherited=True,
         when=has_experts,
     )
+    moe_enable_routing_replay: bool = option(
+        False,
+        "Give each router a RouterReplay, through which your code records and replays its experts.",
+        role=Role.OPERATION,
+        when=has_experts,
+    )
     moe_expert_capacity_factor: float | None = option(
         None,
         "Drop an expert's tokens beyond this multiple of the mean load. Unset or negative: dropless.",

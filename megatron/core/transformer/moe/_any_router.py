@@ -39,7 +39,12 @@ def route_with(
 
 
 def _refuse_bypassed_flags(router: nn.Module, config: TransformerConfig) -> None:
-    """Raise if training asks for anything that only `TopKRouter.routing` does."""
+    """Raise if the config asks for anything that only `TopKRouter.routing` does."""
+    if config.moe_enable_routing_replay:
+        raise UserError(
+            f"{type(router).__name__} bypasses --moe-enable-routing-replay, as it never calls "
+            "TopKRouter.routing. Override choose(logits) instead, call super().routing, or drop the flag."
+        )
     kind = balanced_choice(config)
     is_set = {
         "--moe-aux-loss-coeff": bool(loss_coefficients(config).keys() - {Z_LOSS}),

@@ -19,6 +19,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import _quantiles, _sinkhorn_offsets
 from megatron.core.transformer.moe._router_losses import RouterLosses
 from megatron.core.transformer.moe._routing import NOWHERE
+from megatron.core.transformer.moe.moe_utils import moved_bias
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 OPTIONAL_BUFFERS = _sinkhorn_offsets.NAME, _quantiles.NAME
@@ -72,8 +73,7 @@ class BalancingState(MegatronModule):
             )
         if self.expert_bias is not None and self.local_tokens_per_expert is not None:
             counts = comm.all_reduce(self.local_tokens_per_expert, groups.tp_dp_cp)
-            direction = (counts.sum() - counts * self.num_experts).sign()
-            self.expert_bias += direction.float() * config.moe_router_bias_update_rate
+            self.expert_bias.copy_(moved_bias(self.expert_bias, counts, config.moe_router_bias_update_rate))
             counts.zero_()
 
     def forget_step(self) -> None:

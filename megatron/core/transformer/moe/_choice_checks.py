@@ -88,15 +88,16 @@ class ChoiceGuard(Guard):
                 )
             if tensor.device != logits.device:
                 raise UserError(f"{returned} {name} on {tensor.device}; they must be on {logits.device}.")
-        are_integers = not (
-            experts.is_floating_point() or experts.is_complex() or experts.dtype == torch.bool
-        )
-        if not are_integers or not weights.is_floating_point():
+        if not has_integers(experts) or not weights.is_floating_point():
             raise UserError(
                 f"{returned} experts of {experts.dtype} and weights of {weights.dtype}; experts must be "
                 "integers and come first, and weights must be floating point."
             )
         return experts, weights
+
+
+def has_integers(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def describe(value: object) -> str:

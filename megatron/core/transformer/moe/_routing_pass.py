@@ -37,6 +37,10 @@ class RoutingPass:
         """Whether the balancing losses, the capacity and the expert bias have seen the choices."""
         self.has_balanced_choice = False
         """Whether Sinkhorn or quantile balancing has run."""
+        self.replayed: Tensor | None = None
+        """[T, k]: the experts that router replay prescribes."""
+        self.has_replayed = False
+        """Whether `choose` has asked for them."""
         self.losses: dict[str, Tensor] = {}
         self.metrics: dict[str, Tensor] = {}
         self.added: dict[str, _Added] = {}
@@ -49,6 +53,28 @@ class RoutingPass:
             self._padding_mask = padding_mask
             self.padding = padding_mask.flatten().bool().contiguous()
         self.batch_size = tokens.shape[1] if tokens.ndim > 2 else 1
+
+    def replayed_for(self, experts: Tensor) -> Tensor:
+        """Return the prescribed experts in place of a router's own `experts`, if there are any."""
+        if self.replayed is None:
+            return experts
+        if experts.shape != self.replayed.shape:
+            raise UserError(
+                f"{self._owner}.choose asks to replay {describe(experts)}, but the experts of this rank's "
+                f"tokens have the shape {list(self.replayed.shape)}; pick them with own_tokens first."
+            )
+        self.has_replayed = True
+        return self.replayed
+
+    def require_replayed(self, experts: Tensor) -> None:
+        """Raise unless a user's `choose` has returned the prescribed experts, in any order."""
+        if self.replayed is None:
+            return
+        if not self.has_replayed or not torch.equal(experts.sort().values, self.replayed.sort().values):
+            raise UserError(
+                f"{self._owner}.choose does not follow router replay. Once it has chosen, let it take "
+                "`experts = self.replayed(experts)`, and return those with their weights."
+            )
 
     def add_loss(self, name: str, values: Tensor, coefficient: Tensor | float) -> None:
         """Check a loss and keep it for `settle`."""

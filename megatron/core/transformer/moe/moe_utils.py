@@ -8,18 +8,99 @@ from torch import Tensor
 
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._operator import operator
+from megatron.core._kernels.linear import wide_linear
+from megatron.core._kernels.router import Rule, route, weights_of
 from megatron.core._kernels.sinkhorn import balance
 from megatron.core._kernels.top_k import in_best_groups
+from megatron.core._parallel import comm
 from megatron.core._step import microbatches
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.moe._routing import Routing
+from megatron.core.transformer.moe.router_replay import RouterReplay
 
 __all__ = [
     "MoEAuxLossAutoScaler",
     "get_capacity",
+    "get_default_pg_collection",
+    "get_updated_expert_bias",
     "group_limited_topk",
+    "router_gating_linear",
     "sinkhorn",
     "switch_load_balancing_loss_func",
+    "topk_routing_with_score_function",
     "z_loss_func",
 ]
+
+
+def get_default_pg_collection() -> ProcessGroupCollection:
+    """Return the groups that `initialize_model_parallel` made."""
+    return ProcessGroupCollection.use_mpu_process_groups()
+
+
+def router_gating_linear(
+    inp: Tensor, weight: Tensor, bias: Tensor | None, router_dtype: torch.dtype
+) -> Tensor:
+    """Compute a router's logits in `router_dtype`, and keep no wider copy of `inp` for backward."""
+    return wide_linear(inp, weight, bias, router_dtype)
+
+
+def topk_routing_with_score_function(
+    logits: Tensor,
+    topk: int,
+    use_pre_softmax: bool = False,
+    num_groups: int | None = None,
+    group_topk: int | None = None,
+    scaling_factor: float | None = None,
+    score_function: str = "softmax",
+    expert_bias: Tensor | None = None,
+    fused: bool = False,
+    router_replay: RouterReplay | None = None,
+    dense_output: bool = False,
+    precomputed_indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Turn `logits` [T, E] into weights and a boolean map, both [T, E], as a router does.
+
+    With `dense_output` it returns the weights and the experts, both [T, k]. `precomputed_indices` are experts
+    to take in place of the best. Softmax takes no `expert_bias`, and `fused` has no effect.
+    """
+    if score_function not in ("softmax", "sigmoid", "sqrtsoftplus"):
+        raise UserError(f"There is no score function {score_function!r}; use softmax, sigmoid or sqrtsoftplus.")
+    rule = Rule(topk, score_function, use_pre_softmax, scaling_factor or 1.0)
+    if num_groups and group_topk:
+        rule = rule._replace(groups=num_groups, chosen_groups=group_topk, scored_per_group=topk // group_topk)
+    experts = precomputed_indices
+    if experts is None and router_replay is not None:
+        experts = router_replay.replayed_experts(logits, topk)
+    if experts is None:
+        bias = None if score_function == "softmax" else expert_bias
+        experts, weights, _ = route(logits[:, None], bias, None, rule, [], "torch")
+    else:
+        weights = weights_of(logits.to(torch.promote_types(logits.dtype, torch.float32)), experts, rule)
+    if router_replay is not None:
+        router_replay.notice_choice(experts)
+    routing = Routing(experts, weights.to(logits.dtype))
+    if dense_output:
+        return routing.probs, routing.experts
+    return routing.as_probs(logits.shape[1]), routing.as_map(logits.shape[1])
+
+
+def get_updated_expert_bias(
+    tokens_per_expert: Tensor,
+    expert_bias: Tensor,
+    expert_bias_update_rate: float,
+    tp_dp_cp_group: comm.Group = None,
+) -> Tensor:
+    """Return `expert_bias` [..., E], raised for the experts with fewer tokens than the mean, else lowered.
+
+    `tokens_per_expert` is summed in place over the group, by default the ranks that see different tokens.
+    """
+    group = tp_dp_cp_group or get_default_pg_collection().tp_dp_cp
+    return moved_bias(expert_bias, comm.all_reduce(tokens_per_expert, group), expert_bias_update_rate)
+
+
+def moved_bias(bias: Tensor, counts: Tensor, rate: float) -> Tensor:
+    direction = (counts.sum(-1, keepdim=True) - counts * counts.shape[-1]).sign()
+    return bias + direction.float() * rate
 
 
 def sinkhorn(cost: Tensor, tol: float = 1e-3, max_iters: int = 30) -> Tensor:

@@ -19,6 +19,7 @@ from megatron.core._kernels.router import SEQUENCE_BALANCE, load_sums, route, we
 from megatron.core._kernels.sinkhorn import NEGLIGIBLE, balance
 from megatron.core._kernels.top_k import top_k
 from megatron.core._step import microbatches
+from megatron.core._step.replicas import eagerly
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases, _token_order
 from megatron.core.transformer._features import uses_sinkhorn
@@ -32,6 +33,7 @@ from megatron.core.transformer.moe._router_losses import loss_coefficients
 from megatron.core.transformer.moe._routing import DensePair, Routing
 from megatron.core.transformer.moe._routing_pass import SINKHORN_METRICS, RoutingPass
 from megatron.core.transformer.moe.moe_utils import get_capacity
+from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 __all__ = ["TopKRouter"]
@@ -56,6 +58,7 @@ class TopKRouter(BalancingState):
     ) -> None:
         super().__init__(config, pg_collection)
         self.topk = config.moe_router_topk
+        self.router_replay = RouterReplay() if config.moe_enable_routing_replay else None
         self.set_layer_number(layer_number)
         matrix = Sharding((self.num_experts, config.hidden_size), partial_over=("tp",))
         self.weight = add_parameter(self, "weight", matrix, config.init_method, config, "router")
@@ -101,6 +104,8 @@ class TopKRouter(BalancingState):
         """Say under which layer, counted from 1, the losses and metrics are reported."""
         self.layer_number = layer_number
         self._reports_as = Sealed(layer_number or 1)
+        if self.router_replay is not None:
+            self.router_replay.layer_number = layer_number
 
     def gating(self, input: Tensor) -> Tensor:
         """Compute the logits [s, b, E] of `input` [s, b, h]."""
@@ -121,7 +126,12 @@ class TopKRouter(BalancingState):
         experts, weights, _ = route(
             logits[:, None], self.expert_bias, None, rule, [], self._kernel_for(logits)
         )
-        return experts, weights
+        replayed = self.replayed(experts)
+        return replayed, weights if replayed is experts else weights_of(logits, replayed, rule)
+
+    def replayed(self, experts: Tensor) -> Tensor:
+        """Return the experts [T, k] that router replay prescribes for this pass, or else `experts`."""
+        return experts if self._pass is None else self._pass.replayed_for(experts)
 
     def add_loss(self, name: str, per_token_values: Tensor, coefficient: Tensor | float = 1.0) -> None:
         """In training, minimise `coefficient` times the micro-batch's mean of the values [T], and log it."""
@@ -235,7 +245,10 @@ class TopKRouter(BalancingState):
         losses = list(loss_coefficients(self.config)) if self.training else []
         # Only the sequence loss needs the sequences apart. The others see the micro-batch as one.
         by_sequence = logits if SEQUENCE_BALANCE in losses else logits.flatten(0, 1)[:, None]
-        if self._has_own_choose() or balanced_choice(self.config):
+        if self.router_replay is not None:
+            find_experts = eagerly(self.router_replay.replayed_experts)
+            current.replayed = find_experts(logits.detach().flatten(0, 1), self.topk, current.padding)
+        if self._has_own_choose() or balanced_choice(self.config) or current.replayed is not None:
             kernel = "torch"
             routing, sums = self._call_choose(by_sequence, current, losses)
         else:  # The same choices as `choose` makes, in one kernel with the sums.
@@ -244,6 +257,8 @@ class TopKRouter(BalancingState):
                 by_sequence, self.expert_bias, current.padding, rule, losses, kernel
             )
             routing = Routing(experts, weights)
+        if self.router_replay is not None:
+            eagerly(self.router_replay.notice_choice)(routing.experts)
         factor = self.config.moe_expert_capacity_factor
         if factor is not None:
             routing = self._drop(routing, logits, factor)
@@ -274,6 +289,7 @@ class TopKRouter(BalancingState):
             with _own_parameters.parameters_as(self, logits.dtype):
                 result = self.choose(by_token)
             routing = self._choice_guard.checked(result, by_token)
+            current.require_replayed(routing.experts)
         else:
             experts, weights = self.choose(by_token)
             routing = Routing(experts, weights)
@@ -286,7 +302,10 @@ class TopKRouter(BalancingState):
         if not losses:
             return routing, None
         score = self.config.moe_router_score_function
-        return routing, load_sums(logits, routing.experts, current.padding, score, losses)
+        load = routing.experts
+        if current.replayed is not None and not self._has_own_choose():
+            load = top_k(by_token, self.topk)  # As without replay, the losses count the plain top k.
+        return routing, load_sums(logits, load, current.padding, score, losses)
 
     def _choose_by_sinkhorn(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.detach()
@@ -307,7 +326,7 @@ class TopKRouter(BalancingState):
                 self._pass.has_balanced_choice = True
         elif self.sinkhorn_offsets is not None:
             scores = scores + self.sinkhorn_offsets
-        experts = top_k(scores, self.topk)
+        experts = self.replayed(top_k(scores, self.topk))
         if self.topk == 1:
             return experts, logits.gather(1, experts).sigmoid()
         floor = logits.detach().amax(-1, keepdim=True) + NEGLIGIBLE
@@ -316,7 +335,7 @@ class TopKRouter(BalancingState):
     def _choose_by_quantiles(self, logits: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.detach() - beta
         best = top_k(scores, self.topk + 1)
-        experts, runner_up = best[:, :-1].contiguous(), best[:, -1:]
+        experts, runner_up = self.replayed(best[:, :-1].contiguous()), best[:, -1:]
         if self.training:
             margins, padding = self._gather_with_padding(logits.detach() - scores.gather(1, runner_up))
             _quantiles.add_quantiles(self._step_totals, margins, padding, self.topk)
