@@ -64,10 +64,14 @@ def replaying_step(case, batches, model):
 
 def check(case):
     plain = {"moe_aux_loss_coeff": 0}
-    grads, _, _ = one_process(dataclasses.replace(case, model=plain | {"moe_router_class": f"{__name__}:Fixed"}))
+    grads, _, _ = one_process(
+        dataclasses.replace(case, model=plain | {"moe_router_class": f"{__name__}:Fixed"})
+    )
     ep = case.placement.get("expert_model_parallel_size", 1)
     sizes = {"context_parallel_size": case.cp, "expert_tensor_parallel_size": 1}
-    parallel_state.initialize_model_parallel(case.tp, case.pp, case.vpp, expert_model_parallel_size=ep, **sizes)
+    parallel_state.initialize_model_parallel(
+        case.tp, case.pp, case.vpp, expert_model_parallel_size=ep, **sizes
+    )
     config = make_config(
         case,
         tensor_model_parallel_size=case.tp,

@@ -59,7 +59,9 @@ class Replaying(TopKRouter):
             tokens = len(self.all_tokens(input.detach().flatten(0, 1)))
             seed = 1000 * microbatches.current().first_sample + self.layer_number
             draws = torch.rand(tokens, self.num_experts, generator=torch.Generator().manual_seed(seed))
-            self.router_replay.set_target_indices(self.own_tokens(draws.to(input.device)).argsort()[:, : self.topk])
+            self.router_replay.set_target_indices(
+                self.own_tokens(draws.to(input.device)).argsort()[:, : self.topk]
+            )
             self.router_replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
         return super().gating(input)
 

@@ -64,7 +64,9 @@ def topk_routing_with_score_function(
     to take in place of the best. Softmax takes no `expert_bias`, and `fused` has no effect.
     """
     if score_function not in ("softmax", "sigmoid", "sqrtsoftplus"):
-        raise UserError(f"There is no score function {score_function!r}; use softmax, sigmoid or sqrtsoftplus.")
+        raise UserError(
+            f"There is no score function {score_function!r}; use softmax, sigmoid or sqrtsoftplus."
+        )
     rule = Rule(topk, score_function, use_pre_softmax, scaling_factor or 1.0)
     if num_groups and group_topk:
         rule = rule._replace(groups=num_groups, chosen_groups=group_topk, scored_per_group=topk // group_topk)

@@ -166,7 +166,10 @@ class RouterReplay:
             return given, self._checked(given, scores, topk, padding)
 
         given, experts = microbatches.decided(decide)
-        if self.router_replay_action is RouterReplayAction.REPLAY_BACKWARD or microbatches.repeats_a_recorded_pass():
+        if (
+            self.router_replay_action is RouterReplayAction.REPLAY_BACKWARD
+            or microbatches.repeats_a_recorded_pass()
+        ):
             places = [place for place, queued in enumerate(self.replay_backward_list) if queued is given]
             if places:
                 del self.replay_backward_list[places[0]]
