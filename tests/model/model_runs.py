@@ -83,15 +83,15 @@ def make_config(**fields):
     return (MLATransformerConfig if fields.get("multi_latent_attention") else TransformerConfig)(**fields)
 
 
-def make_model(config, vp_stage=None, seed=5, **arguments):
+def make_model(config, vp_stage=None, seed=5, engine=False, **arguments):
     model_parallel_cuda_manual_seed(seed)
-    spec = get_gpt_decoder_block_spec(config, False, vp_stage=vp_stage)
+    spec = get_gpt_decoder_block_spec(config, engine, vp_stage=vp_stage)
     return GPTModel(
         config,
         spec,
         pre_process=mpu.is_pipeline_first_stage(vp_stage is None, vp_stage),
         post_process=mpu.is_pipeline_last_stage(vp_stage is None, vp_stage),
-        mtp_block_spec=get_gpt_mtp_block_spec(config, spec, False, vp_stage),
+        mtp_block_spec=get_gpt_mtp_block_spec(config, spec, engine, vp_stage),
         vp_stage=vp_stage,
         **{"vocab_size": 64, "max_sequence_length": 32} | arguments,
     )

@@ -4,8 +4,10 @@ Initialisation, gradient reduction, the gradient norm and checkpoints all read t
 """
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -124,13 +126,22 @@ class Placed:
     """One of a model's tensors, with its place in the whole model."""
 
     name: str
-    """In this rank's state dict."""
+    """In this rank's state dict under the local spec. `load_state_dict` takes it under any."""
     key: str
     """The same in every layout: layers are numbered across the pipeline."""
     tensor: Tensor
     sharding: Sharding
     is_torch_embedding: bool = False
     """It is the table of an `nn.Embedding`."""
+
+
+class StoredTensors(OrderedDict[str, Any]):
+    """As the destination of `state_dict`, it gets tensors as they are stored, whatever names a spec shows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stood_for: set[int] = set()
+        """The ids of parameters that are only views of stored ones."""
 
 
 def declare_matrices(linear: nn.Module, rows: tuple[int, ...]) -> None:
@@ -147,14 +158,16 @@ def declare_matrices(linear: nn.Module, rows: tuple[int, ...]) -> None:
 
 
 def placed_tensors(root: nn.Module) -> Iterator[Placed]:
-    """Yield each parameter and persistent buffer under `root`, once.
+    """Yield each parameter and persistent buffer under `root`, once, as it is stored.
 
     A module lists its split tensors in a `_shardings` table; the rest are whole on every rank. Its
     `_key`, if it has one, replaces its own name in keys.
     """
-    seen = set()
+    stored = StoredTensors()
+    tensors = root.state_dict(destination=stored, keep_vars=True)
+    seen = stored.stood_for
     tables = {id(module.weight) for module in root.modules() if isinstance(module, nn.Embedding)}
-    for name, tensor in root.state_dict(keep_vars=True).items():
+    for name, tensor in tensors.items():
         if isinstance(tensor, Tensor) and id(tensor) not in seen:
             seen.add(id(tensor))
             *path, attribute = name.split(".")
@@ -165,3 +178,8 @@ def placed_tensors(root: nn.Module) -> Iterator[Placed]:
             sharding = vars(owner).get("_shardings", {}).get(attribute) or Sharding(tuple(tensor.shape))
             whole_key = sharding.copy_of or ".".join([*key, attribute])
             yield Placed(name, whole_key, tensor, sharding, id(tensor) in tables)
+
+
+def stored_parameters(root: nn.Module) -> list[nn.Parameter]:
+    """List the parameters under `root`, with each stack of experts in place of its rows."""
+    return [placed.tensor for placed in placed_tensors(root) if isinstance(placed.tensor, nn.Parameter)]

@@ -69,6 +69,10 @@ def give_values(parameter: Tensor, values: Tensor) -> None:
     parameter.data = values
 
 
+def has_values(parameter: Tensor) -> bool:
+    return not isinstance(parameter, _Valueless)
+
+
 def require_values(value: object) -> None:
     """Have a parameter's `on_use` called, if it is without values."""
     if isinstance(value, _Valueless):

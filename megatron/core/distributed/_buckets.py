@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatron.core._base import stack_rows
 from megatron.core._base.sharding import Placed
 from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._parallel import comm
@@ -101,6 +102,9 @@ class Bucket:
         self.params: Tensor | None = None
         self._place_weights()
         self._place_gradients(grad_dtype)
+        for member in self.members:
+            stack_rows.follow(member.tensor)
+            self._show_gradients_of_rows(member.tensor)
 
         self.arrived: set[str] = set()
         """The members whose gradient is complete, by name."""
@@ -124,6 +128,10 @@ class Bucket:
     def _show_gradients(self, gradients: Sequence[Tensor]) -> None:
         for member, gradient in zip(self.members, gradients, strict=True):
             vars(member.tensor)["main_grad"] = gradient
+
+    def _show_gradients_of_rows(self, stack: Tensor) -> None:
+        for index, row in enumerate(stack_rows.rows_of(stack)):
+            vars(row)["main_grad"] = vars(stack)["main_grad"][index]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         """Cut a buffer of the bucket's size into the members' shapes."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from megatron.core._base.sharding import placed_tensors
 from megatron.core.distributed._passes import UnitBuckets
 from megatron.core.distributed._unit_buckets import own_run, whole_weights
 
@@ -23,9 +24,10 @@ def loading_by_unit(units: Sequence[UnitBuckets]) -> Iterator[None]:
 
 def _gather(gathered: ExitStack, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """A weight that is given as this rank's run is taken before the gather, and then stands for itself."""
-    for name, parameter in module.named_parameters():
+    stored = {placed.name: placed.tensor for placed in placed_tensors(module)}
+    for name, parameter in stored.items():
         given, run = state_dict.get(prefix + name), own_run(parameter)
         if run is not None and isinstance(given, Tensor) and given.shape == run.values.shape:
             run.values.copy_(given.detach())
             state_dict[prefix + name] = parameter
-    gathered.enter_context(whole_weights(module.parameters()))
+    gathered.enter_context(whole_weights(stored.values()))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from megatron.core._base import stack_rows
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharding import Placed
 
@@ -15,7 +16,8 @@ _MARK = "_key_of_split_gradient"
 def refuse_for(parameters: Iterable[Placed]) -> None:
     """These never get a `.grad`, so the step would leave them as they are, without a word."""
     for placed in parameters:
-        vars(placed.tensor)[_MARK] = placed.key
+        for parameter in stack_rows.as_shown(placed.tensor):
+            vars(parameter)[_MARK] = placed.key
     _watch_all_steps()
 
 

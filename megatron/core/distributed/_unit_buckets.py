@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.core._base import valueless
+from megatron.core._base import stack_rows, valueless
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._cpp import on_huge_pages
 from megatron.core._parallel import comm, weight_pass
@@ -29,6 +29,10 @@ class GradientBucket(Bucket):
             for m in self.members
         ]
         self.drop()
+
+    def _show_gradients_of_rows(self, stack: Tensor) -> None:
+        for row in stack_rows.rows_of(stack):
+            vars(row)["main_grad"] = vars(stack)["main_grad"]  # Without values, for good.
 
     @property
     def is_open(self) -> bool:
@@ -120,6 +124,7 @@ class WeightBucket(GradientBucket):
             self._owned_params.copy_(gathered[self._owned])
             for member in self.members:
                 valueless.take_values(member.tensor, partial(_refuse_weight, member.key))
+                stack_rows.follow(member.tensor)
             self._is_shown = False
 
     def _wait(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from megatron.core._base.sharding import stored_parameters
+
 
 class Unit(NamedTuple):
     """Weights that are read only during calls of these modules."""
@@ -24,7 +26,8 @@ def find_units(root: nn.Module) -> list[Unit]:
     places = Counter(id(parameter) for _, parameter in root.named_parameters(remove_duplicate=False))
     for modules in _modules_of_units(root):
         inside = Counter(id(weight) for _, weight in modules[0].named_parameters(remove_duplicate=False))
-        own = [weight for weight in modules[0].parameters() if inside[id(weight)] == places[id(weight)]]
+        weights = stored_parameters(modules[0])
+        own = [weight for weight in weights if inside[id(weight)] == places[id(weight)]]
         units.append(Unit(modules, own))
     return units
 
@@ -50,10 +53,14 @@ def _modules_of_units(module: Any) -> Iterator[list[nn.Module]]:
 
 
 def readers(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Yield modules, each with the weights that it may read. Unlike units, they cover all weights."""
-    holds_a_stack = _is_ours(module) and any(isinstance(part, nn.ModuleList) for part in module.modules())
+    """Yield modules, each with the weights that it may read. Unlike units, they cover all weights.
+
+    The modules of `local_experts` are never called, so they count as no stack of layers.
+    """
+    lists = (name for name, part in module.named_modules() if isinstance(part, nn.ModuleList))
+    holds_a_stack = _is_ours(module) and any(not name.endswith("local_experts") for name in lists)
     if not (isinstance(module, nn.ModuleList) or holds_a_stack):
-        yield module, list(module.parameters())
+        yield module, stored_parameters(module)
         return
     weights = list(module.parameters(recurse=False))
     if embedding := getattr(module, "embedding", None):

@@ -1,7 +1,7 @@
 """A model chunk whose gradients accumulate in flat buckets and are averaged over data-parallel ranks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import takewhile
@@ -13,10 +13,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from megatron.core import parallel_state
-from megatron.core._base import rng, valueless
+from megatron.core._base import rng, stack_rows, valueless
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import Wrapper, inner
-from megatron.core._base.sharding import Placed, placed_tensors
+from megatron.core._base.sharding import Placed, placed_tensors, stored_parameters
 from megatron.core._initialization import deferred_values
 from megatron.core._parallel import comm, weight_pass
 from megatron.core._step.replicas import ChunkReplicas
@@ -143,7 +143,7 @@ class DistributedDataParallel(Wrapper):
 
     def whole_weights(self, part: nn.Module | None = None) -> AbstractContextManager[None]:
         """Gather the sharded weights of `part`, or of the chunk. All ranks enter alike, and changes stay."""
-        return whole_weights((self.module if part is None else part).parameters())
+        return whole_weights(stored_parameters(inner(self.module if part is None else part)))
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """Take sharded weights whole, or as `dist_checkpointing.load` returns them. All ranks call it."""
@@ -171,10 +171,16 @@ class DistributedDataParallel(Wrapper):
         self._accumulators, self._hooks = [], []
         for bucket in self.buckets:
             for member in bucket.members:
-                with valueless.unguarded():
-                    accumulator = get_gradient_edge(member.tensor).node
-                self._accumulators.append(accumulator)
-                self._hooks.append(accumulator.register_hook(partial(self._on_gradient, member, bucket)))
+                self._after_gradient_of(member.tensor, partial(self._on_gradient, member, bucket))
+                for row in stack_rows.rows_of(member.tensor):  # A caller's own loss may read them.
+                    if row.requires_grad:
+                        self._after_gradient_of(row, partial(_add_to_main_grad, row, bucket))
+
+    def _after_gradient_of(self, parameter: Tensor, hook: Callable[..., None]) -> None:
+        with valueless.unguarded():
+            accumulator = get_gradient_edge(parameter).node
+        self._accumulators.append(accumulator)
+        self._hooks.append(accumulator.register_hook(hook))
 
     def zero_grad_buffer(self) -> None:
         if self._passes:
@@ -185,8 +191,8 @@ class DistributedDataParallel(Wrapper):
             bucket.arrived.clear()
             if not self.grads_are_zero:
                 bucket.grads.zero_()
-            for member in bucket.members:
-                member.tensor.grad = None
+        for parameter in self._shown_parameters():
+            parameter.grad = None
         self.replicas.zero_grad()
         self.grads_are_final = self.grads_are_zero = False
 
@@ -243,23 +249,20 @@ class DistributedDataParallel(Wrapper):
     def show_grads(self) -> None:
         """Give torch's optimizers each `main_grad` as `.grad`: itself, or a copy if their dtypes differ."""
         if self.grads_are_final and self._serves_torch_optimizer:
-            for parameter in (member.tensor for bucket in self.buckets for member in bucket.members):
+            for parameter in self._shown_parameters():
                 parameter.grad = vars(parameter)["main_grad"].to(parameter.dtype)
+
+    def _shown_parameters(self) -> Iterator[Tensor]:
+        for bucket in self.buckets:
+            for member in bucket.members:
+                yield from stack_rows.as_shown(member.tensor)
 
     def _on_gradient(self, member: Placed, bucket: Bucket, *_: Any) -> None:
         """Add a new gradient to `main_grad`, and start reducing the buckets that are complete.
 
         It runs once per backward pass, also when a kernel wrote `main_grad` and gave autograd nothing.
         """
-        if bucket.is_reducing:
-            raise UserError(
-                "A gradient arrived after its reduction began; run all but the last backward under no_sync()."
-            )
-        parameter: Any = member.tensor
-        if parameter.grad is not None and parameter.grad is not parameter.main_grad:
-            weight_pass.settle(parameter.main_grad)
-            parameter.main_grad += parameter.grad
-        parameter.grad = None
+        _add_to_main_grad(member.tensor, bucket)
         if self._syncing and self.ddp_config.overlap_grad_reduce and not isinstance(bucket, GradientBucket):
             weight_pass.afterwards(partial(self._on_complete_gradient, member, bucket))
 
@@ -275,6 +278,17 @@ class DistributedDataParallel(Wrapper):
             unit.register_forward_pre_hook(partial(_finish_gathers, needed))
             unit.register_state_dict_pre_hook(partial(_finish_gathers, needed))
             unit.register_load_state_dict_pre_hook(partial(_finish_gathers, needed))
+
+
+def _add_to_main_grad(parameter: Any, bucket: Bucket, *_: Any) -> None:
+    if bucket.is_reducing:
+        raise UserError(
+            "A gradient arrived after its reduction began; run all but the last backward under no_sync()."
+        )
+    if parameter.grad is not None and parameter.grad is not parameter.main_grad:
+        weight_pass.settle(parameter.main_grad)
+        parameter.main_grad += parameter.grad
+    parameter.grad = None
 
 
 def _require_one_seed(groups: ProcessGroupCollection) -> None:

@@ -1,5 +1,7 @@
 """What kind of thing a parameter is. Weight decay, Muon and muP each treat the kinds differently."""
 
+from megatron.core._base import stack_rows
+from megatron.core._base.errors import UserError
 from megatron.core._base.sharding import Placed
 
 _VOCABULARY_MATRICES = ("embedding.word_embeddings.weight", "output_layer.weight")
@@ -16,13 +18,13 @@ def is_of_a_qk_norm(parameter: Placed) -> bool:
 
 def is_embedding_or_output(parameter: Placed) -> bool:
     """Say whether Megatron would know it as the word embedding or the output layer."""
-    is_marked = getattr(parameter.tensor, "is_embedding_or_output_parameter", False)
+    is_marked = _mark(parameter, "is_embedding_or_output_parameter", False)
     return is_marked or parameter.key.endswith(_VOCABULARY_MATRICES)
 
 
 def is_matrix(parameter: Placed) -> bool:
     """Say whether it is a matrix, or one for each expert, that may be updated as a whole."""
-    has_opted_out = not getattr(parameter.tensor, "use_muon", True)
+    has_opted_out = not _mark(parameter, "use_muon", True)
     if has_opted_out or is_bias_or_gain(parameter) or _has_a_row_for_each_token(parameter):
         return False
     return _dimensions(parameter) == 2
@@ -32,6 +34,16 @@ def is_hidden(parameter: Placed) -> bool:
     """Say whether muP takes both its inputs and its outputs to grow with the model's width."""
     is_embedding = _has_a_row_for_each_token(parameter) or "embedding" in parameter.key.lower()
     return _dimensions(parameter) >= 2 and not is_embedding and not is_bias_or_gain(parameter)
+
+
+def _mark(parameter: Placed, attribute: str, default: bool) -> bool:
+    """Read an attribute that the caller may have set on what `named_parameters` gave."""
+    marks = {bool(getattr(shown, attribute, default)) for shown in stack_rows.as_shown(parameter.tensor)}
+    if len(marks) > 1:
+        raise UserError(
+            f"The experts of {parameter.key} are updated together; give them the same {attribute}."
+        )
+    return marks.pop()
 
 
 def _has_a_row_for_each_token(parameter: Placed) -> bool:

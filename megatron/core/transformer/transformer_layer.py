@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron.core import parallel_state
@@ -25,6 +26,7 @@ from megatron.core.transformer._costs.cost import (
 )
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import linear_layers
+from megatron.core.transformer._hosted_norms import HostedNorms
 from megatron.core.transformer._megatron_names import IN_A_LAYER, rename_keys
 from megatron.core.transformer._noise import HiddenDropout
 from megatron.core.transformer._norm import add_then_normalize
@@ -70,6 +72,8 @@ class TransformerLayerSubmodules:
     self_attention: Any = None
     pre_mlp_layernorm: Any = IdentityOp
     mlp: Any = None
+    norms_in_linears: bool = False
+    """A norm's weight is the `layer_norm_weight` of the linear layer after it, as in Transformer Engine."""
 
 
 class TransformerLayer(MegatronModule):
@@ -100,6 +104,7 @@ class TransformerLayer(MegatronModule):
             self.mlp = build_part(submodules.mlp, **place)
             self.mlp_dropout = HiddenDropout(self.hidden_dropout, groups, config)
         self._require_the_configs_attention()
+        self._hosted_norms = HostedNorms(self) if submodules.norms_in_linears else None
 
     def _require_the_configs_attention(self) -> None:
         """Multi-token prediction follows the last layer. Attention of the user's own may be of any kind."""
@@ -124,6 +129,8 @@ class TransformerLayer(MegatronModule):
         microbatch: Microbatch | None = None,
     ) -> tuple[Tensor, None]:
         """[s, b, h] to the same. The None stands where Megatron returns a cross-attention context."""
+        if self._hosted_norms is not None and not torch.compiler.is_compiling():
+            self._hosted_norms.require_in(self)
         with (microbatch or microbatches.current()).active():
             hidden_states, normed = add_then_normalize(self.input_layernorm, hidden_states)
             attended = self.self_attention(
@@ -148,6 +155,8 @@ class TransformerLayer(MegatronModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         rename_keys(state_dict, prefix, IN_A_LAYER)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if self._hosted_norms is not None:  # After the hooks, which know the stored names.
+            self._hosted_norms.rename_for_loading(state_dict, prefix)
 
 
 def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:

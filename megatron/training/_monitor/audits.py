@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megatron.core._base.errors import RunError
+from megatron.core._base.sharding import stored_parameters
 from megatron.core._parallel import comm
 from megatron.core.distributed._unit_buckets import whole_weights
 from megatron.core.transformer.moe._experts import RoutedExperts
@@ -56,7 +57,7 @@ def finish(args: Args, layer: RoutedExperts | None) -> None:
 def _problem(layer: RoutedExperts) -> str | None:
     """A check must not end a run that would have fitted without it."""
     try:
-        with whole_weights(layer.parameters()):
+        with whole_weights(stored_parameters(layer)):
             return layer.audit()
     except torch.OutOfMemoryError:
         logging.getLogger("megatron").warning(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from megatron.core._base.sharding import Placed, Sharding, placed_tensors
+from megatron.core._base.sharding import Placed, Sharding, placed_tensors, stored_parameters
 from megatron.core.distributed._buckets import BucketLayout, Entry, group_into_buckets
 from megatron.core.models.gpt._builder import outline
 from megatron.core.models.gpt._config import GPTConfig
@@ -44,7 +44,7 @@ def _make_of(layer: nn.Module) -> tuple[object, ...]:
 
 
 def _trained(module: nn.Module, without: Sequence[nn.Module] = ()) -> tuple[Sharding, ...]:
-    left_out = {id(weight) for part in without for weight in part.parameters()}
+    left_out = {id(weight) for part in without for weight in stored_parameters(part)}
     tensors = (placed for placed in placed_tensors(module) if id(placed.tensor) not in left_out)
     return tuple(_with_matrix_rows(placed) for placed in tensors if placed.tensor.requires_grad)
 

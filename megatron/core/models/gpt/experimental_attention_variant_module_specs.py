@@ -18,4 +18,6 @@ def get_gated_delta_net_module_spec(config: TransformerConfig) -> ModuleSpec:
 def get_transformer_block_with_experimental_attention_variant_spec(
     config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> TransformerBlockSubmodules:
-    return get_gpt_decoder_block_spec(config, vp_stage=vp_stage, pp_rank=pp_rank)
+    """This stage's layers, with the names that the config's `transformer_impl` asks for."""
+    use_transformer_engine = config.transformer_impl == "transformer_engine"
+    return get_gpt_decoder_block_spec(config, use_transformer_engine, vp_stage=vp_stage, pp_rank=pp_rank)

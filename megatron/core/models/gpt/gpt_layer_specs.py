@@ -1,4 +1,4 @@
-"""Specs of GPT layers. There is one implementation, so the keywords that choose Megatron's have no effect."""
+"""Specs of GPT layers. There is one implementation: Transformer Engine's spec changes only the names."""
 
 from megatron.core._base.errors import UserError
 from megatron.core._parallel.pipeline_stages import layers_per_stage
@@ -68,7 +68,24 @@ def linear_attention_spec() -> ModuleSpec:
     return ModuleSpec(GatedDeltaNet, submodules=GatedDeltaNetSubmodules())
 
 
-get_gpt_layer_with_transformer_engine_spec = get_gpt_layer_local_spec
+def get_gpt_layer_with_transformer_engine_spec(
+    num_experts: int | None = None,
+    moe_grouped_gemm: bool = False,
+    qk_layernorm: bool = False,
+    multi_latent_attention: bool = False,
+    normalization: str | None = None,
+    *,
+    qk_l2_norm: bool = False,
+    moe_use_legacy_grouped_gemm: bool = False,
+) -> ModuleSpec:
+    """The local spec's layer, with the names that Transformer Engine's modules give its parameters."""
+    layer = get_gpt_layer_local_spec(
+        num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, qk_l2_norm=qk_l2_norm
+    )
+    layer.submodules.norms_in_linears = True
+    if num_experts:
+        layer.submodules.mlp.submodules.expert_names = "grouped" if moe_grouped_gemm else "sequential"
+    return layer
 
 
 def get_gpt_decoder_block_spec(
@@ -82,7 +99,8 @@ def get_gpt_decoder_block_spec(
     """This stage's layers, of the kinds that `moe_layer_freq` and `linear_attention_freq` say."""
     first = get_transformer_layer_offset(config, vp_stage, pp_rank)
     kinds = _kinds(config)[first : first + get_num_layers_to_build(config, vp_stage, pp_rank)]
-    return TransformerBlockSubmodules([_layer_spec(config, *kind, qk_l2_norm) for kind in kinds])
+    layers = [_layer_spec(config, *kind, use_transformer_engine, qk_l2_norm) for kind in kinds]
+    return TransformerBlockSubmodules(layers)
 
 
 def get_gpt_mtp_block_spec(
@@ -99,7 +117,7 @@ def get_gpt_mtp_block_spec(
     ):
         return None
     layers = [spec] if isinstance(spec, ModuleSpec) else spec.layer_specs
-    last = layers[-1] if layers else _layer_spec(config, *_kinds(config)[-1])
+    last = layers[-1] if layers else _layer_spec(config, *_kinds(config)[-1], use_transformer_engine)
     return MultiTokenPredictionBlockSubmodules([last] * config.mtp_num_layers)
 
 
@@ -109,10 +127,16 @@ def _kinds(config: TransformerConfig) -> list[tuple[bool, bool]]:
 
 
 def _layer_spec(
-    config: TransformerConfig, is_moe: bool, is_linear: bool, qk_l2_norm: bool = False
+    config: TransformerConfig,
+    is_moe: bool,
+    is_linear: bool,
+    use_transformer_engine: bool,
+    qk_l2_norm: bool = False,
 ) -> ModuleSpec:
-    layer = get_gpt_layer_local_spec(
+    make = get_gpt_layer_with_transformer_engine_spec if use_transformer_engine else get_gpt_layer_local_spec
+    layer = make(
         config.num_moe_experts if is_moe else None,
+        moe_grouped_gemm=config.moe_grouped_gemm,
         qk_layernorm=config.qk_layernorm,
         multi_latent_attention=config.multi_latent_attention,
         qk_l2_norm=qk_l2_norm,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from megatron.core._base.sharding import stored_parameters
 from megatron.core._kernels._adapters.fp8 import size_multiple
 from megatron.core._kernels.dispatch import ExpertRanks, Message
 from megatron.core._kernels.router import FUSED_SCORES, SEQUENCE_BALANCE
@@ -100,7 +101,7 @@ def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) 
         shared = pieces.selectively(
             s, ("shared_experts",), shared, s.own_tokens * row if has_own_input else 0
         )
-    weights = sum(weight.numel() for weight in experts.parameters() if weight.ndim > 2)
+    weights = sum(weight.numel() for weight in stored_parameters(experts) if weight.ndim > 2)
     model_flops = 2 * s.tokens * c.moe_router_topk * weights // _expert_count(c)
     routed = cost_of(experts, s) if states_its_cost(experts) else Cost(unknown=cost_of(experts, s).unknown)
     there, back = _dispatch(s, rows)

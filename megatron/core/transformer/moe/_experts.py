@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.core import parallel_state
-from megatron.core._base.sharded_module import ShardedModule
-from megatron.core._base.sharding import Sharding, Split
-from megatron.core._initialization import InitMethod, add_parameter
+from megatron.core._base.errors import UserError
+from megatron.core._base.sharding import Split
 from megatron.core._kernels._adapters.fp8 import Fp8Experts
 from megatron.core._kernels._autograd import autocast_input
 from megatron.core._kernels._experts_types import Assignments, Layer
@@ -27,30 +26,15 @@ from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe import _costs
+from megatron.core.transformer.moe._projection import Projection, ProjectionByExpert
 from megatron.core.transformer.moe._routing import Routing
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-
-class _Projection(ShardedModule):
-    """A weight [E, out, in] and perhaps a bias [E, out], with `width` split over expert-tensor ranks."""
-
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        by_expert: Split,
-        width: Split,
-        init: InitMethod,
-        config: TransformerConfig,
-    ) -> None:
-        super().__init__()
-        self.weight = add_parameter(
-            self, "weight", Sharding(shape, (by_expert, width), is_expert=True), init, config, "experts"
-        )
-        if width.dim == 1:
-            bias = Sharding(shape[:2], (by_expert, width), is_expert=True)
-        else:
-            bias = Sharding(shape[:2], (by_expert,), is_expert=True, partial_over=("expt_tp",))
-        self.bias = add_parameter(self, "bias", bias, 0.0, config) if config.add_bias_linear else None
+_PROJECTIONS = ("linear_fc1", "linear_fc2")
+_KEYS_OF_AN_EXPERT = {
+    "grouped": "{projection}.{name}{expert}",
+    "sequential": "local_experts.{expert}.{projection}.{name}",
+}
 
 
 class RoutedExperts(MegatronModule):
@@ -66,10 +50,10 @@ class RoutedExperts(MegatronModule):
         rows = Split("expt_tp", 1, comm.rank(etp), comm.size(etp), halves)
         columns = Split("expt_tp", 2, comm.rank(etp), comm.size(etp))
         self.activation = config.mlp_activation
-        self.linear_fc1 = _Projection(
+        self.linear_fc1: Any = Projection(
             (experts, halves * width, hidden), by_expert, rows, config.init_method, config
         )
-        self.linear_fc2 = _Projection(
+        self.linear_fc2: Any = Projection(
             (experts, hidden, width), by_expert, columns, config.output_layer_init_method, config
         )
         local_experts, _, own_width = self.linear_fc2.weight.shape
@@ -80,10 +64,32 @@ class RoutedExperts(MegatronModule):
         if config.fp8:
             self._run = Fp8Experts(config, self.linear_fc1.weight.shape, self.linear_fc2.weight.shape)
         self.replicas: Replicas | None = None
+        self._names = "stacked"
+
+    def name_each_expert(self, names: str) -> None:
+        """Show a parameter for each expert, with Megatron's "grouped" or "sequential" names."""
+        if names not in _KEYS_OF_AN_EXPERT:
+            raise UserError(f"expert_names is {names!r}; give 'stacked', 'grouped' or 'sequential'.")
+        self._names = names
+        if names == "sequential":
+            self.local_experts = nn.ModuleList(
+                nn.ModuleDict({projection: nn.Module() for projection in _PROJECTIONS})
+                for _ in range(len(self.linear_fc1.weight))
+            )
+        for projection in _PROJECTIONS:
+            setattr(
+                self, projection, ProjectionByExpert(getattr(self, projection), self._holders(projection))
+            )
+        self.register_load_state_dict_post_hook(_restack_assigned)
+
+    def _holders(self, projection: str) -> list[nn.Module] | None:
+        if self._names != "sequential":
+            return None
+        return [getattr(expert, projection) for expert in self.local_experts]
 
     def add_replicas(self, slots: int) -> None:
         """Take tokens for so many copies of other ranks' experts too, which are numbered after its own."""
-        config, own_width = self.config, self.linear_fc2.weight.shape[2]
+        config, own_width = self.config, self.linear_fc2.stacks["weight"].shape[2]
         assert config.num_moe_experts
         place = self.pg_collection, parallel_state.nodes()
         self.replicas = Replicas(config.num_moe_experts, slots, self._lend, config.moe_replica_price, *place)
@@ -103,12 +109,14 @@ class RoutedExperts(MegatronModule):
         return eagerly(self._add_copies)(output, tokens, routing, of_copies)
 
     def _own(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:
-        first, second = self.linear_fc1, self.linear_fc2
+        if self._names == "sequential":
+            self._require_the_same_holders()
+        first, first_bias = self.linear_fc1.operands()
+        second, output_bias = self.linear_fc2.operands()
         sharers = comm.size(self.pg_collection.expt_tp)
-        output_bias: Tensor | None = second.bias
         if output_bias is not None and sharers > 1:  # Each of them adds it to a partial sum.
             output_bias = output_bias / sharers
-        weights = ExpertWeights(first.weight, second.weight, first.bias, output_bias)
+        weights = ExpertWeights(first, second, first_bias, output_bias)
         ids, kernel = routing.experts, self.kernel.name_for(tokens)
         output = self._run(tokens, ids, routing.probs, weights, self.activation, kernel, assignments)
         if not torch.compiler.is_compiling() and self._turn_to_record is not None:
@@ -116,6 +124,13 @@ class RoutedExperts(MegatronModule):
             self._recording = Recording(layer, ids, output, self._turn_to_record)
             self._turn_to_record = None
         return output
+
+    def _require_the_same_holders(self) -> None:
+        if any(getattr(self, name).holders != self._holders(name) for name in _PROJECTIONS):
+            raise UserError(
+                "A module in local_experts was replaced, but those only hold weights and are never called. "
+                "For experts of your own, subclass Experts."
+            )
 
     def _add_copies(self, own: Tensor, tokens: Tensor, routing: Routing, assignments: int | None) -> Tensor:
         assert self.replicas is not None
@@ -130,10 +145,10 @@ class RoutedExperts(MegatronModule):
 
     def _lend(self) -> list[Lent]:
         """List the weights in the order of `ExpertWeights`."""
-        first, second = self.linear_fc1, self.linear_fc2
-        stacks = [Lent(first.weight), Lent(second.weight)]
-        if first.bias is not None and second.bias is not None:
-            stacks += [Lent(first.bias), Lent(second.bias, comm.size(self.pg_collection.expt_tp))]
+        first, second = self.linear_fc1.stacks, self.linear_fc2.stacks
+        stacks = [Lent(first["weight"]), Lent(second["weight"])]
+        if "bias" in first:
+            stacks += [Lent(first["bias"]), Lent(second["bias"], comm.size(self.pg_collection.expt_tp))]
         return stacks
 
     def planned_cost(self, s: Scenario) -> Cost:
@@ -148,21 +163,58 @@ class RoutedExperts(MegatronModule):
         self._recording = self._turn_to_record = None
         return None if recording is None else recording.problem()
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Torch moves and casts each expert's parameters, which then have to be stacked again."""
+        parts = [part for part in self.children() if isinstance(part, ProjectionByExpert)]
+        were_in_place = [(part, name) for part in parts for name in part.stacks_in_place()]
+        super()._apply(fn, recurse)
+        for part, name in were_in_place:
+            if name not in part.stacks_in_place():
+                part.restack(name)
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """Stacks the weights of each of Megatron's three expert implementations."""
+        """Take stacks, or the weights of any of Megatron's three expert implementations."""
         for key in [key for key in state_dict if key.startswith(prefix) and key.endswith("_extra_state")]:
             del state_dict[key]
-        for projection, legacy in (("linear_fc1", "weight1"), ("linear_fc2", "weight2")):
+        for projection, legacy in zip(_PROJECTIONS, ("weight1", "weight2"), strict=True):
+            stacks = getattr(self, projection).stacks
             if prefix + legacy in state_dict:
-                experts, rows, columns = getattr(self, projection).weight.shape
+                experts, rows, columns = stacks["weight"].shape
                 stacked = state_dict.pop(prefix + legacy).reshape(experts, columns, rows).mT
                 state_dict[f"{prefix}{projection}.weight"] = stacked
-            for name in (f"{projection}.weight", f"{projection}.bias"):
-                for pattern in (f"local_experts.{{}}.{name}", f"{name}{{}}"):
-                    keys = [
-                        prefix + pattern.format(expert) for expert in range(self.config.num_moe_experts or 0)
-                    ]
-                    present = list(takewhile(state_dict.__contains__, keys))
-                    if present:
-                        state_dict[prefix + name] = torch.stack([state_dict.pop(key) for key in present])
+            for name in stacks:
+                self._rename(state_dict, prefix, projection, name)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _rename(self, state_dict: dict[str, Any], prefix: str, projection: str, name: str) -> None:
+        """Bring one stack's entries into the form that this module shows."""
+        part, stack_key = getattr(self, projection), f"{prefix}{projection}.{name}"
+        shape, all_experts = part.stacks[name].shape, range(self.config.num_moe_experts or 0)
+        keys = {
+            names: [prefix + key.format(projection=projection, name=name, expert=e) for e in all_experts]
+            for names, key in _KEYS_OF_AN_EXPERT.items()
+        }
+        for names, candidates in keys.items():
+            given = {e: state_dict[key] for e, key in enumerate(candidates) if key in state_dict}
+            are_this_ranks = all(e < shape[0] and row.shape == shape[1:] for e, row in given.items())
+            present = list(takewhile(state_dict.__contains__, candidates))
+            if present and not (names == self._names and are_this_ranks):
+                state_dict[stack_key] = torch.stack([state_dict.pop(key) for key in present])
+        if self._names == "stacked" or stack_key not in state_dict:
+            return
+        stack, sharding = state_dict.pop(stack_key), vars(part)["_shardings"][name]
+        if stack.shape != shape and not sharding.is_whole(stack):
+            raise UserError(
+                f"{stack_key} is given with the shape {tuple(stack.shape)}. Give this rank's {tuple(shape)}, "
+                f"or the whole {sharding.shape}."
+            )
+        own = stack if stack.shape == shape else sharding.local_part(stack)
+        state_dict.update(zip(keys[self._names], own.detach(), strict=False))
+
+
+def _restack_assigned(experts: RoutedExperts, _: Any) -> None:
+    """`load_state_dict(assign=True)` puts in parameters of its own."""
+    for part in experts.linear_fc1, experts.linear_fc2:
+        for name in part.stacks_replaced():
+            part.restack(name)

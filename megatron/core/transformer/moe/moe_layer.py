@@ -40,6 +40,8 @@ class MoESubmodules:
     experts: ModuleSpec | type = RoutedExperts
     shared_experts: ModuleSpec | type = SharedExpertMLP
     router: ModuleSpec | type = TopKRouter
+    expert_names: str = "stacked"
+    """Or "grouped" for `linear_fc1.weight0`, or "sequential" for `local_experts.0.linear_fc1.weight`."""
 
 
 class MoELayer(MegatronModule):
@@ -75,6 +77,8 @@ class MoELayer(MegatronModule):
         first_expert = comm.rank(groups.ep) * self.num_local_experts
         self.local_expert_indices = list(range(first_expert, first_expert + self.num_local_experts))
         has_our_experts = type(self.experts).forward is RoutedExperts.forward
+        if has_our_experts and submodules.expert_names != "stacked":
+            self.experts.name_each_expert(submodules.expert_names)
         self.spare_slots = spare_slots(config, comm.size(groups.ep)) if has_our_experts else 0
         if self.spare_slots:
             self.experts.add_replicas(self.spare_slots)
