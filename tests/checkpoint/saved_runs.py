@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
+from support import checkpoints, token_files
 from support.trainer import MOE, NULL_TOKENIZER, TINY
 
 # Dropout is on by default.
@@ -26,29 +25,13 @@ EP2 = "--expert-model-parallel-size 2"
 
 def write_corpus(prefix, seed=0):
     """Returns the flags of a tiny model that trains on it. It is indexed far sooner than the mock data."""
-    generator = np.random.default_rng(seed)
-    with IndexedDatasetBuilder(f"{prefix}.bin") as builder:
-        for _ in range(100):
-            builder.add_document(generator.integers(0, 100, 40), [40])
-        builder.finalize(f"{prefix}.idx")
+    token_files.write(prefix, np.random.default_rng(seed).integers(0, 100, (100, 40)))
     return f"{TINY} {NULL_TOKENIZER} --data-path {prefix} --split 8,1,1"
-
-
-def folder(root, iteration):
-    return root / f"iter_{iteration:07d}"
-
-
-def iterations(root):
-    return sorted(int(path.name[5:]) for path in root.glob("iter_*"))
 
 
 def stored(root, iteration):
     """A checkpoint's tensors, and its other state without the flags."""
-    request = {
-        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
-        for key, (shape, dtype) in load_tensors_metadata(folder(root, iteration)).items()
-    }
-    state = load({"tensors": request}, folder(root, iteration))
+    state = checkpoints.state(root, iteration)
     del state["args"]
     state.pop("typed", None)
     return state.pop("tensors"), state

@@ -5,12 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from saved_runs import assert_identical, iterations, stored
+from saved_runs import assert_identical, stored
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 from support import rehearsal
+from support.checkpoints import iterations
 from support.trainer import pretrain
 
 

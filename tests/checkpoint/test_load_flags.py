@@ -4,10 +4,11 @@ import shutil
 import sys
 
 import pytest
-from saved_runs import curve, folder, iterations, write_corpus
+from saved_runs import curve, write_corpus
 
 from megatron.core.dist_checkpointing import _checksums
 from megatron.training.arguments import parse_args, validate_args
+from support.checkpoints import folder, iterations
 from support.trainer import MOE, pretrain_each, run_here, words
 
 MODEL = f"{MOE} --hidden-dropout 0 --attention-dropout 0 --eval-iters 1 --train-iters 4"

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from saved_runs import EP2, HARDEST, assert_identical, iterations, stored
+from saved_runs import EP2, HARDEST, assert_identical, stored
 
 from megatron.core import parallel_state
 from megatron.core._parallel import comm
 from megatron.training import get_args
 from megatron.training._checkpoint import store
 from megatron.training._loop import Trainer
+from support.checkpoints import iterations
 from support.trainer import pretrain, pretrain_each
 
 

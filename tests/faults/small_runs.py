@@ -8,54 +8,23 @@ import time
 from functools import partial
 
 import numpy as np
-import torch
 
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
 from megatron.training import _gpt, get_args
-from support.ranks import launch
+from support import checkpoints, token_files
 from support.reference import ROOT
-from support.trainer import run_here, words
+from support.trainer import words
 
 LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
 QUIET = "--hidden-dropout 0 --attention-dropout 0"
 
 
 def write_tokens(prefix, seed=0, documents=100, change=lambda number, ids: ids):
-    generator = np.random.default_rng(seed)
-    with IndexedDatasetBuilder(f"{prefix}.bin") as builder:
-        for number in range(documents):
-            builder.add_document(change(number, generator.integers(0, 99, 40)), [40])
-        builder.finalize(f"{prefix}.idx")
-    return prefix
-
-
-def _in_turn(commands, prepare):
-    if prepare:
-        prepare()
-    return [command() if callable(command) else run_here(words(*command)) for command in commands]
-
-
-def jobs(*commands, prepare=None):
-    """Jobs of `megatron`, and functions between them, in a fresh process."""
-    return launch(1, _in_turn, commands, prepare, timeout=280)[0]
-
-
-def iterations(root):
-    return sorted(int(path.name[5:]) for path in root.glob("iter_*"))
-
-
-def tensors(root, iteration):
-    folder = root / f"iter_{iteration:07d}"
-    request = {
-        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
-        for key, (shape, dtype) in load_tensors_metadata(folder).items()
-    }
-    return load({"tensors": request}, folder)["tensors"]
+    drawn = np.random.default_rng(seed).integers(0, 99, (documents, 40))
+    return token_files.write(prefix, [change(number, ids) for number, ids in enumerate(drawn)])
 
 
 def flip_a_bit(root, iteration):
-    path = next((root / f"iter_{iteration:07d}").glob("*.distcp"))
+    path = next(checkpoints.folder(root, iteration).glob("*.distcp"))
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)

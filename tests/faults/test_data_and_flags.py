@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from small_runs import LLAMA, jobs, start, write_tokens
+from small_runs import LLAMA, start, write_tokens
 
 from megatron.core._base.errors import ConfigError
 from megatron.core.datasets import _cache
@@ -26,7 +26,7 @@ from megatron.core.tokenizers._libraries import SentencePieceTokenizer
 from megatron.training._flags import validation
 from support.ranks import launch
 from support.reference import ROOT
-from support.trainer import pretrain, pretrain_each, run_here, words
+from support.trainer import jobs, pretrain, pretrain_each, run_here, words
 
 
 def built(prefixes, weights, samples, **tokenizer):

@@ -14,19 +14,17 @@ from small_runs import (
     before_each_pass,
     children_of,
     is_running,
-    iterations,
-    jobs,
     kill,
     send_once,
     start,
-    tensors,
     wait_until,
     write_tokens,
 )
 
 from megatron.core.dist_checkpointing import load_common_state_dict
 from megatron.training import _stopping
-from support.trainer import pretrain, pretrain_each
+from support.checkpoints import iterations, tensors
+from support.trainer import jobs, pretrain, pretrain_each
 
 TORCHRUN = "-m torch.distributed.run --standalone --nproc-per-node"
 ENDLESS = "--train-iters 100000 --lr-decay-style constant"

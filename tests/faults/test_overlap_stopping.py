@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from small_runs import before_each_pass, tensors
+from small_runs import before_each_pass
 from test_endings_with_a_save import signal_and_crawl
 
+from support.checkpoints import tensors
 from support.trainer import pretrain_each
 
 

@@ -7,13 +7,14 @@ from functools import partial
 
 import pytest
 import torch
-from small_runs import LLAMA, QUIET, flip_a_bit, iterations, jobs, tensors, write_tokens
+from small_runs import LLAMA, QUIET, flip_a_bit, write_tokens
 
 from megatron.core._base.options import options
 from megatron.core._base.roles import Role
-from megatron.training import _gpt
 from megatron.training._flags.args import FLAG_GROUPS
-from support.trainer import MOE, pretrain, pretrain_each
+from support.checkpoints import iterations, tensors
+from support.token_files import print_samples
+from support.trainer import MOE, jobs, pretrain, pretrain_each
 
 EVALUATE = "--skip-train --eval-iters 2"
 
@@ -107,18 +108,6 @@ def move_data(folder):
 def rewrite_data(folder):
     write_tokens(folder / "moved", seed=2)
     (folder / "blend.txt").write_text(f"1 {folder}/moved 1 {folder}/second")
-
-
-def print_samples():
-    step = _gpt.forward_step
-
-    def printing(batches, model):
-        batch = next(batches)
-        for row in batch["tokens"].tolist():
-            print("sample", row)
-        return step(iter([batch]), model)
-
-    _gpt.forward_step = printing
 
 
 def test_a_run_that_is_made_longer_finishes_its_epoch_first(run, tmp_path):

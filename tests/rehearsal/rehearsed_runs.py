@@ -3,10 +3,7 @@
 import json
 from typing import NamedTuple
 
-import torch
-
-from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
-from support import rehearsal, trainer
+from support import checkpoints, rehearsal, trainer
 
 STEPS = 3
 # It names no kernel. The weights start large, so that attention is far from uniform and a wrong one shows.
@@ -49,9 +46,4 @@ def outcome(folder, run):
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     names = "lm loss", "load_balancing_loss", "grad norm"
     figures = {name: [record[name] for record in records if name in record] for name in names}
-    checkpoint = max(folder.glob("iter_*"))
-    request = {
-        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
-        for key, (shape, dtype) in load_tensors_metadata(checkpoint).items()
-    }
-    return Outcome(run, figures, load({"tensors": request}, checkpoint)["tensors"])
+    return Outcome(run, figures, checkpoints.tensors(folder, checkpoints.iterations(folder)[-1]))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from megatron.training import _gpt
 
 
 def write(prefix, documents):
@@ -16,3 +17,16 @@ def write(prefix, documents):
 def random_documents(lengths, seed=0, vocabulary=99):
     random = np.random.default_rng(seed)
     return [random.integers(vocabulary, size=length).tolist() for length in lengths]
+
+
+def print_samples():
+    """A `prepare` after which a run prints each sample that it reads."""
+    step = _gpt.forward_step
+
+    def printing(batches, model):
+        batch = next(batches)
+        for row in batch["tokens"].tolist():
+            print("sample", row)
+        return step(iter([batch]), model)
+
+    _gpt.forward_step = printing

@@ -69,12 +69,17 @@ def run_here(argv):
 def _jobs(commands, prepare):
     if prepare:
         prepare()
-    return [run_here(argv) for argv in commands]
+    return [command() if callable(command) else run_here(words(*command)) for command in commands]
+
+
+def jobs(*commands, prepare=None):
+    """Any jobs of `megatron`, and functions between them, in a fresh process."""
+    return launch(1, _jobs, commands, prepare, timeout=280)[0]
 
 
 def pretrain_each(commands, ranks=1, prepare=None, check=True):
     """Run several command lines, one after the other, on the same ranks. Each rank first calls `prepare`."""
-    by_rank = launch(ranks, _jobs, [["pretrain", *words(*flags)] for flags in commands], prepare)
+    by_rank = launch(ranks, _jobs, [("pretrain", *flags) for flags in commands], prepare)
     runs = [
         Run("".join(part.output for part in parts), max(part.status for part in parts))
         for parts in zip(*by_rank, strict=True)

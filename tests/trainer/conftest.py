@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from support import token_files
 from support.trainer import NULL_TOKENIZER, words
 
 
@@ -12,10 +12,7 @@ def write_corpus(tmp_path):
     def write(documents, name="corpus"):
         prefix = tmp_path / name
         prefix.parent.mkdir(exist_ok=True)
-        builder = IndexedDatasetBuilder(f"{prefix}.bin", np.int32)
-        for document in documents:
-            builder.add_document(np.array(document), [len(document)])
-        builder.finalize(f"{prefix}.idx")
+        token_files.write(prefix, documents)
         return " ".join(words(NULL_TOKENIZER, "--split 8,1,1 --data-path", prefix))
 
     return write

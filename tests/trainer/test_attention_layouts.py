@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import rehearsal
-from support.layouts import assert_each_equals_one_process
+from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
@@ -35,7 +35,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_each_layout_equals_one_process(ranks):
-    assert_each_equals_one_process(ranks, SIZE, LAYOUTS[ranks])
+    runs = [miniature(SIZE, layout, f"--world-size {ranks}") for layout in LAYOUTS[ranks]]
+    assert_same_as_one_process(*runs, float32=True)
 
 
 RUN = f"""{TINY} {MOCK} --position-embedding-type rope --disable-bias-linear --init-method-std 0.2

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import ring_memory
 from support import rehearsal
-from support.layouts import assert_each_equals_one_process
+from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain_each
 
@@ -35,7 +35,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_each_layout_equals_one_process(ranks):
-    assert_each_equals_one_process(ranks, SIZE, LAYOUTS[ranks])
+    runs = [miniature(SIZE, layout, f"--world-size {ranks}") for layout in LAYOUTS[ranks]]
+    assert_same_as_one_process(*runs, float32=True)
 
 
 def test_a_rank_of_a_ring_of_four_holds_a_quarter():

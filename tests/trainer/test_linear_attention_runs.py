@@ -2,9 +2,8 @@
 
 import pytest
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
 from support import rehearsal
+from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain, pretrain_each, run_here, words
 
@@ -25,21 +24,6 @@ TORCH_KERNELS = " ".join(
     f"--{operation}-kernel torch"
     for operation in ("attention", "norm", "rope", "activation", "dropout", "loss")
 )
-
-
-def miniature(flags, ranks):
-    small, _ = _miniature.shrink(
-        _world.read(words(MODEL, flags, f"--world-size {ranks}"), "test", VerifyFlags)
-    )
-    return small | {"seq_length": 40, "max_position_embeddings": 40}  # More than one chunk.
-
-
-def record_each(runs):
-    return [_replay.record(flags) for flags in runs]
-
-
-def compare_each(runs, records):
-    return [_replay.compare(*both) for both in zip(runs, records, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -66,19 +50,16 @@ def compare_each(runs, records):
     ids=["2", "4"],
 )
 def test_every_layout_trains_the_same_model(ranks, layouts):
-    runs = [miniature(layout, ranks) for layout in layouts]
-    (records,) = launch(1, record_each, runs)
-    assert all(any("A_log" in name for name in record[0]) for record in records)
-    for layout, (float64, float32) in zip(
-        layouts, launch(ranks, compare_each, runs, records)[0], strict=True
-    ):
-        assert float64.worst <= 1e-9, (layout, float64.first_failure)
-        assert float32.worst <= 1e-4, (layout, float32.first_failure)
+    runs = [miniature(MODEL, layout, f"--world-size {ranks}") for layout in layouts]
+    for small, _ in runs:
+        small.update(seq_length=40, max_position_embeddings=40)  # More than one chunk.
+    records = assert_same_as_one_process(*runs, float32=True)
+    assert all(any("A_log" in name for name in record) for record in records)
 
 
 @pytest.mark.parametrize("freq", ["4", "([1]*3+[0])*12"])
 def test_a_miniature_keeps_both_kinds_of_attention(freq):
-    small = miniature(f"--num-layers 48 --linear-attention-freq {freq}", ranks=2)
+    small, _ = miniature(MODEL, f"--num-layers 48 --linear-attention-freq {freq} --world-size 2")
     assert small["num_layers"] == 3 and set(small["linear_attention_freq"]) == {0, 1}
 
 

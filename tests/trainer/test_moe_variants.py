@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.training._monitor import bad_steps
 from support import rehearsal
+from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
@@ -40,20 +39,11 @@ SLOW_LAYOUTS = [
 ]
 
 
-def in_float64(function, *arguments):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    return [function(*each) for each in zip(*arguments, strict=True)]
-
-
-def assert_same_model(layouts, launcher=launch, **settings):
-    commands = [words(SIZE, GPT_OSS, LATENT, QUANTILES, layout) for layout in layouts]
-    flags = [_miniature.shrink(_world.read(argv, "test", VerifyFlags))[0] for argv in commands]
-    (records,) = launch(1, in_float64, _replay.record, flags)
-    comparisons = launcher(4, in_float64, _replay.compare, flags, records, timeout=280, **settings)[0]
-    for layout, (record,), (found,) in zip(layouts, records, comparisons, strict=True):
+def assert_same_model(layouts, **settings):
+    runs = [miniature(SIZE, GPT_OSS, LATENT, QUANTILES, layout) for layout in layouts]
+    for record in assert_same_as_one_process(*runs, **settings):
         assert record["step 3: updated decoder.layers.0.mlp.router.qb_beta"].any()
         assert record["step 1: gradient of decoder.layers.0.mlp.fc1_latent_proj.weight"].any()
-        assert found.worst <= 1e-9, (found.first_failure, layout)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +60,7 @@ def test_layouts_train_the_same_model(layouts):
 
 @pytest.mark.slow
 def test_so_do_they_on_rehearsed_cards():
-    assert_same_model(LAYOUTS[:1], rehearsal.launch, limits_waits=False)
+    assert_same_model(LAYOUTS[:1], launcher=rehearsal.launch, limits_waits=False)
 
 
 @pytest.mark.slow

@@ -5,15 +5,12 @@ import re
 import pytest
 import torch
 from test_layouts import MUON as VARIANTS
-from test_layouts import MUP, SIZE, record_then_compare
+from test_layouts import MUP, SIZE
 
-from megatron._tools import _miniature, _world
-from megatron._tools.verify_layout import VerifyFlags
 from megatron.core._base.errors import ConfigError
-from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
 from megatron.training._flags import validation
-from support import rehearsal
-from support.ranks import launch
+from support import checkpoints, rehearsal
+from support.layouts import assert_same_as_one_process, miniature
 from support.trainer import MOCK, MOE, TINY, pretrain_each, words
 
 MUON = f"{TINY} {MOCK} {MOE} --optimizer muon --muon-extra-scale-factor 0.2"
@@ -25,14 +22,6 @@ def checked(*flags):
     return validation.validate(validation.read(words(TINY, MOCK, *flags)))
 
 
-def stored(folder):
-    request = {
-        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
-        for key, (shape, dtype) in load_tensors_metadata(folder).items()
-    }
-    return load({"tensors": request}, folder)["tensors"]
-
-
 def test_the_flags_have_megatrons_defaults_and_old_spellings():
     args = checked("--optimizer dist_muon --overlap-param-gather --muon-use-syrk --muon-tp-mode distributed")
     assert (args.optimizer, args.use_distributed_optimizer) == ("muon", True)
@@ -42,16 +31,6 @@ def test_the_flags_have_megatrons_defaults_and_old_spellings():
         with pytest.raises(ConfigError, match=f"would have no effect, as {cause}"):
             unread = validation.read(words(TINY, MOCK, flags))
             validation.validate(unread, validation.BuiltInModel)
-
-
-def assert_same_as_one_process(argv):
-    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
-    (records,) = launch(1, record_then_compare, flags)
-    float64, float32 = launch(ranks, record_then_compare, flags, records, timeout=280)[0]
-    print(f"{float64.worst:.1e} {float32.worst:.1e}")
-    assert float64.tensors > 50
-    assert float64.worst <= 1e-9, (float64.first_failure, " ".join(argv))
-    assert float32.worst <= 1e-4, (float32.first_failure, " ".join(argv))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +48,7 @@ def assert_same_as_one_process(argv):
     ids=["TP, split optimizer", "positions on two stages", "muP"],
 )
 def test_a_layout_trains_the_same_model(flags):
-    assert_same_as_one_process(words(SIZE, "--num-layers 4 --micro-batch-size 1", flags))
+    assert_same_as_one_process(miniature(SIZE, "--num-layers 4 --micro-batch-size 1", flags), float32=True)
 
 
 def test_a_run_resumes_bitwise_and_not_with_another_optimizer(tmp_path):
@@ -87,9 +66,7 @@ def test_a_run_resumes_bitwise_and_not_with_another_optimizer(tmp_path):
     runs = unbroken, first, second, fresh, refused = pretrain_each(commands, ranks=2, check=False)
     assert [run.status for run in runs[:4]] == [0] * 4, [run.output for run in runs]
     assert first.column("lm loss") + second.column("lm loss") == unbroken.column("lm loss")
-    torch.testing.assert_close(
-        stored(broken / "iter_0000004"), stored(whole / "iter_0000004"), rtol=0, atol=0
-    )
+    torch.testing.assert_close(checkpoints.tensors(broken, 4), checkpoints.tensors(whole, 4), rtol=0, atol=0)
     assert re.search(r"optimizer-muon \.+: \(\d", unbroken.output)
     assert fresh.column("iteration") == [3, 4]
     assert refused.status and "--optimizer is adam now and muon in" in refused.output
@@ -106,14 +83,14 @@ def test_a_run_goes_on_in_another_layout(tmp_path):
     for number, layout in enumerate(layouts):
         commands.append((*common, layout, "--ckpt-step 2 --load", source, "--save", tmp_path / str(number)))
     whole, *resumed = pretrain_each(commands, ranks=2)
-    expected = stored(source / "iter_0000004")
+    expected = checkpoints.tensors(source, 4)
     experts = "decoder.layers.0.mlp.experts.linear_fc1"
     assert expected[f"optimizer.state.momentum_buffer.{experts}.weight"].shape == (4, 64, 32)
     assert f"optimizer.state.exp_avg.{experts}.bias" in expected
     assert f"optimizer.state.exp_avg.{experts}.weight" not in expected
     for number, run in enumerate(resumed):
         assert run.column("lm loss") == pytest.approx(whole.column("lm loss")[2:], rel=1e-5)
-        tensors = stored(tmp_path / str(number) / "iter_0000004")
+        tensors = checkpoints.tensors(tmp_path / str(number), 4)
         assert tensors.keys() == expected.keys()
         for key, tensor in expected.items():
             assert (tensors[key] - tensor).abs().max() <= 1e-3 * tensor.abs().max(), (layouts[number], key)

@@ -5,11 +5,9 @@ from collections import Counter
 
 import pytest
 import torch.nn.functional as F
-from test_layouts import SIZE, record_then_compare_in_float64
+from test_layouts import SIZE
 from torch import nn
 
-from megatron._tools import _miniature, _world
-from megatron._tools.verify_layout import VerifyFlags
 from megatron.core._parallel import baton, weight_pass
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
@@ -18,6 +16,7 @@ from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.core.tensor_parallel import ColumnParallelLinear, get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from support import own_routers
+from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, MOE, TINY, pretrain_each, run_here, words
 
@@ -164,10 +163,6 @@ def test_fp8_runs_the_plain_path_and_says_so():
 def test_all_three_train_the_model_of_one_process():
     layout = f"--world-size 4 {EP} {INTERLEAVED} {ALL_TO_ALL} {BUCKETS} {RECOMPUTED} {OVERLAP} {DELAY}"
     batch = "--micro-batch-size 1 --global-batch-size 6 --optimizer muon --moe-expert-capacity-factor 0.5"
-    flags, ranks = _miniature.shrink(
-        _world.read(words(SIZE, layout, ZERO_BUBBLE, batch), "test", VerifyFlags)
-    )
+    flags, ranks = miniature(SIZE, layout, ZERO_BUBBLE, batch)
     assert flags["overlap_moe_expert_parallel_comm"] and flags["pipeline_schedule"] == "zero-bubble"
-    (records,) = launch(1, record_then_compare_in_float64, flags)
-    (found,) = launch(ranks, record_then_compare_in_float64, flags, records)[0]
-    assert found.tensors > 50 and found.worst <= 1e-9, found.first_failure
+    assert_same_as_one_process((flags, ranks))

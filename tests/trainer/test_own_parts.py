@@ -8,8 +8,6 @@ from functools import partial
 import pytest
 import torch
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -19,9 +17,10 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training import _gpt, get_args, pretrain
 from megatron.training._data import gpt_datasets
+from support.layouts import assert_same_as_one_process, miniature
 from support.own_parts import TanhExperts
 from support.ranks import launch
-from support.trainer import MOCK, MOE, TINY, pretrain_each, run_here, words
+from support.trainer import MOCK, MOE, TINY, jobs, pretrain_each, words
 
 TOY = "--spec support.own_parts toy_attention"
 MIXTRAL = f"""{TINY} {MOE} {MOCK} --swiglu --normalization RMSNorm --disable-bias-linear
@@ -41,15 +40,6 @@ class Warm(TopKRouter):
         weights, experts = (logits / self.temperature).softmax(-1).topk(self.topk)
         return experts, weights
 """
-
-
-def in_turn(commands):
-    return [run_here(words(*command)) for command in commands]
-
-
-def jobs(*commands):
-    """Any jobs of `megatron`, one after the other in a fresh process."""
-    return launch(1, in_turn, commands)[0]
 
 
 def test_a_toy_attention_trains_saves_resumes_plans_and_samples(tmp_path):
@@ -73,11 +63,6 @@ def test_a_toy_attention_trains_saves_resumes_plans_and_samples(tmp_path):
     assert planned["parameters"] == planned_usual["parameters"] + 2 * (32 * 32 + 32 - 4 * 32 * 32)
     assert f"{planned['parameters']:,} total" in whole.output
     assert "3 tokens in" in sampled.output and TOY in described.output
-
-
-def observe(flags, records=None):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    return _replay.record(flags) if records is None else _replay.compare(flags, records)
 
 
 @pytest.mark.parametrize(
@@ -117,12 +102,11 @@ def observe(flags, records=None):
     ],
 )
 def test_own_parts_train_the_same_model_in_a_layout(spec, layout):
-    argv = words(MIXTRAL, "--moe-layer-freq 2 --global-batch-size 8 --spec support.own_parts", spec, layout)
-    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
-    (records,) = launch(1, observe, flags)
-    (found,) = launch(ranks, observe, flags, records)[0]
-    assert any(name.endswith(("temperature", "mix.weight")) for name in records[0])
-    assert found.worst <= 1e-9, found.first_failure
+    run = miniature(
+        MIXTRAL, "--moe-layer-freq 2 --global-batch-size 8 --spec support.own_parts", spec, layout
+    )
+    (record,) = assert_same_as_one_process(run)
+    assert any(name.endswith(("temperature", "mix.weight")) for name in record)
 
 
 def test_own_experts_compute_the_weighted_sum():
@@ -197,39 +181,30 @@ def test_a_spec_of_the_usual_layers_changes_nothing():
 def test_a_checkpoint_records_its_router_and_never_imports_it(tmp_path):
     (tmp_path / "mine.py").write_text(ROUTER)
     own, run = "--moe-router-class mine:Warm", ("pretrain", MIXTRAL)
-    go_to = partial(launch, 1, in_folder, tmp_path)
-    go_to([(*run, own, "--save own --exit-interval 2"), (*run, "--save usual --exit-interval 2")])
+    go_to = partial(jobs, prepare=partial(os.chdir, tmp_path))
+    go_to((*run, own, "--save own --exit-interval 2"), (*run, "--save usual --exit-interval 2"))
     (tmp_path / "imported").unlink()
 
-    (refused,) = go_to(
-        [
-            (*run, "--load own"),
-            (*run, "--load own --use-checkpoint-args"),
-            ("generate --load own",),
-            ("convert --load-dir own --saver hf --save-dir exported --verify",),
-        ]
+    refused = go_to(
+        (*run, "--load own"),
+        (*run, "--load own --use-checkpoint-args"),
+        ("generate --load own",),
+        ("convert --load-dir own --saver hf --save-dir exported --verify",),
     )
     assert all(job.status and "mine:Warm" in job.output for job in refused), refused
     assert not (tmp_path / "imported").exists() and not (tmp_path / "exported").exists()
 
-    ((resumed, sampled, swapped, to_own, to_usual),) = go_to(
-        [
-            (*run, own, "--load own --use-checkpoint-args"),
-            ("generate --load own", own),
-            (*run, own, "--load usual"),
-            (*run, own, "--load usual --finetune"),
-            (*run, "--load own --finetune"),
-        ]
+    resumed, sampled, swapped, to_own, to_usual = go_to(
+        (*run, own, "--load own --use-checkpoint-args"),
+        ("generate --load own", own),
+        (*run, own, "--load usual"),
+        (*run, own, "--load usual --finetune"),
+        (*run, "--load own --finetune"),
     )
     assert resumed.column("iteration") == [3, 4] and sampled.status == 0 and swapped.status
     assert "note: --moe-router-class (moe_router_class) is mine:Warm now and None" in to_own.output
     assert "note: The checkpoint lacks 2 tensors" in to_own.output and len(to_own.steps) == 4
     assert "note: The model has no place for 2 tensors" in to_usual.output and len(to_usual.steps) == 4
-
-
-def in_folder(folder, commands):
-    os.chdir(folder)
-    return in_turn(commands)
 
 
 class Halved(TopKRouter):

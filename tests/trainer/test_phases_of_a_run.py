@@ -8,8 +8,8 @@ import pytest
 
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-from megatron.training import _gpt
 from support import token_files
+from support.token_files import print_samples
 from support.trainer import pretrain_each
 
 MODEL = """
@@ -28,18 +28,6 @@ def sets(tmp_path):
         return token_files.write(tmp_path / name, [tokens[n : n + 7] for n in range(0, len(tokens), 7)])
 
     return [write(1000 * number, name) for number, name in enumerate(TOKENS)]
-
-
-def print_samples():
-    step = _gpt.forward_step
-
-    def printing(batches, model):
-        batch = next(batches)
-        for row in batch["tokens"].tolist():
-            print("sample", row)
-        return step(iter([batch]), model)
-
-    _gpt.forward_step = printing
 
 
 def runs(*commands, **options):

@@ -4,13 +4,11 @@ import json
 
 import pytest
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
 from megatron.core._parallel import comm
 from megatron.core._step.replicas import Replicas
 from support import own_routers
-from support.ranks import launch
-from support.trainer import MOCK, TINY, pretrain_each, words
+from support.layouts import assert_same_as_one_process, compare, miniature
+from support.trainer import MOCK, TINY, pretrain_each
 
 LOPSIDED = f"--num-experts 8 {own_routers.flag('Lopsided')}"
 SIZE = f"""{LOPSIDED} --hidden-size 64 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64
@@ -34,28 +32,20 @@ LAYOUTS = {
 QUICK = 2
 
 
-def in_float64(flags, records=None):
-    """Return the records, or the comparison and the passes that copies made on all ranks."""
-    _replay.TRIALS = _replay.TRIALS[:1]
-    if records is None:
-        return _replay.record(flags)
+def compare_and_count_the_passes_of_copies(flags, records):
     passes, watch = [], Replicas.watch
     Replicas.watch = lambda self, output: passes.append(watch(self, output))
-    (found,) = _replay.compare(flags, records)
-    return found, sum(comm.all_gather_objects(len(passes), comm.world()))
+    found = compare(flags, records)
+    assert sum(comm.all_gather_objects(len(passes), comm.world())) >= 4
+    return found
 
 
 @pytest.mark.parametrize(
     "name", [*[*LAYOUTS][:QUICK], *(pytest.param(n, marks=pytest.mark.more) for n in [*LAYOUTS][QUICK:])]
 )
 def test_a_layout_with_replicas_trains_the_model_of_one_process(name):
-    flags, ranks = _miniature.shrink(
-        _world.read(words("--world-size 4", SIZE, LAYOUTS[name]), "test", VerifyFlags)
-    )
-    (records,) = launch(1, in_float64, flags)
-    found, passes_of_copies = launch(ranks, in_float64, flags, records)[0]
-    assert found.tensors > 50 and found.worst <= 1e-9, found.first_failure
-    assert passes_of_copies >= 4
+    run = miniature("--world-size 4", SIZE, LAYOUTS[name])
+    assert_same_as_one_process(run, compare=compare_and_count_the_passes_of_copies)
 
 
 def steps_in(folder):

@@ -10,15 +10,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
+from megatron._tools import _replay
 from megatron.core.transformer import TransformerConfig
 from megatron.training._monitor.own_names import is_built_in
 from support import rehearsal
+from support.layouts import assert_same_as_one_process, miniature
 from support.own_routers import Everything, flag
 from support.ranks import launch
 from support.reference import ROOT
-from support.trainer import MOCK, MOE, TINY, pretrain_each, words
+from support.trainer import MOCK, MOE, TINY, pretrain_each
 
 more = pytest.mark.more
 
@@ -27,15 +27,6 @@ MODEL = f"""--hidden-size 32 --num-attention-heads 4 --seq-length 16 --max-posit
     --num-layers 2 --micro-batch-size 2 --global-batch-size 8 --init-method-std 0.2 {flag("Everything")}"""
 RECOMPUTED = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 ROUTER = "decoder.layers.0.mlp.router"
-
-
-def miniature(*flags):
-    return _miniature.shrink(_world.read(words(MODEL, *flags), "test", VerifyFlags))
-
-
-def in_float64(flags, records=None):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    return _replay.compare(flags, records) if records else _replay.record(flags)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +47,9 @@ def in_float64(flags, records=None):
     ids=["tp", "tp-sp-recomputed", "pp", "cp-per-token", "ep", "all"],
 )
 def test_it_trains_the_same_model_as_on_one_process(world, layout):
-    flags, ranks = miniature(f"--world-size {world}", layout)
-    ((recorded,),) = launch(1, in_float64, flags)
+    (recorded,) = assert_same_as_one_process(miniature(MODEL, f"--world-size {world}", layout))
     for name in ("purity_loss of layer 2", "load_balancing_loss of layer 2", f"gradient of {ROUTER}.gain"):
         assert recorded[f"step 3: {name}"].any()
-    (found,) = launch(ranks, in_float64, flags, [recorded], timeout=280)[0]
-    assert found.worst <= 1e-9, found.first_failure
 
 
 def with_and_without_the_loss(flags):
@@ -77,7 +65,7 @@ def with_and_without_the_loss(flags):
 
 @pytest.mark.parametrize("averaging", ["", pytest.param("--calculate-per-token-loss", marks=more)])
 def test_the_added_loss_and_its_gradient_are_those_of_the_formula(averaging):
-    flags, _ = miniature("--world-size 1 --num-layers 1", averaging)
+    flags, _ = miniature(MODEL, "--world-size 1 --num-layers 1", averaging)
     (((added, plain), inputs),) = launch(1, with_and_without_the_loss, flags)
     names = "weight", "bias", "inner.weight", "inner.bias", "mix.weight", "mix.bias", "gain"
     w = {name: torch.tensor(added[f"initial {ROUTER}.{name}"]).requires_grad_() for name in names}

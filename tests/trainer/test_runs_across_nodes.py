@@ -1,13 +1,9 @@
 """What a run turns on where its experts span nodes, and that it then trains the same model."""
 
-import os
 from dataclasses import replace
 
 import pytest
-import torch.distributed as dist
 
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
 from megatron.core import parallel_state
 from megatron.core._parallel.nodes import Nodes
 from megatron.training import get_args
@@ -15,7 +11,7 @@ from megatron.training._flags import validation
 from megatron.training._plan import devices
 from megatron.training._plan.settling import settle
 from support import own_routers
-from support.ranks import launch
+from support.layouts import assert_same_as_one_process, compare, miniature
 from support.trainer import MOCK, MOE, TINY, words
 
 EP, ETP, TP = (f"--{axis}-parallel-size" for axis in ("expert-model", "expert-tensor", "tensor-model"))
@@ -106,29 +102,12 @@ LAYOUTS = [
 ]
 
 
-def record_each(all_flags):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    return [_replay.record(flags) for flags in all_flags]
-
-
-def compare_each_on_two_nodes(all_flags, all_records):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    os.environ["GROUP_RANK"] = str(dist.get_rank() // 2)
-    found = []
-    for flags, records in zip(all_flags, all_records, strict=True):
-        found += _replay.compare(flags, records)
-        assert (
-            get_args().moe_token_dispatcher_type == "alltoall" and parallel_state.default_groups().ep_in_node
-        )
+def compare_on_two_nodes(flags, records):
+    found = compare(flags, records, nodes=2)
+    assert get_args().moe_token_dispatcher_type == "alltoall" and parallel_state.default_groups().ep_in_node
     return found
 
 
 def test_each_layout_on_two_nodes_equals_one_process():
-    commands = [_world.read(words(SIZE, layout), "test", VerifyFlags) for layout in LAYOUTS]
-    all_flags, ranks = zip(*map(_miniature.shrink, commands), strict=True)
-    assert set(ranks) == {4}
-    (records,) = launch(1, record_each, all_flags)
-    for layout, found in zip(
-        LAYOUTS, launch(4, compare_each_on_two_nodes, all_flags, records)[0], strict=True
-    ):
-        assert found.tensors > 50 and found.worst <= 1e-9, (found.first_failure, layout)
+    runs = [miniature(SIZE, layout) for layout in LAYOUTS]
+    assert_same_as_one_process(*runs, compare=compare_on_two_nodes)

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from benchmarks import sharded_memory
-from megatron._tools import _miniature, _replay, _world
-from megatron._tools.verify_layout import VerifyFlags
-from megatron.core.dist_checkpointing import ShardedTensor, load, load_tensors_metadata
 from megatron.training._flags import validation
+from support.checkpoints import tensors
+from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, MOE, TINY, pretrain_each, words
 
@@ -24,11 +23,6 @@ EMPTY_EXPERTS = "--num-experts 32 --moe-router-topk 1 --moe-router-pre-softmax"
 PAIRED = "--moe-token-dispatcher-type alltoall --overlap-moe-expert-parallel-comm --delay-wgrad-compute"
 REPLICAS = "--moe-num-replica-experts 2 --moe-replica-price 0"
 more = pytest.mark.more
-
-
-def _replayed(flags, records=None):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    return _replay.compare(flags, records) if records else _replay.record(flags)
 
 
 @pytest.mark.parametrize(
@@ -66,12 +60,7 @@ def _replayed(flags, records=None):
     ],
 )
 def test_a_sharded_layout_trains_the_model_of_one_process(ranks, flags):
-    small, _ = _miniature.shrink(
-        _world.read(words(SIZE, flags, f"--world-size {ranks}"), "test", VerifyFlags)
-    )
-    (records,) = launch(1, _replayed, small)
-    (found,) = launch(ranks, _replayed, small, records)[0]
-    assert found.tensors > 50 and found.worst <= 1e-9, found.first_failure
+    assert_same_as_one_process(miniature(SIZE, flags, f"--world-size {ranks}"))
 
 
 @pytest.mark.parametrize(
@@ -82,15 +71,6 @@ def test_a_sharded_layout_trains_the_model_of_one_process(ranks, flags):
 def test_a_rank_of_four_never_holds_more_than_a_quarter_and_two_layers(precision, layout, tmp_path):
     found = launch(4, sharded_memory.on_each_rank, tmp_path, precision, layout)[0]
     assert found["whole"] / 4 < found["sharded"] <= 1.1 * found["whole"] / 4 + 2 * found["layer"]
-
-
-def _tensors(folder, iteration):
-    checkpoint = folder / f"iter_{iteration:07d}"
-    request = {
-        key: ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
-        for key, (shape, dtype) in load_tensors_metadata(checkpoint).items()
-    }
-    return load({"tensors": request}, checkpoint)["tensors"]
 
 
 def test_a_resume_has_the_same_bits_and_checkpoints_move_between_sharded_and_plain_runs(tmp_path):
@@ -112,7 +92,7 @@ def test_a_resume_has_the_same_bits_and_checkpoints_move_between_sharded_and_pla
     )
     assert [run.column("iteration") for run in runs[2:]] == [[1], [2], [3], [4]]
     for other in (broken, plain):
-        torch.testing.assert_close(_tensors(other, 4), _tensors(unbroken, 4), rtol=0, atol=0)
+        torch.testing.assert_close(tensors(other, 4), tensors(unbroken, 4), rtol=0, atol=0)
     assert runs[0].evaluations == runs[1].evaluations != {}
     for name in ("lm loss", "grad norm", "params norm"):
         assert runs[0].column(name) == runs[1].column(name)
@@ -132,7 +112,7 @@ def test_upcycling_and_new_tokens_start_from_the_weights_of_a_plain_run(tmp_path
         ],
         ranks=3,
     )
-    torch.testing.assert_close(_tensors(sharded, 1), _tensors(plain, 1), rtol=0, atol=0)
+    torch.testing.assert_close(tensors(sharded, 1), tensors(plain, 1), rtol=0, atol=0)
 
 
 @more
