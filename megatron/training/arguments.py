@@ -8,12 +8,15 @@ from typing import Any
 
 from megatron.core._base.errors import ConfigError
 from megatron.core._base.options import Config, resolve
+from megatron.core.timers import Timers
 from megatron.core.transformer import TransformerConfig
+from megatron.training import global_vars
 from megatron.training._checkpoint import inheritance
 from megatron.training._flags import script_flags, settings_file, validation
 from megatron.training._flags.args import FIELD_OF, Args
+from megatron.training.tokenizer import build_tokenizer
 
-__all__ = ["core_transformer_config_from_args", "parse_args", "validate_args"]
+__all__ = ["core_transformer_config_from_args", "parse_and_validate_args", "parse_args", "validate_args"]
 
 ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
 
@@ -27,6 +30,42 @@ def parse_args(extra_args_provider: ExtraArgs | None = None, ignore_unknown_args
 def validate_args(args: Args, defaults: Mapping[str, Any] | None = None) -> Args:
     """Check the flags and derive the rest. `defaults` apply to those that the command line left out."""
     return checked(args, defaults=defaults)
+
+
+def parse_and_validate_args(
+    extra_args_provider: ExtraArgs | None = None,
+    ignore_unknown_args: bool = False,
+    args_defaults: Mapping[str, Any] | None = None,
+) -> Args:
+    """Read and check the process's flags, for `get_args` and then `initialize_megatron` or `pretrain`.
+
+    Flags that load a checkpoint and give no `--lr`, length or `--save` are taken to evaluate it.
+    """
+    args = checked(of_a_script(extra_args_provider, ignore_unknown_args, args_defaults))
+    args._awaits_its_ranks = True
+    share(args)
+    return args
+
+
+def of_a_script(
+    extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool, defaults: Mapping[str, Any] | None
+) -> Args:
+    """Read the flags of a script that builds its own model, and may only want to evaluate it."""
+    args = read(extra_args_provider, ignore_unknown_args)
+    _set_unless_given(args, defaults or {})
+    of_training = args.lr, args.train_iters, args.train_samples, args.save
+    if args.load and not args.skip_train and all(value is None for value in of_training):
+        args._only_loads = args.skip_train = True
+    return args
+
+
+def share(args: Args) -> None:
+    """Make `get_args`, `get_tokenizer` and `get_timers` work."""
+    tokenizer = build_tokenizer(args)
+    args._vocab_size = tokenizer.vocab_size
+    args.padded_vocab_size = validation.model_config(args).embedding_rows
+    timers = Timers(args.timing_log_level, args.timing_log_option)
+    global_vars.running.update(args=args, tokenizer=tokenizer, timers=timers)
 
 
 def read(extra_args_provider: ExtraArgs | None, ignore_unknown_args: bool = False) -> Args:

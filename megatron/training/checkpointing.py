@@ -143,8 +143,12 @@ def raise_if_a_save_failed() -> None:
         writer.poll()
 
 
-def load_checkpoint(ddp_model: Sequence[Any], optimizer: Any, opt_param_scheduler: Any) -> tuple[int, float]:
+def load_checkpoint(
+    ddp_model: Sequence[Any], optimizer: Any, opt_param_scheduler: Any, *, strict: bool = True
+) -> tuple[int, float]:
     """Load what the flags ask for, on all ranks. Returns the iteration and the FLOPs so far."""
+    if not strict:
+        raise UserError("load_checkpoint(strict=False) is not supported: no weight may be left random.")
     args = global_vars.get_args()
     args._source = source = sources.choose(args)
     if source is None:

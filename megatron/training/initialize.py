@@ -15,7 +15,6 @@ import torch.distributed as dist
 from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
 from megatron.core._base.options import Config, options
 from megatron.core._kernels._adapters import apex, fp8
-from megatron.core.timers import Timers
 from megatron.training import _launcher, _rendezvous, arguments, global_vars
 from megatron.training._agreement import require_agreement
 from megatron.training._flags import schedules, validation
@@ -24,7 +23,6 @@ from megatron.training._messages import log
 from megatron.training._monitor import metrics_file, nccl
 from megatron.training._monitor.writers import missing_packages
 from megatron.training._plan.settling import settle
-from megatron.training.tokenizer import build_tokenizer
 
 __all__ = ["initialize_megatron"]
 
@@ -37,10 +35,15 @@ def initialize_megatron(
     args_defaults: Mapping[str, Any] | None = None,
     ignore_unknown_args: bool = False,
 ) -> None:
-    """Read the process's flags and start its ranks. `get_args` and its like work afterwards."""
-    args = checked(arguments.read(extra_args_provider, ignore_unknown_args), defaults=args_defaults)
+    """Start the process's ranks, on the flags of `parse_and_validate_args` or else on those that it reads.
+
+    `get_args` and its like work afterwards.
+    """
+    args = global_vars.running.get("args")
+    if args is None or not args._awaits_its_ranks or extra_args_provider or args_defaults:
+        args = arguments.of_a_script(extra_args_provider, ignore_unknown_args, args_defaults)
     args._has_own_script = True
-    start(args)
+    start(checked(args))
 
 
 def _check_devices(c: Args) -> Iterator[str]:
@@ -88,23 +91,19 @@ def checked(args: Args, *more: type[Config], defaults: Mapping[str, Any] | None 
 
 def start(args: Args) -> None:
     _launcher.end_with_the_launcher()
-    tokenizer = build_tokenizer(args)
-    args._vocab_size = tokenizer.vocab_size
-    args.padded_vocab_size = validation.model_config(args).embedding_rows
-    timers = Timers(args.timing_log_level, args.timing_log_option)
-    global_vars.running.update(args=args, tokenizer=tokenizer, timers=timers)
+    arguments.share(args)
+    args._awaits_its_ranks = False
     _prepare_device(args)
     if args.async_save and args.save:
         nccl.delay_abort(60 * args.distributed_timeout_minutes)
-    if args.world_size > 1 and not dist.is_initialized():
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        _rendezvous.init_process_group(backend, timedelta(minutes=args.distributed_timeout_minutes))
+    if not dist.is_initialized():
+        _join_the_ranks(args)
     settings = {
         declared.flags[0]: getattr(args, field.name)
         for field, declared in options(*FLAG_GROUPS)
         if not declared.per_machine
     }
-    require_agreement(settings | {"the vocabulary size": tokenizer.vocab_size}, "Give all the same flags.")
+    require_agreement(settings | {"the vocabulary size": args._vocab_size}, "Give all the same flags.")
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         args.tensor_model_parallel_size,
@@ -123,6 +122,14 @@ def start(args: Args) -> None:
     num_microbatches_calculator.destroy_num_microbatches_calculator()
     batches = schedules.batch_settings(args, args.data_parallel_size)
     num_microbatches_calculator.init_num_microbatches_calculator(**batches)
+
+
+def _join_the_ranks(args: Args) -> None:
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if args.world_size > 1:
+        _rendezvous.init_process_group(backend, timedelta(minutes=args.distributed_timeout_minutes))
+    elif args._has_own_script:  # Megatron's scripts call torch.distributed on one rank too.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def _prepare_device(args: Args) -> None:

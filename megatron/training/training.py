@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from megatron.core import parallel_state
 from megatron.core._base import hardware, rng
-from megatron.core._base.errors import UserError
+from megatron.core._base.errors import ConfigError, UserError
 from megatron.core._parallel import comm
 from megatron.core._step import microbatches
 from megatron.core._step.timing import timed
@@ -28,7 +28,7 @@ from megatron.core.enums import ModelType
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
-from megatron.training import _gpt, _kernels, arguments, checkpointing, initialize
+from megatron.training import _gpt, _kernels, _scripts, arguments, checkpointing, initialize
 from megatron.training._checkpoint import resolved_settings, save_folder
 from megatron.training._data import splitting
 from megatron.training._flags import command_line, schedules, sharded_weights, validation
@@ -50,8 +50,9 @@ def pretrain(*positional: Any, **keywords: Any) -> None:
         pretrain(cfg_container, train_valid_test_dataset_provider, model_type, forward_step_func,
                  model_provider, ...)
 
-    `cfg_container` is the result of `parse_args`, or None. Both go on with `process_non_loss_data_func`
-    (unsupported), `extra_args_provider` and `args_defaults`.
+    `cfg_container` is the result of `parse_args` or `pretrain_cfg_container_from_args`, or None. Both go on
+    with `process_non_loss_data_func` (unsupported), `extra_args_provider` and `args_defaults`. The keyword
+    `get_embedding_ranks` must give the ends of the pipeline, and Megatron's other keywords must be None.
     """
     if "cfg_container" in keywords or (positional and not callable(positional[0])):
         _pretrain_with_container(*positional, **keywords)
@@ -81,13 +82,22 @@ def _pretrain(
     extra_args_provider: arguments.ExtraArgs | None = None,
     args_defaults: Mapping[str, Any] | None = None,
     args: Args | None = None,
+    *,
+    get_embedding_ranks: Callable[[list[int]], Any] | None = None,
+    **others: Any,
 ) -> None:
+    if given := [name for name, value in others.items() if value is not None and value is not False]:
+        raise UserError(f"pretrain does not support {', '.join(given)}; leave that out.")
     if process_non_loss_data_func is not None:
         raise UserError("process_non_loss_data_func is not supported; report values from your loss function.")
     args = initialize.checked(args or arguments.read(extra_args_provider), defaults=args_defaults)
+    if args._only_loads:
+        raise ConfigError(["The run has no length; give --train-iters and --lr, or --skip-train."])
     args._has_own_script = True
-    datasets = _seeded(args.seed)(train_valid_test_dataset_provider)
-    run(args, datasets, model_provider, seeded_by_sample(args, forward_step_func))
+    datasets = _scripts.checked_datasets(args, _seeded(args.seed)(train_valid_test_dataset_provider))
+    if args.context_parallel_size > 1:
+        forward_step_func = _scripts.LossOfOwnTokens(forward_step_func)
+    run(args, datasets, model_provider, seeded_by_sample(args, forward_step_func), get_embedding_ranks)
 
 
 @contextmanager
@@ -165,6 +175,8 @@ def _chunks(args: Args, config: Any, model_provider_func: Callable[..., Any]) ->
         stage = _stage()
         with _seeded(args.seed + 100 * stage), rng.scope(f"stage {stage}") if stage else nullcontext():
             chunk = model_provider_func(**{k: v for k, v in offered.items() if takes_all or k in parameters})
+        if args._has_own_script:
+            _scripts.require_the_configs_layers(chunk)
         chunk = chunk.to(hardware.accelerator())
         vars(chunk).setdefault("config", config)
         if not hasattr(chunk, "sharded_state_dict"):  # A plain torch module.
@@ -215,8 +227,11 @@ def run(
     datasets: Callable[..., Any],
     model_provider: Callable[..., Any],
     forward_step: Callable[..., Any],
+    get_embedding_ranks: Callable[[list[int]], Any] | None = None,
 ) -> None:
     with started(args), ExitStack() as stack:
+        if get_embedding_ranks:
+            _scripts.require_usual_embedding_ranks(args, get_embedding_ranks)
         if args.save and not args.skip_train:
             stack.enter_context(save_folder.claimed(Path(args.save)))
         with out_of_memory.explained(args):
@@ -242,6 +257,8 @@ def _build_and_train(
 ) -> None:
     with timed(get_timers(), "model-and-optimizer-setup", 0):
         trainer = build_trainer(args, model_provider, forward_step)
+    if args._has_own_script:
+        _scripts.watch_masks(args, trainer.model)
     if args.save:
         _require_distinct_keys(trainer.model)
     print_rank_0(summary.describe(args, trainer.model))

@@ -3,6 +3,7 @@
 To run a program so: `python -m support.cuda_on_cpu script.py ...`, or `... -m module ...`.
 """
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -10,9 +11,34 @@ from pathlib import Path
 import torch
 
 
+class _Current(str):
+    """The CPU as a device, and number 0 in f"cuda:{...}"."""
+
+    def __format__(self, spec):
+        return "0"
+
+
+def _on_the_cpu(function):
+    def mapped(value):
+        if isinstance(value, torch.device) and value.type == "cuda":
+            return torch.device("cpu")
+        return "gloo" if isinstance(value, str) and value == "nccl" else value
+
+    def call(*args, **kwargs):
+        return function(*map(mapped, args), **{name: mapped(value) for name, value in kwargs.items()})
+
+    return call
+
+
 def map_cuda_to_cpu():
     """It lasts as long as the process, so call it in a rank or a child, never in pytest's own."""
-    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.current_device = lambda: _Current("cpu")
+    torch.cuda.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    torch.tensor = _on_the_cpu(torch.tensor)
+    torch.ones = _on_the_cpu(torch.ones)
+    torch.Tensor.to = _on_the_cpu(torch.Tensor.to)
+    torch.nn.Module.to = _on_the_cpu(torch.nn.Module.to)
+    torch.distributed.init_process_group = _on_the_cpu(torch.distributed.init_process_group)
     torch.cuda.set_device = lambda device: None
     torch.nn.Module.cuda = lambda module, device=None: module
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor

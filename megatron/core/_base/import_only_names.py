@@ -54,12 +54,34 @@ REFUSED: dict[str, dict[str, str]] = {
         "core.transformer.transformer_block": "WrappedTensor",
         "core.utils": "make_viewless_tensor",
     },
+    "It builds one kind of model: GPTModel, from the specs of megatron.core.models.gpt.gpt_layer_specs.": {
+        "core.models.gpt.gpt_layer_specs": "get_gpt_layer_with_inference_spec",
+        "core.models.gpt.heterogeneous.heterogeneous_layer_specs": "get_gpt_heterogeneous_layer_spec",
+        "core.models.hybrid.hybrid_model": "HybridModel",
+        "core.models.mamba": "MambaModel",
+        "legacy.model": "GPTModel",
+    },
+    "For --sft, use this library's pretrain_gpt.py: see docs/data.md.": {
+        "core.utils": "get_thd_batch_on_this_cp_rank",
+        "training.datasets.sft_dataset": "SFTDataset",
+        "training.training": "update_seqlen_stats_from_cu_seqlens",
+    },
+    "There is no filling in of the middle here.": {
+        "training.datasets.fim_dataset": "GPTFIMDataset GPTFIMDatasetConfig",
+    },
+    "Give all samples one --context-parallel-size.": {
+        "core.parallel_state": "get_hybrid_data_context_parallel_groups",
+        "core.utils": "get_batch_on_this_hybrid_cp_rank",
+    },
+    "Settings files are read with the flags, so use core_transformer_config_from_args.": {
+        "training.yaml_arguments": "core_transformer_config_from_yaml",
+    },
     "The trainer replays whole steps as CUDA graphs: see docs/performance.md.": {
         "core.transformer.cuda_graphs": "CudaGraphManager",
     },
     _DIAGNOSTICS: {
         "core.config_logger": "log_config_to_disk",
-        "core.utils": "StragglerDetector check_param_hashes_across_dp_replicas",
+        "core.utils": "check_param_hashes_across_dp_replicas",
     },
 }
 
@@ -73,6 +95,9 @@ _ANNOTATIONS = {
 }
 ELSEWHERE: dict[str, dict[str, str]] = {
     "core.models.gpt.moe_module_specs": {"MLPSubmodules": "megatron.core.transformer.mlp"},
+    "core.package_info": {"__version__": "megatron.core"},
+    "core.tokenizers.text.utils.build_tokenizer": {"build_tokenizer": "megatron.core.tokenizers._from_args"},
+    "core.tokenizers.utils.build_tokenizer": {"build_tokenizer": "megatron.core.tokenizers._from_args"},
     "core.transformer.attention": _ANNOTATIONS,
     "core.transformer.transformer_block": _ANNOTATIONS,
 }
@@ -100,5 +125,9 @@ TRIVIAL: dict[str, dict[str, Any]] = {
     "core.extensions.transformer_engine": {"HAVE_TE": False},
     "core.fp8_utils": {"correct_amax_history_if_needed": _nothing_to_do},  # No weight is kept in FP8.
     "core.jit": {"jit_fuser": _unchanged},
-    "core.utils": {"is_te_min_version": _no},  # No layer is Transformer Engine's, whatever is installed.
+    # No layer is Transformer Engine's, whatever is installed.
+    "core.utils": {"get_te_version": _nothing_to_do, "is_te_min_version": _no},
+    "training": {"set_startup_timestamps": _nothing_to_do},  # They are for a table in Megatron's log.
+    # There is no --inprocess-restart, and without it Megatron too returns the function and no store.
+    "training.inprocess_restart": {"maybe_wrap_for_inprocess_restart": lambda pretrain: (pretrain, None)},
 }

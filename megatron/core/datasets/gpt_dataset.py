@@ -18,6 +18,13 @@ from megatron.core.datasets.utils import Split
 __all__ = ["GPTDataset", "GPTDatasetConfig", "MockGPTDataset"]
 
 _PAST_THE_END = -1  # fills a partial sample
+_UNSUPPORTED = (
+    "allow_ambiguous_pad_tokens",
+    "renormalize_blend_weights",
+    "hybrid_context_parallel",
+    "object_storage_cache_path",
+    "s3_cache_path",
+)
 
 
 @dataclass
@@ -36,8 +43,25 @@ class GPTDatasetConfig(BlendedMegatronDatasetConfig):
     """Without it, a sample that hides documents has `document_starts` [s]: where each token's begins."""
     drop_last_partial_validation_sequence: bool = True
 
+    # Megatron's scripts pass these. They tune its caches or pad its chat data, and have no effect here.
+    fast_cache_load: bool = False
+    defer_npy_index_mmap: bool = False
+    sequences_per_dataset: dict[str, Any] | None = None
+    context_parallel_size: int | None = None
+    data_parallel_size: int = 1
+    sequence_parallel_size: int = 0
+    # And these, which must stay unset.
+    allow_ambiguous_pad_tokens: bool = False
+    renormalize_blend_weights: bool = False
+    hybrid_context_parallel: bool = False
+    object_storage_cache_path: str | None = None
+    s3_cache_path: str | None = None
+
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
+        for name in _UNSUPPORTED:
+            if getattr(self, name):
+                yield f"GPTDatasetConfig does not support {name}; leave it out."
         if self.tokenizer is None:
             yield "GPTDatasetConfig needs a tokenizer, or any object with an `eod` id."
 

@@ -9,7 +9,7 @@ from megatron.core._step import microbatches
 
 _ONLY_DOCUMENTS = (
     "Linear attention follows only an attention_mask that is causal, or causal within consecutive documents. "
-    "Pass such a mask or None, and put any padding on the right."
+    "Pass such a mask or None. Padding on the left must be hidden from every token."
 )
 
 
@@ -42,10 +42,10 @@ def _of_mask(mask: Tensor, tokens: Tensor, cp: comm.Group) -> Tensor:
         )
     row = context_parallel.whole_rows(queries, cp, mask.device)
     hidden, positions = mask[:, 0].transpose(0, 1), torch.arange(length, device=mask.device)
-    own_places = (~hidden).sum(-1) - 1
+    own_places = (~hidden).sum(-1) - 1  # Padding on the left sees nothing, not even itself.
     starts = row.positions[:, None] - own_places
     is_seen = (positions <= row.positions[:, None, None]) & (positions >= starts[..., None])
-    own_places = own_places.where((is_seen != hidden).all(-1), -1)
+    own_places = own_places.clamp(min=0).where((is_seen != hidden).all(-1), -1)
 
     found = comm.all_gather(own_places, cp).index_select(0, row.gathered)
     counted_on = torch.cat([torch.zeros_like(found[:1]), found[:-1] + 1])

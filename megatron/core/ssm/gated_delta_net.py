@@ -31,6 +31,7 @@ from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import has_linear_attention
 from megatron.core.transformer._norm import HeadRMSNorm
 from megatron.core.transformer._recompute import selectively
+from megatron.core.transformer.enums import AttnMaskType
 
 __all__ = ["GatedDeltaNet", "GatedDeltaNetSubmodules"]
 
@@ -73,8 +74,11 @@ class GatedDeltaNet(MegatronModule):
         submodules: GatedDeltaNetSubmodules | None = None,
         layer_number: int = 1,
         pg_collection: ProcessGroupCollection | None = None,
+        attn_mask_type: AttnMaskType = AttnMaskType.causal,
     ) -> None:
         super().__init__(config, pg_collection)
+        if attn_mask_type not in (AttnMaskType.causal, AttnMaskType.arbitrary):
+            raise UserError(f"{attn_mask_type} is not supported; use arbitrary and pass an attention_mask.")
         if not has_linear_attention(config):
             raise UserError("GatedDeltaNet needs a config with experimental_attention_variant='gdn'.")
         self._require_groups(tp="tensor_model_parallel_size", cp="context_parallel_size")

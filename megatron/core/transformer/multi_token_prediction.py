@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron.core import parallel_state
 from megatron.core._base import rng
 from megatron.core._parallel import comm, context_parallel, transfers
 from megatron.core._step import microbatches
@@ -30,7 +31,29 @@ from megatron.core.transformer.spec_utils import ModuleSpec, build_part
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset, place_of_layer
 
-__all__ = ["MultiTokenPredictionBlock", "MultiTokenPredictionBlockSubmodules"]
+__all__ = [
+    "MultiTokenPredictionBlock",
+    "MultiTokenPredictionBlockSubmodules",
+    "get_mtp_ranks",
+    "mtp_on_this_rank",
+]
+
+
+def get_mtp_ranks(pp_ranks: list[int], config: TransformerConfig) -> list[int]:
+    """List the ranks of a pipeline that predict further tokens: the last, or none."""
+    return pp_ranks[-1:] if config.mtp_num_layers else []
+
+
+def mtp_on_this_rank(
+    layout: Any = None,
+    mtp_num_layers: int | None = None,
+    ignore_virtual: bool = True,
+    vp_stage: int | None = None,
+) -> bool:
+    """Say whether this stage predicts further tokens. Before 0.18, Megatron passes the config first."""
+    if isinstance(layout, TransformerConfig):
+        mtp_num_layers = layout.mtp_num_layers
+    return bool(mtp_num_layers) and parallel_state.is_pipeline_last_stage(ignore_virtual, vp_stage)
 
 
 def _metric_names(config: TransformerConfig) -> list[str]:

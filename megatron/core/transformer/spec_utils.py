@@ -1,10 +1,13 @@
 """Specs: which classes a layer is built from."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-__all__ = ["ModuleSpec", "build_module"]
+from megatron.core._base import own_code
+
+__all__ = ["ModuleSpec", "build_module", "import_module"]
 
 
 @dataclass
@@ -27,6 +30,12 @@ def build_module(spec_or_module: Any, *args: Any, **kwargs: Any) -> Any:
     if spec.submodules is not None:
         kwargs["submodules"] = spec.submodules
     return spec.module(*args, **spec.params, **kwargs)
+
+
+def import_module(module_path: Sequence[str]) -> Any:
+    """Import the object that a (module, name) pair names, as `--spec` does."""
+    module, name = module_path
+    return own_code.find(module, name, given=f"--spec {module} {name}")
 
 
 def build_part(spec: Any, **offered: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from math import sqrt
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from megatron.core._base.options import option, with_default
 from megatron.core._base.roles import Role
@@ -228,6 +228,13 @@ class TransformerConfig(
     attention_backend: AttnBackend = AttnBackend.auto
     transformer_impl: str = "local"
     distribute_saved_activations: bool | None = None
+    use_te_activation_func: bool = False
+    use_grouped_gemm_for_dense_mlp: bool = False
+    # Megatron's scripts pass these on to the layer specs, which refuse the switches.
+    qk_l2_norm: ClassVar[bool] = False
+    use_kitchen: ClassVar[bool] = False
+    use_kitchen_attention: ClassVar[bool] = False
+    kitchen_attention_backend: ClassVar[str] = "sdpa"
 
     _rules = (
         *ModelParallelConfig._rules,

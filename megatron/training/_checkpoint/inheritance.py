@@ -44,6 +44,8 @@ def adopt(args: Args, source: Source) -> dict[str, Any]:
     """Take, and return, the flags that `source` settles."""
     state = load_json_state(source.folder)
     saved, given = saved_flags.of(state, source.folder), typed(args)
+    if args._only_loads and args.use_checkpoint_args:
+        given -= {"bias_gelu_fusion"}  # Harnesses switch it off with the other fusions, but it changes GELU.
     # A restart is the same command, so a flag that it has dropped makes it another.
     dropped = _typed_then(args, state, saved) if source.is_restart else set()
     taken = {}
@@ -61,12 +63,24 @@ def adopt(args: Args, source: Source) -> dict[str, Any]:
     vars(args).update(taken)
     if args.use_checkpoint_args:
         _make_room_for_the_sequence(args, given)
-        if given & saved_flags.TOKENIZER.keys() <= set(NEEDED_FLAGS.get(saved["tokenizer_type"], ())):
-            theirs = saved_flags.tokenizer_flags(state, source.folder)
-            vars(args).update({name: value for name, value in theirs.items() if name not in given})
+        _adopt_the_tokenizer(args, given, saved_flags.tokenizer_flags(state, source.folder))
     if words := list(_words(taken, saved)):
         args._notes.append(f"From {source.folder}: {shlex.join(words)}")
     return taken
+
+
+def _adopt_the_tokenizer(args: Args, given: set[str], theirs: Flags) -> None:
+    """A type without its files names no tokenizer. Scripts give one as their default."""
+    kind = theirs["tokenizer_type"]
+    sources = (given & saved_flags.TOKENIZER.keys()) - {"tokenizer_type"}
+    has_another_type = "tokenizer_type" in given and args.tokenizer_type != kind
+    if not sources <= set(NEEDED_FLAGS.get(kind, ())) or (sources and has_another_type):
+        return
+    if has_another_type:
+        args._notes.append(
+            f"--tokenizer-type {args.tokenizer_type} has no files, so the checkpoint's {kind} is used."
+        )
+    vars(args).update({name: value for name, value in theirs.items() if name not in sources})
 
 
 def _typed_then(args: Args, state: Mapping[str, Any], saved: Flags) -> set[str]:
@@ -102,8 +116,10 @@ def _comes_with_experts(name: str, declared: Option, dense: Flags) -> bool:
 def _contradictions(args: Args, given: set[str], saved: Flags) -> Iterator[str]:
     """Name the saved flags that make no sense beside the typed ones."""
     batch = {"global_batch_size", "rampup_batch_size", "step_batch_size_schedule"}
-    if given & batch:
+    if given & batch or args._only_loads:
         yield from batch
+    if args._only_loads:  # With a capacity, a token's result would depend on the rest of its batch.
+        yield from ("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_pad_expert_input_to_capacity")
     if saved["step_batch_size_schedule"]:
         yield "global_batch_size"  # It was derived.
     if args.train_data_path or args.valid_data_path or args.test_data_path or args.mock_data:

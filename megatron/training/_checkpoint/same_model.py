@@ -43,6 +43,8 @@ def loadable(
     then = saved_flags.of_model(state, folder)
     shapes = saved_flags.differences(now, then, {Role.SHAPE})
     behaviour = saved_flags.differences(now, then, {Role.BEHAVIOUR})
+    if getattr(args, "_only_loads", False) and behaviour.pop("moe_expert_capacity_factor", None):
+        print_rank_0(f"note: evaluating with --moe-expert-capacity-factor {args.moe_expert_capacity_factor}.")
     code = list(_changes_of_code(own, theirs)) if theirs else []
     changes = [*behaviour.values(), *code]
     may_differ = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megatron.core._base.errors import ConfigError, UserError
@@ -10,13 +9,13 @@ from megatron.core._base.options import Config
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset, why_missing
-from megatron.core.datasets.utils import get_blend_from_list
 from megatron.training._agreement import require_agreement
 from megatron.training._data import chat, identity, streams
 from megatron.training._flags.args import Args
 from megatron.training._flags.data import DEFAULT_SPLIT, sources
 from megatron.training._flags.run import validates
 from megatron.training.global_vars import get_args, get_tokenizer
+from megatron.training.utils import get_blend_and_blend_per_split
 
 _SEQUENCES_TO_LOOK_AT, _TOKENS_TO_LOOK_AT = 256, 2**16
 
@@ -71,20 +70,14 @@ def _require_ends_of_documents(path: str, source: Any, eod: int) -> None:
 
 
 def dataset_config(args: Args, tokenizer: Any) -> GPTDatasetConfig:
-    words = (
-        Path(args.data_args_path).read_text("utf-8-sig").split() if args.data_args_path else args.data_path
-    )
-    own = [
-        get_blend_from_list(paths)
-        for paths in (args.train_data_path, args.valid_data_path, args.test_data_path)
-    ]
+    blend, blend_per_split = get_blend_and_blend_per_split(args)
     kind = chat.ChatDatasetConfig if args.sft else GPTDatasetConfig
     return kind(
         random_seed=args.seed,
         sequence_length=args.seq_length,
-        blend=get_blend_from_list(words),
-        blend_per_split=own if any(own) else None,
-        split=None if any(own) else args.split or DEFAULT_SPLIT,
+        blend=blend,
+        blend_per_split=blend_per_split,
+        split=None if blend_per_split else args.split or DEFAULT_SPLIT,
         num_dataset_builder_threads=args.num_dataset_builder_threads,
         path_to_cache=args.data_cache_path,
         mmap_bin_files=args.mmap_bin_files,

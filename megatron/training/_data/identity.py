@@ -70,15 +70,28 @@ def fingerprint(length: int, files: str, some_samples: Mapping[int, str]) -> str
 def continued(args: Args, train: Any, size: int, of_size: Callable[[int], Any]) -> Any:
     """Return the training data with which the run goes on, and note it for checkpoints. It is a collective.
 
-    `train` was built for `size` samples, and `of_size` builds the same for another number.
+    `train` was built for `size` samples, and `of_size` builds the same for another number. As in Megatron's
+    scripts, some ranks may have None.
     """
     saved, changes = args._resumed.get("data"), args._resumed.get("data_changes", [])
-    is_built_in = all(_is_ours(member) for member in members(train))
+    is_built_in = train is None or all(_is_ours(member) for member in members(train))
     if not all(comm.all_gather_objects(is_built_in, comm.world())):
         _warn_of_unknown_order(args, changes)
         return train
-    files, some, names = content(train), samples(args, train), streams.names(train)
-    require_agreement({"the train data": fingerprint(len(train), files, some)}, SAME_FILES)
+    files, some = ("", {}) if train is None else (content(train), samples(args, train))
+    everyones = comm.all_gather_objects(files and fingerprint(len(train), files, some), comm.world())
+    own = everyones[comm.rank(comm.world())] or next(filter(None, everyones))
+    require_agreement({"the train data": own}, SAME_FILES)
+    if not all(everyones) and saved and saved["sizes"] != [size]:  # All ranks must build them, or none.
+        of_size = {earlier: of_size(earlier) for earlier in saved["sizes"]}.__getitem__
+    return None if train is None else _continued(args, train, size, of_size, files, some)
+
+
+def _continued(
+    args: Args, train: Any, size: int, of_size: Callable[[int], Any], files: str, some: Mapping[int, str]
+) -> Any:
+    saved, changes = args._resumed.get("data"), args._resumed.get("data_changes", [])
+    names = streams.names(train)
     places = _places(args, saved)
     data, sizes = train, [size]
     if saved is None or (phases.begins_now(args) and not places):

@@ -91,6 +91,10 @@ class Args(Namespace, _Declared):  # type: ignore[misc]
     _set_by_script: set[str]
     _has_own_script = False
     """The model and its passes come from a script, and need not be what the flags describe."""
+    _awaits_its_ranks = False
+    """`parse_and_validate_args` has made these, and `initialize_megatron` is to start with them."""
+    _only_loads = False
+    """A script names a checkpoint, and no training."""
     _own_flags: dict[str, Any]
     """The values given to the flags that a script adds, by flag."""
     _recorded: dict[str, Any]

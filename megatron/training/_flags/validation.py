@@ -105,8 +105,15 @@ class _WholeRun(Config):
 
 
 _FLAG_OF = {field.name: declared.flags[0] for field, declared in options(*ALL_GROUPS)}
-_WITHOUT_A_FLAG = {"fp16_lm_cross_entropy": False, "yaml_cfg": None}
-"""Settings that scripts modelled on Megatron's read."""
+_SWITCHED_OFF = """
+    allow_ambiguous_pad_tokens check_for_spiky_loss dataloader_defer_npy_index_mmap dataloader_fast_cache_load
+    fim_data fp16_lm_cross_entropy hybrid_context_parallel legacy_tokenizer qk_l2_norm record_memory_history
+    renormalize_blend_weights"""
+_UNSET = """
+    heterogeneous_layers_config_path logits_load_dir object_storage_cache_path per_dataset_sequences_path
+    s3_cache_path yaml_cfg"""
+_WITHOUT_A_FLAG = dict.fromkeys(_SWITCHED_OFF.split(), False) | dict.fromkeys(_UNSET.split())
+"""Settings that Megatron's scripts read. Their flags are refused."""
 _DESCRIPTION = "Train a GPT or Mixture-of-Experts model. Start several ranks with torchrun."
 
 

@@ -71,7 +71,11 @@ def _reads_boundaries(layer: torch.nn.Module) -> bool:
 
 
 class GPTModel(MegatronModule):
-    """`vocab_size` is the padded size. Ids from `unpadded_vocab_size` on never enter the softmax."""
+    """`vocab_size` is the padded size. Ids from `unpadded_vocab_size` on never enter the softmax.
+
+    Scaling of the rotary frequencies that is left out follows a config made from flags, since many of
+    Megatron's scripts do not pass it on.
+    """
 
     model_type = ModelType.encoder_or_decoder
 
@@ -89,8 +93,8 @@ class GPTModel(MegatronModule):
         position_embedding_type: str = "learned_absolute",
         rotary_percent: float = 1.0,
         rotary_base: float = 10000,
-        rope_scaling: bool = False,
-        rope_scaling_factor: float = 8.0,
+        rope_scaling: bool | None = None,
+        rope_scaling_factor: float | None = None,
         *,
         seq_len_interpolation_factor: float | None = None,
         mtp_block_spec: MultiTokenPredictionBlockSubmodules | None = None,
@@ -99,6 +103,12 @@ class GPTModel(MegatronModule):
         unpadded_vocab_size: int | None = None,
     ) -> None:
         super().__init__(config, pg_collection)
+        if rope_scaling is None:
+            rope_scaling = getattr(config, "use_rope_scaling", False)
+        if rope_scaling_factor is None:
+            rope_scaling_factor = getattr(config, "rope_scaling_factor", 8.0)
+        if seq_len_interpolation_factor is None:
+            seq_len_interpolation_factor = getattr(config, "rotary_seq_len_interpolation_factor", None)
         _check_positions(config, position_embedding_type, rope_scaling, seq_len_interpolation_factor)
         groups = self.pg_collection
         self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
