@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils._device import _device_constructors
 
 
 class _Current(str):
@@ -34,6 +35,7 @@ def map_cuda_to_cpu():
     """It lasts as long as the process, so call it in a rank or a child, never in pytest's own."""
     torch.cuda.current_device = lambda: _Current("cpu")
     torch.cuda.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    _device_constructors()  # `with torch.device(...)` must know the functions before they are wrapped.
     torch.tensor = _on_the_cpu(torch.tensor)
     torch.ones = _on_the_cpu(torch.ones)
     torch.Tensor.to = _on_the_cpu(torch.Tensor.to)
