@@ -1,6 +1,6 @@
 """Turn SmolLM2 into a Mixture of 8 Experts, which starts at the dense model's loss and trains on.
 
-Needs `pip install 'megatron-moe[hf]'`, the Hugging Face hub, and about 16 GB of memory.
+Needs `pip install transformers protobuf`, the Hugging Face hub, and about 16 GB of memory.
 """
 
 import argparse

@@ -28,7 +28,7 @@ FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-INSTALL = "pip install 'megatron-moe[hf]'"
+INSTALL = "pip install transformers protobuf"
 _ONLY_IN_VERSION_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
 MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _HF = "HuggingFaceTokenizer"

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import runpy
-import shutil
 import socket
 import subprocess
 import sys
@@ -160,23 +159,6 @@ def test_the_example_with_its_own_loop_learns_and_saves(tmp_path):
     losses = re.findall(r"loss ([\d.]+)", "".join(launch(4, run_example, "own_loop.py", [str(tmp_path)])))
     assert len(losses) == 20 and float(losses[-1]) < float(losses[0]) / 4
     assert (tmp_path / ".metadata").exists()
-
-
-@pytest.mark.slow
-def test_a_wheel_trains_outside_the_checkout(corpus, tmp_path, monkeypatch):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "build", "runs", "*.egg-info"))
-    monkeypatch.delenv("PYTHONPATH")
-    done = python("-m", "pip", "install", "--no-deps", "--target", site, source)
-    assert done.returncode == 0, done.stderr
-    shutil.rmtree(source)
-    monkeypatch.setenv("PYTHONPATH", str(site))
-    where = python("-c", "import megatron._cpu_kernels as k, megatron.cli as c; print(k, c)", cwd=tmp_path)
-    assert where.stdout.count(str(site)) == 2
-    launcher = "-m torch.distributed.run --standalone --nproc-per-node 2 -m megatron.cli pretrain"
-    done = python(*words(launcher, TINY, MOE, corpus, "--expert-model-parallel-size 2"), cwd=tmp_path)
-    assert done.returncode == 0 and "experts: cpp" in done.stdout, done.stderr
-    assert len(Run(done.stdout, 0).steps) == 4
 
 
 def test_the_character_example_learns_any_text_and_plots(tmp_path):

@@ -25,7 +25,7 @@ _per_thread = threading.local()
 
 @cache
 def extension() -> Any:
-    install = "pip install . (in the checkout)"
+    install = "pip install .  # in your clone"
     module = require("megatron._cpu_kernels", needed_for="it", install=install)
     if not hasattr(module, "interface") or module.interface() != _INTERFACE:
         raise UserError(f"{module.__file__} was built from other sources. Rebuild it with: {install}")

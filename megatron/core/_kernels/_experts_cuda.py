@@ -25,7 +25,7 @@ def unaligned_widths(hidden: int, ffn: int) -> str | None:
 
 
 def _native() -> Any:
-    install = "MEGATRON_BUILD_CUDA=1 pip install . (in the checkout)"
+    install = "MEGATRON_BUILD_CUDA=1 pip install .  # in your clone"
     return require("megatron._cuda_kernels", needed_for="it", install=install)
 
 

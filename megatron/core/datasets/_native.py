@@ -6,4 +6,6 @@ from megatron.core._base.errors import require
 
 
 def index_helpers() -> ModuleType:
-    return require("megatron._dataset_index", needed_for="Ordering samples", install="pip install -e .")
+    return require(
+        "megatron._dataset_index", needed_for="Ordering samples", install="pip install .  # in your clone"
+    )

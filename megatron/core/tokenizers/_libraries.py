@@ -14,7 +14,7 @@ from megatron.core._base.errors import UserError, require
 from megatron.core.tokenizers._chat import ChatTemplate
 from megatron.core.tokenizers._folders import files_of_own_code, refuse_mistyped_path
 
-_HF_EXTRA = "pip install 'megatron-moe[hf]'"
+_INSTALL_HF = "pip install transformers protobuf"
 
 
 class SpecialToken(NamedTuple):
@@ -200,7 +200,7 @@ class GPT2BPETokenizer(MegatronTokenizer):
 
     @cached_property
     def _codec(self) -> Any:
-        tokenizers = require("tokenizers", needed_for="Text with GPT2BPETokenizer", install=_HF_EXTRA)
+        tokenizers = require("tokenizers", needed_for="Text with GPT2BPETokenizer", install=_INSTALL_HF)
         try:
             return tokenizers.Tokenizer.from_str(self.definition())
         except Exception as error:  # the library raises nothing narrower
@@ -228,7 +228,7 @@ class HuggingFaceTokenizer(MegatronTokenizer):
     saved_paths: ClassVar[dict[str, str]] = {"tokenizer_model": "tokenizer"}
 
     def __init__(self, path: str, trust_remote_code: bool = False) -> None:
-        transformers = require("transformers", needed_for="HuggingFaceTokenizer", install=_HF_EXTRA)
+        transformers = require("transformers", needed_for="HuggingFaceTokenizer", install=_INSTALL_HF)
         refuse_mistyped_path(path, f"--tokenizer-model {path}")
         # Kept in memory, since the folder may be a checkpoint that is pruned before the next save.
         self._own_code = {name: file.read_bytes() for name, file in files_of_own_code(Path(path)).items()}
