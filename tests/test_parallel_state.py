@@ -58,6 +58,8 @@ def _compare_with_reference(cases):
         _initialize(case)
         mine = {name: next((g for g in groups if rank in g), None) for name, groups in case["groups"].items()}
         mine |= {"ep_in_node": None, "ep_across_nodes": None}  # These ranks are on one node.
+        same_cp_rank = [ranks[mine["cp"].index(rank)] for ranks in case["groups"]["cp"]]
+        mine["tp_dp"] = [other for other in mine["tp_dp_cp"] if other in same_cp_rank]
         for field, group in vars(ProcessGroupCollection.use_mpu_process_groups()).items():
             assert (group and dist.get_process_group_ranks(group)) == mine[REFERENCE_NAMES.get(field, field)]
         for kind, name in GETTERS.items():
@@ -130,3 +132,10 @@ def test_bad_arguments_are_reported_together():
     assert len(error.value.problems) == 3 and not mpu.is_initialized()
     with pytest.raises(UserError, match="no process group hcp"):
         ProcessGroupCollection.use_mpu_process_groups(["tp", "hcp"])
+
+
+def test_a_size_or_rank_can_be_set_only_to_what_it_is():
+    mpu.set_tensor_model_parallel_world_size(1)
+    mpu.set_pipeline_model_parallel_rank(rank=None)
+    with pytest.raises(UserError, match="EP size is 1, and cannot be set to 2"):
+        mpu.set_expert_model_parallel_world_size(world_size=2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from megatron.core._base.errors import UserError
 from megatron.core._step.batch_schedule import BatchSchedule
@@ -10,8 +11,11 @@ __all__ = [
     "destroy_num_microbatches_calculator",
     "get_current_global_batch_size",
     "get_current_running_global_batch_size",
+    "get_micro_batch_size",
     "get_num_microbatches",
     "init_num_microbatches_calculator",
+    "reconfigure_num_microbatches_calculator",
+    "unset_num_microbatches_calculator",
     "update_num_microbatches",
 ]
 
@@ -57,6 +61,15 @@ def destroy_num_microbatches_calculator() -> None:
     _calculator.schedule = None
 
 
+unset_num_microbatches_calculator = destroy_num_microbatches_calculator
+
+
+def reconfigure_num_microbatches_calculator(*args: Any, **kwargs: Any) -> None:
+    """Replace the calculator, if any. It takes the arguments of `init_num_microbatches_calculator`."""
+    destroy_num_microbatches_calculator()
+    init_num_microbatches_calculator(*args, **kwargs)
+
+
 def update_num_microbatches(
     consumed_samples: int, consistency_check: bool = True, verbose: bool = False
 ) -> None:
@@ -67,6 +80,10 @@ def update_num_microbatches(
 
 def get_num_microbatches() -> int:
     return _schedule().microbatches(_calculator.consumed)
+
+
+def get_micro_batch_size() -> int:
+    return _schedule().micro_batch_size
 
 
 def get_current_global_batch_size() -> int:

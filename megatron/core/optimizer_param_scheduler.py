@@ -1,12 +1,12 @@
 """Learning-rate and weight-decay schedules. A "step" here is one sample, as in Megatron."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import cos, pi, sqrt
 from typing import Any
 
 from megatron.core._base.errors import ConfigError
 
-__all__ = ["OptimizerParamScheduler"]
+__all__ = ["OptimizerParamScheduler", "get_canonical_lr_for_logging"]
 
 # The share of the way from the end value back to the start value, given the share of the decay done.
 _CURVES: dict[str, Callable[[float], float]] = {
@@ -35,6 +35,11 @@ _SETTINGS = {
     "wsd_decay_steps": "--lr-wsd-decay-iters or -samples, in samples",
     "lr_wsd_decay_style": "--lr-wsd-decay-style",
 }
+
+
+def get_canonical_lr_for_logging(param_groups: Iterable[Mapping[str, Any]]) -> float | None:
+    """Return the learning rate of the first group that has the optimizer's `default_config`, if any has."""
+    return next((group.get("lr") for group in param_groups if group.get("default_config")), None)
 
 
 class OptimizerParamScheduler:

@@ -19,7 +19,7 @@ from megatron.core._parallel.nodes import Nodes
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 __all__ = [
-    "RankGenerator", "create_group", "destroy_model_parallel",
+    "RankGenerator", "create_group", "destroy_model_parallel", "get_amax_reduction_group",
     "get_context_parallel_group", "get_context_parallel_rank", "get_context_parallel_world_size",
     "get_data_parallel_group", "get_data_parallel_rank", "get_data_parallel_src_rank",
     "get_data_parallel_world_size", "get_embedding_group",
@@ -35,12 +35,16 @@ __all__ = [
     "get_pipeline_model_parallel_prev_rank", "get_pipeline_model_parallel_rank",
     "get_pipeline_model_parallel_world_size", "get_position_embedding_group",
     "get_tensor_and_context_parallel_group", "get_tensor_and_context_parallel_rank",
-    "get_tensor_and_context_parallel_world_size",
+    "get_tensor_and_context_parallel_world_size", "get_tensor_and_data_parallel_group",
     "get_tensor_model_parallel_group", "get_tensor_model_parallel_rank",
     "get_tensor_model_parallel_src_rank", "get_tensor_model_parallel_world_size",
     "get_virtual_pipeline_model_parallel_rank", "get_virtual_pipeline_model_parallel_world_size",
     "initialize_model_parallel", "is_initialized", "is_pipeline_first_stage", "is_pipeline_last_stage",
-    "model_parallel_is_initialized", "set_virtual_pipeline_model_parallel_rank",
+    "model_parallel_is_initialized", "set_expert_model_parallel_rank", "set_expert_model_parallel_world_size",
+    "set_expert_tensor_parallel_rank", "set_expert_tensor_parallel_world_size",
+    "set_pipeline_model_parallel_rank", "set_pipeline_model_parallel_world_size",
+    "set_tensor_model_parallel_rank", "set_tensor_model_parallel_world_size",
+    "set_virtual_pipeline_model_parallel_rank", "set_virtual_pipeline_model_parallel_world_size",
 ]  # fmt: skip
 
 _SPEED_HINTS = {
@@ -181,6 +185,40 @@ get_embedding_group = _group_getter("embd")
 get_position_embedding_group = _group_getter("pos_embd")
 
 
+def _setter(subject: str, getter: Callable[[], int]) -> Callable[..., None]:
+    def set_value(value: int | None = None, **by_name: int | None) -> None:
+        """Accept None, or the true value. Megatron would pretend to have any other."""
+        given = next(iter(by_name.values()), value)
+        if given not in (None, getter()):
+            raise UserError(
+                f"The {subject} is {getter()}, and cannot be set to {given}: it follows from the process "
+                "groups. Give the sizes to initialize_model_parallel; a checkpoint loads in any layout."
+            )
+
+    return set_value
+
+
+set_tensor_model_parallel_world_size = _setter("TP size", get_tensor_model_parallel_world_size)
+set_tensor_model_parallel_rank = _setter("TP rank", get_tensor_model_parallel_rank)
+set_pipeline_model_parallel_world_size = _setter("PP size", get_pipeline_model_parallel_world_size)
+set_pipeline_model_parallel_rank = _setter("PP rank", get_pipeline_model_parallel_rank)
+set_expert_model_parallel_world_size = _setter("EP size", get_expert_model_parallel_world_size)
+set_expert_model_parallel_rank = _setter("EP rank", get_expert_model_parallel_rank)
+set_expert_tensor_parallel_world_size = _setter("ETP size", get_expert_tensor_parallel_world_size)
+set_expert_tensor_parallel_rank = _setter("ETP rank", get_expert_tensor_parallel_rank)
+
+
+def get_tensor_and_data_parallel_group(with_context_parallel: bool = False) -> Group:
+    return _group_getter("tp_dp_cp" if with_context_parallel else "tp_dp")()
+
+
+def get_amax_reduction_group(with_context_parallel: bool = False, tp_only_amax_red: bool = False) -> Group:
+    """Return the ranks that would share FP8's scales."""
+    if tp_only_amax_red:
+        return _group_getter("tp_cp" if with_context_parallel else "tp")()
+    return get_tensor_and_data_parallel_group(with_context_parallel)
+
+
 def get_data_parallel_group(with_context_parallel: bool = False) -> Group:
     return _group_getter("dp_cp" if with_context_parallel else "dp")()
 
@@ -229,6 +267,10 @@ def get_virtual_pipeline_model_parallel_world_size() -> int | None:
 
 def get_virtual_pipeline_model_parallel_rank() -> int | None:
     return _virtual.rank
+
+
+def set_virtual_pipeline_model_parallel_world_size(world_size: int | None) -> None:
+    _virtual.size = world_size
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:

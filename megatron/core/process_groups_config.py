@@ -23,6 +23,7 @@ _AXES = {
     "dp": ("dp",),
     "dp_cp": ("dp", "cp"),
     "tp_cp": ("tp", "cp"),
+    "tp_dp": ("tp", "dp"),
     "tp_dp_cp": ("tp", "dp", "cp"),
     "mp": ("tp", "pp"),
     "ep": ("ep",),
@@ -63,6 +64,7 @@ class ProcessGroupCollection:
     """The ranks of `tp_ep` on this node. None unless it has equally many, and several, on several nodes."""
     ep_across_nodes: Group = None
     """The ranks of `tp_ep` that have this rank's place in their `ep_in_node`. None where that is."""
+    tp_dp: Group = None
 
     default: ClassVar["ProcessGroupCollection | None"] = None
     """Set by `parallel_state`. It lives here so that this module need not import that one."""

@@ -55,6 +55,20 @@ def test_megatron_check_values(tmp_path):
     assert [text[0] for text in texts(blend)[:3]] == [1400, 400, 1200]
 
 
+def test_without_the_extra_token_the_last_position_has_no_loss(tmp_path):
+    train = build([write(tmp_path / "a")], (11, 0, 0), sequence_length=3, add_extra_token_to_sequence=False)[
+        0
+    ]
+    stream = [token for number in train.document_index for token in CORPUS[number]]
+    assert len(train) * 3 == len(stream) == 33  # One epoch is enough, and all of it is used.
+    for item, sample in enumerate(train.shuffle_index):
+        window = stream[3 * sample : 3 * sample + 3]
+        assert train[item]["tokens"].tolist() == window
+        assert train[item]["labels"].tolist() == [*window[1:], 0]
+        assert train[item]["loss_mask"].tolist() == [1, 1, 0]
+    assert not train[None]["loss_mask"].any()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_samples_are_windows_of_the_joined_sequences(tmp_path, seed):
     random = np.random.default_rng(seed)

@@ -125,6 +125,7 @@ TRIVIAL: dict[str, dict[str, Any]] = {
     "core.extensions.transformer_engine": {"HAVE_TE": False},
     "core.fp8_utils": {"correct_amax_history_if_needed": _nothing_to_do},  # No weight is kept in FP8.
     "core.jit": {"jit_fuser": _unchanged},
+    "core.typed_torch": {"apply_module": _unchanged},  # It only gives a module a type.
     # No layer is Transformer Engine's, whatever is installed.
     "core.utils": {"get_te_version": _nothing_to_do, "is_te_min_version": _no},
     "training": {"set_startup_timestamps": _nothing_to_do},  # They are for a table in Megatron's log.

@@ -29,7 +29,9 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         size: int | None,
         config: BlendedMegatronDatasetConfig,
     ) -> None:
-        self.datasets, self.weights, self.size, self.config = datasets, normalize(weights), size, config
+        self.datasets, self.size, self.config = datasets, size, config
+        self.shares = normalize(weights)
+        self.weights = list(weights) if size is None else self.shares
         self.split = datasets[0].index_split
         total = int(sum(weights)) if size is None else size
         lengths = [len(dataset) for dataset in datasets]
@@ -39,9 +41,9 @@ class BlendedDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self.dataset_index, self.dataset_sample_index, self.counts = cached(
             config.path_to_cache or default_folder(getattr(datasets[0], "dataset_path", None)),
             f"BlendedDataset-{self.split.name}",
-            {"weights": list(map(float, self.weights)), "limits": limits.tolist(), "size": int(total)},
+            {"weights": list(map(float, self.shares)), "limits": limits.tolist(), "size": int(total)},
             12 * int(total),
-            lambda: index_helpers().blend_order(np.array(self.weights), limits, total),
+            lambda: index_helpers().blend_order(np.array(self.shares), limits, total),
         )
         for dataset, taken in zip(datasets, self.counts, strict=True):
             if taken > len(dataset):

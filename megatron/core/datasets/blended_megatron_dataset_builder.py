@@ -62,11 +62,12 @@ class BlendedMegatronDatasetBuilder:
             sizes = [ceil(share * (1 + config.mid_level_dataset_surplus)) for share in shares]
 
         sources = [open_source(prefix) for prefix in prefixes]
-        longest = max(map(len, sources))
+        count_items = getattr(self.cls, "numel_low_level_dataset", len)
+        longest = max(map(count_items, sources))
         numbers = np.arange(longest, dtype=np.int32 if longest < 2**31 else np.int64)  # The members share it.
 
         def build_member(prefix: str | None, source: Any, samples: int | None) -> Any:
-            begin, end = (round(fraction * len(source)) for fraction in span)
+            begin, end = (round(fraction * count_items(source)) for fraction in span)
             return self.cls(source, prefix, numbers[begin:end], samples, split, config)
 
         with ThreadPoolExecutor(config.num_dataset_builder_threads) as threads:

@@ -13,6 +13,7 @@ from megatron.core.datasets._cache import cached, default_folder, fingerprint
 from megatron.core.datasets._native import index_helpers
 from megatron.core.datasets.blended_megatron_dataset_config import BlendedMegatronDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.megatron_dataset import MegatronDataset
 from megatron.core.datasets.utils import Split
 
 __all__ = ["GPTDataset", "GPTDatasetConfig", "MockGPTDataset"]
@@ -42,6 +43,8 @@ class GPTDatasetConfig(BlendedMegatronDatasetConfig):
     create_attention_mask: bool = True
     """Without it, a sample that hides documents has `document_starts` [s]: where each token's begins."""
     drop_last_partial_validation_sequence: bool = True
+    add_extra_token_to_sequence: bool = True
+    """Without it, a sample does not read the next one's first token, so its last position has no loss."""
 
     # Megatron's scripts pass these. They tune its caches or pad its chat data, and have no effect here.
     fast_cache_load: bool = False
@@ -62,11 +65,13 @@ class GPTDatasetConfig(BlendedMegatronDatasetConfig):
         for name in _UNSUPPORTED:
             if getattr(self, name):
                 yield f"GPTDatasetConfig does not support {name}; leave it out."
+        if self.full_validation and not self.add_extra_token_to_sequence:
+            yield "full_validation predicts every token, so it needs add_extra_token_to_sequence."
         if self.tokenizer is None:
             yield "GPTDatasetConfig needs a tokenizer, or any object with an `eod` id."
 
 
-class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+class GPTDataset(MegatronDataset):
     """Cuts at least `num_samples` samples (None: one epoch) from the sequences `indexed_indices`.
 
     `document_index` lists the shuffled sequences of all epochs, which form one stream of tokens. Row j of
@@ -85,8 +90,7 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         index_split: Split,
         config: GPTDatasetConfig,
     ) -> None:
-        self.dataset, self.dataset_path, self.indices = indexed_dataset, dataset_path, indexed_indices
-        self.num_samples, self.index_split, self.config = num_samples, index_split, config
+        super().__init__(indexed_dataset, dataset_path, indexed_indices, num_samples, index_split, config)
         self._vocab_size = _id_of(config.tokenizer, "vocab_size")
         marks_documents = config.reset_position_ids or config.reset_attention_mask or config.eod_mask_loss
         self._eod = config.tokenizer.eod if marks_documents else None
@@ -115,6 +119,7 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                 "sequence length": int(config.sequence_length),
                 "seed": int(config.random_seed),
                 "partial sample": keep_partial,
+                **({} if config.add_extra_token_to_sequence else {"extra token": False}),
             },
             _index_bytes(len(lengths), tokens, int(num_samples or 0), config.sequence_length),
             lambda: self._build_indices(tokens, keep_partial),
@@ -130,12 +135,13 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if not tokens:
             return np.empty(0, np.int32), np.zeros((1, 2), np.int32), np.empty(0, np.int32)
         length, wanted = int(self.config.sequence_length), int(self.num_samples or 0)
-        epochs = wanted * length // tokens + 1
+        extra = int(self.config.add_extra_token_to_sequence)
+        epochs = max(-(-(wanted * length + extra) // tokens), 1)
         padding = length - 1 if keep_partial else 0
-        samples = (epochs * tokens - 1 + padding) // length
+        samples = (epochs * tokens - extra + padding) // length
         # If little of the last epoch is needed, it is shuffled apart, so that the others are seen in full.
-        earlier_samples = ((epochs - 1) * tokens - 1) // length
-        apart = epochs > 1 and wanted - earlier_samples < int(0.8 * ((tokens - 1) // length))
+        earlier_samples = ((epochs - 1) * tokens - extra) // length
+        apart = epochs > 1 and wanted - earlier_samples < int(0.8 * ((tokens - extra) // length))
 
         dtype = np.int32 if max(epochs * len(self.dataset), samples) < 2**31 else np.int64
         sequences = np.tile(np.asarray(self.indices, dtype), epochs)
@@ -153,10 +159,18 @@ class GPTDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def __len__(self) -> int:
         return len(self.shuffle_index)
 
-    def __getitem__(self, idx: int) -> dict[str, torch.Tensor]:
-        """Return `tokens`, `labels`, `loss_mask`, `position_ids`, all [s]; `attention_mask` [1, s, s]."""
+    def __getitem__(self, idx: int | None) -> dict[str, torch.Tensor]:
+        """Return `tokens`, `labels`, `loss_mask`, `position_ids`, all [s]; `attention_mask` [1, s, s].
+
+        Item None fills up a batch: it is the first sample, with no loss.
+        """
+        if idx is None:
+            first = self[0]
+            return first | {"loss_mask": torch.zeros_like(first["loss_mask"])}
         config = self.config
         text, sequence_starts = self._text(int(self.shuffle_index[idx]))
+        if not config.add_extra_token_to_sequence:
+            text[-1] = _PAST_THE_END
         padding = text == _PAST_THE_END
         positions = np.arange(config.sequence_length)
         ends = text[:-1] == self._eod if self._eod is not None else np.zeros(len(positions), bool)

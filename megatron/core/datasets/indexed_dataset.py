@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -78,7 +78,7 @@ class IndexedDataset:
             raise self._damaged(f"the .idx has {len(raw):,} bytes and its header describes {size:,}")
         self.dtype, self._width = _TYPES[code], np.dtype(_TYPES[code]).itemsize
         self.sequence_lengths = np.frombuffer(raw, "<i4", count, _HEADER.size)
-        self._pointers = np.frombuffer(raw, "<i8", count, _HEADER.size + 4 * count)
+        self.sequence_pointers = np.frombuffer(raw, "<i8", count, _HEADER.size + 4 * count)
         self.document_indices = np.frombuffer(raw, "<i8", boundaries, _HEADER.size + 12 * count)
         self._bytes = 0
         for first in range(0, count, _BLOCK):
@@ -89,6 +89,11 @@ class IndexedDataset:
             pointers, self._bytes = _byte_offsets(lengths, self._width, self._bytes)
             if lengths.min() < 0 or not np.array_equal(pointers, stored):
                 raise self._damaged("the lengths and offsets in the .idx disagree")
+
+    @property
+    def index(self) -> Self:
+        """Return this, which has the `dtype`, lengths, pointers and document indices of Megatron's index."""
+        return self
 
     def _damaged(self, reason: str) -> UserError:
         return UserError(f"Dataset {self.path_prefix} is damaged: {reason}. Copy or preprocess it again.")
@@ -112,7 +117,7 @@ class IndexedDataset:
         length = total - offset if length is None else int(length)
         if not 0 <= offset <= offset + length <= total:
             raise IndexError(f"tokens {offset} to {offset + length} of a sequence of {total}")
-        start, size = int(self._pointers[idx]) + offset * self._width, length * self._width
+        start, size = int(self.sequence_pointers[idx]) + offset * self._width, length * self._width
         return np.frombuffer(self._file.read(start, size), self.dtype, length)
 
     def checksum(self, budget: int) -> str:
@@ -218,6 +223,8 @@ class IndexedDatasetBuilder:
 
     def _stored(self, tensor: ArrayLike) -> np.ndarray:
         given = np.asarray(tensor)
+        if given.dtype.kind == "U":  # Megatron takes ids that are written out, too.
+            given = given.astype(np.int64)
         tokens = given.astype(self.dtype, copy=False)
         if tokens is not given and tokens.dtype.kind != "f" and (changed := given[tokens != given]).size:
             raise UserError(f"Token id {changed[0]} does not fit the {tokens.dtype} of {self._path}.")

@@ -80,6 +80,7 @@ class Groups:
             "lr": config.lr,
             "lr_mult": 1.0,
             "is_decoupled_lr": kind is _Kind.DECOUPLED,
+            "default_config": kind is _Kind.DECAYED,
             "weight_decay": config.weight_decay * wd_mult,
             "wd_mult": wd_mult,
             **rule.settings(),

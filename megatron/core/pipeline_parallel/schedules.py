@@ -23,7 +23,12 @@ from megatron.core.pipeline_parallel._tables import Schedule
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import get_model_config, unwrap_model
 
-__all__ = ["get_forward_backward_func"]
+__all__ = [
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
+    "get_forward_backward_func",
+]
 
 _NO_PAIRS_FOR_TORCH = (
     "overlap_moe_expert_parallel_comm is off, since torch's DistributedDataParallel expects one pass at a "
@@ -95,6 +100,12 @@ def _forward_backward(
     if metrics is not None:
         metrics += map(dict, reported)
     return reports
+
+
+# Megatron has a function for each schedule.
+forward_backward_no_pipelining = _forward_backward
+forward_backward_pipelining_without_interleaving = _forward_backward
+forward_backward_pipelining_with_interleaving = _forward_backward
 
 
 def _groups_of(model: Any) -> ProcessGroupCollection:

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from megatron.core._base import own_code
+from megatron.core._base.errors import UserError
 
-__all__ = ["ModuleSpec", "build_module", "import_module"]
+__all__ = ["ModuleSpec", "build_module", "get_submodules", "import_module"]
 
 
 @dataclass
@@ -36,6 +38,14 @@ def import_module(module_path: Sequence[str]) -> Any:
     """Import the object that a (module, name) pair names, as `--spec` does."""
     module, name = module_path
     return own_code.find(module, name, given=f"--spec {module} {name}")
+
+
+def get_submodules(spec: Any) -> Any:
+    """Return the specs of the parts of a `ModuleSpec`, or of a `functools.partial` that was given some."""
+    given = spec.keywords if isinstance(spec, partial) else getattr(spec, "__dict__", {})
+    if "submodules" not in given:
+        raise UserError(f"{spec!r} has no submodules; give a ModuleSpec.")
+    return given["submodules"]
 
 
 def build_part(spec: Any, **offered: Any) -> Any:

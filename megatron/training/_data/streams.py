@@ -122,7 +122,7 @@ def record(
     is_blend = isinstance(dataset, BlendedDataset)
     return {
         "members": list(named),
-        "weights": list(dataset.weights) if is_blend else None,
+        "weights": list(dataset.shares) if is_blend else None,
         "limits": dataset.limits.tolist() if is_blend else None,
         "places": {name: [cut, parts and list(map(list, parts))] for name, (cut, parts) in places.items()},
     }

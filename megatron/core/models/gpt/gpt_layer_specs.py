@@ -1,5 +1,7 @@
 """Specs of GPT layers. There is one implementation: Transformer Engine's spec changes only the names."""
 
+from typing import Any
+
 from megatron.core._base.errors import UserError
 from megatron.core._parallel.pipeline_stages import layers_per_stage
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
@@ -25,7 +27,9 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 __all__ = [
     "get_gpt_decoder_block_spec",
     "get_gpt_layer_local_spec",
+    "get_gpt_layer_local_submodules",
     "get_gpt_layer_with_transformer_engine_spec",
+    "get_gpt_layer_with_transformer_engine_submodules",
     "get_gpt_mtp_block_spec",
 ]
 
@@ -86,6 +90,16 @@ def get_gpt_layer_with_transformer_engine_spec(
     if num_experts:
         layer.submodules.mlp.submodules.expert_names = "grouped" if moe_grouped_gemm else "sequential"
     return layer
+
+
+def get_gpt_layer_local_submodules(*args: Any, **kwargs: Any) -> TransformerLayerSubmodules:
+    """Return the parts of `get_gpt_layer_local_spec` for the same arguments."""
+    return get_gpt_layer_local_spec(*args, **kwargs).submodules
+
+
+def get_gpt_layer_with_transformer_engine_submodules(*args: Any, **kwargs: Any) -> TransformerLayerSubmodules:
+    """Return the parts of `get_gpt_layer_with_transformer_engine_spec` for the same arguments."""
+    return get_gpt_layer_with_transformer_engine_spec(*args, **kwargs).submodules
 
 
 def get_gpt_decoder_block_spec(

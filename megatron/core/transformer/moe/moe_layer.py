@@ -92,6 +92,12 @@ class MoELayer(MegatronModule):
         self.count_ranks: Callable[[Tensor, Tensor | None], None] | None = None
         """With spare slots, it is shown the expert-parallel rank that serves each choice, or -1."""
 
+    def set_layer_number(self, layer_number: int) -> None:
+        """Say under which layer, counted from 1, the router reports."""
+        self.layer_number = layer_number
+        if isinstance(self.router, TopKRouter):
+            self.router.set_layer_number(layer_number)
+
     def forward(self, hidden_states: Tensor, *, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
         # Without sequence parallelism the TP ranks hold the same tokens, so each routes its own slice.

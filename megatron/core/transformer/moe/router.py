@@ -36,7 +36,7 @@ from megatron.core.transformer.moe.moe_utils import get_capacity
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-__all__ = ["TopKRouter"]
+__all__ = ["Router", "TopKRouter"]
 
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
@@ -357,3 +357,5 @@ class TopKRouter(BalancingState):
 
 
 _OUR_CHOOSE = TopKRouter.choose
+Router = TopKRouter
+"""Megatron's name for the base class of routers."""
