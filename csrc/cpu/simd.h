@@ -87,19 +87,47 @@ INLINE Words to_bfloat16(Floats x) {
   return x != x ? Words{} + 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
 }
 
+// With AVX2 these are single instructions, which compilers do not find. Every such CPU has F16C.
+INLINE Floats widen(Halves halves, Dtype dtype) {
+#ifdef __x86_64__
+  if constexpr (kLanes == 8) {
+    Words wide;
+    if (dtype == Dtype::bfloat16) {
+      asm("vpmovzxwd %1, %0" : "=x"(wide) : "x"(halves));
+      return (Floats)(wide << 16);
+    }
+    asm("vcvtph2ps %1, %0" : "=x"(wide) : "x"(halves));
+    return (Floats)wide;
+  }
+#endif
+  const Words bits = __builtin_convertvector(halves, Words);
+  return dtype == Dtype::bfloat16 ? (Floats)(bits << 16) : from_float16(bits);
+}
+
+INLINE Halves narrow(Floats x, Dtype dtype) {
+#ifdef __x86_64__
+  if constexpr (kLanes == 8) {
+    if (dtype == Dtype::float16) {
+      Halves halves;
+      asm("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(x));
+      return halves;
+    }
+  }
+#endif
+  return __builtin_convertvector(dtype == Dtype::bfloat16 ? to_bfloat16(x) : to_float16(x), Halves);
+}
+
 // Elements first..first+count of an array of any dtype.
 INLINE Floats load(const char* array, Dtype dtype, Index first, Index count) {
   if (dtype == Dtype::float32) return load(reinterpret_cast<const float*>(array) + first, count);
   Halves halves{};
   std::memcpy(&halves, array + 2 * first, 2 * count);
-  const Words bits = __builtin_convertvector(halves, Words);
-  return dtype == Dtype::bfloat16 ? (Floats)(bits << 16) : from_float16(bits);
+  return widen(halves, dtype);
 }
 
 INLINE void store(char* array, Dtype dtype, Index first, Floats x, Index count) {
   if (dtype == Dtype::float32) return store(reinterpret_cast<float*>(array) + first, x, count);
-  const Words bits = dtype == Dtype::bfloat16 ? to_bfloat16(x) : to_float16(x);
-  const Halves halves = __builtin_convertvector(bits, Halves);
+  const Halves halves = narrow(x, dtype);
   std::memcpy(array + 2 * first, &halves, 2 * count);
 }
 
