@@ -7,6 +7,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "bfloat16.h"
 #include "experts.h"
 #include "operations.h"
 #include "schedule.h"
@@ -27,6 +28,17 @@ std::vector<const Kernels*> supported() {
 #endif
   found.push_back(&kBaseline);
   return found;
+}
+
+// Null if this CPU cannot run them.
+const Kernels* kernels_named(PyObject* text) {
+  const char* name = PyUnicode_AsUTF8(text);
+  if (!name) return nullptr;
+  const std::vector<const Kernels*> all = supported();
+  for (const Kernels* kernels : all) {
+    if (std::strcmp(name, kernels->name) == 0) return kernels;
+  }
+  return with_bfloat16_gemm(name, *all.front());
 }
 
 // One Python argument, which becomes whatever it is read into. A struct arrives as a tuple of its fields.
@@ -63,11 +75,8 @@ struct Argument {
   }
 
   void read(const Kernels*& chosen) const {
-    for (const Kernels* kernels : supported()) {
-      chosen = kernels;
-      if (PyUnicode_Check(object) && PyUnicode_CompareWithASCIIString(object, kernels->name) == 0) return;
-    }
-    throw std::invalid_argument("this CPU cannot run that instruction set");
+    chosen = kernels_named(object);
+    if (!chosen) throw std::invalid_argument("this CPU cannot run that instruction set");
   }
 
   void read(Machine& x) const { unpack(x.kernels, x.threads, x.workspace); }
@@ -128,6 +137,11 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
+PyObject* can_run(PyObject*, PyObject* name) {
+  const bool is_found = kernels_named(name);
+  return PyErr_Occurred() ? nullptr : PyBool_FromLong(is_found);
+}
+
 // Advice only, so a system without huge pages is no error.
 void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
@@ -148,7 +162,16 @@ bool has_bfloat16() {
 #endif
 }
 
+bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 PyMethodDef methods[] = {
+    {"can_run", can_run, METH_O, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     method<interface_number>("interface"),
     method<prefer_huge_pages>("prefer_huge_pages"),
@@ -157,6 +180,7 @@ PyMethodDef methods[] = {
     method<experts_forward>("experts"),
     method<experts_backward>("experts_backward"),
     method<has_bfloat16>("has_bfloat16"),
+    method<is_amd>("is_amd"),
     method<multiply_workspace>("multiply_workspace"),
     method<multiply>("multiply"),
     method<softmax>("softmax"),

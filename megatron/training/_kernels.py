@@ -36,7 +36,7 @@ class Kernels:
         """What was chosen, and on what grounds."""
         parts = [f"{operation}: {name}" for operation, name in self.names.items()]
         if self.names.get("experts") == "cpp":
-            parts[0] += f" ({_cpp.instruction_set()})"
+            parts[0] += f" ({_cpp.experts_instructions(self.decisions[0].request.case.dtype)})"
         bases = {decision.basis for decision in self.decisions}
         if "proved now" in bases:
             parts.append(f"proved against the reference in {self.seconds:.1f} s")

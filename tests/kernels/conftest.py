@@ -21,6 +21,7 @@ def use_isa(monkeypatch):
         if name not in _cpp.extension().instruction_sets():
             pytest.skip(f"this CPU has no {name}")
         monkeypatch.setattr(_cpp, "instruction_set", lambda: name)
+        monkeypatch.setattr(_cpp, "bf16_instructions", lambda: None)
 
     return use
 

@@ -1,6 +1,7 @@
 """The kernels in csrc/cpu. They take shapes and strides on trust, and allocate no tensor."""
 
 import math
+import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -19,6 +20,8 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _TILE_ROWS, _TILE_COLUMNS = 384, 256
 _INTERFACE = 4
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
+_BF16_VARIABLE = "MEGATRON_BF16_INSTRUCTIONS"
+_BF16_INSTRUCTIONS = "amx", "avx512_bf16", "emulated_amx", "emulated_avx512_bf16"
 _CPU = torch.device("cpu")
 _per_thread = threading.local()
 
@@ -62,9 +65,9 @@ def _has_cpu_memory(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.numel() > 0
 
 
-def run(kernel: str, *arguments: Any, workspace: int = 0) -> Any:
+def run(kernel: str, *arguments: Any, workspace: int = 0, instructions: str | None = None) -> Any:
     """Call a kernel on torch's threads. `workspace` is in floats."""
-    machine = instruction_set(), torch.get_num_threads(), _workspace(workspace)
+    machine = instructions or instruction_set(), torch.get_num_threads(), _workspace(workspace)
     return getattr(extension(), kernel)(machine, *arguments)
 
 
@@ -94,6 +97,26 @@ def instruction_set() -> str:
     return extension().instruction_sets()[0]
 
 
+def experts_instructions(dtype: torch.dtype) -> str:
+    """Name the instructions that multiply the experts' matrices."""
+    return (dtype == torch.bfloat16 and bf16_instructions()) or instruction_set()
+
+
+@cache
+def bf16_instructions() -> str | None:
+    """Name the bf16 instructions that the experts use, if any."""
+    asked, can_run = os.environ.get(_BF16_VARIABLE) or "auto", extension().can_run
+    if asked == "auto":  # Intel's recent cores are slower with AVX-512 BF16 than with fp32.
+        fastest = "avx512_bf16" if extension().is_amd() else "amx"
+        return fastest if can_run(fastest) else None
+    if asked == "none":
+        return None
+    if asked not in _BF16_INSTRUCTIONS or not can_run(asked):
+        choices = ", ".join(["auto", "none", *filter(can_run, _BF16_INSTRUCTIONS)])
+        raise UserError(f"{_BF16_VARIABLE} is {asked!r}, but this CPU can run only these: {choices}.")
+    return asked
+
+
 def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
     """Say whether the C++ is faster than torch, for a result of this shape.
 
@@ -101,7 +124,8 @@ def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
     one tile spans the result's width and every thread gets a whole tile: the large operand is then read once.
     """
     if dtype != torch.float32:
-        return dtype == torch.float16 or not extension().has_bfloat16()
+        may_use_instructions = extension().has_bfloat16() and os.environ.get(_BF16_VARIABLE) != "none"
+        return dtype == torch.float16 or not may_use_instructions
     is_narrow = columns <= _TILE_COLUMNS and rows >= _TILE_ROWS * torch.get_num_threads()
     return is_narrow and instruction_set() != "baseline"
 
@@ -170,7 +194,8 @@ def _run_experts(kernel: str, layer: Layer, saved: Sequence[Tensor], *arguments:
     limit = math.inf if layer.activation.limit is None else layer.activation.limit
     activation = function, layer.activation.offset, limit
     described = sizes, activation, rows(layer.tokens), layer.probs, weights, pair, ends, rows(pre)
-    run(kernel, described, *arguments, workspace=workspace_for("experts", sizes))
+    instructions = experts_instructions(layer.tokens.dtype)
+    run(kernel, described, *arguments, workspace=workspace_for("experts", sizes), instructions=instructions)
 
 
 def _workspace(floats: int) -> Tensor:
