@@ -23,8 +23,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the root of the other checkout")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--models", nargs="+", choices=_runs.models(), help="default: the Mixtrals")
     args = parser.parse_args()
-    for name, model in _runs.mixtrals().items():
+    for name in args.models or _runs.mixtrals():
+        model = _runs.models()[name]
         speeds, memory = [], []
         with tempfile.TemporaryDirectory() as folder:
             flags = _runs.flags_on_random_tokens(model, Path(folder))

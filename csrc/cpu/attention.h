@@ -15,12 +15,11 @@ struct Strided {
 // C [m, n] (+)= A [m, depth] B [depth, n], all in the cache. n is a whole number of vectors.
 NOINLINE void small_product(Strided a, const float* b, float* c, Index stride, Index m, Index n, Index depth,
                             bool accumulate) {
-  for (Index column = 0; column < n; column += kPanel) {
-    Block block{{}, a.depth_step, b + column, stride, c + column, stride, depth, accumulate};
-    for (Index row = 0; row < m; row += kStrip, block.c += kStrip * stride) {
-      for (int i = 0; i < kStrip; ++i) block.a[i] = a.data + (row + i) * a.row_step;
-      multiply(block, m - row, (n - column) / kLanes);
-    }
+  Block block{{}, a.depth_step, b, stride, kPanel, c, stride, depth, accumulate};
+  for (Index row = 0, rows = 0; row < m; row += rows, block.c += rows * stride) {
+    rows = strip_rows(m - row);
+    for (int i = 0; i < kStrip; ++i) block.a[i] = a.data + (row + i) * a.row_step;
+    multiply_strip(block, rows, n);
   }
 }
 

@@ -149,21 +149,40 @@ class WavePass {
     });
   }
 
+  struct Row {
+    Index expert, row;
+  };
+
+  std::vector<Row> rows_of_tokens(Index first, Index last) const {
+    std::vector<Row> rows;
+    rows.reserve((last + 1 - first) * s_.slots);
+    for (const Span& span : wave_.spans) {
+      const Index *tokens = token_.data(), *end = tokens + span.first + span.rows;
+      const Index* token = std::lower_bound(tokens + span.first, end, first);
+      for (; token < end && *token <= last; ++token) rows.push_back({span.expert, token - tokens});
+    }
+    return rows;
+  }
+
   // Adds each row's result to its token's total, after prepare(expert, row). One task takes all the rows of a
   // token, in order. The first wave starts the totals.
   template <class Prepare>
   void add_results(Matrix total, const Prepare& prepare) {
-    const Index share = ceil_div(s_.tokens, 8 * Index{threads_});
+    constexpr size_t kAhead = 3;
+    const Index share = ceil_div(s_.tokens, 4 * Index{threads_});
     parallel_for(ceil_div(s_.tokens, share), threads_, [&](Index task, Index, int) {
       const Index first = task * share, last = std::min(first + share, s_.tokens) - 1;
       if (wave_.first == 0) std::fill(total.floats(first), total.floats(last, s_.hidden), 0.f);
-      for (const Span& span : wave_.spans) {
-        const Index *tokens = token_.data(), *end = tokens + span.first + span.rows;
-        const Index* token = std::lower_bound(tokens + span.first, end, first);
-        for (; token < end && *token <= last; ++token) {
-          prepare(span.expert, token - tokens);
-          k_.add(total.floats(*token), 1, result_.at(token - tokens), Dtype::float32, s_.hidden);
+      const std::vector<Row> rows = rows_of_tokens(first, last);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        if (i + kAhead < rows.size()) {
+          const float* coming = result_.floats(rows[i + kAhead].row);
+          for (Index column = 0; column < std::min(s_.hidden, kTileColumns); column += kLine)
+            __builtin_prefetch(coming + column);
         }
+        const auto [expert, row] = rows[i];
+        prepare(expert, row);
+        k_.add(total.floats(token_[row]), 1, result_.at(row), Dtype::float32, s_.hidden);
       }
     });
   }

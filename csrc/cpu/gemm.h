@@ -16,17 +16,21 @@ INLINE void prefetch(const char* data, Index bytes) {
 // From one panel to the next. The extra cache line spreads the panels over the cache's sets.
 INLINE Index panel_floats(Index width, Index depth) { return width * depth + 16; }
 
-// [depth, n] into panels of [depth, Width], with zeros up to a whole vector. Where that is wider than the
-// panel, they spill into the next row before it is written, or into the extra cache line.
+// [depth, n] into panels of [depth, Width], with zeros up to a whole vector. A vector that is wider than the
+// panel spills into the next row before it is written, or into the extra cache line.
 template <int Width>
 NOINLINE void pack(const Matrix source, Index depth, Index n, float* panels, float* spare) {
   constexpr Index kAhead = 4, kWhole = Width - Width % kLanes;
+  const Index to_next_panel = panel_floats(Width, depth);
   for (Index k = 0; k < depth; ++k) {
     if (k + kAhead < depth) prefetch(source.at(k + kAhead), n * source.item_size());
     const float* row = read(source.at(k), source.dtype, n, spare);
     float* target = panels + k * Width;
     Index column = 0;
-    for (; column + Width <= n; column += Width, target += panel_floats(Width, depth)) {
+    for (; kWhole < Width && column + kWhole + kLanes <= n; column += Width, target += to_next_panel) {
+      UNROLLED for (int i = 0; i < Width; i += kLanes) store(target + i, load(row + column + i));
+    }
+    for (; column + Width <= n; column += Width, target += to_next_panel) {
       UNROLLED for (int i = 0; i < kWhole; i += kLanes) store(target + i, load(row + column + i));
       std::memcpy(target + kWhole, row + column + kWhole, (Width - kWhole) * sizeof(float));
     }
@@ -65,45 +69,25 @@ NOINLINE void pack_transposed(const Matrix source, Index depth, Index n, float* 
 class Wishes {
  public:
   INLINE void add(const Matrix& matrix, Index first, Index end, Index columns) {
-    const Index bytes = columns * matrix.item_size();
-    for (Index row = first; row < end && count_ + ceil_div(bytes, kWishBytes) <= kCapacity; ++row) {
-      const char* data = matrix.at(row);
-      for (Index offset = 0; offset < bytes; offset += kWishBytes) list_[count_++] = data + offset;
+    const Index each = ceil_div(columns * matrix.item_size(), kWishBytes);
+    const Index row_bytes = matrix.stride * matrix.item_size();
+    int count = count_;
+    for (Index row = first; row < end && count + each <= kCapacity; ++row, count += each) {
+      const char* data = matrix.data + (matrix.gather ? matrix.gather[row] : row) * row_bytes;
+      // A fixed number of them is quicker to write. Those past the row's end are overwritten.
+      UNROLLED for (int i = 0; i < kMostInARow; ++i) list_[count + i] = data + i * kWishBytes;
     }
+    count_ = count;
   }
 
-  // Gives the block its share, as the first of `blocks` that are still to come.
-  INLINE void deal(Block& block, int blocks) {
-    block.wishes = list_ + dealt_;
-    block.wish_count = std::min<Index>((count_ - dealt_ + blocks - 1) / blocks, block.depth / kWishInterval);
-    dealt_ += block.wish_count;
-  }
+  INLINE void give_to(Block& block) const { block.wishes = list_, block.wish_count = count_; }
 
  private:
   static constexpr int kCapacity = kTileColumns / kPanel * kDepth / kWishInterval;
-  Wish list_[kCapacity];
-  int count_ = 0, dealt_ = 0;
+  static constexpr int kMostInARow = std::max(kTileColumns, kDepth) * sizeof(float) / kWishBytes;
+  Wish list_[kCapacity + kMostInARow];
+  int count_ = 0;
 };
-
-// One strip of C, from a block that is set up for the first panel.
-INLINE void multiply_strip(Block& block, Index rows, Index n, Index to_next_panel, Wishes& wishes) {
-  for (; n > 0; n -= kPanel, block.c += kPanel, block.b += to_next_panel) {
-    const Index columns = std::min<Index>(n, kPanel), vectors = ceil_div(columns, kLanes);
-    wishes.deal(block, ceil_div(n, kPanel));
-    if (columns % kLanes == 0) {
-      multiply(block, rows, vectors);
-      continue;
-    }
-    float edge[kStrip * kPanel];
-    Block aside = block;
-    aside.c = edge, aside.c_stride = kPanel, aside.accumulate = false;
-    multiply(aside, rows, vectors);
-    for (Index row = 0; row < rows; ++row) {
-      float *c = block.c + row * block.c_stride, *sums = edge + row * kPanel;
-      for (Index i = 0; i < columns; ++i) c[i] = block.accumulate ? c[i] + sums[i] : sums[i];
-    }
-  }
-}
 
 // k is cut into about equal blocks.
 inline Index block_depth(const Product& p) {
@@ -129,10 +113,11 @@ INLINE void wish_first_strip(const Product& p, Index first, Wishes& wishes) {
   wishes.add(p.c, 0, rows, p.n);
 }
 
-// A B that is compact already does not repay packing.
+// A B that is compact already does not repay packing, except in the long loop of AVX2, which it slows by 40%.
 inline bool reads_b_in_place(const Product& p) {
   const bool is_compact = p.b.dtype == Dtype::float32 && !p.b.gather && p.b.stride <= kTileColumns;
-  return p.form != Form::nt && is_compact && p.n % kLanes == 0;
+  const bool suits_the_loop = kTurn == kWishInterval || p.m <= kStrip;
+  return p.form != Form::nt && is_compact && suits_the_loop && p.n % kLanes == 0;
 }
 
 // A product's way through one block of k.
@@ -160,9 +145,11 @@ class Pass {
     const Index coming_first = is_last ? 0 : first_ + depth_;
     const Rectangle next_b = block_of_b(coming, coming_first);
     const Index share = ceil_div(next_b.rows, ceil_div(p_.m, kStrip));
-    for (Index row = 0, fetched = 0; row < p_.m; row += kStrip, fetched += share) {
-      const Index end = std::min(row + kStrip, p_.m);
-      Block block{{}, 1, panels_, kPanel, p_.c.floats(row), p_.c.stride, depth_, p_.accumulate || first_ > 0};
+    const Index to_next_panel = in_place ? kPanel : panel_floats(kPanel, depth_);
+    const bool accumulates = p_.accumulate || first_ > 0;
+    for (Index row = 0, end = 0, fetched = 0; row < p_.m; row = end, fetched += share) {
+      end = row + (p_.form == Form::tn ? std::min<Index>(kStrip, p_.m - row) : strip_rows(p_.m - row));
+      Block block{{}, 1, panels_, kPanel, to_next_panel, p_.c.floats(row), p_.c.stride, depth_, accumulates};
       if (in_place) block.b = b.floats(0), block.b_stride = b.stride;
       Wishes wishes;
       p_.form == Form::tn ? read_columns(row, block, wishes) : read_rows(row, end, block, wishes);
@@ -171,7 +158,8 @@ class Pass {
       for (int i = 0; is_last && epilogue && i < epilogue->operand_count; ++i)
         wishes.add(epilogue->operands[i], row, end, p_.n);
       wishes.add(next_b.matrix, fetched, std::min(fetched + share, next_b.rows), next_b.columns);
-      multiply_strip(block, end - row, p_.n, in_place ? kPanel : panel_floats(kPanel, depth_), wishes);
+      wishes.give_to(block);
+      multiply_strip(block, end - row, p_.n);
       if (is_last && epilogue) epilogue->finish(row, end);
     }
   }

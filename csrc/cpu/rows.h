@@ -70,46 +70,67 @@ INLINE Point evaluate(Function function, Floats x) {
   return {x * weight.value, weight.value + x * weight.slope};
 }
 
+constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
 // The two factors of a gated activation. As in torch, NaN stays NaN, and the limit itself still has a slope.
 INLINE Point gate_factor(Activation a, Floats x) {
+  if (a.limit == kNoLimit) return evaluate(a.function, x);
   const Ints is_cut = x > a.limit;
   const Point point = evaluate(a.function, select(is_cut, splat(a.limit), x));
   return {point.value, select(is_cut, Floats{}, point.slope)};
 }
 
 INLINE Point up_factor(Activation a, Floats x) {
+  if (a.limit == kNoLimit) return {x + a.offset, splat(1)};
   const Floats clamped = larger(splat(-a.limit), select(x > a.limit, splat(a.limit), x));
   return {clamped + a.offset, select(magnitude(x) > a.limit, Floats{}, splat(1))};
 }
 
-void activate(Activation a, const float* gate, const float* up, float scale, float* scaled, Index n) {
-  each_vector(n, [=](Index i, auto count) {
-    const Floats value = gate_factor(a, load(gate + i, count)).value;
-    store(scaled + i, scale * (up ? value * up_factor(a, load(up + i, count)).value : value), count);
+// body(a), compiled once more for SiLU with no clamp, the usual case, so that its loop has no choices to make.
+template <class Body>
+INLINE auto specialized(Activation a, const Body& body) {
+  if (a.function == Function::silu && a.limit == kNoLimit) return body({Function::silu, a.offset, kNoLimit});
+  return body(a);
+}
+
+void activate(Activation activation, const float* gate, const float* up, float scale, float* scaled, Index n) {
+  specialized(activation, [=](Activation a) INLINED {
+    each_vector(n, [=](Index i, auto count) INLINED {
+      const Floats value = gate_factor(a, load(gate + i, count)).value;
+      store(scaled + i, scale * (up ? value * up_factor(a, load(up + i, count)).value : value), count);
+    });
   });
 }
 
-float activate_backward(Activation a, const float* gate, const float* up, float scale, float* z,
+float activate_backward(Activation activation, const float* gate, const float* up, float scale, float* z,
                         float* d_gate, float* d_up, Index n) {
-  Floats d_scale{};
-  each_vector(n, [&](Index i, auto count) {
-    const Point point = gate_factor(a, load(gate + i, count));
-    const Point factor = up ? up_factor(a, load(up + i, count)) : Point{splat(1), Floats{}};
-    const Floats incoming = load(z + i, count);
-    const Floats active = point.value * factor.value, d_active = scale * incoming;
-    d_scale += incoming * active;
-    store(z + i, scale * active, count);
-    store(d_gate + i, d_active * factor.value * point.slope, count);
-    if (up) store(d_up + i, d_active * point.value * factor.slope, count);
+  return specialized(activation, [=](Activation a) INLINED {
+    Floats d_scale{};
+    each_vector(n, [&](Index i, auto count) INLINED {
+      const Point point = gate_factor(a, load(gate + i, count));
+      const Point factor = up ? up_factor(a, load(up + i, count)) : Point{splat(1), Floats{}};
+      const Floats incoming = load(z + i, count);
+      const Floats active = point.value * factor.value, d_active = scale * incoming;
+      d_scale += incoming * active;
+      store(z + i, scale * active, count);
+      store(d_gate + i, d_active * factor.value * point.slope, count);
+      if (up) store(d_up + i, d_active * point.value * factor.slope, count);
+    });
+    return sum(d_scale);
   });
-  return sum(d_scale);
 }
 
 void softmax(float* row, Index n, float* sums) {
+  constexpr int kStreams = 4;  // As in sum_of_squares.
+  const Index length = n / (kStreams * kLanes) * kLanes;
   Floats peaks = splat(std::numeric_limits<float>::lowest()), totals{};
-  each_vector(n, [&](Index i, auto count) {
-    const Floats x = load(row + i, count, kMinusInfinity);
-    peaks = select(x > peaks, x, peaks);
+  for (Index i = 0; i < length; i += kLanes) {
+    Floats most = splat(kMinusInfinity);
+    UNROLLED for (int stream = 0; stream < kStreams; ++stream) most = larger(load(row + stream * length + i), most);
+    peaks = larger(most, peaks);
+  }
+  each_vector(n - kStreams * length, [&, rest = row + kStreams * length](Index i, auto count) {
+    peaks = larger(load(rest + i, count, kMinusInfinity), peaks);
   });
   float peak = peaks[0];
   for (int lane = 1; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;

@@ -2,6 +2,20 @@
 
 namespace megatron {
 
+namespace {
+
+// The height of a tile, if one thread's share of all the work equals that many rows.
+Index tile_rows(Index share, int threads) {
+  constexpr Index kMostTasks = 4;   // For each thread. More even out better, but each packs B again,
+  constexpr Index kGoodRows = 128;  // which takes as long as multiplying some rows by it.
+  constexpr Index kLeastRows = 24;
+  Index tasks = threads > 1 ? kMostTasks : 1;
+  while (tasks > 1 && share / tasks < kGoodRows) tasks /= 2;
+  return std::clamp(ceil_div(share, tasks), kLeastRows, kTileRows);
+}
+
+}  // namespace
+
 void sort_by_expert(const Index* expert_ids, Index pairs, Index experts, Index* pair, Index* ends) {
   const auto valid = [&](Index i) { return expert_ids[i] >= 0 && expert_ids[i] < experts; };
   std::fill_n(ends, experts, 0);
@@ -32,23 +46,20 @@ std::vector<Wave> cut_into_waves(const Index* ends, Index experts, Index capacit
 }
 
 std::vector<Tile> cut_into_tiles(const std::vector<Shape>& shapes, int threads) {
-  constexpr Index kTasksPerThread = 4;
-  constexpr Index kStrips = 12;     // A whole number of register tiles on every instruction set.
-  constexpr Index kLeastRows = 24;  // With fewer, packing B costs more than multiplying by it.
+  constexpr Index kStrips = 12;  // A whole number of register tiles on every instruction set.
   Index work = 0;
   for (const Shape& shape : shapes) work += shape.rows * ceil_div(shape.columns, kTileColumns) * shape.depth;
-  const Index task_work = threads > 1 ? work / (kTasksPerThread * threads) : work;
 
   std::vector<Tile> tiles;
   for (Index product = 0; product < Index(shapes.size()); ++product) {
     const auto [rows, columns, depth] = shapes[product];
-    const Index parts = ceil_div(rows, std::clamp(task_work / depth, kLeastRows, kTileRows));
-    const Index height = ceil_div(ceil_div(rows, parts), kStrips) * kStrips;
-    for (Index row = 0; row < rows; row += height) {
-      for (Index column = 0; column < columns; column += kTileColumns) {
-        tiles.push_back(
-            {product, row, column, std::min(height, rows - row), std::min(kTileColumns, columns - column)});
-      }
+    const Index parts = ceil_div(rows, tile_rows(ceil_div(work, depth * threads), threads));
+    const Index strips = ceil_div(rows, kStrips);
+    for (Index part = 0; part < parts; ++part) {
+      const Index row = part * strips / parts * kStrips;
+      const Index end = std::min(rows, (part + 1) * strips / parts * kStrips);
+      for (Index column = 0; column < columns; column += kTileColumns)
+        tiles.push_back({product, row, column, end - row, std::min(kTileColumns, columns - column)});
     }
   }
   const auto cost = [&](const Tile& tile) { return tile.rows * tile.columns * shapes[tile.product].depth; };

@@ -7,7 +7,8 @@ typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define NOINLINE __attribute__((noinline))
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // For a lambda.
+#define INLINE inline INLINED
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
@@ -137,8 +138,9 @@ INLINE Floats exp_negative(Floats x) {
   constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   const Floats rounded = x * 1.44269504f + kRound, power = rounded - kRound;
   const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
-  Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  // A minimax fit with a relative error of 3e-9. Its terms go in pairs, which shortens the longest chain.
+  const Floats square = r * r, low = 0.49999994f + 0.166665211f * r, high = 0.041668389f + 0.0083687352f * r;
+  const Floats series = 1.f + (r + square * (low + square * (high + 0.00138145592f * square)));
   return select(x < -70.f, Floats{}, series * (Floats)(((Words)rounded + 127u) << 23));
 }
 
