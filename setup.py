@@ -1,6 +1,6 @@
 """Builds the native extensions. They include no torch headers, so the build needs no torch.
 
-They sit directly in the `megatron` namespace package, which spans every entry of `sys.path`. A checkout
+They sit directly in the `megatron` package, which spans every entry of `sys.path`. A checkout
 that was installed with a plain `pip install .` therefore finds the installed extensions.
 
 The CUDA extension takes minutes to compile. MEGATRON_BUILD_CUDA=1 builds it and 0 leaves it out. Without
