@@ -72,6 +72,8 @@ class MegatronOptimizer:
         self._counted = torch.tensor([shard.replica == 0 for shard in self.shards], device=self._device)
         self.loss_scaler = LossScale(config)
         self._steps = 0
+        self._masters_may_be_stale = True
+        """Until the first step, or a load of its own state: a client may still be loading the model."""
         self._clears_grads = False
         self._has_given_its_scale = False
 
@@ -179,6 +181,7 @@ class MegatronOptimizer:
                     )
         for shard in self.shards:
             shard.load_state(given.get(shard.name, {}))
+        self._masters_may_be_stale = False
         self._steps = state_dict["step"]
         self.loss_scaler.load_state_dict(state_dict["grad_scaler"])
 
@@ -249,6 +252,9 @@ class MegatronOptimizer:
 
     def _apply(self, divisor: float) -> None:
         self._wait_for_weights()  # Those that no forward pass has used may still be arriving.
+        if self._masters_may_be_stale:
+            self.reload_model_params()
+            self._masters_may_be_stale = False
         self._steps += 1
         for settings, (rule, shards, rounds) in zip(self.param_groups, self._members, strict=True):
             update(

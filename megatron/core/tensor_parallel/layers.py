@@ -18,7 +18,19 @@ from megatron.core._parallel import comm, transfers
 from megatron.core._parallel.comm import Group
 from megatron.core.model_parallel_config import ModelParallelConfig
 
-__all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding"]
+__all__ = [
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "set_defaults_if_not_set_tensor_model_parallel_attributes",
+]
+
+
+def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
+    """Mark a parameter of your own as whole on every rank. Ours have these attributes already."""
+    whole = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
+    for name, value in whole.items():
+        vars(tensor).setdefault(name, value)
 
 
 def _resolve_group(group: Group, config: ModelParallelConfig) -> Group:

@@ -1,9 +1,12 @@
 """The model's settings. Field names and defaults are Megatron's."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from math import sqrt
 from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
 
 from megatron.core._base.options import option, with_default
 from megatron.core._base.roles import Role
@@ -91,6 +94,8 @@ class TransformerConfig(
         0.1, "Dropout on embeddings and on each residual branch.", role=Role.OBJECTIVE, min=0, below=1
     )
     fp32_residual_connection: bool = option(False, "Keep the residual stream in fp32.", role=Role.PRECISION)
+    disable_bf16_reduced_precision_matmul: bool = False
+    """With `bf16`, have cuBLAS add partial sums in fp32. As in Megatron, it holds for the whole process."""
 
     init_method_std: float = option(
         0.02, "Standard deviation of the initial weights.", role=Role.START, min=0
@@ -246,6 +251,8 @@ class TransformerConfig(
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.bf16 and self.disable_bf16_reduced_precision_matmul:
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         self.num_moe_experts = self.num_moe_experts or None
         self.mtp_num_layers = self.mtp_num_layers or None
         if not has_capacity(self):
@@ -294,6 +301,24 @@ class TransformerConfig(
         )
 
 
+def _with_the_older_keyword(cls: Any) -> Any:
+    """Take `max_position_embeddings` as Megatron-Core 0.12 did, and as mbridge gives it: for YaRN's original.
+
+    It is no field, since the flag of that name means something else and would be copied into one.
+    """
+    of_the_fields = cls.__init__
+
+    @functools.wraps(of_the_fields)
+    def initialize(self: Any, *, max_position_embeddings: int | None = None, **fields: Any) -> None:
+        if max_position_embeddings is not None:
+            fields.setdefault("original_max_position_embeddings", max_position_embeddings)
+        of_the_fields(self, **fields)
+
+    cls.__init__ = initialize
+    return cls
+
+
+@_with_the_older_keyword
 @dataclass(kw_only=True)
 class MLATransformerConfig(TransformerConfig):
     """Multi-latent attention."""

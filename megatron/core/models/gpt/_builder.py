@@ -39,6 +39,7 @@ def build_model(
         seq_len_interpolation_factor=config.rotary_seq_len_interpolation_factor,
         vp_stage=vp_stage,
     )
+    model.unreached_weights.stop()  # Our own loaders refuse to leave a weight out.
     if config.spec:
         _fit_own_parts(model, config)
     return model

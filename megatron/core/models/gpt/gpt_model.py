@@ -17,6 +17,7 @@ from megatron.core._step.microbatches import Microbatch, SampleCounter
 from megatron.core.models.common._output_layer import OutputLayer
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.models.gpt import _unreached
 from megatron.core.models.gpt._config import POSITION_EMBEDDINGS, scaling_problem
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -68,6 +69,17 @@ def _reads_boundaries(layer: torch.nn.Module) -> bool:
         return True
     is_ours = type(attention) in (SelfAttention, MLASelfAttention)
     return is_ours and type(attention.core_attention) is DotProductAttention
+
+
+def _require_the_tied_weight(layer: torch.nn.Module, replacement: torch.nn.Module) -> None:
+    """The first stage would wait for ever for the gradient of the last stage's copy of the embedding."""
+    kept = {id(weight) for weight in replacement.parameters()}
+    if any(getattr(weight, "shared", False) and id(weight) not in kept for weight in layer.parameters()):
+        raise UserError(
+            "output_layer cannot be replaced, as it holds this pipeline stage's copy of the tied embedding. "
+            "Build a model with another head with share_embeddings_and_output_weights=False; through "
+            "mbridge, set tie_word_embeddings=False and give it weights that have an lm_head."
+        )
 
 
 class GPTModel(MegatronModule):
@@ -162,6 +174,17 @@ class GPTModel(MegatronModule):
             self._build_output_layer(unpadded_vocab_size)
         if pre_process != post_process:
             self._tie_across_stages()
+        self.unreached_weights = _unreached.Watch(self, were_drawn=config.perform_initialization)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "output_layer" and hasattr(self, name):
+            _require_the_tied_weight(self.output_layer, value)
+        super().__setattr__(name, value)
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the state dict for `dist_checkpointing`, which refuses by itself to leave a weight out."""
+        self.unreached_weights.stop()
+        return super().sharded_state_dict(*args, **kwargs)
 
     def _build_mtp(
         self,
@@ -234,6 +257,7 @@ class GPTModel(MegatronModule):
         `loss_mask` to the result is left to the caller. Multi-token prediction runs in training, with
         `labels`; it needs `input_ids` on the last stage too, and applies `loss_mask` itself.
         """
+        self.unreached_weights.check(self)
         known = decoder_input if self.pre_process else self.decoder.input_tensor
         length, batch_size = self._local_shape(input_ids, known)
         boundaries = self._packed_sequences(packed_seq_params, length, input_ids if known is None else known)
