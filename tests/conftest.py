@@ -4,10 +4,13 @@ import sys
 
 import pytest
 
+from support.interpreter import skip_idle_work
+
 # Triton's kernels run on the CPU here. Triton reads this on import, and torch may import it at any time.
 os.environ["TRITON_INTERPRET"] = "1"
 # Workers and ranks share the cores, so a thread that spins while it waits takes them from another test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Thousands of processes import the same files, and without bytecode each would compile them anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
@@ -22,3 +25,8 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_finish():
+    if "triton" in sys.modules:
+        skip_idle_work()

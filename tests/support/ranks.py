@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 _PRELOADED = """
     numpy.ma pytest safetensors.torch torch torch._dynamo torch.distributed.checkpoint torch.testing
+    triton.runtime.interpreter
     megatron._cpu_kernels megatron._tools.verify_layout megatron.cli megatron.training._pretrain
     megatron._dataset_index megatron.core.dist_checkpointing._tensors
 """

@@ -1,11 +1,10 @@
 """Triton's launches: interpreted, with the programs of a grid in a seeded random order."""
 
-import sys
 from collections import Counter
-from dataclasses import replace
 
 import torch
 
+from support.interpreter import skip_idle_work
 from support.rehearsal import atomics, faults, memory
 
 launches = Counter()
@@ -19,27 +18,7 @@ def install():
         return
     _observe_launches(interpreter.InterpretedFunction)
     _shuffle_programs(interpreter.interpreter_builder)
-    _skip_idle_work(interpreter)
-
-
-def _skip_idle_work(interpreter):
-    """The interpreter spends most of its time on things that change no value."""
-    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
-    # It builds a test for overflow around each integer operation, and evaluates it only when debugging.
-    builder.options = replace(builder.options, sanitize_overflow=False)
-
-    def patch_unless_patched(function):
-        """Each call from one kernel function to another would patch all of `triton.language` again."""
-        is_nested = sys._getframe(1).f_locals["self"].__class__ is interpreter.InterpretedFunction
-        if is_nested and function.__module__ in patched:
-            return None
-        if not is_nested:
-            patched.clear()
-        patched.add(function.__module__)
-        return patch_language(function)
-
-    patched = set()
-    interpreter._patch_lang = patch_unless_patched
+    skip_idle_work()
 
 
 def _observe_launches(kernel_class):
