@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 DEFAULT_SEED = 1234
+_SEED_AT_IMPORT = torch.initial_seed()
 
 
 @dataclass
@@ -25,6 +26,8 @@ class _Scope:
     """None until Megatron's seed is set."""
     name: str = ""
     issued: Counter[str] = field(default_factory=Counter)
+    borrowed_seed: int | None = None
+    """Of the root: torch's seed, if the last key followed that."""
 
 
 _root = _Scope(None)
@@ -41,12 +44,17 @@ def seed() -> int:
     """Return Megatron's seed, or else torch's. Ranks that have neither must not each take a random one."""
     if _root.seed is not None:
         return _root.seed
-    is_random = torch.initial_seed() >= 2**32
+    if (
+        of_the_scope := _scope.get().seed
+    ) is not None:  # Torch's may be another one by now, for plain modules.
+        return of_the_scope
+    is_random = torch.initial_seed() == _SEED_AT_IMPORT >= 2**32
     return DEFAULT_SEED if is_random and _has_other_ranks() else torch.initial_seed()
 
 
-def follows_torch() -> bool:
-    return _root.seed is None
+def borrowed_seed() -> int | None:
+    """Return the seed that the latest module took from torch, or None if it had Megatron's."""
+    return _root.borrowed_seed
 
 
 def _has_other_ranks() -> bool:
@@ -68,8 +76,12 @@ def new_key(label: str) -> int:
     current = _scope.get()
     if current.seed is None and not _has_other_ranks():
         return derive_key(int(torch.randint(2**62, (), device="cpu")), label)
-    current.issued[label] += 1
     own_seed = seed() if current.seed is None else current.seed
+    borrowed = own_seed if _root.seed is None else None
+    if borrowed != _root.borrowed_seed:  # A new seed of torch's starts afresh, as one of Megatron's does.
+        _root.borrowed_seed = borrowed
+        _root.issued.clear()
+    current.issued[label] += 1
     return derive_key(own_seed, current.name, label, current.issued[label])
 
 

@@ -64,7 +64,7 @@ class DistributedDataParallel(Wrapper):
         self.ddp_config = ddp_config
         self.module = module
         self.pg_collection = pg_collection or parallel_state.default_groups()
-        if rng.follows_torch():
+        if rng.borrowed_seed() is not None:
             _require_one_seed(self.pg_collection)
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
@@ -292,7 +292,7 @@ def _add_to_main_grad(parameter: Any, bucket: Bucket, *_: Any) -> None:
 
 
 def _require_one_seed(groups: ProcessGroupCollection) -> None:
-    if len(set(comm.all_gather_objects(rng.seed(), groups.tp_dp_cp))) > 1:
+    if len(set(comm.all_gather_objects(rng.borrowed_seed(), groups.tp_dp_cp))) > 1:
         raise UserError(
             "The ranks gave torch.manual_seed different seeds, so their copies of the model start "
             "differently; call model_parallel_cuda_manual_seed with one seed on all of them before building "
