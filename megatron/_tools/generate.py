@@ -65,7 +65,8 @@ def _sample(model: GPTModel, prompt: list[int], context: int, flags: Namespace) 
     tokens, device = list(prompt), hardware.accelerator()
     for place in range(flags.max_new_tokens):
         window = torch.tensor([tokens[-context:]], device=device)
-        logits = model(window, torch.arange(window.shape[1], device=device)[None], None)[0, -1]
+        logits = model(window, torch.arange(window.shape[1], device=device)[None], None)
+        logits = logits[0, -1, : model.unpadded_vocab_size]
         tokens.append(_draw(logits.double().cpu(), rng.derive_key(flags.seed, place), flags))
         yield tokens[-1]
 

@@ -196,7 +196,7 @@ def test_vocabulary_padding_is_left_out_and_wrong_ids_are_refused():
     for losses, logits in [_vocabulary("tp1"), *launch(2, _vocabulary, "tp2")]:
         torch.testing.assert_close(losses, expected)
         torch.testing.assert_close(logits[..., :65], unpadded)
-        assert (logits[..., 65:] == -torch.inf).all()
+        assert logits.isfinite().all() and not logits.softmax(-1)[..., 65:].any()
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("fp16", 0.01)])

@@ -1,10 +1,21 @@
 """Base classes of modules whose weights may be split over ranks, and of their wrappers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+_MEGATRON_ATTRIBUTES = (
+    "tensor_model_parallel",
+    "partition_dim",
+    "partition_stride",
+    "sequence_parallel",
+    "allreduce",
+    "shared",
+)
 
 
 class Follower:
@@ -31,13 +42,27 @@ class ShardedModule(nn.Module):
                 isinstance(given, Tensor) and given.shape != sharding.local_shape and sharding.is_whole(given)
             ):
                 state_dict[prefix + name] = sharding.local_part(given)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        with self._keeping_attributes():
+            super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for attribute in vars(self).values():
             if isinstance(attribute, Follower):
                 attribute.follow(fn)
-        return super()._apply(fn, recurse)
+        with self._keeping_attributes():
+            return super()._apply(fn, recurse)
+
+    @contextmanager
+    def _keeping_attributes(self) -> Iterator[None]:
+        """Torch makes new parameters when it leaves the meta device, or loads with `assign=True`."""
+        earlier = dict(self._parameters)
+        yield
+        for name, old in earlier.items():
+            new = self._parameters.get(name)
+            if old is not None and new is not None and new is not old:
+                vars(new).update(
+                    {key: value for key, value in vars(old).items() if key in _MEGATRON_ATTRIBUTES}
+                )
 
 
 class Wrapper(nn.Module):
@@ -75,6 +100,24 @@ def runs_only(module: nn.Module, forward: Callable[..., Any]) -> bool:
         everywhere._global_backward_pre_hooks,
     )
     return type(module).forward is forward and "forward" not in module.__dict__ and not any(hooks)
+
+
+class Around(partial):
+    """Stands in for a module's `forward`, its last argument, and leaves the arguments and result alone."""
+
+
+def shows_its_output(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether the module has hooks or a patch that would notice other keywords or results of `forward`."""
+    called: Any = module.forward
+    while isinstance(called, Around):
+        called = called.args[-1]
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return getattr(called, "__func__", None) is not forward or any(hooks)
 
 
 def inner(module: nn.Module) -> nn.Module:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import Around
 from megatron.core._step import microbatches
 from megatron.core.distributed._saved_weights import saved_by_place
 from megatron.core.distributed._unit_buckets import GradientBucket, WeightBucket
@@ -65,7 +66,7 @@ class Passes:
         vars(root)["forward"] = partial(self._call_root, root.forward)
         for unit in units:
             for module in unit.modules:
-                vars(module)["forward"] = partial(self._call_unit, unit, module.forward)
+                vars(module)["forward"] = Around(self._call_unit, unit, module.forward)
 
     def abandon(self) -> None:
         """Forget a backward pass that raised an error. It starts no collective."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron.core._base import rng
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._adapters import fp8
+from megatron.core._kernels.cross_entropy import cross_entropy
 from megatron.core._parallel import comm, context_parallel, packing, transfers
 from megatron.core._parallel.document_mask import DocumentMask
 from megatron.core._parallel.packing import Boundaries
@@ -23,7 +24,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
-from megatron.core.tensor_parallel.layers import vocabulary_sharding
+from megatron.core.tensor_parallel.layers import check_ids, vocabulary_sharding
 from megatron.core.transformer import (
     MegatronModule,
     MLATransformerConfig,
@@ -73,8 +74,8 @@ def _reads_boundaries(layer: torch.nn.Module) -> bool:
 
 def _require_the_tied_weight(layer: torch.nn.Module, replacement: torch.nn.Module) -> None:
     """The first stage would wait for ever for the gradient of the last stage's copy of the embedding."""
-    kept = {id(weight) for weight in replacement.parameters()}
-    if any(getattr(weight, "shared", False) and id(weight) not in kept for weight in layer.parameters()):
+    holders = (part for part in layer.modules() if getattr(getattr(part, "weight", None), "shared", False))
+    if any(holder not in replacement.modules() for holder in holders):
         raise UserError(
             "output_layer cannot be replaced, as it holds this pipeline stage's copy of the tied embedding. "
             "Build a model with another head with share_embeddings_and_output_weights=False; through "
@@ -145,6 +146,7 @@ class GPTModel(MegatronModule):
         _kernel_cases.prove_together(config, vocab_size)
         if config._padded_vocabulary and config._padded_vocabulary[0] == vocab_size:
             unpadded_vocab_size = unpadded_vocab_size or config._padded_vocabulary[1]
+        self.unpadded_vocab_size = unpadded_vocab_size or vocab_size
         if pre_process or self.mtp_process:
             with rng.scope("embedding"):
                 sizes = vocab_size, max_sequence_length, position_embedding_type
@@ -204,7 +206,7 @@ class GPTModel(MegatronModule):
         own_init = config.embedding_init_method if config.use_mup else config.init_method
         with rng.scope("output"):
             init = tied_init if self.share_embeddings_and_output_weights else own_init
-            self.output_layer = OutputLayer(config, groups, table, init)
+            self.output_layer: Any = OutputLayer(config, groups, table, init, not self.parallel_output)
 
     def _tie_across_stages(self) -> None:
         """The last stage has copies of the embeddings it needs, which start equal and get equal gradients."""
@@ -227,10 +229,12 @@ class GPTModel(MegatronModule):
                 comm.broadcast(travelling, self.pg_collection.embd)
                 weight.copy_(travelling)
 
-    def shared_embedding_or_output_weight(self) -> Tensor:
-        owner = self.embedding.word_embeddings if hasattr(self, "embedding") else self.output_layer
-        assert owner.weight is not None
-        return owner.weight
+    def shared_embedding_or_output_weight(self) -> Tensor | None:
+        """Give the embedding's weight, or this stage's copy. The output layer may have been wrapped."""
+        if hasattr(self, "embedding"):
+            return self.embedding.word_embeddings.weight
+        parts = self.output_layer.modules() if self.post_process else ()
+        return next((part.weight for part in parts if isinstance(part, OutputLayer)), None)
 
     def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
         """The previous pipeline stage's output."""
@@ -281,9 +285,39 @@ class GPTModel(MegatronModule):
         return self._predict(hidden, labels, gather)
 
     def _predict(self, hidden: Tensor, labels: Tensor | None, gather: bool = False) -> Tensor:
-        tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return self.output_layer(hidden, weight, labels, gather)
+        """Give the loss [b, s] of `labels`, or else the logits [b, s, V / TP]."""
+        layer, multiplier = self.output_layer, self.config.logit_multiplier
+        weight = (
+            self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        )
+        is_ours = type(layer) is OutputLayer
+        if is_ours and multiplier != 1:  # On the input, as the fused loss never holds all the logits.
+            hidden, multiplier = hidden * multiplier, 1
+        if labels is not None and is_ours and layer.may_fuse_the_loss:
+            return layer(hidden, weight, labels=labels)[0]
+        result = layer(hidden, weight=weight, runtime_gather_output=gather and labels is None)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise UserError(f"output_layer must return (logits, None), not a {type(result).__name__}.")
+        logits = result[0] if multiplier == 1 else result[0] * multiplier
+        if labels is None:
+            return logits.transpose(0, 1).contiguous()
+        return self.compute_language_model_loss(labels, logits)
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Give the loss [b, s] of `labels` [b, s], from `logits` [s, b, V / TP] or [s, b, V]."""
+        tp, width = self.pg_collection.tp, logits.shape[-1]
+        is_split = width * comm.size(tp) == self.vocab_size
+        is_whole = comm.size(tp) == 1 or width in (self.vocab_size, self.unpadded_vocab_size)
+        if logits.shape[:-1] != labels.T.shape or not (is_split or is_whole):
+            raise UserError(
+                f"Labels {tuple(labels.shape)} need logits [s, b, V / TP] or [s, b, V] with V = "
+                f"{self.vocab_size}, not {tuple(logits.shape)}. For another head, leave the labels out."
+            )
+        group = tp if is_split else None
+        known = min(width * comm.size(group), self.unpadded_vocab_size)
+        check_ids(labels.clamp(min=0), known, "label", "vocabulary")
+        losses = cross_entropy(logits.flatten(0, 1), labels.T.flatten(), comm.rank(group) * width, group)
+        return losses.view(logits.shape[:2]).T.contiguous()
 
     def _mtp_batch(
         self, ids: Tensor | None, positions: Tensor | None, labels: Tensor, mask: Tensor | None
