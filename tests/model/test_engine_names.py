@@ -92,6 +92,14 @@ def test_names_of_latent_attention_and_further_tokens():
         assert {"input_layernorm.weight", "mlp.experts.linear_fc2.weight3"} <= under(layer, model)
 
 
+def test_names_of_linear_attention():
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 3}
+    sizes = heads | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    model = build(**sizes, experimental_attention_variant="gdn", linear_attention_freq=2)
+    names = under("decoder.layers.0.", model)
+    assert "self_attention.in_proj.layer_norm_weight" in names and "input_layernorm.weight" not in names
+
+
 def test_one_spec_for_all_layers():
     spec = get_gpt_layer_with_transformer_engine_spec(4, True)
     names = GPTModel(make_config(**TINY | MOE), spec, 64, 32).state_dict()
@@ -153,6 +161,17 @@ CHANGES = {
 }
 
 
+@both_names
+def test_megatrons_attributes_outlast_new_parameters(grouped):
+    def attributes(model):
+        return {name: (p.partition_dim, p.allreduce) for name, p in model.named_parameters()}
+
+    assigned = build(grouped=grouped)
+    assigned.load_state_dict(build(False).state_dict(), assign=True)
+    for model in assigned, from_the_meta_device(build(grouped=grouped)):
+        assert attributes(model) == attributes(build(grouped=grouped))
+
+
 def train(model, penalty=0.0):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     for _ in range(2):
@@ -191,7 +210,9 @@ def test_gradients_stay_in_one_stack():
     assert len({row.untyped_storage().data_ptr() for row in rows}) == 1
     assert len({row.grad.untyped_storage().data_ptr() for row in rows}) == 1
 
-    loss_of(wrapped(model, use_distributed_optimizer=True).zero_grad_buffer() or model).backward()
+    chunk = wrapped(model, use_distributed_optimizer=True)
+    chunk.zero_grad_buffer()
+    loss_of(chunk).backward()
     assert torch.equal(torch.stack([row.main_grad for row in rows]), experts_of(local).linear_fc1.weight.grad)
     with pytest.raises(UserError, match="cannot update"):
         torch.optim.SGD(rows).step()
@@ -272,3 +293,16 @@ def test_marks_for_the_optimizer_count():
         return model
 
     assert_same_weights(after_a_step(True), after_a_step(False))
+
+
+@pytest.mark.more
+@pytest.mark.parametrize("change", ["plain", "wrapped"])
+def test_a_layer_compiles_to_one_graph(change):
+    hidden, gradients = torch.randn(16, 2, 32), []
+    for is_compiled in False, True:
+        model = build()
+        chunk, layer = CHANGES[change](model), model.decoder.layers[1]
+        run = torch.compile(layer, fullgraph=True, backend="aot_eager") if is_compiled else layer
+        run(hidden)[0].sum().backward()
+        gradients.append([p.grad if chunk is model else p.main_grad for p in layer.parameters()])
+    torch.testing.assert_close(*gradients)

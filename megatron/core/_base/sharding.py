@@ -138,8 +138,9 @@ class Placed:
 class StoredTensors(OrderedDict[str, Any]):
     """As the destination of `state_dict`, it gets tensors as they are stored, whatever names a spec shows."""
 
-    def __init__(self) -> None:
+    def __init__(self, must_be_complete: bool) -> None:
         super().__init__()
+        self.must_be_complete = must_be_complete
         self.stood_for: set[int] = set()
         """The ids of parameters that are only views of stored ones."""
 
@@ -157,13 +158,14 @@ def declare_matrices(linear: nn.Module, rows: tuple[int, ...]) -> None:
         shardings["weight"] = replace(sharding, matrix_rows=rows)
 
 
-def placed_tensors(root: nn.Module) -> Iterator[Placed]:
+def placed_tensors(root: nn.Module, must_be_complete: bool = True) -> Iterator[Placed]:
     """Yield each parameter and persistent buffer under `root`, once, as it is stored.
 
     A module lists its split tensors in a `_shardings` table; the rest are whole on every rank. Its
-    `_key`, if it has one, replaces its own name in keys.
+    `_key`, if it has one, replaces its own name in keys. A stack of experts whose rows the caller has given
+    other memory is an error, or without `must_be_complete` is left out.
     """
-    stored = StoredTensors()
+    stored = StoredTensors(must_be_complete)
     tensors = root.state_dict(destination=stored, keep_vars=True)
     seen = stored.stood_for
     tables = {id(module.weight) for module in root.modules() if isinstance(module, nn.Embedding)}

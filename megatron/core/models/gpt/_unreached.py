@@ -46,7 +46,7 @@ def _stop_after_a_whole_load(model: Any, keys: Any) -> None:
 def _samples_of(model: nn.Module) -> dict[str, Tensor]:
     """Copy a few values of each matrix: [1, samples] by name, or [experts, samples] for a stack."""
     samples = {}
-    for placed in placed_tensors(model):
+    for placed in placed_tensors(model, must_be_complete=False):
         weight, is_stack = placed.tensor, placed.sharding.is_expert
         is_matrix = isinstance(weight, nn.Parameter) and weight.ndim - is_stack >= 2
         if is_matrix and not weight.is_meta and valueless.has_values(weight) and weight.numel():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron.core import parallel_state
 from megatron.core._base.errors import UserError
+from megatron.core._base.sharded_module import ShardedModule
 from megatron.core._base.sharding import Split
 from megatron.core._kernels._adapters.fp8 import Fp8Experts
 from megatron.core._kernels._autograd import autocast_input
@@ -73,7 +74,7 @@ class RoutedExperts(MegatronModule):
         self._names = names
         if names == "sequential":
             self.local_experts = nn.ModuleList(
-                nn.ModuleDict({projection: nn.Module() for projection in _PROJECTIONS})
+                nn.ModuleDict({projection: ShardedModule() for projection in _PROJECTIONS})
                 for _ in range(len(self.linear_fc1.weight))
             )
         for projection in _PROJECTIONS:

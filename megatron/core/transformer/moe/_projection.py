@@ -125,8 +125,8 @@ class ProjectionByExpert(ShardedModule):
         if not isinstance(destination, StoredTensors):
             super()._save_to_state_dict(destination, prefix, keep_vars)
             return
-        for name, stack in self.stacks.items():
-            rows = self._shown(name)
+        for name in self.stacks if destination.must_be_complete else self.stacks_in_place():
+            stack, rows = self.stacks[name], self._shown(name)
             _require_in_place(stack, rows)
             destination[prefix + name] = stack.requires_grad_(any(row.requires_grad for row in rows))
             destination.stood_for.update(id(row) for row in rows)
