@@ -159,4 +159,4 @@ def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
 def test_no_install_command_looks_for_this_package_on_an_index():
     sources = [path for folder in ("megatron", "examples") for path in (ROOT / folder).rglob("*.py")]
     for path in [*PAGES, *sources]:
-        assert not re.search(r"pip install \W?megatron-moe(?!\S* @ git)", path.read_text()), path
+        assert not re.search(r"pip install \W?megatron-moe", path.read_text()), path

@@ -42,7 +42,7 @@ def test_what_each_flag_loads(trained, tmp_path):
     (release / "latest_checkpointed_iteration.txt").write_text("release")
     runs = run_all(
         base,
-        step=(*middle, "--ckpt-format torch --dist-ckpt-strictness log_all"),
+        step=(*middle, "--log-startup-details", "--ckpt-format torch --dist-ckpt-strictness log_all"),
         no_optim=(*middle, "--no-load-optim"),
         override=(*middle, "--lr 0.02 --override-opt_param-scheduler"),
         keep=(*middle, "--lr 0.02 --use-checkpoint-opt_param-scheduler"),

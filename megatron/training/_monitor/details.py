@@ -27,6 +27,7 @@ def report(args: Args, summary: str, links: Sequence[str]) -> None:
         heading = f"== {datetime.now():%Y-%m-%d %H:%M:%S}, from iteration {args.iteration}"
         with only_a_warning(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(f"{heading}\n{summary}\n{details}\n\n")
+            file.flush()
             where = str(path)
     print(details if args.log_startup_details else f"{'details:':<12}{where}", flush=True)
 
