@@ -1,6 +1,6 @@
 """Checks that a script's own functions do what the flags say. Those of older Megatron releases may not."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,6 @@ from megatron.core._base.errors import UserError
 from megatron.core._parallel import comm
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer._features import is_latent, linear_layers
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.training._data import streams
@@ -28,27 +26,17 @@ _OF_THE_DATASET = {
 """Switches, and the field of `GPTDatasetConfig` that each is for."""
 
 
-def require_the_configs_layers(model: nn.Module) -> None:
-    """Refuse a `GPTModel` whose spec gave every layer the usual parts, where its config asks for others."""
-    if isinstance(model, GPTModel) and (flag := next(_flags_passed_over(model), None)):
-        raise UserError(
-            f"The script builds its layers from a spec that ignores {flag}. Build them from "
-            "get_gpt_decoder_block_spec(config), or use `megatron pretrain` or `megatron evaluate`."
-        )
-
-
-def _flags_passed_over(model: GPTModel) -> Iterator[str]:
-    config = model.config
-    first = get_transformer_layer_offset(config, model.vp_stage)
-    kinds = list(zip(config.moe_layer_pattern, linear_layers(config), strict=True))[first:]
-    for layer, (is_moe, is_linear) in zip(model.decoder.layers, kinds, strict=False):
+def require_the_dense_layers(model: nn.Module) -> None:
+    """Refuse a `GPTModel` whose spec gave experts to a layer that its config leaves dense."""
+    if not isinstance(model, GPTModel):
+        return
+    first = get_transformer_layer_offset(model.config, model.vp_stage)
+    for layer, is_moe in zip(model.decoder.layers, model.config.moe_layer_pattern[first:], strict=False):
         if type(getattr(layer, "mlp", None)) is MoELayer and not is_moe:
-            yield "--moe-layer-freq"
-        if type(getattr(layer, "self_attention", None)) is SelfAttention:
-            if is_linear:
-                yield "--experimental-attention-variant"
-            if is_latent(config):
-                yield "--multi-latent-attention"
+            raise UserError(
+                "The script builds its layers from a spec that ignores --moe-layer-freq. Build them from "
+                "get_gpt_decoder_block_spec(config), or drop the flag."
+            )
 
 
 def watch_masks(args: Args, model: Sequence[nn.Module]) -> None:
@@ -68,6 +56,27 @@ def watch_masks(args: Args, model: Sequence[nn.Module]) -> None:
     for module in (module for chunk in model for module in chunk.modules()):
         if asked and isinstance(module, GPTModel):
             module.register_forward_pre_hook(require_a_mask, with_kwargs=True)
+
+
+def watch_learned_positions(model: nn.Module) -> None:
+    """A harness may pad on the left and count positions through the padding, which only rope allows."""
+
+    def require_a_start_at_0(
+        module: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        mask, positions = keywords.get("attention_mask"), keywords.get("position_ids")
+        if mask is None or positions is None or mask.shape[2] != mask.shape[3]:
+            return
+        is_padding = mask[:, 0].diagonal(dim1=1, dim2=2)
+        follows_padding = is_padding[:, :-1] & ~is_padding[:, 1:]
+        if (follows_padding & (positions[:, 1:] != 0)).any():
+            raise UserError(
+                "The position_ids count the padding on the left, which changes the results of a model with "
+                "learned positions. Count from each row's first token, or give micro_batch_size=1."
+            )
+
+    if isinstance(model, GPTModel) and model.position_embedding_type == "learned_absolute":
+        model.register_forward_pre_hook(require_a_start_at_0, with_kwargs=True)
 
 
 def checked_datasets(args: Args, provider: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -56,6 +56,9 @@ def of_a_script(
     of_training = args.lr, args.train_iters, args.train_samples, args.save
     if args.load and not args.skip_train and all(value is None for value in of_training):
         args._only_loads = args.skip_train = True
+        if args.expert_model_parallel_size > 1 and "moe_token_dispatcher_type" not in args._set_by_script:
+            # The ranks' prompts differ in length, which an all-gather cannot take.
+            _set_unless_given(args, {"moe_token_dispatcher_type": "alltoall"})
     return args
 
 

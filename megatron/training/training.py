@@ -44,17 +44,21 @@ __all__ = ["get_model", "pretrain"]
 
 
 def pretrain(*positional: Any, **keywords: Any) -> None:
-    """Read the process's flags, then build, train, save and evaluate. Both of Megatron's signatures work:
+    """Read the process's flags, then build, train, save and evaluate. All of Megatron's signatures work:
 
         pretrain(train_valid_test_dataset_provider, model_provider, model_type, forward_step_func, ...)
+        pretrain(cfg_container, train_valid_test_dataset_provider, model_provider, model_type, ...)
         pretrain(cfg_container, train_valid_test_dataset_provider, model_type, forward_step_func,
                  model_provider, ...)
 
-    `cfg_container` is the result of `parse_args` or `pretrain_cfg_container_from_args`, or None. Both go on
+    `cfg_container` is the result of `parse_args` or `pretrain_cfg_container_from_args`, or None. All go on
     with `process_non_loss_data_func` (unsupported), `extra_args_provider` and `args_defaults`. The keyword
     `get_embedding_ranks` must give the ends of the pipeline, and Megatron's other keywords must be None.
     """
-    if "cfg_container" in keywords or (positional and not callable(positional[0])):
+    has_container = "cfg_container" in keywords or (positional and not callable(positional[0]))
+    if has_container and len(positional) > 2 and callable(positional[2]):
+        _pretrain(*positional[1:], **keywords, args=positional[0])  # type: ignore[misc]
+    elif has_container:
         _pretrain_with_container(*positional, **keywords)
     else:
         _pretrain(*positional, **keywords)
@@ -176,7 +180,9 @@ def _chunks(args: Args, config: Any, model_provider_func: Callable[..., Any]) ->
         with _seeded(args.seed + 100 * stage), rng.scope(f"stage {stage}") if stage else nullcontext():
             chunk = model_provider_func(**{k: v for k, v in offered.items() if takes_all or k in parameters})
         if args._has_own_script:
-            _scripts.require_the_configs_layers(chunk)
+            _scripts.require_the_dense_layers(chunk)
+        if args._only_loads:
+            _scripts.watch_learned_positions(chunk)
         chunk = chunk.to(hardware.accelerator())
         vars(chunk).setdefault("config", config)
         if not hasattr(chunk, "sharded_state_dict"):  # A plain torch module.

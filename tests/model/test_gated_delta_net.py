@@ -119,10 +119,17 @@ def test_a_model_treats_each_document_as_if_alone(given_as):
     assert given_as != "documents" or mask._dense is None
 
 
+def test_padding_on_the_left_changes_nothing():
+    layer, hidden = GatedDeltaNet(config_with()), torch.randn(8, 2, 24)
+    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
+    mask[..., :3] = True
+    assert_close(layer(hidden, mask)[0][3:], layer(hidden[3:])[0], rtol=1e-4, atol=1e-8)
+
+
 def masks_that_no_recurrence_gives():
     causal = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
     hole, padded = causal.clone(), causal.clone()
-    hole[..., 5, 2] = padded[..., 0] = True
+    hole[..., 5, 2] = padded[..., 3] = True
     yield from (hole, padded, torch.zeros_like(causal), causal | torch.ones_like(causal).tril(-3))
     yield from (causal.float(), causal[..., :4])
 

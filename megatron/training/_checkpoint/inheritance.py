@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,24 +64,25 @@ def adopt(args: Args, source: Source) -> dict[str, Any]:
     vars(args).update(taken)
     if args.use_checkpoint_args:
         _make_room_for_the_sequence(args, given)
-        _adopt_the_tokenizer(args, given, saved_flags.tokenizer_flags(state, source.folder))
+        _adopt_the_tokenizer(args, given, state, source.folder)
     if words := list(_words(taken, saved)):
         args._notes.append(f"From {source.folder}: {shlex.join(words)}")
     return taken
 
 
-def _adopt_the_tokenizer(args: Args, given: set[str], theirs: Flags) -> None:
+def _adopt_the_tokenizer(args: Args, given: set[str], state: Mapping[str, Any], folder: Path) -> None:
     """A type without its files names no tokenizer. Scripts give one as their default."""
-    kind = theirs["tokenizer_type"]
-    sources = (given & saved_flags.TOKENIZER.keys()) - {"tokenizer_type"}
+    kind = saved_flags.of(state, folder)["tokenizer_type"]
+    files = (given & saved_flags.TOKENIZER.keys()) - {"tokenizer_type"}
     has_another_type = "tokenizer_type" in given and args.tokenizer_type != kind
-    if not sources <= set(NEEDED_FLAGS.get(kind, ())) or (sources and has_another_type):
+    if not files <= set(NEEDED_FLAGS.get(kind, ())) or (files and has_another_type):
         return
     if has_another_type:
         args._notes.append(
             f"--tokenizer-type {args.tokenizer_type} has no files, so the checkpoint's {kind} is used."
         )
-    vars(args).update({name: value for name, value in theirs.items() if name not in sources})
+    theirs = saved_flags.tokenizer_flags(state, folder)
+    vars(args).update({name: value for name, value in theirs.items() if name not in files})
 
 
 def _typed_then(args: Args, state: Mapping[str, Any], saved: Flags) -> set[str]:

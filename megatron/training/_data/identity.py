@@ -82,9 +82,18 @@ def continued(args: Args, train: Any, size: int, of_size: Callable[[int], Any]) 
     everyones = comm.all_gather_objects(files and fingerprint(len(train), files, some), comm.world())
     own = everyones[comm.rank(comm.world())] or next(filter(None, everyones))
     require_agreement({"the train data": own}, SAME_FILES)
-    if not all(everyones) and saved and saved["sizes"] != [size]:  # All ranks must build them, or none.
+    if all(everyones):
+        return _continued(args, train, size, of_size, files, some)
+    if saved and saved["sizes"] != [size]:  # All ranks must build them, or none.
         of_size = {earlier: of_size(earlier) for earlier in saved["sizes"]}.__getitem__
-    return None if train is None else _continued(args, train, size, of_size, files, some)
+    data = refusal = None
+    try:
+        data = None if train is None else _continued(args, train, size, of_size, files, some)
+    except UserError as error:
+        refusal = str(error)
+    if refusals := list(filter(None, comm.all_gather_objects(refusal, comm.world()))):
+        raise UserError(refusals[0])
+    return data
 
 
 def _continued(

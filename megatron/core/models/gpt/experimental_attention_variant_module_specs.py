@@ -1,12 +1,17 @@
 """Megatron's names for the specs of models with linear attention."""
 
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, linear_attention_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_decoder_layer_specs,
+    linear_attention_spec,
+)
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 __all__ = [
     "get_gated_delta_net_module_spec",
     "get_transformer_block_with_experimental_attention_variant_spec",
+    "get_transformer_layer_with_experimental_attention_variant_spec",
 ]
 
 
@@ -21,3 +26,10 @@ def get_transformer_block_with_experimental_attention_variant_spec(
     """This stage's layers, with the names that the config's `transformer_impl` asks for."""
     use_transformer_engine = config.transformer_impl == "transformer_engine"
     return get_gpt_decoder_block_spec(config, use_transformer_engine, vp_stage=vp_stage, pp_rank=pp_rank)
+
+
+def get_transformer_layer_with_experimental_attention_variant_spec(
+    config: TransformerConfig,
+) -> list[ModuleSpec]:
+    """The layers of the whole model, likewise."""
+    return get_gpt_decoder_layer_specs(config, config.transformer_impl == "transformer_engine")

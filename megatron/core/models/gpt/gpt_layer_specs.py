@@ -26,12 +26,22 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 __all__ = [
     "get_gpt_decoder_block_spec",
+    "get_gpt_decoder_layer_specs",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_local_submodules",
     "get_gpt_layer_with_transformer_engine_spec",
     "get_gpt_layer_with_transformer_engine_submodules",
     "get_gpt_mtp_block_spec",
 ]
+
+_CHOICES_OF_KERNEL = (
+    "kitchen_attention_backend",
+    "mla_down_proj_fusion",
+    "moe_use_legacy_grouped_gemm",
+    "use_grouped_gemm_for_dense_mlp",
+    "use_te_activation_func",
+)
+"""Keywords of Megatron's layer specs that have no effect. Its others must be off."""
 
 
 def get_gpt_layer_local_spec(
@@ -42,11 +52,13 @@ def get_gpt_layer_local_spec(
     normalization: str | None = None,
     *,
     qk_l2_norm: bool = False,
-    moe_use_legacy_grouped_gemm: bool = False,
+    **others: Any,
 ) -> ModuleSpec:
     """One layer: MoE if `num_experts` is given, else dense. Sizes and the kind of norm are the config's."""
     if qk_l2_norm:
         raise UserError("qk_l2_norm is not supported; use qk_layernorm.")
+    if asked := [name for name, value in others.items() if value and name not in _CHOICES_OF_KERNEL]:
+        raise UserError(f"A layer's spec does not support {', '.join(asked)}; leave that out.")
     mlp, parts = (MoELayer, MoESubmodules()) if num_experts else (MLP, MLPSubmodules())
     layer = TransformerLayerSubmodules(
         input_layernorm=Norm,
@@ -80,11 +92,11 @@ def get_gpt_layer_with_transformer_engine_spec(
     normalization: str | None = None,
     *,
     qk_l2_norm: bool = False,
-    moe_use_legacy_grouped_gemm: bool = False,
+    **others: Any,
 ) -> ModuleSpec:
     """The local spec's layer, with the names that Transformer Engine's modules give its parameters."""
     layer = get_gpt_layer_local_spec(
-        num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, qk_l2_norm=qk_l2_norm
+        num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, qk_l2_norm=qk_l2_norm, **others
     )
     layer.submodules.norms_in_linears = True
     if num_experts:
@@ -112,9 +124,21 @@ def get_gpt_decoder_block_spec(
 ) -> TransformerBlockSubmodules:
     """This stage's layers, of the kinds that `moe_layer_freq` and `linear_attention_freq` say."""
     first = get_transformer_layer_offset(config, vp_stage, pp_rank)
-    kinds = _kinds(config)[first : first + get_num_layers_to_build(config, vp_stage, pp_rank)]
-    layers = [_layer_spec(config, *kind, use_transformer_engine, qk_l2_norm) for kind in kinds]
-    return TransformerBlockSubmodules(layers)
+    layers = get_gpt_decoder_layer_specs(config, use_transformer_engine, qk_l2_norm=qk_l2_norm)
+    count = get_num_layers_to_build(config, vp_stage, pp_rank)
+    return TransformerBlockSubmodules(layers[first : first + count])
+
+
+def get_gpt_decoder_layer_specs(
+    config: TransformerConfig,
+    use_transformer_engine: bool = False,
+    normalization: str | None = None,
+    qk_l2_norm: bool = False,
+    vp_stage: int | None = None,
+    pp_rank: int | None = None,
+) -> list[ModuleSpec]:
+    """The layers of the whole model, whichever stage asks."""
+    return [_layer_spec(config, *kind, use_transformer_engine, qk_l2_norm) for kind in _kinds(config)]
 
 
 def get_gpt_mtp_block_spec(

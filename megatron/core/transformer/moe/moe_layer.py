@@ -102,6 +102,10 @@ class MoELayer(MegatronModule):
         """Mix each token's top-k experts: [s, b, h] to the same. `padding_mask` [b, s] marks padding."""
         # Without sequence parallelism the TP ranks hold the same tokens, so each routes its own slice.
         copies = None if self.config.sequence_parallel else self.pg_collection.tp
+        length = len(hidden_states)
+        if not self.training and (missing := -length % comm.size(copies)):  # A prompt has any length.
+            longer, padding_mask = _lengthened(hidden_states, padding_mask, missing)
+            return MoELayer.forward(self, longer, padding_mask=padding_mask)[0][:length], None
         hidden = transfers.split(hidden_states, copies)
         padding = None if padding_mask is None else transfers.split(padding_mask.t(), copies)
         with phases.phase("router"):
@@ -145,6 +149,15 @@ class MoELayer(MegatronModule):
         phases.in_backward("experts", results, tokens)
         phases.switch("combine")
         return results
+
+
+def _lengthened(hidden: Tensor, padding_mask: Tensor | None, tokens: int) -> tuple[Tensor, Tensor]:
+    """Add this many tokens of padding to each row."""
+    length, rows, width = hidden.shape
+    if padding_mask is None:
+        padding_mask = hidden.new_zeros(rows, length, dtype=torch.bool)
+    longer = torch.cat([hidden, hidden.new_zeros(tokens, rows, width)])
+    return longer, torch.cat([padding_mask, padding_mask.new_ones(rows, tokens)], dim=1)
 
 
 def _projected(tokens: Tensor, projection: LatentProjection | None) -> Tensor:
