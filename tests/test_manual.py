@@ -16,7 +16,7 @@ import pytest
 from support.reference import ROOT
 from support.trainer import Run
 
-READING_ORDER = ["data", "checkpoints", "conversion", "diagnostics", "layouts", "planner"]
+READING_ORDER = ["data", "checkpoints", "continuing", "conversion", "diagnostics", "layouts", "planner"]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = """
 set -euo pipefail
@@ -149,10 +149,18 @@ def test_the_experiment_goes_from_parquet_to_a_report_and_an_export(tmp_path):
         assert sign in page
 
 
-def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_or_a_heading_and_the_readme_lists_every_page():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
         assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 

@@ -1,6 +1,6 @@
 """The JSON side of a checkpoint: the marker that names the format, and everything that is not a tensor.
 
-docs/checkpoints.md specifies it. Whatever version 1 wrote has to stay readable.
+docs/checkpoint-format.md specifies it. Whatever version 1 wrote has to stay readable.
 """
 
 import itertools
