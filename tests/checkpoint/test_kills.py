@@ -27,6 +27,7 @@ def test_a_hundred_kills(tiny, tmp_path):
     assert stress.stress(tmp_path, tiny, rounds=20, kills=5).total() == 100
 
 
+@pytest.mark.more
 def test_torchrun_restarts_cost_only_the_steps_since_the_last_save(tiny, tmp_path):
     pretrain(*stress.command(tiny, 6, tmp_path / "whole")[1:], ranks=2)
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 2 --max-restarts 1"
@@ -39,6 +40,7 @@ def test_torchrun_restarts_cost_only_the_steps_since_the_last_save(tiny, tmp_pat
     assert_identical(stored(tmp_path / "killed", 6), stored(tmp_path / "whole", 6))
 
 
+@pytest.mark.more
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux signals a process when its parent dies.")
 def test_ranks_end_with_a_killed_torchrun():
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 2"

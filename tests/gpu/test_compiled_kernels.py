@@ -32,7 +32,11 @@ def launched_in_the_source():
     return set(re.findall(r"(\w+)\[(?:grid|\(.*\))\]\(", source))
 
 
-@pytest.mark.parametrize("words", [[], pytest.param(["all"], marks=pytest.mark.slow)], ids=["Qwen3", "all"])
+@pytest.mark.parametrize(
+    "words",
+    [pytest.param([], marks=pytest.mark.more), pytest.param(["all"], marks=pytest.mark.slow)],
+    ids=["Qwen3", "all"],
+)
 def test_machine_code(words):
     with ThreadPoolExecutor() as pool:
         by_target = list(pool.map(lambda sm: compiled(sm, *words), TARGETS))

@@ -101,12 +101,14 @@ main(["pretrain", *sys.argv[1:]])
     assert run.status and "KeyError: 'the cause'" in run.output.partition("Root Cause")[2]
 
 
+@pytest.mark.more
 def test_torchruns_summary_ends_with_the_users_mistake():
     run = torchrun(2, "pretrain_gpt.py", "--num-layers 2")
     cause = run.output.partition("Root Cause")[2]
     assert "--hidden-size is required" in cause and "Traceback" not in cause
 
 
+@pytest.mark.more
 def test_two_machines_with_their_own_caches_train_as_one(corpus, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -161,6 +163,7 @@ def test_the_example_with_its_own_loop_learns_and_saves(tmp_path):
     assert (tmp_path / ".metadata").exists()
 
 
+@pytest.mark.more
 def test_the_character_example_learns_any_text_and_plots(tmp_path):
     (tmp_path / "text").write_text("Größe und Maß, 大小.\r\n" * 200, "utf-8-sig", newline="")
     flags = "text --steps 16 --models dense sinkhorn"

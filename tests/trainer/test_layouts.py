@@ -1,18 +1,18 @@
 """Every layout trains the same model as one process, and `verify_layout.py` notices when one does not."""
 
-import os
 import random
 import subprocess
 import sys
+from functools import partial
 
 import pytest
-import torch.distributed as dist
 
 from megatron._tools import _miniature, _replay, _world
 from megatron._tools.verify_layout import VerifyFlags
 from megatron.core._base.errors import ConfigError
 from megatron.training._flags import validation
 from support import own_routers, rehearsal
+from support.layouts import assert_same_as_one_process, compare, miniature, recorded
 from support.ranks import launch
 from support.reference import ROOT
 from support.trainer import words
@@ -132,34 +132,18 @@ def draw(seed):
     return argv
 
 
-def record_then_compare(flags, records=None, nodes=1):
-    os.environ["GROUP_RANK"] = str(dist.get_rank() * nodes // dist.get_world_size())
-    return _replay.compare(flags, records) if records else _replay.record(flags)
-
-
 @pytest.mark.parametrize(
     "seed",
     [
-        *range(12),
-        *(pytest.param(seed, marks=pytest.mark.more) for seed in range(12, 40)),
+        *range(7),
+        *(pytest.param(seed, marks=pytest.mark.more) for seed in range(7, 40)),
         *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300)),
     ],
 )
 def test_a_random_layout_trains_the_same_model(seed):
-    argv = draw(seed)
-    flags, ranks = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
-    assert ranks == int(argv[1])
-    (records,) = launch(1, record_then_compare, flags)
-    nodes = random.Random(f"nodes {seed}").choice([1, 2, 2, 4])
-    float64, float32 = launch(ranks, record_then_compare, flags, records, nodes, timeout=280)[0]
-    assert float64.tensors > 50
-    assert float64.worst <= 1e-9, (float64.first_failure, " ".join(argv))
-    assert float32.worst <= 1e-4, (float32.first_failure, " ".join(argv))
-
-
-def record_then_compare_in_float64(flags, records=None):
-    _replay.TRIALS = _replay.TRIALS[:1]
-    return record_then_compare(flags, records)
+    print(*draw(seed))
+    on_nodes = partial(compare, nodes=random.Random(f"nodes {seed}").choice([1, 2, 2, 4]))
+    assert_same_as_one_process(miniature(*draw(seed)), float32=True, compare=on_nodes)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +155,8 @@ def record_then_compare_in_float64(flags, records=None):
 )
 def test_so_does_it_on_rehearsed_cards(seed):
     """float64 has only torch's kernels, which read the experts' row counts."""
-    flags, ranks = _miniature.shrink(_world.read(draw(seed), "test", VerifyFlags))
-    (records,) = launch(1, record_then_compare_in_float64, flags)
-    (found,) = rehearsal.launch(ranks, record_then_compare_in_float64, flags, records, limits_waits=False)[0]
-    assert found.tensors > 50 and found.worst <= 1e-9, (found.first_failure, " ".join(draw(seed)))
+    print(*draw(seed))
+    assert_same_as_one_process(miniature(*draw(seed)), launcher=rehearsal.launch, limits_waits=False)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -224,7 +206,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("planted", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize(
+    "planted", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.more)]
+)
 def test_the_tool_passes_a_sound_layout_and_names_a_doubled_expert_gradient(planted, tmp_path, monkeypatch):
     script = tmp_path / "planted.py" if planted else ROOT / "tools/verify_layout.py"
     (tmp_path / "planted.py").write_text(PLANTED)
@@ -263,7 +247,6 @@ def with_fault(fault, flags, records):
     ],
 )
 def test_the_comparison_names_the_first_tensor_that_a_fault_touches(fault, layout, named):
-    argv = words(SIZE, "--num-layers 1 --micro-batch-size 1 --world-size 2", layout)
-    flags, _ = _miniature.shrink(_world.read(argv, "test", VerifyFlags))
-    (records,) = launch(1, record_then_compare, flags)
+    flags, _ = miniature(SIZE, "--num-layers 1 --micro-batch-size 1 --world-size 2", layout)
+    (records,) = recorded([flags], float32=True)
     assert launch(2, with_fault, fault, flags, records)[0][0].first_failure.startswith(named)
