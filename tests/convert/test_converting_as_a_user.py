@@ -107,6 +107,7 @@ def test_every_way_of_loading_starts_at_the_original_loss(mixtral, tmp_path):
     assert torch.nn.functional.cross_entropy(tuned, cycle.roll(-1)).item() < expected
 
 
+@pytest.mark.more
 def test_a_trained_model_is_exported_as_the_family_that_fits(tmp_path):
     unnormalised = "--num-experts 4 --moe-router-pre-softmax"
     sigmoid = "--moe-router-score-function sigmoid --moe-router-pre-softmax"

@@ -191,6 +191,7 @@ SHRUNK = """
 SHRUNK_QWEN = "--linear-key-head-dim 4 --linear-value-head-dim 4 --moe-shared-expert-intermediate-size 8"
 
 
+@pytest.mark.more
 def test_a_model_trained_from_a_recipe_exports_as_its_family(multimodal, tmp_path):
     its_tokenizer = f"--mock-data --tokenizer-type HuggingFaceTokenizer --tokenizer-model {multimodal}"
     cases = {

@@ -232,6 +232,7 @@ def exported(tmp_path_factory):
     return folder
 
 
+@pytest.mark.more
 def test_generating_with_any_cache_is_greedy_decoding_of_each_prompt_alone(exported):
     model, prompts = their_model(exported / "hf"), [TOKENS[0, :3], TOKENS[1, :8]]
     expected = []

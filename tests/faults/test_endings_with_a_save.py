@@ -68,8 +68,12 @@ def signal_and_crawl(in_training, step, is_training):
     ("layout", "in_training"),
     [
         ("--expert-model-parallel-size 2 --use-distributed-optimizer --overlap-grad-reduce", True),
-        ("--pipeline-model-parallel-size 2 --num-layers 4 --num-virtual-stages-per-pipeline-rank 2", True),
-        ("--pipeline-model-parallel-size 2", False),
+        pytest.param(
+            "--pipeline-model-parallel-size 2 --num-layers 4 --num-virtual-stages-per-pipeline-rank 2",
+            True,
+            marks=pytest.mark.more,
+        ),
+        pytest.param("--pipeline-model-parallel-size 2", False, marks=pytest.mark.more),
     ],
     ids=["EP", "interleaved PP", "validation"],
 )

@@ -92,6 +92,7 @@ def test_autocast_keeps_fp32_weights_and_gradients():
     assert all(p.grad.dtype == torch.float32 for p in layer.parameters())
 
 
+@pytest.mark.more
 def test_the_example_learns(capsys):
     with torch.random.fork_rng():
         runpy.run_path(ROOT / "examples" / "moe_layer.py", run_name="__main__")

@@ -127,7 +127,7 @@ def changes_after_a_few_steps(width, use_mup, **settings):
     "settings",
     [
         {"lr": 1e-3},
-        {"lr": 1e-2, "optimizer": "sgd"},
+        pytest.param({"lr": 1e-2, "optimizer": "sgd"}, marks=pytest.mark.more),
         pytest.param(
             {"lr": 1e-3, "optimizer": "muon", "muon_scale_mode": "unit_rms_norm"}, marks=pytest.mark.more
         ),

@@ -153,7 +153,10 @@ def observe(layers, calls, seed, scale):
     }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param(mode, marks=pytest.mark.more if number else ()) for number, mode in enumerate(MODES)],
+)
 def test_all_layers_share_one_graph_for_any_routing_and_scale(mode, compiler):
     if mode == "Triton":
         pytest.importorskip("triton")

@@ -251,6 +251,7 @@ def test_the_router_losses_keep_their_strength():
         assert len(routers) == 4 and all(grad.abs().max() > 1e-4 for grad in routers)
 
 
+@pytest.mark.more
 def test_pipelines_combine_with_the_other_axes():
     cases = [
         Case(5, pp=4, tied=True),

@@ -15,7 +15,7 @@ from megatron.cli import main
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from support.trainer import pretrain, pretrain_each
 
-QUICK = ("mixtral-8x7b", "sinkhorn-tp2-cp2-pp2-ep2", "flame-moe-290m")
+MARKS = {"mixtral-8x7b": (), "sinkhorn-tp2-cp2-pp2-ep2": pytest.mark.more, "flame-moe-290m": pytest.mark.more}
 FP8 = ("llama3-8b-fp8-mock", "deepseek-v3-fp8")
 TOKENS = 400
 SMALL = {
@@ -130,7 +130,7 @@ def _offline():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in VOCABULARIES]
+    "name", [pytest.param(n, marks=MARKS.get(n, pytest.mark.slow)) for n in VOCABULARIES]
 )
 def test_a_launch_trains_two_steps_when_shrunk(name, inputs, tmp_path):
     loads, finetunes = (word in launch_named(name)["argv"] for word in ("<LOAD_DIR>", "--finetune"))

@@ -41,7 +41,7 @@ def plan(capsys):
     [
         ("mixtral-8x7b", 46_702_792_704, 12.9e9),
         ("qwen3-30b-a3b", 30_532_122_624, 3.3e9),
-        ("deepseek-v3-fp8", 671_026_404_352, 37e9),
+        pytest.param("deepseek-v3-fp8", 671_026_404_352, 37e9, marks=pytest.mark.more),
     ],
 )
 def test_parameter_counts_are_the_published_ones(plan, name, total, active):
@@ -93,7 +93,10 @@ def test_the_recommended_micro_batch_is_the_largest_divisor_that_fits(plan):
     assert 1 < plan(*flags)["recommended_micro_batch_size"] == max(fitting) < 60
 
 
-@pytest.mark.parametrize("name", ["mixtral-8x7b-2024", "deepseek-v3-fp8", "gpt-345m-fp16-2024"])
+@pytest.mark.parametrize(
+    "name",
+    ["mixtral-8x7b-2024", pytest.param("deepseek-v3-fp8", marks=pytest.mark.more), "gpt-345m-fp16-2024"],
+)
 def test_search_ranks_layouts_that_fit_and_prints_flags_that_give_them(plan, name):
     flags = plan_flags(name)
     given = plan(*flags, "--search")

@@ -68,6 +68,7 @@ def test_an_audit_of_a_good_kernel_changes_nothing(ranks, flags):
     assert audited.column("lm loss") == plain.column("lm loss") and len(plain.steps) == 6
 
 
+@pytest.mark.more
 def test_an_audit_keeps_the_rules_of_a_gpu():
     flags = "--train-iters 2 --kernel-audit-interval 2", TWO_RANKS
     assert len(rehearsal.pretrain(*RUN, *flags, ranks=2, limits_waits=False).steps) == 2

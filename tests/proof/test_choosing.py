@@ -79,6 +79,7 @@ def on_two_machines():
     return decide(), decide()
 
 
+@pytest.mark.more
 def test_a_kernel_that_is_wrong_on_one_machine_is_used_on_none():
     """The machines share the cache, where the one's pass must not hide the other's failure."""
     planted = "proof.planted_kernels:wrong_on_the_other_machine"
@@ -146,7 +147,10 @@ def without_triton():
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"capability": (7, 0)}, "needs an Ampere GPU"), ({"prepare": without_triton}, "pip install triton")],
+    [
+        ({"capability": (7, 0)}, "needs an Ampere GPU"),
+        pytest.param({"prepare": without_triton}, "pip install triton", marks=pytest.mark.more),
+    ],
     ids=["an old card", "no Triton"],
 )
 def test_a_machine_that_cannot_run_triton_says_so_once_and_trains(settings, reason):

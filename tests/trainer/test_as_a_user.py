@@ -28,6 +28,7 @@ def the_checkout_is_importable(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.mark.more
 def test_the_demo_trains_on_a_users_text_and_samples(tmp_path):
     texts = (f"Sentence number {n} is followed by sentence number {n + 1}. " * 20 for n in range(100))
     lines = "".join(json.dumps({"text": text}) + "\r\n" for text in texts)

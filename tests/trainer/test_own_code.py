@@ -273,7 +273,10 @@ pretrain(lambda _: [Data(range(99)), None, None], lambda: torch.nn.Linear(1, 1),
 """
 
 
-@pytest.mark.parametrize(("steps", "status", "text"), [(1, 0, "lm loss"), (2, 1, "micro-batch took over")])
+@pytest.mark.parametrize(
+    ("steps", "status", "text"),
+    [(1, 0, "lm loss"), pytest.param(2, 1, "micro-batch took over", marks=pytest.mark.more)],
+)
 def test_a_stuck_read_does_not_keep_the_process_alive(steps, status, text):
     """With one step it is only a read ahead, for which nothing waits."""
     flags = words(TINY, NULL_TOKENIZER, f"--train-iters {steps} --distributed-timeout-minutes 0.02")
