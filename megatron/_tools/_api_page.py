@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from megatron.core._base import import_only
+from megatron.core._base.options import Config
 
 _HEAD = """# Public names
 
@@ -66,7 +67,7 @@ def _home(name: str, module: ModuleType, modules: list[ModuleType]) -> str:
 def _entry(name: str, value: Any) -> str:
     if inspect.ismodule(value):
         return f"- `{name}`: the module `{value.__name__}`"
-    if not callable(value):
+    if not callable(value) or value is Any:
         return f"- `{name}`"
     if isinstance(value, enum.EnumMeta):
         return f"- `{name}`: one of {', '.join(f'`{member}`' for member in value.__members__)}"
@@ -91,7 +92,10 @@ def _first_paragraph(value: Any) -> str:
     text = value.__doc__ or ""
     if text.startswith(f"{getattr(value, '__name__', '')}("):  # What a dataclass without a docstring gets.
         return ""
-    return " ".join(text.split("\n\n")[0].split()).rstrip(":")
+    paragraphs = text.split("\n\n")
+    if isinstance(value, type) and issubclass(value, Config) and len(paragraphs) > 1:
+        del paragraphs[0]  # It is the heading of the class's flags in `--help`.
+    return " ".join(paragraphs[0].split()).rstrip(":")
 
 
 if __name__ == "__main__":

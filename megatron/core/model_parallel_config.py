@@ -38,7 +38,10 @@ def _chunks_in_layout(c: "ModelParallelConfig") -> int | None:
 
 @dataclass(kw_only=True)
 class ModelParallelConfig(Config):
-    """Parallelism and precision."""
+    """Parallelism and precision.
+
+    Says how a model is split over ranks, in what precision it computes, and which hooks a step calls.
+    """
 
     tensor_model_parallel_size: int = option(
         1, "Ranks that share each weight matrix (TP).", role=Role.LAYOUT, min=1

@@ -39,7 +39,7 @@ def init_num_microbatches_calculator(
     step_batch_size_schedule: str | None = None,
     seq_length: int | None = None,
 ) -> None:
-    """Start a schedule at 0 samples. Nothing is printed, so `rank` has no effect.
+    """Set this process's batch size, or its schedule, and start at 0 samples. `rank` has no effect.
 
     Unlike Megatron 0.19, which ignores `rampup_batch_size`, this ramps up as its earlier releases did.
     """
@@ -58,6 +58,7 @@ def init_num_microbatches_calculator(
 
 
 def destroy_num_microbatches_calculator() -> None:
+    """Forget the batch size, so that `init_num_microbatches_calculator` can be called again."""
     _calculator.schedule = None
 
 
@@ -73,20 +74,23 @@ def reconfigure_num_microbatches_calculator(*args: Any, **kwargs: Any) -> None:
 def update_num_microbatches(
     consumed_samples: int, consistency_check: bool = True, verbose: bool = False
 ) -> None:
-    """Move to `consumed_samples`. The switches have no effect: every size was checked at the start."""
+    """Move the schedule to `consumed_samples`. The switches have no effect: all sizes were checked before."""
     _schedule()
     _calculator.consumed = consumed_samples
 
 
 def get_num_microbatches() -> int:
+    """Return how many micro-batches each data-parallel rank runs in the current step."""
     return _schedule().microbatches(_calculator.consumed)
 
 
 def get_micro_batch_size() -> int:
+    """Return the number of samples in a micro-batch."""
     return _schedule().micro_batch_size
 
 
 def get_current_global_batch_size() -> int:
+    """Return the global batch size that the schedule asks for in the current step."""
     return _schedule().nominal(_calculator.consumed)
 
 

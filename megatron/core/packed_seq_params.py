@@ -12,7 +12,9 @@ __all__ = ["PackedSeqParams"]
 
 @dataclass
 class PackedSeqParams:
-    """Cumulative lengths, from 0, before any split over context-parallel ranks.
+    """Tells a model where the sequences lie that are packed into one row.
+
+    The lengths are cumulative, from 0, before any split over context-parallel ranks.
 
     If the sequences are padded, each at its end, the `_padded` lengths say where they lie.
     """

@@ -57,6 +57,25 @@ _SPEED_HINTS = {
     "sharp_enabled_group",
     "use_sharp",
 }
+_GROUP_NAMES = {
+    "tp": "tensor-parallel (TP) group",
+    "pp": "pipeline-parallel (PP) group",
+    "cp": "context-parallel (CP) group",
+    "dp": "data-parallel (DP) group",
+    "ep": "expert-parallel (EP) group",
+    "expt_tp": "group that splits each expert (ETP)",
+    "expt_dp": "group that holds copies of the same experts",
+    "dp_cp": "group of DP x CP",
+    "tp_cp": "group of TP x CP",
+    "tp_dp": "group of TP x DP",
+    "tp_dp_cp": "group of TP x DP x CP",
+    "tp_ep": "group of ETP x EP",
+    "tp_ep_pp": "group of ETP x EP x PP",
+    "mp": "group of TP x PP",
+    "embd": "group of the first and last pipeline stage, or None on the stages between",
+    "pos_embd": "group of the first pipeline stage, or None on the others",
+}
+"""For the getters' docstrings, by the fields of `ProcessGroupCollection`."""
 
 
 @dataclass
@@ -122,6 +141,7 @@ def destroy_model_parallel() -> None:
 
 
 def is_initialized() -> bool:
+    """Say whether `initialize_model_parallel` has made the default groups."""
     return ProcessGroupCollection.default is not None
 
 
@@ -144,15 +164,24 @@ def _group_getter(field: str) -> Callable[..., Group]:
             raise UserError(f"The {field} group does not exist yet; call initialize_model_parallel() first.")
         return getattr(default_groups(), field)
 
+    get_group.__doc__ = f"Return this rank's {_GROUP_NAMES[field]}."
     return get_group
 
 
 def _size_getter(field: str) -> Callable[[], int]:
-    return lambda: comm.size(getattr(default_groups(), field))
+    def get_size() -> int:
+        return comm.size(getattr(default_groups(), field))
+
+    get_size.__doc__ = f"Count the ranks of the {_GROUP_NAMES[field]}."
+    return get_size
 
 
 def _rank_getter(field: str) -> Callable[[], int]:
-    return lambda: comm.rank(getattr(default_groups(), field))
+    def get_rank() -> int:
+        return comm.rank(getattr(default_groups(), field))
+
+    get_rank.__doc__ = f"Return this rank's place in its {_GROUP_NAMES[field]}."
+    return get_rank
 
 
 get_tensor_model_parallel_group = _group_getter("tp")
@@ -187,7 +216,6 @@ get_position_embedding_group = _group_getter("pos_embd")
 
 def _setter(subject: str, getter: Callable[[], int]) -> Callable[..., None]:
     def set_value(value: int | None = None, **by_name: int | None) -> None:
-        """Accept None, or the true value. Megatron would pretend to have any other."""
         given = next(iter(by_name.values()), value)
         if given not in (None, getter()):
             raise UserError(
@@ -195,6 +223,9 @@ def _setter(subject: str, getter: Callable[[], int]) -> Callable[..., None]:
                 "groups. Give the sizes to initialize_model_parallel; a checkpoint loads in any layout."
             )
 
+    set_value.__doc__ = (
+        f"Accept None or the true {subject}, and refuse any other, which Megatron would feign."
+    )
     return set_value
 
 
@@ -209,6 +240,7 @@ set_expert_tensor_parallel_rank = _setter("ETP rank", get_expert_tensor_parallel
 
 
 def get_tensor_and_data_parallel_group(with_context_parallel: bool = False) -> Group:
+    """Return this rank's group of TP x DP, or of TP x DP x CP."""
     return _group_getter("tp_dp_cp" if with_context_parallel else "tp_dp")()
 
 
@@ -220,14 +252,17 @@ def get_amax_reduction_group(with_context_parallel: bool = False, tp_only_amax_r
 
 
 def get_data_parallel_group(with_context_parallel: bool = False) -> Group:
+    """Return this rank's data-parallel group, or that of DP x CP."""
     return _group_getter("dp_cp" if with_context_parallel else "dp")()
 
 
 def get_data_parallel_world_size(with_context_parallel: bool = False) -> int:
+    """Count the ranks of the data-parallel group, or of DP x CP."""
     return _size_getter("dp_cp" if with_context_parallel else "dp")()
 
 
 def get_data_parallel_rank(with_context_parallel: bool = False) -> int:
+    """Return this rank's place in its data-parallel group, or in that of DP x CP."""
     return _rank_getter("dp_cp" if with_context_parallel else "dp")()
 
 
@@ -237,51 +272,63 @@ def _global_rank(group: Group, index: int) -> int:
 
 
 def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
+    """Return the world rank of the first member of this rank's data-parallel group, or of DP x CP."""
     groups = default_groups()
     return _global_rank(groups.dp_cp if with_context_parallel else groups.dp, 0)
 
 
 def get_tensor_model_parallel_src_rank() -> int:
+    """Return the world rank of the first member of this rank's tensor-parallel group."""
     return _global_rank(default_groups().tp, 0)
 
 
 def get_pipeline_model_parallel_first_rank() -> int:
+    """Return the world rank that has the first stage of this rank's pipeline."""
     return _global_rank(default_groups().pp, 0)
 
 
 def get_pipeline_model_parallel_last_rank() -> int:
+    """Return the world rank that has the last stage of this rank's pipeline."""
     return _global_rank(default_groups().pp, -1)
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
+    """Return the world rank that has the next pipeline stage. After the last comes the first."""
     return _global_rank(default_groups().pp, get_pipeline_model_parallel_rank() + 1)
 
 
 def get_pipeline_model_parallel_prev_rank() -> int:
+    """Return the world rank that has the previous pipeline stage. Before the first comes the last."""
     return _global_rank(default_groups().pp, get_pipeline_model_parallel_rank() - 1)
 
 
 def get_virtual_pipeline_model_parallel_world_size() -> int | None:
+    """Count the model chunks on each pipeline rank, or return None without interleaving."""
     return _virtual.size
 
 
 def get_virtual_pipeline_model_parallel_rank() -> int | None:
+    """Return the number of the current model chunk, or None without interleaving."""
     return _virtual.rank
 
 
 def set_virtual_pipeline_model_parallel_world_size(world_size: int | None) -> None:
+    """Set the number of model chunks on each pipeline rank."""
     _virtual.size = world_size
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
+    """Make a model chunk the current one. The schedules do so for each pass."""
     _virtual.rank = rank
 
 
 def is_pipeline_first_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
+    """Say whether this is the first pipeline rank; without `ignore_virtual`, also its first chunk."""
     return _is_stage(0, ignore_virtual, vp_stage)
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
+    """Say whether this is the last pipeline rank; without `ignore_virtual`, also its last chunk."""
     return _is_stage(-1, ignore_virtual, vp_stage)
 
 
@@ -294,7 +341,7 @@ def _is_stage(end: int, ignore_virtual: bool, vp_stage: int | None) -> bool:
 
 
 class RankGenerator:
-    """The groups of one grid of ranks. The first axis of `order` is the fastest."""
+    """Lists the groups of a grid of ranks, and creates none. The first axis of `order` is the fastest."""
 
     def __init__(self, tp: int, ep: int, dp: int, pp: int, cp: int, order: str, rank_offset: int = 0) -> None:
         self.tp, self.ep, self.dp, self.pp, self.cp = tp, ep, dp, pp, cp

@@ -38,7 +38,7 @@ _LANES |= {"ep_across_nodes": "tokens", "ep_in_node": "tokens"}
 
 @dataclass
 class ProcessGroupCollection:
-    """Each field is the group that spans the axes in its name. None is this rank alone."""
+    """Holds this rank's process groups, each under the axes that it spans. None is this rank alone."""
 
     tp: Group = None
     cp: Group = None

@@ -10,7 +10,7 @@ __all__ = ["RerunStateMachine", "get_rerun_state_machine"]
 
 
 class RerunStateMachine:
-    """Behaves as Megatron's does with `--rerun-mode disabled`."""
+    """Checks a script's results, as Megatron's does with `--rerun-mode disabled`."""
 
     def validate_result(
         self,

@@ -90,7 +90,7 @@ class _IdleTimer(Timer):
 
 
 class Timers:
-    """The timers of one rank. Reports are collectives: every rank must ask for the same names."""
+    """Keeps a rank's named timers, and reports them. For a report, every rank must ask for the same names."""
 
     def __init__(self, log_level: int, log_option: str) -> None:
         if log_option not in _HEADINGS:

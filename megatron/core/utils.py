@@ -31,10 +31,12 @@ _MAX_WRAPPERS = 16
 
 
 def init_method_normal(sigma: float) -> InitMethod:
+    """Return an init method that draws normal weights with the standard deviation `sigma`."""
     return Normal(sigma)
 
 
 def scaled_init_method_normal(sigma: float, num_layers: int) -> InitMethod:
+    """Return an init method that draws normal weights with the deviation `sigma` / sqrt(2 x `num_layers`)."""
     return Normal(sigma / math.sqrt(2 * num_layers))
 
 
@@ -63,6 +65,7 @@ def get_attr_wrapped_model(
 
 
 def get_model_config(model: Any) -> Any:
+    """Return the config of a model, which may be wrapped."""
     return get_attr_wrapped_model(model, "config", allow_none=False)
 
 

@@ -10,7 +10,7 @@ def divisors(number: int) -> list[int]:
 
 
 def divisor_list(number: int) -> str:
-    """For a message."""
+    """List the divisors for a message."""
     return ", ".join(map(str, divisors(number)))
 
 

@@ -87,7 +87,7 @@ class Wrapper(nn.Module):
 
 
 def runs_only(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether calling `module` runs `forward` and nothing else, so that a caller may take a shorter way."""
+    """Say whether calling `module` runs `forward` and nothing else, so a caller may take a short cut."""
     everywhere = nn.modules.module
     hooks = (
         module._forward_hooks,
@@ -107,7 +107,7 @@ class Around(partial):
 
 
 def shows_its_output(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether the module has hooks or a patch that would notice other keywords or results of `forward`."""
+    """Say whether a hook or a patch of the module would notice other keywords or results of `forward`."""
     called: Any = module.forward
     while isinstance(called, Around):
         called = called.args[-1]
@@ -121,5 +121,5 @@ def shows_its_output(module: nn.Module, forward: Callable[..., Any]) -> bool:
 
 
 def inner(module: nn.Module) -> nn.Module:
-    """Looks through our wrappers only: a user's model may have weights beside a child called `module`."""
+    """Strip off our own wrappers only: a user's model may have weights beside a child called `module`."""
     return inner(module.module) if isinstance(module, Wrapper) else module

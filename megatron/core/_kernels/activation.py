@@ -18,6 +18,7 @@ _QUICK = 1.702
 
 
 def squared_relu(x: Tensor) -> Tensor:
+    """Return max(x, 0) squared."""
     return F.relu(x).square()
 
 
@@ -26,6 +27,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def quick_gelu(x: Tensor) -> Tensor:
+    """Return x sigmoid(1.702 x), which is close to GELU."""
     return x * torch.sigmoid(_QUICK * x)
 
 

@@ -31,7 +31,7 @@ class Nodes:
 
     @classmethod
     def of_size(cls, world: int, node_size: int) -> "Nodes":
-        """For a run that is only planned."""
+        """Fill nodes of `node_size` ranks in order, for a run that is only planned."""
         return cls(tuple(rank // node_size for rank in range(world)))
 
     def of_members(self, ranks: Sequence[int]) -> tuple[int, ...]:

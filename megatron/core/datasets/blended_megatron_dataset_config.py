@@ -17,7 +17,7 @@ _Blend = tuple[list[str], list[float] | None]
 
 @dataclass
 class BlendedMegatronDatasetConfig:
-    """Configures `BlendedMegatronDatasetBuilder`. With neither kind of blend, the data is mock data."""
+    """Says which token files to read, in what shares, and how to split them. With none, data is mocked."""
 
     random_seed: int
     sequence_length: int

@@ -30,7 +30,7 @@ _UNSUPPORTED = (
 
 @dataclass
 class GPTDatasetConfig(BlendedMegatronDatasetConfig):
-    """Adds how a sample treats the end-of-document token, EOD."""
+    """Configures a `GPTDataset`: the files, and how a sample treats the end-of-document token, EOD."""
 
     reset_position_ids: bool = False
     """Positions restart after an EOD."""

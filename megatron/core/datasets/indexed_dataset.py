@@ -37,10 +37,12 @@ _BLOCK = 1 << 20  # index entries handled at once
 
 
 def get_bin_path(path_prefix: str) -> str:
+    """Return the path of the file that holds a dataset's tokens."""
     return f"{path_prefix}.bin"
 
 
 def get_idx_path(path_prefix: str) -> str:
+    """Return the path of the file that says where a dataset's sequences lie."""
     return f"{path_prefix}.idx"
 
 
@@ -53,7 +55,7 @@ class DType:
 
 
 class IndexedDataset:
-    """Reads the sequences of one pair of files. The `.bin` is read on demand, so `mmap` has no effect."""
+    """Reads sequences of tokens from a `.bin` and `.idx` pair, on demand, so `mmap` has no effect."""
 
     def __init__(self, path_prefix: str, multimodal: bool = False, mmap: bool = True) -> None:
         _refuse_multimodal(multimodal)
@@ -134,7 +136,7 @@ class IndexedDataset:
 
 
 class IndexedDatasetBuilder:
-    """Writes a pair in constant memory. Files already at its paths stay untouched until `finalize`."""
+    """Writes a `.bin` and `.idx` pair in constant memory. Earlier files stay untouched until `finalize`."""
 
     def __init__(self, bin_path: str, dtype: DTypeLike = np.int32, multimodal: bool = False) -> None:
         _refuse_multimodal(multimodal)

@@ -15,7 +15,9 @@ LowLevelDataset = Any
 
 
 class MegatronDataset(torch.utils.data.Dataset[dict[str, Any]]):
-    """At least `num_samples` samples (None: one epoch) from the items `indices` of a low-level dataset.
+    """Is the base of datasets that cut samples out of a low-level dataset, such as an `IndexedDataset`.
+
+    It holds at least `num_samples` samples (None: one epoch), from the items `indices`.
 
     A subclass defines `build_low_level_dataset`, `__len__` and `__getitem__`.
     """

@@ -73,7 +73,9 @@ def load(
     common_strategy: Any = None,
     validate_access_integrity: bool = True,
 ) -> dict[Any, Any]:
-    """Fill each ShardedTensor's `data` in place, on all ranks, casting to its dtype and skipping padding.
+    """Load a checkpoint on all ranks, into the `data` of each ShardedTensor.
+
+    That is filled in place, casting to its dtype and skipping padding.
 
     Returns all the common state, with the data of the sharded leaves in their places. No rank fills
     anything unless the checkpoint holds what every rank asks for. The last three arguments have no effect.
@@ -123,10 +125,10 @@ class _OnlyStrategy:
 
 
 def get_default_save_sharded_strategy(backend: str = "torch_dist", version: int = 1) -> _OnlyStrategy:
-    """There is one format, so this has no effect."""
+    """Return a placeholder to pass to `save`. There is one format, so it has no effect."""
     return _OnlyStrategy()
 
 
 def get_default_load_sharded_strategy(checkpoint_dir: str | os.PathLike[str] | None = None) -> _OnlyStrategy:
-    """There is one format, so this has no effect."""
+    """Return a placeholder to pass to `load`. There is one format, so it has no effect."""
     return _OnlyStrategy()

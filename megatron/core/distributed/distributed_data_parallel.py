@@ -38,7 +38,9 @@ __all__ = ["DistributedDataParallel"]
 
 
 class DistributedDataParallel(Wrapper):
-    """Sends gradients to each parameter's `main_grad`. Move and cast the model before wrapping it.
+    """Wraps a model, and averages its gradients over the data-parallel ranks, into each `main_grad`.
+
+    Move and cast the model before wrapping it.
 
     Dense gradients are summed over `dp_cp` and expert gradients over `expt_dp`. Both are then divided by
     the size of `dp_cp`, since an expert has already seen the tokens of its whole expert-parallel group.

@@ -36,7 +36,10 @@ def _check_overlap(c: "DistributedDataParallelConfig") -> Iterator[str]:
 
 @dataclass(kw_only=True)
 class DistributedDataParallelConfig(Config):
-    """Data parallelism."""
+    """Data parallelism.
+
+    Says what the data-parallel ranks split among them, and how gradients and weights travel.
+    """
 
     use_distributed_optimizer: bool = option(
         False, "Split optimizer state and master weights over the DP ranks.", role=Role.LAYOUT

@@ -7,7 +7,7 @@ __all__ = ["DistributedOptimizer"]
 
 
 class DistributedOptimizer(MegatronOptimizer):
-    """Each rank updates the run of every bucket that it owns, and then gathers the other runs."""
+    """Splits the optimizer's state: each data-parallel rank updates its share, and gathers the others."""
 
     def _apply(self, divisor: float) -> None:
         super()._apply(divisor)

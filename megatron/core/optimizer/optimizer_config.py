@@ -49,6 +49,8 @@ def _check_decoupled_lr(c: "OptimizerConfig") -> Iterator[str]:
 class OptimizerConfig(Config):
     """Optimizer.
 
+    Chooses the update rule, and sets its learning rate, weight decay, clipping and loss scale.
+
     The `*_dtype` options also take torch dtypes, and keep their names.
     """
 

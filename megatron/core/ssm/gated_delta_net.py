@@ -38,13 +38,15 @@ __all__ = ["GatedDeltaNet", "GatedDeltaNetSubmodules"]
 
 @dataclass
 class GatedDeltaNetSubmodules:
+    """Names the classes or specs from which a `GatedDeltaNet` builds its parts."""
+
     in_proj: Any = ColumnParallelLinear
     out_norm: Any = HeadRMSNorm
     out_proj: Any = RowParallelLinear
 
 
 class _ConvolutionWeight(ShardedModule):
-    """Shaped and initialised like that of a depthwise `nn.Conv1d`."""
+    """Holds a weight that is shaped and initialised like that of a depthwise `nn.Conv1d`."""
 
     def __init__(self, config: TransformerConfig, segments: tuple[int, ...], tp: comm.Group) -> None:
         super().__init__()
@@ -59,7 +61,9 @@ def _log_of_uniform_rates(tensor: Tensor) -> Tensor:
 
 
 class GatedDeltaNet(MegatronModule):
-    """The rows of `in_proj` are all q, k, v, z, b and a, and the channels of `conv1d` all q, k and v.
+    """Mixes a sequence through a recurrent state of fixed size, in place of attention.
+
+    The rows of `in_proj` are all q, k, v, z, b and a, and the channels of `conv1d` all q, k and v.
 
     A tensor-parallel rank holds its heads of each, in the same order.
     """
@@ -120,7 +124,7 @@ class GatedDeltaNet(MegatronModule):
     def forward(
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, *, rotary_pos_emb: Any = None
     ) -> tuple[Tensor, Tensor | None]:
-        """[s, b, h] to the same, and no bias. The recurrence knows the order, so nothing is rotated."""
+        """Turn [s, b, h] into the same, and no bias. The recurrence knows the order, so nothing rotates."""
         projected, _ = self.in_proj(hidden_states)
         places = _documents.places(attention_mask, projected, self.pg_collection.cp)
         qkv, z, b, a = projected.split([sum(self._widths[:3]), *self._widths[3:]], dim=-1)
@@ -137,7 +141,7 @@ class GatedDeltaNet(MegatronModule):
         return _head_exchange.to_sequence(self._mix(qkv, b, a, places), cp)
 
     def _mix(self, qkv: Tensor, b: Tensor, a: Tensor, places: Tensor | None) -> Tensor:
-        """Whole sequences [s, b, width] to [s, b, value heads, d]."""
+        """Turn whole sequences [s, b, width] into [s, b, value heads, d]."""
         config, cp = self.config, self.pg_collection.cp
         taps = _head_exchange.own_heads(self.conv1d.weight.squeeze(1), self._widths[:3], cp)
         widths = [width // comm.size(cp) for width in self._widths[:3]]

@@ -88,7 +88,7 @@ def vocabulary_sharding(rows: int, unpadded_rows: int | None, width: int, group:
 
 
 class ColumnParallelLinear(ShardedModule):
-    """Each rank computes a slice of the output features. The weight is [out / TP, in].
+    """Applies a linear layer whose outputs are split over the TP ranks. The weight is [out / TP, in].
 
     Under sequence parallelism the input is this rank's slice of the sequence, and the output covers all of
     it. With `stride` 2, each rank holds its slice of both halves of the output. A tuple gives the
@@ -147,7 +147,9 @@ class ColumnParallelLinear(ShardedModule):
 
 
 class RowParallelLinear(ShardedModule):
-    """Each rank reads a slice of the input features; the results are summed. The weight is [out, in / TP].
+    """Applies a linear layer whose inputs are split over the TP ranks, and sums their results.
+
+    The weight is [out, in / TP].
 
     Under sequence parallelism the output is this rank's slice of the sequence.
     """
@@ -195,7 +197,7 @@ class RowParallelLinear(ShardedModule):
 
 
 class VocabParallelEmbedding(ShardedModule):
-    """Each rank holds a run of the vocabulary. The weight is [V / TP, h].
+    """Looks up embeddings in a table whose rows are split over the TP ranks. The weight is [V / TP, h].
 
     Rows from `unpadded_num_embeddings` on are padding: they start at zero and are not stored in checkpoints.
     """

@@ -21,7 +21,7 @@ __all__ = ["CudaRNGStatesTracker", "checkpoint", "get_cuda_rng_tracker", "model_
 
 
 class CudaRNGStatesTracker:
-    """Named random streams for the device that this process computes on, GPU or CPU."""
+    """Keeps named random streams for the device that this process computes on, GPU or CPU."""
 
     def __init__(self) -> None:
         self._states: dict[str, Tensor] = {}
@@ -60,6 +60,7 @@ _tracker = CudaRNGStatesTracker()
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    """Return this process's named random streams, which `model_parallel_cuda_manual_seed` starts."""
     return _tracker
 
 

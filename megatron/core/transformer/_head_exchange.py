@@ -39,7 +39,7 @@ def _order(own_tokens: int, cp: comm.Group, device: torch.device) -> Tensor:
 
 
 def _collect(order: Tensor, by_rank: Tensor, cp: comm.Group) -> comm.Pending:
-    """[CP, s / CP, ...], a part for each rank, to [s, ...]."""
+    """Turn [CP, s / CP, ...], a part for each rank, into [s, ...]."""
     parts = _all_to_all(by_rank, cp)
     return comm.Pending(lambda: parts.wait().flatten(0, 1).index_select(0, order))
 

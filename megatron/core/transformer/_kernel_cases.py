@@ -26,19 +26,19 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 def choose(config: TransformerConfig, request: Request) -> KernelChoice:
-    """For a module that is being built."""
+    """Choose the kernel of a module that is being built."""
     return KernelChoice(request.case, request.asked, hardware.for_new_weights(config.use_cpu_initialization))
 
 
 def prove_together(config: TransformerConfig, padded_vocabulary: int) -> None:
-    """Before a model is built on a GPU, so that one child process serves all its modules."""
+    """Prove a model's kernels before it is built on a GPU, so that one child process serves them all."""
     device = hardware.for_new_weights(config.use_cpu_initialization)
     if device.type == "cuda":
         decide_here(of_model(config, padded_vocabulary), hardware.with_index(device))
 
 
 def of_model(config: TransformerConfig, padded_vocabulary: int) -> list[Request]:
-    """Those of a `GPTModel` on any pipeline stage, each once."""
+    """List the requests of a `GPTModel` on any pipeline stage, each once."""
     return list(dict.fromkeys(_requests(config, padded_vocabulary)))
 
 
@@ -114,7 +114,7 @@ def router(config: TransformerConfig) -> Request:
 
 
 def gathers_tokens(config: TransformerConfig) -> bool:
-    """Whether the dispatcher is the all-gather, which needs no kernel."""
+    """Say whether the dispatcher is the all-gather, which needs no kernel."""
     return config.moe_token_dispatcher_type == "allgather" and not config.variable_seq_lengths
 
 

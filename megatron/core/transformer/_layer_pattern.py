@@ -8,7 +8,7 @@ _EXPECTED = "give a whole number, or a list of 0 and 1 such as [0]*3+[1]*58"
 
 
 def parse_layer_freq(text: str) -> int | list[int]:
-    """Reads the expression without running it. Raises ValueError."""
+    """Read the expression without running it. Raises ValueError."""
     text = text.strip("'\" ")
     if not re.fullmatch(r"[\d\[\](),+* ]+", text):
         raise ValueError(_EXPECTED)

@@ -36,7 +36,7 @@ class TokenNoise:
         return self._samples.first_sample(batch_size, self._dp)
 
     def coordinates(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Sample, position and channel."""
+        """Return the global sample, position and channel of the elements of `x`."""
         _, batch_size, channels = x.shape
         samples = torch.arange(batch_size, device=x.device) + self.first_sample(batch_size)
         return samples[:, None], self.positions(x)[:, None, None], torch.arange(channels, device=x.device)

@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 class Norm(ShardedModule):
-    """`per_head` marks a norm of which each tensor-parallel rank sees only its own heads."""
+    """Applies the config's norm. With `per_head`, each tensor-parallel rank sees only its own heads."""
 
     def __init__(
         self, config: TransformerConfig, hidden_size: int, eps: float, per_head: bool = False
@@ -31,7 +31,7 @@ class Norm(ShardedModule):
         return normalize(x, self._weights(), self.kernel.name_for(self.weight))
 
     def after_adding(self, stream: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`stream + branch` and its norm, in one pass where there is a kernel for that."""
+        """Return `stream + branch` and its norm, in one pass where there is a kernel for that."""
         return add_and_normalize(stream, branch, self._weights(), self.kernel.name_for(self.weight))
 
     def _weights(self) -> NormWeights:
@@ -39,7 +39,7 @@ class Norm(ShardedModule):
 
 
 class HeadRMSNorm(Norm):
-    """Of each head. It is an RMSNorm with a plain gain, whatever the config says of the other norms."""
+    """Applies an RMSNorm with a plain gain to each head, whatever the config says of the other norms."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(config.with_plain_rms_norms(), hidden_size, eps, per_head=True)
@@ -48,7 +48,7 @@ class HeadRMSNorm(Norm):
 def add_then_normalize(
     norm: nn.Module, stream: Tensor, branch: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The residual stream with `branch` added, and its norm. A norm that was replaced or hooked is called."""
+    """Return the residual stream with `branch` added, and its norm. A replaced or hooked norm is called."""
     if isinstance(norm, Norm) and runs_only(norm, Norm.forward):
         return norm.after_adding(stream, branch)
     stream = stream if branch is None else stream + branch
@@ -56,7 +56,7 @@ def add_then_normalize(
 
 
 class FullWidthNorm(Norm):
-    """One norm over all `heads`, of which each rank of `group` has an equal run, or shares one."""
+    """Applies one norm over all `heads`, of which each rank of `group` has an equal run, or shares one."""
 
     def __init__(self, config: TransformerConfig, heads: int, group: comm.Group) -> None:
         super().__init__(config, heads * config.kv_channels, config.layernorm_epsilon, per_head=True)
@@ -64,7 +64,7 @@ class FullWidthNorm(Norm):
         self._first_channel = comm.rank(group) * heads // comm.size(group) * config.kv_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        """[s, b, this rank's heads, d] to the same."""
+        """Turn [s, b, this rank's heads, d] into the same."""
         if comm.size(self._group) == 1:
             return super().forward(x.flatten(2)).view(x.shape)
         own = slice(self._first_channel, self._first_channel + x.shape[2] * x.shape[3])

@@ -11,7 +11,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 def selectively(
     config: TransformerConfig, parts: str | tuple[str, ...], function: Callable[..., Any], *inputs: Any
 ) -> Any:
-    """`function(*inputs)`, recomputed if one of `parts` is among the config's selective modules."""
+    """Call `function(*inputs)`, and again in backward if the config recomputes one of `parts`."""
     if is_recomputed(config, parts):
         return checkpoint(function, False, *inputs)
     return function(*inputs)
@@ -23,7 +23,7 @@ def is_recomputed(config: TransformerConfig, parts: str | tuple[str, ...]) -> bo
 
 
 def layer_runs(config: TransformerConfig, layers: int) -> list[tuple[range, bool]]:
-    """A stage's layers in runs, each with whether it is recomputed as one."""
+    """Cut a stage's layers into runs, and say of each whether it is recomputed as one."""
     count = config.recompute_num_layers
     if config.recompute_granularity != "full" or count is None:
         return [(range(layers), False)]

@@ -23,7 +23,7 @@ def angles(positions: Tensor, frequencies: Tensor, interleaved: bool) -> Tensor:
 
 
 def frequencies(channels: int, percent: float, base: float) -> Tensor:
-    """Radians per position, in fp32. Keep them out of buffers, which a cast of the model would round."""
+    """Return the radians per position, in fp32. Keep them out of buffers, which a cast would round."""
     width = int(channels * min(percent, 1.0))
     if width % 2 or width <= 0:
         raise UserError(f"--rotary-percent {percent} of {channels} channels rotates {width}; make that even.")
@@ -31,13 +31,13 @@ def frequencies(channels: int, percent: float, base: float) -> Tensor:
 
 
 def llama3(frequencies: Tensor, factor: float) -> Tensor:
-    """Pairs that turn under once in 8192 positions are slowed by `factor`; over four times, not at all."""
+    """Slow by `factor` the pairs that turn under once in 8192 positions; over four times, not at all."""
     unscaled_share = ((8192 * frequencies / (2 * math.pi) - 1) / (4 - 1)).clamp(0, 1)
     return torch.lerp(frequencies / factor, frequencies, unscaled_share)
 
 
 def yarn(frequencies: Tensor, base: float, config: TransformerConfig) -> tuple[Tensor, float]:
-    """The slowed frequencies, and the gain.
+    """Return the frequencies as YaRN slows them, and its gain.
 
     Pairs that turn under `beta_slow` times in the original context are slowed by the scaling factor; over
     `beta_fast` times, not at all.

@@ -64,7 +64,7 @@ def _warn_of_gathering(part: nn.Module, groups: ProcessGroupCollection, config: 
 
 
 def _put_window_into_mask(attention: nn.Module, config: TransformerConfig, ranks: int) -> None:
-    """The input of `attention` has one of `ranks` slices of the sequence."""
+    """Give `attention` the window as a mask. Its input has one of `ranks` slices of the sequence."""
     if config.window_size is None or (left := config.window_size[0]) < 0:
         return
 
@@ -87,6 +87,8 @@ def _holds(part: nn.Module, kind: type) -> bool:
 
 @dataclass(frozen=True)
 class _Gatherer:
+    """Hooks into a part, to gather its inputs from the ranks and to keep this rank's tokens of its output."""
+
     cp: Group
     tp: Group
     """None unless the part's input is split over it."""

@@ -39,6 +39,8 @@ __all__ = ["SelfAttention", "SelfAttentionSubmodules"]
 
 @dataclass
 class SelfAttentionSubmodules:
+    """Names the classes or specs from which a `SelfAttention` builds its parts."""
+
     linear_qkv: Any = None
     core_attention: Any = None
     linear_proj: Any = None
@@ -47,7 +49,10 @@ class SelfAttentionSubmodules:
 
 
 class SelfAttention(MegatronModule):
-    """The rows of `linear_qkv` go by query group: its queries, their gates if any, its key, its value."""
+    """Projects hidden states to queries, keys and values, attends, and projects the result back.
+
+    The rows of `linear_qkv` go by query group: its queries, their gates if any, its key, its value.
+    """
 
     parts_that_see_own_heads = "q_layernorm", "k_layernorm", "core_attention"
 
@@ -103,7 +108,7 @@ class SelfAttention(MegatronModule):
         *,
         rotary_pos_emb: Tensor | Rotation | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """[s, b, h] to the same, and the bias still to be added."""
+        """Turn [s, b, h] into the same, and return the bias that is still to be added."""
         if self.config.attention_output_gate:
             query, key, value, gate = self.get_query_key_value_tensors(hidden_states, output_gate=True)
         else:
@@ -122,7 +127,7 @@ class SelfAttention(MegatronModule):
     def get_query_key_value_tensors(
         self, hidden_states: Tensor, output_gate: bool = False
     ) -> tuple[Tensor, ...]:
-        """This rank's heads, each [s, b, heads, d]. With `output_gate`, the gates come fourth."""
+        """Return this rank's heads, each [s, b, heads, d]. With `output_gate`, the gates come fourth."""
         config, tp = self.config, self.pg_collection.tp
         if output_gate != config.attention_output_gate:
             raise UserError(
@@ -142,7 +147,7 @@ class SelfAttention(MegatronModule):
         return (*heads, gate.flatten(2, 3)) if output_gate else heads
 
     def row_factors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """QK-clip's factor for each row of a weight. A group's heads share their key, and so one factor."""
+        """Yield QK-clip's factor for each row of a weight. A group's heads share a key, and so a factor."""
         config = self.config
         if not config.qk_clip:
             return

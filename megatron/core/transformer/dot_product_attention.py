@@ -36,7 +36,10 @@ __all__ = ["DotProductAttention"]
 
 
 class DotProductAttention(MegatronModule):
-    """`softmax_offset` has the learnable sinks of this rank's heads."""
+    """Computes causal softmax attention from queries, keys and values, across context-parallel ranks.
+
+    `softmax_offset` has the learnable sinks of this rank's heads.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class DotProductAttention(MegatronModule):
         """Until `forward` first runs, if a user's code might pass it over, and with it sinks and QK-clip."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """[s/CP, b, heads, d] to [s/CP, b, heads x d]. `cp_comm_type` says how the ranks' tokens meet.
+        """Turn [s/CP, b, heads, d] into [s/CP, b, heads x d]. `cp_comm_type` says how the ranks' tokens meet.
 
         `attention_mask` is [b or 1, 1, s/CP, s] and True where hidden. None is causal.
         """
@@ -199,11 +202,11 @@ class DotProductAttention(MegatronModule):
 
     @property
     def planned_kind(self) -> object:
-        """What tells its cost from that of the same module in another layer."""
+        """Return what tells its cost from that of the same module in another layer."""
         return self.window, self.cp_comm_type
 
     def planned_cost(self, s: Scenario) -> Cost:
-        """State it without the inputs and the output, which the caller counts."""
+        """State the cost without the inputs and the output, which the caller counts."""
         return attention_costs.of_core(s, self.layer_number)
 
     @staticmethod

@@ -25,12 +25,17 @@ __all__ = ["MLP", "MLPSubmodules"]
 
 @dataclass
 class MLPSubmodules:
+    """Names the classes or specs of an `MLP`'s two linear layers."""
+
     linear_fc1: Any = ColumnParallelLinear
     linear_fc2: Any = RowParallelLinear
 
 
 class MLP(MegatronModule):
-    """If gated, `linear_fc1` is this rank's gate rows over its up rows."""
+    """Applies two linear layers with the config's activation between them, split over the TP ranks.
+
+    If gated, `linear_fc1` is this rank's gate rows over its up rows.
+    """
 
     def __init__(
         self,
@@ -67,7 +72,7 @@ class MLP(MegatronModule):
         )
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
-        """[s, b, h] to the same, and the bias still to be added."""
+        """Turn [s, b, h] into the same, and return the bias that is still to be added."""
         intermediate, _ = self.linear_fc1(hidden_states)
         return self.linear_fc2(activate(intermediate, self.activation, self.kernel.name_for(intermediate)))
 

@@ -44,7 +44,7 @@ __all__ = ["MLASelfAttention", "MLASelfAttentionSubmodules"]
 
 
 class _DownProjection(ShardedModule):
-    """Whole on every tensor-parallel rank: it is too narrow for a split to pay for its collective."""
+    """Projects to a latent, whole on every TP rank: it is too narrow for a split to pay."""
 
     def __init__(self, input_size: int, output_size: int, *, config: MLATransformerConfig, **_: Any) -> None:
         super().__init__()
@@ -58,6 +58,8 @@ class _DownProjection(ShardedModule):
 
 @dataclass(kw_only=True)
 class MLASelfAttentionSubmodules:
+    """Names the classes or specs from which an `MLASelfAttention` builds its parts."""
+
     linear_q_proj: Any = ColumnParallelLinear
     linear_q_down_proj: Any = _DownProjection
     linear_q_up_proj: Any = ColumnParallelLinear
@@ -70,7 +72,9 @@ class MLASelfAttentionSubmodules:
 
 
 class MLASelfAttention(MegatronModule):
-    """A query or key head is its unrotated channels, then its rotated ones, which all key heads share.
+    """Computes DeepSeek's attention, whose queries, keys and values are expanded from narrow latents.
+
+    A query or key head is its unrotated channels, then its rotated ones, which all key heads share.
 
     As in Megatron, the rotation is the config's, not the model's.
     """
@@ -146,7 +150,7 @@ class MLASelfAttention(MegatronModule):
     def forward(
         self, hidden_states: Tensor, attention_mask: Tensor | None, *, rotary_pos_emb: None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """[s, b, h] to the same, and the bias still to be added."""
+        """Turn [s, b, h] into the same, and return the bias that is still to be added."""
         config = self.config
         q_latent = hidden_states
         if config.q_lora_rank is not None:
@@ -181,7 +185,7 @@ class MLASelfAttention(MegatronModule):
         return _rotary.angles(positions, self._frequencies, interleaved=True)
 
     def row_factors(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """QK-clip's factor for each row of a weight. All heads share the rotated key, so it stays."""
+        """Yield QK-clip's factor for each row of a weight. All heads share the rotated key, so it stays."""
         c = self.config
         if not c.qk_clip:
             return
@@ -227,5 +231,5 @@ class MLASelfAttention(MegatronModule):
 
 
 def _heads(x: Tensor, parts: list[int]) -> tuple[Tensor, ...]:
-    """[s, b, heads x sum(parts)] to one [s, b, heads, part] for each part."""
+    """Cut [s, b, heads x sum(parts)] into one [s, b, heads, part] for each part."""
     return x.unflatten(-1, (-1, sum(parts))).split(parts, dim=-1)

@@ -57,18 +57,20 @@ def mtp_on_this_rank(
 
 
 def _metric_names(config: TransformerConfig) -> list[str]:
-    """What the block reports for a training micro-batch, under layer number 0."""
+    """Name what the block reports for a training micro-batch, under layer number 0."""
     return [f"mtp_{depth} loss" for depth in range(1, (config.mtp_num_layers or 0) + 1)]
 
 
 @dataclass
 class MultiTokenPredictionBlockSubmodules:
+    """Lists the specs from which a `MultiTokenPredictionBlock` builds its layers."""
+
     layer_specs: list[ModuleSpec]
     """A transformer layer for each depth."""
 
 
 class _Depth(MegatronModule):
-    """Its transformer layer is numbered as if it followed the model's last."""
+    """Predicts one token further on. Its transformer layer is numbered as if it followed the model's last."""
 
     def __init__(
         self,
@@ -100,7 +102,7 @@ class _Depth(MegatronModule):
         self.final_layernorm = Norm(config, hidden, config.layernorm_epsilon)
 
     def forward(self, hidden: Tensor, embedded: Tensor, **inputs: Any) -> Tensor:
-        """The previous depth's output and the embeddings of the tokens one further on, both [s, b, h]."""
+        """Mix the previous depth's output with the embeddings of the next tokens, both [s, b, h]."""
         mixed, _ = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
         mixed = transfers.split(mixed, self.pg_collection.tp if self.config.sequence_parallel else None)
         return self.final_layernorm(self.mtp_model_layer(mixed.to(embedded.dtype), **inputs)[0])
@@ -123,7 +125,10 @@ class _Depth(MegatronModule):
 
 
 class MultiTokenPredictionBlock(MegatronModule):
-    """After a forward pass, `losses` has each depth's mean loss over the whole micro-batch, detached."""
+    """Adds the losses of predicting tokens beyond the next, with one more layer for each.
+
+    After a forward pass, `losses` has each depth's mean loss over the whole micro-batch, detached.
+    """
 
     def __init__(
         self,
@@ -147,7 +152,7 @@ class MultiTokenPredictionBlock(MegatronModule):
         token_losses: Callable[[Tensor, Tensor], Tensor],
         **inputs: Any,
     ) -> Tensor:
-        """`hidden` [s, b, h], unchanged but carrying the gradient of the losses.
+        """Return `hidden` [s, b, h], unchanged but carrying the gradient of the losses.
 
         `batch` is ids, positions, labels and loss mask, each [b, s]. `inputs` go to the layers.
         """

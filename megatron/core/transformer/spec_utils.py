@@ -14,7 +14,7 @@ __all__ = ["ModuleSpec", "build_module", "get_submodules", "import_module"]
 
 @dataclass
 class ModuleSpec:
-    """A class, extra keywords for its constructor, and the specs of its parts."""
+    """Says how to build a module: its class, extra keywords for it, and the specs of its parts."""
 
     module: Any
     params: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +55,7 @@ def build_part(spec: Any, **offered: Any) -> Any:
 
 
 def _takes(cls: Any, keyword: str) -> bool:
-    """A constructor with **kwargs is taken to pass them on to its base class."""
+    """Say whether the constructor takes the keyword. One with **kwargs is taken to pass them to its base."""
     for candidate in getattr(cls, "__mro__", [cls]):
         parameters = inspect.signature(candidate).parameters
         if keyword in parameters or not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):

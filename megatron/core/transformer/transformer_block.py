@@ -29,17 +29,22 @@ __all__ = ["TransformerBlock", "TransformerBlockSubmodules", "get_num_layers_to_
 def get_num_layers_to_build(
     config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> int:
+    """Count the layers of this pipeline stage, or of the one that `vp_stage` and `pp_rank` name."""
     return layers_per_stage(config)[stage_number(config, vp_stage, pp_rank)]
 
 
 @dataclass
 class TransformerBlockSubmodules:
+    """Lists the specs from which a `TransformerBlock` builds its layers and its final norm."""
+
     layer_specs: list[ModuleSpec]
     """One for each layer of this stage."""
     layer_norm: Any = Norm
 
 
 class TransformerBlock(MegatronModule):
+    """Runs the layers of one pipeline stage, and on the last stage the final norm."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -74,13 +79,13 @@ class TransformerBlock(MegatronModule):
             )
 
     def set_input_tensor(self, input_tensor: Tensor | None) -> None:
-        """The previous stage's output, which a stage without `pre_process` reads instead of its argument."""
+        """Take the previous stage's output, which a stage without `pre_process` reads as its input."""
         self.input_tensor = input_tensor
 
     def forward(
         self, hidden_states: Tensor | None, attention_mask: Tensor | None = None, **inputs: Any
     ) -> Tensor:
-        """[s, b, h] to the same. `inputs` go to every layer."""
+        """Turn [s, b, h] into the same. `inputs` go to every layer."""
         hidden = hidden_states if self.pre_process else self.input_tensor
         if hidden is None:
             raise UserError(

@@ -6,6 +6,8 @@ __all__ = ["FullyParallelLoadStrategyWrapper", "FullyParallelSaveStrategyWrapper
 
 
 class FullyParallelSaveStrategyWrapper:
+    """Wraps a strategy for `save`, with no effect."""
+
     def __init__(
         self, strategy: Any, parallelization_group: Any = None, do_cache_distribution: bool = False
     ) -> None:
@@ -13,6 +15,8 @@ class FullyParallelSaveStrategyWrapper:
 
 
 class FullyParallelLoadStrategyWrapper:
+    """Wraps a strategy for `load`, with no effect."""
+
     def __init__(
         self,
         strategy: Any,

@@ -37,11 +37,11 @@ class Family:
 
     @property
     def stacks_experts(self) -> bool:
-        """Whether its files have one tensor for all of a layer's experts."""
+        """Say whether its files have one tensor for all of a layer's experts."""
         return any(name.endswith("[{}]") for row in self.rows.values() for name in row.theirs)
 
     def but(self, architecture: str, *translations: Translation, **changes: Any) -> "Family":
-        """This family, with more entries in its tables of fields, and any other attribute replaced."""
+        """Copy this family, with more entries in its tables of fields, and any other attribute replaced."""
         for table in changes.keys() & {"flags", "implied", "only", "defaults"}:
             changes[table] = getattr(self, table) | changes[table]
         return replace(
@@ -49,7 +49,7 @@ class Family:
         )
 
     def read(self, config: Values) -> Values:
-        """The flags that `config` describes."""
+        """Return the flags that `config` describes."""
         config = self.defaults | config
         fields.require(config, is_causal=True, **self.only)
         if config.get("per_layer_config"):

@@ -39,7 +39,7 @@ def naming_code(flags: Mapping[str, Any]) -> list[str]:
 
 
 def _at_inference(ours: GPTConfig) -> GPTConfig:
-    """With one spelling for all the settings that give the same logits."""
+    """Copy the config, with one spelling for all the settings that give the same logits."""
     a = copy.copy(ours)
     a.moe_router_pre_softmax &= a.moe_router_score_function == "softmax"
     a.moe_router_topk_scaling_factor = a.moe_router_topk_scaling_factor or 1

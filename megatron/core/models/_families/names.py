@@ -168,7 +168,7 @@ OWN = _OthersAsOurs(
 
 
 def row_of(key: str, expert: int | None, rows: Mapping[str, Row], layers: str, num_layers: int) -> Row:
-    """With whole names. Multi-token prediction's layers are numbered on from the model's last."""
+    """Return the row of `key`, with whole names. Multi-token prediction's layers follow the model's last."""
     layer = ""
     if match := re.fullmatch(r"(decoder|mtp)\.layers\.(\d+)(?:\.mtp_model_layer)?(\..+)", key):
         key, layer = match[3], f"{layers}.{int(match[2]) + num_layers * (match[1] == 'mtp')}"

@@ -32,7 +32,7 @@ _PADDING_GAP, _PADDING_GAP_IN_FP16 = 2.0**14, 2.0**9
 
 
 class OutputLayer(MegatronModule):
-    """With `init` None it has no weight of its own and is given the embedding's."""
+    """Turns hidden states into logits or a loss. With `init` None, it is given the embedding's weight."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class OutputLayer(MegatronModule):
         *,
         labels: Tensor | None = None,
     ) -> tuple[Tensor, None]:
-        """From [s, b, h], logits [s, b, V / TP] and no bias. With `labels`, their loss [b, s] instead."""
+        """Turn [s, b, h] into logits [s, b, V / TP] and no bias, or with `labels` into their loss [b, s]."""
         weight = self.weight if weight is None else weight
         if weight is None:
             raise UserError(

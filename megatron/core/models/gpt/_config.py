@@ -35,7 +35,7 @@ def _chosen_activations(c: Any) -> list[str]:
 
 
 def ffn_width(c: "GPTConfig") -> int:
-    """With a gate, 2/3 of the usual width keeps the parameter count. Megatron does so for SwiGLU alone."""
+    """Return the default MLP width. With SwiGLU alone, as in Megatron, 2/3 keeps the parameter count."""
     return max(8 * c.hidden_size // 3 // 64 * 64, 64) if c.swiglu else 4 * c.hidden_size
 
 
@@ -59,7 +59,7 @@ def _check_positions(c: "GPTConfig") -> Iterator[str]:
 
 
 def scaling_problem(has_own_scaling: bool, llama3_scaling: bool, interpolation: float | None) -> str | None:
-    """YaRN and latent attention have a scaling of their own."""
+    """Say why the rotary scalings clash, if they do. YaRN and latent attention have their own."""
     if has_own_scaling and (llama3_scaling or interpolation):
         return (
             "--use-rope-scaling and --rotary-seq-len-interpolation-factor combine with neither YaRN nor "

@@ -16,14 +16,14 @@ __all__ = [
 
 
 def get_gated_delta_net_module_spec(config: TransformerConfig) -> ModuleSpec:
-    """For the `self_attention` of a layer. Its sizes come from the config that the layer is built with."""
+    """Return the spec of Gated DeltaNet, for a layer's `self_attention`. The layer's config sizes it."""
     return linear_attention_spec()
 
 
 def get_transformer_block_with_experimental_attention_variant_spec(
     config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> TransformerBlockSubmodules:
-    """This stage's layers, with the names that the config's `transformer_impl` asks for."""
+    """Return `get_gpt_decoder_block_spec`, with the parameter names of `config.transformer_impl`."""
     use_transformer_engine = config.transformer_impl == "transformer_engine"
     return get_gpt_decoder_block_spec(config, use_transformer_engine, vp_stage=vp_stage, pp_rank=pp_rank)
 
@@ -31,5 +31,5 @@ def get_transformer_block_with_experimental_attention_variant_spec(
 def get_transformer_layer_with_experimental_attention_variant_spec(
     config: TransformerConfig,
 ) -> list[ModuleSpec]:
-    """The layers of the whole model, likewise."""
+    """Return `get_gpt_decoder_layer_specs`, with the parameter names of `config.transformer_impl`."""
     return get_gpt_decoder_layer_specs(config, config.transformer_impl == "transformer_engine")

@@ -54,7 +54,10 @@ def get_gpt_layer_local_spec(
     qk_l2_norm: bool = False,
     **others: Any,
 ) -> ModuleSpec:
-    """One layer: MoE if `num_experts` is given, else dense. Sizes and the kind of norm are the config's."""
+    """Return the spec of one layer: MoE if `num_experts` is given, else dense.
+
+    Sizes and the kind of norm are the config's.
+    """
     if qk_l2_norm:
         raise UserError("qk_l2_norm is not supported; use qk_layernorm.")
     if asked := [name for name, value in others.items() if value and name not in _CHOICES_OF_KERNEL]:
@@ -94,7 +97,7 @@ def get_gpt_layer_with_transformer_engine_spec(
     qk_l2_norm: bool = False,
     **others: Any,
 ) -> ModuleSpec:
-    """The local spec's layer, with the names that Transformer Engine's modules give its parameters."""
+    """Return the spec of `get_gpt_layer_local_spec`, with Transformer Engine's names for the parameters."""
     layer = get_gpt_layer_local_spec(
         num_experts, moe_grouped_gemm, qk_layernorm, multi_latent_attention, qk_l2_norm=qk_l2_norm, **others
     )
@@ -122,7 +125,7 @@ def get_gpt_decoder_block_spec(
     vp_stage: int | None = None,
     pp_rank: int | None = None,
 ) -> TransformerBlockSubmodules:
-    """This stage's layers, of the kinds that `moe_layer_freq` and `linear_attention_freq` say."""
+    """Return the specs of this stage's layers, as `moe_layer_freq` and `linear_attention_freq` say."""
     first = get_transformer_layer_offset(config, vp_stage, pp_rank)
     layers = get_gpt_decoder_layer_specs(config, use_transformer_engine, qk_l2_norm=qk_l2_norm)
     count = get_num_layers_to_build(config, vp_stage, pp_rank)
@@ -137,7 +140,7 @@ def get_gpt_decoder_layer_specs(
     vp_stage: int | None = None,
     pp_rank: int | None = None,
 ) -> list[ModuleSpec]:
-    """The layers of the whole model, whichever stage asks."""
+    """Return the specs of all the model's layers, whichever pipeline stage asks."""
     return [_layer_spec(config, *kind, use_transformer_engine, qk_l2_norm) for kind in _kinds(config)]
 
 
@@ -148,7 +151,10 @@ def get_gpt_mtp_block_spec(
     vp_stage: int | None = None,
     pp_rank: int | None = None,
 ) -> MultiTokenPredictionBlockSubmodules | None:
-    """`mtp_num_layers` layers like the model's last, for the last stage. None for the other stages."""
+    """Return the specs of multi-token prediction on the last pipeline stage, and None on the others.
+
+    They are `mtp_num_layers` layers like the model's last.
+    """
     if (
         not config.mtp_num_layers
         or stage_number(config, vp_stage, pp_rank) < len(layers_per_stage(config)) - 1

@@ -64,7 +64,7 @@ def _check_positions(
 
 
 def _reads_boundaries(layer: torch.nn.Module) -> bool:
-    """A caller's own attention knows only masks."""
+    """Say whether the layer's attention keeps documents apart without a mask. A caller's own cannot."""
     attention: Any = getattr(layer, "self_attention", None)
     if type(attention) is GatedDeltaNet:
         return True
@@ -73,7 +73,7 @@ def _reads_boundaries(layer: torch.nn.Module) -> bool:
 
 
 def _require_the_tied_weight(layer: torch.nn.Module, replacement: torch.nn.Module) -> None:
-    """The first stage would wait for ever for the gradient of the last stage's copy of the embedding."""
+    """Refuse to lose the last stage's copy of the embedding, for whose gradient the first stage waits."""
     holders = (part for part in layer.modules() if getattr(getattr(part, "weight", None), "shared", False))
     if any(holder not in replacement.modules() for holder in holders):
         raise UserError(
@@ -84,7 +84,9 @@ def _require_the_tied_weight(layer: torch.nn.Module, replacement: torch.nn.Modul
 
 
 class GPTModel(MegatronModule):
-    """`vocab_size` is the padded size. Ids from `unpadded_vocab_size` on never enter the softmax.
+    """Predicts each next token: it is a decoder-only language model, or one pipeline stage of it.
+
+    `vocab_size` is the padded size. Ids from `unpadded_vocab_size` on never enter the softmax.
 
     Scaling of the rotary frequencies that is left out follows a config made from flags, since many of
     Megatron's scripts do not pass it on.
@@ -237,7 +239,7 @@ class GPTModel(MegatronModule):
         return next((part.weight for part in parts if isinstance(part, OutputLayer)), None)
 
     def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
-        """The previous pipeline stage's output."""
+        """Take the previous pipeline stage's output, for the next forward pass."""
         self.decoder.set_input_tensor(input_tensor[0] if isinstance(input_tensor, list) else input_tensor)
 
     def forward(
@@ -253,7 +255,7 @@ class GPTModel(MegatronModule):
         loss_mask: Tensor | None = None,
         padding_mask: Tensor | None = None,
     ) -> Tensor:
-        """The loss [b, s] of each label, or logits [b, s, V / TP]; before the last stage, hidden states.
+        """Return the loss [b, s] of `labels`, or logits [b, s, V / TP]; on earlier stages, hidden states.
 
         Inputs are [b, s], for this context-parallel rank's tokens. `attention_mask` is True where hidden, and
         None is causal. `padding_mask` is True for tokens that the routers should not count. As in Megatron,
@@ -328,7 +330,7 @@ class GPTModel(MegatronModule):
         return ids, positions, labels, torch.ones_like(labels) if mask is None else mask
 
     def _local_shape(self, input_ids: Tensor, hidden: Tensor | None) -> tuple[int, int]:
-        """The tokens of a row that this context-parallel rank holds, and the rows."""
+        """Count the tokens of a row that this context-parallel rank holds, and the rows."""
         if hidden is None:
             return input_ids.shape[1], input_ids.shape[0]
         return len(hidden) * comm.size(self._sequence_group), hidden.shape[1]
@@ -347,7 +349,7 @@ class GPTModel(MegatronModule):
         return packing.of_sequences(cuts, comm.size(cp), comm.rank(cp), like.device)
 
     def _documents(self, mask: DocumentMask, length: int, batch_size: int) -> Boundaries | None:
-        """What a mask of documents says, if every layer can take that instead of the mask."""
+        """Return the boundaries of a mask's documents, if every layer can take them instead of the mask."""
         if len(mask) not in (1, batch_size) or mask.shape[2] != length:
             return None
         can_take_them = all(map(_reads_boundaries, self.all_layers()))
@@ -379,7 +381,7 @@ class GPTModel(MegatronModule):
         return inputs
 
     def cost_after_the_layers(self, s: Scenario) -> Cost:
-        """State that of the last norm, multi-token prediction and the loss."""
+        """State the cost of the last norm, multi-token prediction and the loss."""
         loss, further = cost_of(self.output_layer, s), Cost()
         if self.mtp_process:
             further = cost_of(self.mtp, s, embedding=cost_of(self.embedding, s), loss=loss)

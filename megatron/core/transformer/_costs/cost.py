@@ -31,7 +31,7 @@ class Cost(NamedTuple):
     """The classes of the parts that state no cost, and are left out."""
 
     def beside(self, alive: float) -> "Cost":
-        """While other tensors are alive that backward does not keep."""
+        """Add `alive` bytes to the peak, for other tensors that are alive and that backward does not keep."""
         return self._replace(peak=self.peak + alive)
 
     def repeated(self, times: int) -> "Cost":
@@ -42,7 +42,7 @@ class Cost(NamedTuple):
         return Cost(kept, kept - self.kept + self.peak, forward, backward, self.tail, self.unknown)
 
     def recomputed(self, inputs: float) -> "Cost":
-        """Only `inputs` bytes stay, and backward first runs forward again."""
+        """Return the cost if only `inputs` bytes stay, and backward first runs forward again."""
         return self._replace(
             kept=inputs, peak=inputs + self.peak, backward=total(self.backward, self.forward)
         )
@@ -57,7 +57,7 @@ def transfer(forward: Work = NOTHING, backward: Work = NOTHING) -> Cost:
 
 
 def kernel(kept: float, passing: float, flops: float = 0, weight_bytes: float = 0, calls: int = 1) -> Cost:
-    """`passing` bytes exist only while it runs, and also stand for what it reads and writes."""
+    """State the cost of a kernel. `passing` bytes exist only while it runs, and stand for what it moves."""
     work = {FLOPS: flops, MOVED: passing + weight_bytes, CALLS: calls}
     return Cost(kept, kept + passing, work, scaled(work, 2))
 
@@ -74,12 +74,12 @@ def marked(cost: Cost, mark: str, share: float = 1) -> Cost:
 
 
 def covering(cost: Cost, group: str, share: float = 1) -> Cost:
-    """This share of it runs while a transfer on `group` is under way."""
+    """Mark the share of a cost that runs while a transfer on `group` is under way."""
     return marked(cost, group, share)
 
 
 def with_weight_pass(product: Cost, held: float) -> Cost:
-    """The weights' gradient is as much work as forward. While it is put off, `held` bytes wait for it."""
+    """Mark the weights' gradient, as much work as forward. While it is put off, `held` bytes wait for it."""
     later = _marks(product.forward, WEIGHT_PASS)
     return product._replace(backward=total(product.backward, later, {HELD: held}))
 
@@ -102,7 +102,7 @@ def cost_of(part: Any, s: Scenario, **sizes: Any) -> Cost:
 
 
 def states_its_cost(part: Any) -> bool:
-    """A subclass with a `forward` of its own does not inherit the cost of its base's."""
+    """Say whether a part has a `planned_cost`. A subclass with its own `forward` does not inherit one."""
     for cls in type(part).__mro__:
         if "planned_cost" in vars(cls) or "forward" in vars(cls):
             return "planned_cost" in vars(cls)
@@ -110,7 +110,7 @@ def states_its_cost(part: Any) -> bool:
 
 
 def chain(*pieces: Cost) -> Cost:
-    """One after the other. Backward frees them from the last, so each peaks on top of those before it."""
+    """Run pieces in turn. Backward frees them from the last, so each peaks on top of those before it."""
     kept = peak = 0.0
     forward: list[Work] = []
     tail: list[Work] = []

@@ -17,18 +17,18 @@ from megatron.core.transformer._recompute import is_recomputed
 
 
 def exchanged(s: Scenario, group: str, whole: float) -> Work:
-    """An all-gather to `whole` bytes, or a reduce-scatter from them."""
+    """Count the traffic of an all-gather to `whole` bytes, or of a reduce-scatter from them."""
     ranks = s.groups[group]
     return sent(group, whole * (ranks - 1) / ranks)
 
 
 def summed(s: Scenario, group: str, size: float) -> Work:
-    """An all-reduce."""
+    """Count the traffic of an all-reduce of `size` bytes."""
     return exchanged(s, group, 2 * size)
 
 
 def gather(s: Scenario, group: str, whole: float) -> Cost:
-    """An all-gather whose gradient is reduce-scattered, or the other way round."""
+    """State the cost of an all-gather whose gradient is reduce-scattered, or the other way round."""
     return transfer(exchanged(s, group, whole), exchanged(s, group, whole))
 
 
@@ -43,7 +43,7 @@ def leave_tp(s: Scenario, whole: float) -> Cost:
 
 
 def weight_gradient(s: Scenario, size: float) -> float:
-    """A product in the weights' precision, which a CPU makes before adding it to a wider gradient."""
+    """Count the bytes of a CPU's product in the weights' precision, before it joins a wider gradient."""
     rounds = s.is_cpu and s.grad_width != s.width and not multiplies_in_cpp(s)
     return size * s.width if rounds else 0
 
@@ -53,7 +53,7 @@ def multiplies_in_cpp(s: Scenario) -> bool:
 
 
 def linear(s: Scenario, tokens: int, inputs: float, outputs: float, kept: float | None = None) -> Cost:
-    """It keeps its input, unless `kept` says otherwise."""
+    """State the cost of a linear layer. It keeps its input, unless `kept` says otherwise."""
     size = inputs * outputs
     kept = tokens * inputs * s.width if kept is None else kept
     operands, flops = tokens * (inputs + outputs) * s.width, 2 * tokens * size
@@ -62,7 +62,7 @@ def linear(s: Scenario, tokens: int, inputs: float, outputs: float, kept: float 
 
 
 def fp8_copies(s: Scenario) -> int:
-    """Of a weight, until backward. Only Blackwell, with one scale a tensor, needs no transposed one."""
+    """Count a weight's FP8 copies. Only Blackwell, with one scale a tensor, needs no transposed one."""
     return 1 if s.is_blackwell and s.config.fp8_recipe in ("delayed", "tensorwise") else 2
 
 
@@ -73,7 +73,10 @@ def _in_fp8(s: Scenario, product: Cost, inputs: float, outputs: float) -> Cost:
 
 
 def column(s: Scenario, inputs: int, outputs: float, keeps_input: bool = True) -> Cost:
-    """`outputs` is this rank's share. Of a gathered input only the own slice is kept, and gathered again."""
+    """State the cost of a column-parallel layer, of whose outputs this rank has `outputs`.
+
+    Of a gathered input only the own slice is kept, and gathered again.
+    """
     whole, own = (tokens * inputs * s.width for tokens in (s.tokens, s.own_tokens))
     product = _in_fp8(s, linear(s, s.tokens, inputs, outputs, own * keeps_input), inputs, outputs)
     if not s.config.sequence_parallel:
@@ -89,7 +92,7 @@ def row(s: Scenario, inputs: float) -> Cost:
 
 
 def activation(s: Scenario, elements: float) -> Cost:
-    """For `elements` outputs."""
+    """State the cost of an activation with `elements` outputs."""
     is_gated = s.config.gated_linear_unit
     kept = 2 if is_gated else 1
     passing = 4 if is_gated or s.config.activation_func is squared_relu else 2
@@ -106,7 +109,7 @@ def activation_copies(s: Scenario) -> int:
 
 
 def norm(s: Scenario, elements: float, width: int | None = None) -> Cost:
-    """One kernel, which keeps its input."""
+    """State the cost of a norm: one kernel, which keeps its input."""
     size = elements * (width or s.width)
     return kernel(size, 2 * size)
 

@@ -61,7 +61,7 @@ class Scenario:
 
     @cached_property
     def keys_in_a_row(self) -> int:
-        """Count them. Each of a context-parallel rank's two chunks has a copy of the keys up to its end."""
+        """Count a row's keys. Each of a CP rank's two chunks has a copy of those up to its end."""
         return self.seq_length if self.cp == 1 else self.seq_length + self.seq_length // (2 * self.cp)
 
     @cached_property

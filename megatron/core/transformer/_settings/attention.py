@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _even_head_size(c: "TransformerConfig") -> int:
-    """0, which a rule reports, if the heads do not divide the hidden size."""
+    """Return the default head size: 0, which a rule reports, if the heads do not divide the hidden size."""
     size, rest = divmod(c.hidden_size, c.num_attention_heads)
     return max(size, 1) if c.multi_latent_attention else size * (rest == 0)
 

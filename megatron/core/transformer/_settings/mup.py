@@ -59,19 +59,19 @@ class MupSettings(SizeSettings):
 
     @property
     def mup_width_mult(self) -> float:
-        """How many times wider the model is than its base."""
+        """Say how many times wider the model is than its base."""
         if not self.use_mup or self.mup_base_hidden_size is None:
             return 1.0
         return self.hidden_size / self.mup_base_hidden_size
 
     @property
     def embedding_multiplier(self) -> float:
-        """The factor on the sum of the word and position embeddings."""
+        """Return the factor on the sum of the word and position embeddings."""
         return self.mup_embedding_mult if self.use_mup else 1.0
 
     @property
     def logit_multiplier(self) -> float:
-        """The factor on the logits, those of multi-token prediction too."""
+        """Return the factor on the logits, those of multi-token prediction too."""
         if self.use_mup and self.mup_output_mult != 1:
             return self.mup_output_mult
         return 1 / self.mup_width_mult

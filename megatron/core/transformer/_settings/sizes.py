@@ -55,7 +55,7 @@ class SizeSettings(Config):
 
     @property
     def mlp_activation(self) -> Activation:
-        """That of dense MLPs, experts and shared experts."""
+        """Return the activation of dense MLPs, experts and shared experts."""
         function, limit = self.activation_func, self.activation_func_clamp_value
         if function is F.gelu and self.bias_activation_fusion and self.add_bias_linear:
             function = gelu_tanh

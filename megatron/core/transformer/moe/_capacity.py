@@ -21,7 +21,7 @@ def drop_beyond_capacity(
     policy: str,
     group: comm.Group,
 ) -> Routing:
-    """Each expert keeps ceil(T k / E x factor) of the tokens of all ranks in `group`.
+    """Let each expert keep ceil(T k / E x factor) of the tokens of all ranks in `group`.
 
     It prefers higher weights, or with the "position" policy no one; ties go to the lower token number.
     Padding does not count towards T and gets only the places that are left.

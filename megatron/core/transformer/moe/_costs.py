@@ -40,7 +40,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 class Load(NamedTuple):
-    """Of one rank, in one layer."""
+    """Counts the rows of one rank, in one layer."""
 
     sent: float
     """Tokens that it sends, to itself too."""
@@ -50,7 +50,7 @@ class Load(NamedTuple):
 
 
 def load(s: Scenario) -> Load:
-    """Balanced is what uniformly random choices give. At worst, every token makes all it can of them here."""
+    """Count this rank's rows, for uniformly random choices, or at worst if all make all they can here."""
     c, tokens, ranks = s.config, s.tokens // s.tp, s.groups["tp_ep"]
     topk, local = c.moe_router_topk, _expert_count(c) // s.groups["ep"]
     chosen_here = topk if s.worst_routing else s.imbalance * topk / s.groups["ep"]
@@ -71,7 +71,7 @@ def load(s: Scenario) -> Load:
 
 
 def _chance_of_a_visit(s: Scenario, local: int) -> float:
-    """That a token chooses any of the `local` experts of a rank or a node. It then travels there once."""
+    """Return the chance that a token chooses any `local` expert of a rank or a node, and so travels there."""
     c = s.config
     chosen = c.moe_router_group_topk or 1
     groups = (c.moe_router_num_groups or 1) if c.moe_router_group_topk else 1
@@ -121,7 +121,7 @@ def of_block(s: Scenario, experts: nn.Module, shared_experts: nn.Module | None) 
 
 
 def at_step_end(s: Scenario) -> Work:
-    """What one router sends to move its buffers."""
+    """Count what one router sends to move its buffers."""
     c, experts = s.config, _expert_count(s.config)
     if c.moe_router_enable_expert_bias:
         return pieces.summed(s, "tp_dp_cp", 8 * experts)
@@ -154,7 +154,7 @@ def _score_width(s: Scenario) -> int:
 
 
 def _fuses_router(s: Scenario) -> bool:
-    """The Triton router keeps only the logits and the choices."""
+    """Say whether the Triton router runs, which keeps only the logits and the choices."""
     c = s.config
     is_chosen = c.router_kernel == "triton" or (c.router_kernel == "auto" and not s.is_cpu)
     suits = c.moe_router_score_function in FUSED_SCORES and c.moe_router_dtype != "fp64"
@@ -162,7 +162,7 @@ def _fuses_router(s: Scenario) -> bool:
 
 
 def _router(s: Scenario) -> tuple[Cost, bool]:
-    """Its cost, and whether it keeps the input as given."""
+    """Return the router's cost, and whether it keeps the input as given."""
     c, tokens, wide = s.config, s.tokens // s.tp, _score_width(s)
     experts, topk, losses = _expert_count(c), c.moe_router_topk, loss_coefficients(c)
     width = wide if c.moe_router_dtype else s.width
@@ -190,7 +190,7 @@ def _router(s: Scenario) -> tuple[Cost, bool]:
 
 
 def _latent_projections(s: Scenario) -> tuple[Cost, Cost]:
-    """Before the dispatch, and after the combination. The block itself counts the first one's input."""
+    """State their costs before the dispatch and after the combination. The block counts the first's input."""
     tokens, hidden, latent = s.tokens // s.tp, s.config.hidden_size, s.config.moe_latent_size
     if not latent:
         return Cost(), Cost()
@@ -210,7 +210,7 @@ def _experts_by_node(s: Scenario) -> ExpertRanks | None:
 
 
 def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
-    """To the experts, and back."""
+    """State the costs of the way to the experts, and of the way back."""
     c, ranks, tokens = s.config, s.groups["tp_ep"], s.tokens // s.tp
     if ranks == 1:
         return Cost(), Cost()
@@ -238,7 +238,7 @@ def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
 
 
 def _fields(s: Scenario) -> list[tuple[int, torch.dtype]]:
-    """Of a row on its way to the experts: the token, its routing weights and its experts."""
+    """List the fields of a row on its way to the experts: the token, its routing weights and its experts."""
     c = s.config
     weights = torch.float64 if c.moe_router_dtype == "fp64" else torch.float32
     return [
@@ -249,7 +249,7 @@ def _fields(s: Scenario) -> list[tuple[int, torch.dtype]]:
 
 
 def _hop(s: Scenario, group: str, tokens: float, sent: float, received: float) -> tuple[Cost, Cost]:
-    """One all-to-all there, and one back. This rank makes `sent` rows of its `tokens`."""
+    """State the costs of one all-to-all there and one back. This rank makes `sent` rows of its `tokens`."""
     row, fields = expert_channels(s.config) * s.width, _fields(s)
     outward, homeward = Message(*fields).row_bytes, Message(*fields[:2]).row_bytes
     there = transfer(*(pieces.exchanged(s, group, received * size) for size in (outward, homeward)))
@@ -259,7 +259,7 @@ def _hop(s: Scenario, group: str, tokens: float, sent: float, received: float) -
 
 
 def of_experts(s: Scenario) -> Cost:
-    """They keep the rows that they receive and the output of the first product, and gather rows again."""
+    """State the experts' cost. They keep the received rows and the first product, and gather rows again."""
     c, hidden, rows = s.config, expert_channels(s.config), load(s)
     inputs = rows.received * hidden * s.width if s.groups["tp_ep"] > 1 else 0
     ffn, local = c.moe_ffn_hidden_size // s.groups["expt_tp"], _expert_count(c) // s.groups["ep"]

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 
 class LatentProjection(ShardedModule):
-    """Whole on every tensor-parallel rank. Each projects other tokens, so their gradients are summed."""
+    """Projects tokens, whole on every TP rank. Each projects other tokens, so their gradients are summed."""
 
     def __init__(self, inputs: int, outputs: int, init: InitMethod, config: TransformerConfig) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ __all__ = ["Experts"]
 
 
 class Experts(MegatronModule):
-    """A subclass makes its weights with `add_stack`, and says in `expert` what one expert computes.
+    """Runs experts of your own: a subclass makes weights with `add_stack`, and computes one in `expert`.
 
     It runs one expert at a time, and reads each one's tokens on the host. With `moe_latent_size`, the layer
     gives it a config whose `hidden_size` is that.

@@ -37,6 +37,8 @@ __all__ = ["MoELayer", "MoESubmodules"]
 
 @dataclass
 class MoESubmodules:
+    """Names the classes or specs from which a `MoELayer` builds its router and its experts."""
+
     experts: ModuleSpec | type = RoutedExperts
     shared_experts: ModuleSpec | type = SharedExpertMLP
     router: ModuleSpec | type = TopKRouter

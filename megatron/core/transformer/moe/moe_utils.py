@@ -121,7 +121,9 @@ def switch_load_balancing_loss_func(
     num_experts: int,
     moe_aux_loss_coeff: float,
 ) -> Tensor:
-    """Return coeff x E x sum over e of (mean probability of e) x (share of the choices that went to e).
+    """Compute the Switch Transformer's loss, which is lowest when the experts' load is even.
+
+    It is coeff x E x the sum over e of (mean probability of e) x (share of the choices that went to e).
 
     `probs` is [..., T, E] and `tokens_per_expert` [..., E]. Even load scores `moe_aux_loss_coeff`.
     """
@@ -130,7 +132,7 @@ def switch_load_balancing_loss_func(
 
 
 def z_loss_func(logits: Tensor, z_loss_coeff: float) -> Tensor:
-    """Return coeff x mean over tokens of logsumexp(logits)^2."""
+    """Compute the loss that keeps a router's logits small: coeff x the mean of logsumexp(logits)^2."""
     return z_loss_coeff * logits.logsumexp(-1).square().mean()
 
 
@@ -159,7 +161,7 @@ def get_capacity(
 
 
 class MoEAuxLossAutoScaler(torch.autograd.Function):
-    """`apply(output, aux_loss)` is `output`; backward through it also minimises `aux_loss`.
+    """Attaches a loss to a tensor: `apply(output, aux_loss)` is `output`, whose backward minimises it too.
 
     Our schedules weigh the loss like the main one. A loop that calls `backward` itself, and scales its
     loss, gives the same scale to `set_loss_scale`. With a third argument, which has the shape of `aux_loss`,

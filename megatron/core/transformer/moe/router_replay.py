@@ -26,7 +26,7 @@ class RouterReplayAction(Enum):
 
 
 class RouterReplay:
-    """One router's recorded experts and those that it is to replay, each [tokens, k].
+    """Records the experts that one router chooses, or makes it take given ones. Both are [tokens, k].
 
     With `moe_enable_routing_replay`, every router has one as `router_replay`. The static methods act on all
     of this process, in the order in which they were built.

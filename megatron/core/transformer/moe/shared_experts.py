@@ -22,6 +22,8 @@ __all__ = ["SharedExpertMLP"]
 
 
 class SharedExpertMLP(MLP):
+    """Applies an MLP to every token of an MoE layer. With `gate`, a learned sigmoid scales its output."""
+
     def __init__(
         self,
         config: TransformerConfig,

@@ -60,7 +60,7 @@ class _Dispatcher(nn.Module):
 
 
 class MoEAllGatherTokenDispatcher(_Dispatcher):
-    """Every rank sees every token. All ranks must bring the same number.
+    """Sends every token to every rank that has experts. All ranks must bring the same number.
 
     The choices travel just ahead of the tokens. The host counts them while the tokens are on their way, and
     the experts read the tokens where they arrive, with no copy.
@@ -97,7 +97,7 @@ class MoEAllGatherTokenDispatcher(_Dispatcher):
 
 
 class MoEAlltoAllTokenDispatcher(_Dispatcher):
-    """A token goes only to the ranks that hold one of its experts.
+    """Sends a token only to the ranks that hold one of its experts.
 
     Forward makes three all-to-alls: the counts, the rows with their choices, and the results. Backward makes
     two: the results' gradients, and those of the rows with those of their weights.
@@ -192,7 +192,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
 
 
 class MoEFlexTokenDispatcher(MoEAlltoAllTokenDispatcher):
-    """The all-to-all, with DeepEP in its place where that can run and agrees with it on first use."""
+    """Sends tokens by DeepEP where that can run and proves right on first use, and else by the all-to-all."""
 
     def _send(self, tokens: Tensor, routing: Routing) -> _Finish:
         buffer = self._deep_ep_buffer(tokens, routing) if _deep_ep.is_asked_for(self.config) else None

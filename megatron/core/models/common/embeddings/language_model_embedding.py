@@ -38,6 +38,8 @@ class _PositionEmbedding(ShardedModule):
 
 
 class LanguageModelEmbedding(MegatronModule):
+    """Turns token ids into hidden states: word embeddings, any learned positions, and dropout."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -63,7 +65,7 @@ class LanguageModelEmbedding(MegatronModule):
         self.embedding_dropout = HiddenDropout(config.hidden_dropout, self.pg_collection, config)
 
     def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        """[b, s] to [s, b, h], or under sequence parallelism to this rank's [s / TP, b, h]."""
+        """Embed ids [b, s] as [s, b, h], or under sequence parallelism as this rank's [s / TP, b, h]."""
         is_split = self.config.sequence_parallel
         hidden = self.word_embeddings(input_ids if is_split else input_ids.T)
         if self.position_embeddings:

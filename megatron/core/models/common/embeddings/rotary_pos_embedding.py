@@ -14,7 +14,7 @@ __all__ = ["RotaryEmbedding", "apply_rotary_pos_emb"]
 
 
 class RotaryEmbedding(nn.Module):
-    """The angle by which each rotated channel turns at each position. Angles are always fp32."""
+    """Computes the angles of rotary position embeddings, for `apply_rotary_pos_emb`. They are always fp32."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class RotaryEmbedding(nn.Module):
         self._device = hardware.for_new_weights(use_cpu_initialization)
 
     def forward(self, max_seq_len: int, offset: int = 0, packed_seq: bool = False) -> Tensor:
-        """[s, 1, 1, rotated channels] for this context-parallel rank's positions; all if `packed_seq`."""
+        """Return the angles [s, 1, 1, rotated channels] of this CP rank's tokens; all if `packed_seq`."""
         positions = torch.arange(offset, offset + max_seq_len, device=self._device)
         own = context_parallel.own_tokens(positions, 0, None if packed_seq else self.cp_group)
         return self._rotation(own).angles
