@@ -37,8 +37,20 @@ def attention_workspace(keys: int, key_size: int, value_size: int, threads: int,
 def attention(machine: _Machine, attention: tuple, /) -> None: ...
 def attention_backward(machine: _Machine, attention: tuple, gradients: tuple, /) -> None: ...
 def rms_norm(
-    machine: _Machine, x: _Matrix, rows: int, n: int, gain: Tensor, eps: float, y: _Matrix, scales: Tensor, /
-) -> None: ...
+    machine: _Machine,
+    stream: _Matrix,
+    branch: _Matrix,
+    x: _Matrix,
+    rows: int,
+    n: int,
+    gain: Tensor,
+    eps: float,
+    y: _Matrix,
+    scales: Tensor,
+    /,
+) -> None:
+    """If there is a `branch`, `x` is first set to `stream + branch`."""
+
 def rms_norm_backward(
     machine: _Machine,
     x: _Matrix,
@@ -47,12 +59,13 @@ def rms_norm_backward(
     gain: Tensor,
     scales: Tensor,
     d_y: _Matrix,
+    passing: _Matrix,
     d_x: _Matrix,
     d_gains: Tensor,
     parts: int,
     /,
 ) -> None:
-    """`d_gains` is [parts, n], for the caller to add up."""
+    """`d_gains` is [parts, n], for the caller to add up. `passing`, if given, is added to `d_x`."""
 
 def rotate_workspace(n: int, threads: int, /) -> int: ...
 def rotate(

@@ -15,6 +15,6 @@
 constexpr Kernels table(const char* name) {
   // clang-format off
   return {name, gemm, read, write, add, dot, activate, activate_backward, softmax, attend, rms_norm,
-          rms_norm_backward, rotate, dropout, symmetric, top_k, sum_of_squares, adamw};
+          rms_norm_backward, add_pair, rotate, dropout, symmetric, top_k, sum_of_squares, adamw};
   // clang-format on
 }

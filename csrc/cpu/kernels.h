@@ -167,13 +167,15 @@ struct Kernels {
   float (*activate_backward)(Activation a, const float* gate, const float* up, float scale, float* z,
                              float* d_gate, float* d_up, Index n);
   // Softmax in place; sums[0] is the peak, and sums[1] the sum of exp(x - peak). A row of -inf gives zeros.
-  void (*softmax)(float* row, Index n, float* sums);
+  // The row `next` is prefetched.
+  void (*softmax)(float* row, const float* next, Index n, float* sums);
   // One task of the forward pass or, given gradients, of the backward pass.
   void (*attend)(const Attention& a, const AttentionGradients* d, Index task, float* scratch);
-  // Returns the scale, 1 / rms(x). Backward adds to d_gain.
+  // Returns the scale, 1 / rms(x). Backward adds to d_gain, and d_x includes `passing` unless that is null.
   float (*rms_norm)(const char* x, const float* gain, float eps, char* y, Dtype dtype, Index n);
-  void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y, char* d_x,
-                            float* d_gain, Dtype dtype, Index n);
+  void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y, const char* passing,
+                            char* d_x, float* d_gain, Dtype dtype, Index n);
+  void (*add_pair)(const char* a, const char* b, char* total, Dtype dtype, Index n);  // total = a + b
   // Turns every row by the same cosines and sines, one for each pair. Channels past the pairs are copied.
   void (*rotate)(const Rotation& r, const float* cos, const float* sin, Matrix x, Matrix y, Index rows,
                  Index n);

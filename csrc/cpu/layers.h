@@ -9,8 +9,8 @@ float rms_norm(const char* x, const float* gain, float eps, char* y, Dtype dtype
   return scale;
 }
 
-void rms_norm_backward(const char* x, const float* gain, float scale, const char* d_y, char* d_x,
-                       float* d_gain, Dtype dtype, Index n) {
+void rms_norm_backward(const char* x, const float* gain, float scale, const char* d_y, const char* passing,
+                       char* d_x, float* d_gain, Dtype dtype, Index n) {
   Floats along{};
   each_vector(n, [&](Index i, auto count) {
     const Floats term = load(x, dtype, i, count) * scale * load(d_y, dtype, i, count);
@@ -20,7 +20,14 @@ void rms_norm_backward(const char* x, const float* gain, float scale, const char
   const float share = sum(along) / n * scale;
   each_vector(n, [=](Index i, auto count) {
     const Floats d_normed = load(d_y, dtype, i, count) * load(gain + i, count);
-    store(d_x, dtype, i, (d_normed - load(x, dtype, i, count) * share) * scale, count);
+    const Floats own = (d_normed - load(x, dtype, i, count) * share) * scale;
+    store(d_x, dtype, i, passing ? own + load(passing, dtype, i, count) : own, count);
+  });
+}
+
+void add_pair(const char* a, const char* b, char* total, Dtype dtype, Index n) {
+  each_vector(n, [=](Index i, auto count) {
+    store(total, dtype, i, load(a, dtype, i, count) + load(b, dtype, i, count), count);
   });
 }
 

@@ -68,7 +68,8 @@ void softmax(Machine machine, Matrix logits, Index rows, Index n, float* sums) {
     for (; row < end; ++row) {
       float* values = in_place ? logits.floats(row) : machine.workspace + worker * n;
       machine.kernels->read(logits.at(row), logits.dtype, n, values);
-      machine.kernels->softmax(values, n, sums + 2 * row);
+      const float* next = in_place ? logits.floats(std::min(row + 1, rows - 1)) : values;
+      machine.kernels->softmax(values, next, n, sums + 2 * row);
       if (!in_place) machine.kernels->write(values, n, logits.at(row), logits.dtype);
     }
   });
@@ -86,21 +87,22 @@ Index attention_workspace(Index keys, Index key_size, Index value_size, int thre
   return threads * (sizes * (2 * keys + 4 * queries) + 2 * Attention::kKeys * queries);
 }
 
-void rms_norm(Machine machine, Matrix x, Index rows, Index n, const float* gain, float eps, Matrix y,
-              float* scales) {
+void rms_norm(Machine machine, Matrix stream, Matrix branch, Matrix x, Index rows, Index n, const float* gain,
+              float eps, Matrix y, float* scales) {
   each_row(machine, rows, n, [&](Index row) {
+    if (branch) machine.kernels->add_pair(stream.at(row), branch.at(row), x.at(row), x.dtype, n);
     scales[row] = machine.kernels->rms_norm(x.at(row), gain, eps, y.at(row), x.dtype, n);
   });
 }
 
 void rms_norm_backward(Machine machine, Matrix x, Index rows, Index n, const float* gain, const float* scales,
-                       Matrix d_y, Matrix d_x, float* d_gains, Index parts) {
+                       Matrix d_y, Matrix passing, Matrix d_x, float* d_gains, Index parts) {
   parallel_for(parts, machine.threads, [&](Index part, Index, int) {
     float* d_gain = d_gains + part * n;
     std::fill_n(d_gain, n, 0.f);
     for (Index row = part * rows / parts; row < (part + 1) * rows / parts; ++row) {
-      machine.kernels->rms_norm_backward(x.at(row), gain, scales[row], d_y.at(row), d_x.at(row), d_gain,
-                                         x.dtype, n);
+      machine.kernels->rms_norm_backward(x.at(row), gain, scales[row], d_y.at(row),
+                                         passing ? passing.at(row) : nullptr, d_x.at(row), d_gain, x.dtype, n);
     }
   });
 }

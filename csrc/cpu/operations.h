@@ -12,10 +12,10 @@ void softmax(Machine machine, Matrix logits, Index rows, Index n, float* sums);
 void attention(Machine machine, Attention a);
 void attention_backward(Machine machine, Attention a, AttentionGradients gradients);
 Index attention_workspace(Index keys, Index key_size, Index value_size, int threads);
-void rms_norm(Machine machine, Matrix x, Index rows, Index n, const float* gain, float eps, Matrix y,
-              float* scales);
+void rms_norm(Machine machine, Matrix stream, Matrix branch, Matrix x, Index rows, Index n, const float* gain,
+              float eps, Matrix y, float* scales);
 void rms_norm_backward(Machine machine, Matrix x, Index rows, Index n, const float* gain, const float* scales,
-                       Matrix d_y, Matrix d_x, float* d_gains, Index parts);
+                       Matrix d_y, Matrix passing, Matrix d_x, float* d_gains, Index parts);
 void rotate(Machine machine, Rotation rotation, Heads x, Heads y, Index positions, Index batch, Index heads,
             Index n);
 Index rotate_workspace(Index n, int threads);

@@ -120,7 +120,7 @@ float activate_backward(Activation activation, const float* gate, const float* u
   });
 }
 
-void softmax(float* row, Index n, float* sums) {
+void softmax(float* row, const float* next, Index n, float* sums) {
   constexpr int kStreams = 4;  // As in sum_of_squares.
   const Index length = n / (kStreams * kLanes) * kLanes;
   Floats peaks = splat(std::numeric_limits<float>::lowest()), totals{};
@@ -138,7 +138,8 @@ void softmax(float* row, Index n, float* sums) {
   constexpr Index kRun = 64 * kLanes;
   for (Index first = 0; first < n; first += kRun) {
     Floats run{};
-    each_vector(std::min(kRun, n - first), [&run, peak, part = row + first](Index i, auto count) {
+    each_vector(std::min(kRun, n - first), [&run, peak, next, first, part = row + first](Index i, auto count) {
+      __builtin_prefetch(next + first + i, 0, 2);
       const Floats x = exp_negative(load(part + i, count, kMinusInfinity) - peak);
       run += x;
       store(part + i, x, count);

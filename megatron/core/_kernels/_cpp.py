@@ -142,9 +142,9 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
 
 
 def softmax_(logits: Tensor) -> Tensor:
-    """Replace each row of a contiguous matrix by its softmax; return its peak and sum, as [T, 2]."""
+    """Replace each row, which is contiguous, by its softmax; return its peak and sum, as [T, 2]."""
     sums = logits.new_empty(len(logits), 2, dtype=torch.float32)
-    run("softmax", rows(logits), *logits.shape, sums, workspace=torch.get_num_threads() * logits.shape[1])
+    run("softmax", strided(logits), *logits.shape, sums, workspace=torch.get_num_threads() * logits.shape[1])
     return sums
 
 

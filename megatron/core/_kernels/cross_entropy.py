@@ -21,6 +21,7 @@ from megatron.core._parallel.comm import Group
 
 _BLOCK_ELEMENTS = 1 << 25  # Bounds the fp32 copy that 16-bit logits need.
 CPU_CHUNK_BYTES, GPU_CHUNK_BYTES = 1 << 28, 1 << 30
+_CLASHING_BYTES, _LINE_BYTES = 1 << 14, 64
 _ALIGNMENT = 8
 """Elements. A GEMM whose sizes or strides are no multiple of it loses its vector loads."""
 
@@ -136,9 +137,17 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary)
     return loss, target
 
 
+def _new_logits(hidden: Tensor, columns: int, kernel: str) -> Tensor:
+    """Make room for logits. For the C++, keep their rows from competing for a few places in the caches."""
+    is_in_cpp = kernel == "cpp" and _cpp.takes(hidden) and _cpp.multiplies_faster(hidden.dtype, *hidden.shape)
+    would_clash = columns > 0 and columns * hidden.itemsize % _CLASHING_BYTES == 0
+    spacing = _LINE_BYTES // hidden.itemsize if is_in_cpp and would_clash else 0
+    return _cpp.on_huge_pages(hidden.new_empty(len(hidden), columns + spacing))[:, :columns]
+
+
 def _chunk(hidden: Tensor, labels: Tensor, matrix: Tensor, vocabulary: _Vocabulary) -> tuple[Tensor, Tensor]:
     """Compute the loss of some tokens, and its gradient with respect to their logits."""
-    buffer = product_into(_cpp.on_huge_pages(hidden.new_empty(len(hidden), len(matrix))), hidden, matrix.T)
+    buffer = product_into(_new_logits(hidden, len(matrix), vocabulary.kernel), hidden, matrix.T)
     loss, _ = _loss_and_gradient_(buffer, labels, vocabulary)
     return loss, buffer
 

@@ -38,18 +38,20 @@ def add_and_normalize(
     """Return `stream + branch` and its norm. Going on with this sum spares backward an addition too."""
     gain, bias, eps, zero_centered = weights
     fits = stream.numel() > 0 and gain.shape == stream.shape[-1:]
+    if branch is not None and (branch.dtype, branch.shape) != (stream.dtype, stream.shape):
+        stream, branch = stream + branch, None
     if kernel == "triton" and fits:
-        if branch is not None and (branch.dtype, branch.shape) != (stream.dtype, stream.shape):
-            stream, branch = stream + branch, None
         return _TritonNorm.apply(stream, branch, gain, bias, eps, zero_centered)
+    factor = (gain + 1 if zero_centered else gain).to(stream.dtype)
+    terms = (stream,) if branch is None else (stream, branch)
+    if kernel == "cpp" and bias is None and fits and _cpp.takes(*terms, factor):
+        x, normed = _CppRmsNorm.apply(stream.contiguous(), branch, factor, eps)
+        return x, normed.to(gain.dtype)
     x = stream if branch is None else stream + branch
-    factor = (gain + 1 if zero_centered else gain).to(x.dtype)
     if kernel == "apex":
         normed = apex.normalize(x, factor, None if bias is None else bias.to(x.dtype), eps)
     elif bias is not None:
         normed = F.layer_norm(x, gain.shape, factor, bias.to(x.dtype), eps)
-    elif kernel == "cpp" and fits and _cpp.takes(x, factor):
-        normed = _CppRmsNorm.apply(x.contiguous(), factor, eps)
     else:
         normed = F.rms_norm(x, gain.shape, factor, eps)
     return x, normed.to(gain.dtype)
@@ -125,29 +127,44 @@ def _triton_norm_backward(
 
 class _CppRmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        normed, scales = _cpp_rms_norm(x, gain, eps)
+    def forward(
+        ctx: Any, stream: Tensor, branch: Tensor | None, gain: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total, normed, scales = _cpp_rms_norm(stream, branch, gain, eps)
+        x = stream if branch is None else total
         ctx.save_for_backward(x, gain, scales)
-        return normed
+        ctx.has_branch = branch is not None
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return x.detach(), normed
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, passing: Tensor | None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         x, gain, scales = ctx.saved_tensors
-        d_x, d_gain = _cpp_rms_norm_backward(x, gain, scales, grad)
-        return d_x, d_gain, None
+        d_x, d_gain = passing, None
+        if grad is not None:
+            d_x, d_gain = _cpp_rms_norm_backward(x, gain, scales, grad, passing)
+        return d_x, d_x if ctx.has_branch else None, d_gain, None
 
 
-@operator(lambda x, *_: (x.new_empty(x.shape), _new_scales(x)))
-def _cpp_rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed, scales = x.new_empty(x.shape), _new_scales(x)
-    x, gain = x.contiguous(), gain.float().contiguous()
-    _cpp.run("rms_norm", _cpp.rows(x), scales.numel(), len(gain), gain, eps, _cpp.rows(normed), scales)
-    return normed, scales
+@operator(lambda x, branch, *_: (_new_total(x, branch), x.new_empty(x.shape), _new_scales(x)))
+def _cpp_rms_norm(
+    stream: Tensor, branch: Tensor | None, gain: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    total, normed, scales = _new_total(stream, branch), stream.new_empty(stream.shape), _new_scales(stream)
+    stream, gain = stream.contiguous(), gain.float().contiguous()
+    terms = (stream, None, stream) if branch is None else (stream, branch.contiguous(), total)
+    _cpp.run(
+        "rms_norm", *map(_cpp.rows, terms), scales.numel(), len(gain), gain, eps, _cpp.rows(normed), scales
+    )
+    return total, normed, scales
 
 
 @operator(lambda x, gain, *_: (x.new_empty(x.shape), gain.new_empty(gain.shape)))
-def _cpp_rms_norm_backward(x: Tensor, gain: Tensor, scales: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+def _cpp_rms_norm_backward(
+    x: Tensor, gain: Tensor, scales: Tensor, grad: Tensor, passing: Tensor | None
+) -> tuple[Tensor, Tensor]:
     x, gain, scales, grad = (tensor.contiguous() for tensor in (x, gain, scales, grad))
     parts = min(_MOST_PARTS, -(-scales.numel() // 32))
     d_x, d_gains = x.new_empty(x.shape), scales.new_empty(parts, len(gain))
@@ -159,6 +176,7 @@ def _cpp_rms_norm_backward(x: Tensor, gain: Tensor, scales: Tensor, grad: Tensor
         gain.float(),
         scales,
         _cpp.rows(grad),
+        _cpp.rows(None if passing is None else passing.contiguous()),
         _cpp.rows(d_x),
         d_gains,
         parts,

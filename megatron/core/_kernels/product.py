@@ -24,7 +24,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Write left @ right into `out`, which is contiguous."""
+    """Write left @ right into `out`, whose rows are contiguous."""
     if _suits_cpp(left, right):
         return _multiply(out, left, right, accumulate=False)
     return torch.mm(left, right, out=out)
