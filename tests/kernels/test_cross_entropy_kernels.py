@@ -49,6 +49,17 @@ def test_a_large_vocabulary(row_kernel, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("valid", [8192, 8189])
+def test_logits_with_a_gap_between_their_rows(isa, dtype, valid, monkeypatch):
+    monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: True)
+    hidden, weight, labels, grad = make_inputs(valid, 8192, dtype)
+    loss = linear_cross_entropy(hidden, weight, labels, valid)
+    assert not loss.grad_fn.saved_tensors[-1].is_contiguous()
+    results = [loss, *torch.autograd.grad(loss, [hidden, weight], grad)]
+    assert_matches(results, expected_linear(hidden, weight, labels, grad, valid), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_main_grad_and_a_second_backward(dtype):
     hidden, weight, labels, grad = make_inputs(50, 64, dtype)
     weight.main_grad = torch.ones(weight.shape)

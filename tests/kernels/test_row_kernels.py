@@ -15,7 +15,7 @@ from megatron.core._kernels.activation import Activation, activate
 from megatron.core._kernels.attention import attention
 from megatron.core._kernels.dropout import Dropout
 from megatron.core._kernels.embedding import embedding
-from megatron.core._kernels.norm import NormWeights, normalize
+from megatron.core._kernels.norm import NormWeights, add_and_normalize, normalize
 from megatron.core._kernels.normal import normal
 from megatron.core._kernels.product import add_product, affine, product
 from megatron.core._kernels.rope import rotate
@@ -76,6 +76,36 @@ def test_rms_norm(isa, dtype):
             randn(*rows, width + 1, dtype=dtype)[..., 1:],
             randn(width, dtype=dtype),
         )
+
+
+@each_dtype
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=["sum", "norm", "both"])
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_rms_norm_with_the_residual_sum(isa, dtype, used, has_branch):
+    def run(kernel, *inputs):
+        stream, branch, gain = leaves = [x.detach().requires_grad_() for x in inputs]
+        weights = NormWeights(gain, None, 0.1)
+        outputs = add_and_normalize(stream, branch if has_branch else None, weights, kernel)
+        grads = [randn(*stream.shape, dtype=dtype, seed=i).to(stream.dtype) for i in used]
+        return [*outputs, *torch.autograd.grad([outputs[i] for i in used], leaves, grads, allow_unused=True)]
+
+    for *rows, width in [(3,), (3, 7, 33), (2100, 17)]:
+        stream, branch = randn(2, *rows, width + 1, dtype=dtype)[..., 1:]
+        inputs = stream, branch, randn(width, dtype=dtype)
+        results, expected = run("cpp", *inputs), run("torch", *(x.double() for x in inputs))
+        assert torch.equal(results[0], stream + branch if has_branch else stream)
+        for got, want in zip(results, expected, strict=True):
+            atol = 0 if want is None else TOLERANCE[dtype] * want.abs().max().item()
+            assert_close(got, want, rtol=0, atol=atol, check_dtype=False)
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_a_residual_that_is_not_finite_spoils_only_its_own_row(isa, special):
+    stream, branch = randn(2, 5, 19)
+    branch[3, 18] = special
+    weights = NormWeights(randn(19), None, 1e-5)
+    results = [add_and_normalize(stream, branch, weights, kernel) for kernel in ("cpp", "torch")]
+    assert_close(*results, equal_nan=True)
 
 
 @each_dtype
