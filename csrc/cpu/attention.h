@@ -57,6 +57,10 @@ class AttentionTask {
     const Index copy = part_ * a_.batch + sample_;
     const Matrix d_key = d.key.of(copy, group_), d_value = d.value.of(copy, group_);
     for (Index key = 0; key < a_.keys; ++key) {
+      if (key + 8 < a_.keys) {
+        prefetch(d_key.at(key + 8), a_.key_size * d_key.item_size());
+        prefetch(d_value.at(key + 8), a_.value_size * d_value.item_size());
+      }
       write(g.keys + key * key_stride_, a_.key_size, d_key.at(key), d_key.dtype);
       write(g.values + key * value_stride_, a_.value_size, d_value.at(key), d_value.dtype);
     }
@@ -104,6 +108,13 @@ class AttentionTask {
   }
 
   Matrix block_of(const Heads& heads) const { return heads.of(sample_, head_).from(first_); }
+
+  // The rows of a block lie far apart, so the hardware does not see them coming.
+  INLINE void fetch(const Heads& heads, Index size) const {
+    const Matrix rows = block_of(heads);
+    for (Index q = 0; q < count_; ++q) prefetch(rows.at(q), size * rows.item_size());
+  }
+
   Index first_row() const { return (sample_ * a_.heads + head_) * a_.queries + first_; }
 
   // The parts take turns, since under a causal mask later queries cost more.
@@ -197,20 +208,23 @@ class AttentionTask {
     Floats peaks[kQueryVectors], sums[kQueryVectors] = {};
     for (Floats& peak : peaks) peak = splat(std::numeric_limits<float>::lowest());
     std::fill_n(totals, a_.value_size * kQueries, 0.f);
-    const float scale = a_.scale;
-    const bool drops = a_.dropout.rows;
+    const float sharpness = a_.scale * kLog2OfE;
+    fetch(a_.output, a_.value_size);
     each_key_block([&](Index first, Index keys) {
       for (Index v = 0; v < vectors_; ++v) {
         float* scores = scores_ + v * kLanes;
         Floats peak = peaks[v], sum{};
         for (Index key = 0; key < keys; ++key) peak = larger(load(scores + key * kQueries), peak);
         for (Index key = 0; key < keys; ++key) {
-          const Floats weight = exp_negative((load(scores + key * kQueries) - peak) * scale);
+          const Floats weight = exp2_negative((load(scores + key * kQueries) - peak) * sharpness);
           sum += weight;
-          store(scores + key * kQueries,
-                drops ? select(is_dropped(first + key, v), Floats{}, weight) : weight);
+          store(scores + key * kQueries, weight);
         }
-        const Floats fade = exp_negative((peaks[v] - peak) * scale);
+        for (Index key = 0; a_.dropout.rows && key < keys; ++key) {
+          float* weights = scores + key * kQueries;
+          store(weights, select(is_dropped(first + key, v), Floats{}, load(weights)));
+        }
+        const Floats fade = exp2_negative((peaks[v] - peak) * sharpness);
         peaks[v] = peak, sums[v] = sums[v] * fade + sum;
         for (Index i = 0; first > seen_by_any_.first && i < a_.value_size; ++i) {
           float* total = totals + i * kQueries + v * kLanes;
@@ -232,24 +246,27 @@ class AttentionTask {
 
   void backward_block(const AttentionGradients& d, const Gradients& g) {
     const Matrix d_output = block_of(d.output), output = block_of(a_.output);
+    fetch(a_.output, a_.value_size);
     rows_as_floats(d_output, count_, a_.value_size, g.output_rows);
     rows_as_floats(block_of(a_.query), count_, a_.key_size, g.query_rows);
     pack_transposed<kQueries>(float_matrix(g.output_rows, value_stride_), a_.value_size, count_, g.output,
                               spare_);
     float peaks[kQueries] = {}, shares[kQueries] = {}, means[kQueries] = {};
-    for (Index q = 0; q < count_; ++q) prefetch(output.at(q), a_.value_size * output.item_size());
     for (Index q = 0; q < count_; ++q) {
       peaks[q] = a_.peaks[first_row() + q], shares[q] = a_.shares[first_row() + q];
       means[q] = dot(d_output.at(q), output.at(q), output.dtype, a_.value_size);
     }
     std::fill_n(g.queries, a_.key_size * kQueries, 0.f);
     const Index width = vectors_ * kLanes;
+    fetch(d.query, a_.key_size);
     each_key_block([&](Index first, Index keys) {
       const float *key_rows = keys_ + first * key_stride_, *value_rows = values_ + first * value_stride_;
       small_product({value_rows, value_stride_, 1}, g.output, g.scores, kQueries, keys, width, a_.value_size,
                     false);
       for (Index q = 0; q < width; q += kLanes) {
-        softmax_backward(first, keys, q, load(peaks + q), load(shares + q), load(means + q), g.scores);
+        const Floats peak = load(peaks + q), share = load(shares + q), mean = load(means + q);
+        a_.dropout.rows ? softmax_backward<true>(first, keys, q, peak, share, mean, g.scores)
+                        : softmax_backward<false>(first, keys, q, peak, share, mean, g.scores);
       }
       small_product({key_rows, 1, key_stride_}, g.scores, g.queries, kQueries, a_.key_size, width, keys,
                     true);
@@ -264,15 +281,15 @@ class AttentionTask {
   }
 
   // The scores become the weights after dropout, and the gradient of those becomes that of the scores.
+  template <bool Drops>
   INLINE void softmax_backward(Index first, Index keys, Index q, Floats peak, Floats share, Floats mean,
                                float* d_scores) {
-    const float scale = a_.scale, boost = 1 / a_.dropout.kept;
-    const bool drops = a_.dropout.rows;
+    const float scale = a_.scale, sharpness = scale * kLog2OfE, boost = 1 / a_.dropout.kept;
     float* scores = scores_;
     for (Index key = 0, at = q; key < keys; ++key, at += kQueries) {
-      const Floats weight = exp_negative((load(scores + at) - peak) * scale) * share;
+      const Floats weight = exp2_negative((load(scores + at) - peak) * sharpness) * share;
       const Floats used =
-          drops ? select(is_dropped(first + key, q / kLanes), Floats{}, weight * boost) : weight;
+          Drops ? select(is_dropped(first + key, q / kLanes), Floats{}, weight * boost) : weight;
       store(scores + at, used);
       store(d_scores + at, (used * load(d_scores + at) - weight * mean) * scale);
     }

@@ -10,6 +10,7 @@ typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 #define INLINED __attribute__((always_inline))  // For a lambda.
 #define INLINE inline INLINED
 
+constexpr float kLog2OfE = 1.44269504f;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 INLINE Floats splat(float x) { return x - Floats{}; }
@@ -136,12 +137,21 @@ INLINE void store(char* array, Dtype dtype, Index first, Floats x, Index count) 
 // keeps subnormal numbers, slow on some CPUs, out of the products that follow.
 INLINE Floats exp_negative(Floats x) {
   constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
-  const Floats rounded = x * 1.44269504f + kRound, power = rounded - kRound;
+  const Floats rounded = x * kLog2OfE + kRound, power = rounded - kRound;
   const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
   // A minimax fit with a relative error of 3e-9. Its terms go in pairs, which shortens the longest chain.
   const Floats square = r * r, low = 0.49999994f + 0.166665211f * r, high = 0.041668389f + 0.0083687352f * r;
   const Floats series = 1.f + (r + square * (low + square * (high + 0.00138145592f * square)));
   return select(x < -70.f, Floats{}, series * (Floats)(((Words)rounded + 127u) << 23));
+}
+
+// The same for 2^x, which takes fewer steps. It is for callers that multiply x by something anyway.
+INLINE Floats exp2_negative(Floats x) {
+  constexpr float kRound = 0x1.8p23f + 127;  // The low bits of the sum are then the result's exponent.
+  const Floats rounded = x + kRound, r = x - (rounded - kRound), square = r * r;
+  const Floats low = 0.693147182f + 0.240226477f * r, middle = 0.0555033237f + 0.00961843692f * r;
+  const Floats series = 1.f + r * (low + square * (middle + square * (0.0013398875f + 0.00015353362f * r)));
+  return select(x < -101.f, Floats{}, series * (Floats)((Words)rounded << 23));
 }
 
 // One round of a transposition: swaps the off-diagonal Size x Size blocks of two rows that are Size apart.
