@@ -48,10 +48,12 @@ def test_a_large_vocabulary(row_kernel, dtype, monkeypatch):
     assert_matches(results, expected_smoothed(logits, labels, grad, 0), dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "in_cpp"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, True)]
+)
 @pytest.mark.parametrize("valid", [8192, 8189])
-def test_logits_with_a_gap_between_their_rows(isa, dtype, valid, monkeypatch):
-    monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: True)
+def test_logits_with_a_gap_between_their_rows(isa, dtype, in_cpp, valid, monkeypatch):
+    monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: in_cpp)
     hidden, weight, labels, grad = make_inputs(valid, 8192, dtype)
     loss = linear_cross_entropy(hidden, weight, labels, valid)
     assert not loss.grad_fn.saved_tensors[-1].is_contiguous()

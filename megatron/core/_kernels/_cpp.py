@@ -17,7 +17,7 @@ from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activ
 
 # In the order of the enum in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-_LEAST_TILE_ROWS, _TILE_ROWS, _TILE_COLUMNS = 64, 384, 256
+_TILE_ROWS, _TILE_COLUMNS = 384, 256
 _INTERFACE = 4
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
 _BF16_VARIABLE = "MEGATRON_BF16_INSTRUCTIONS"
@@ -120,17 +120,14 @@ def bf16_instructions() -> str | None:
 def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
     """Say whether the C++ is faster than torch, for a result of this shape.
 
-    Torch is slow in 16 bits, unless the CPU has bf16 instructions. In fp32 on AMD's AVX2 cores it is
-    slower once every thread gets a tile worth packing for. Elsewhere it is level, except on x86 where one
-    tile spans the result's width and every thread gets a whole tile: the large operand is then read once.
+    Torch is slow in 16 bits, unless the CPU has bf16 instructions. In fp32 it is level or ahead, except on
+    x86 where one tile spans the result's width and every thread gets a whole tile: the large operand is then
+    read once.
     """
     if dtype != torch.float32:
         may_use_instructions = extension().has_bfloat16() and os.environ.get(_BF16_VARIABLE) != "none"
         return dtype == torch.float16 or not may_use_instructions
-    threads = torch.get_num_threads()
-    if instruction_set() == "avx2" and extension().is_amd():
-        return rows // _LEAST_TILE_ROWS * math.ceil(columns / _TILE_COLUMNS) >= threads
-    is_narrow = columns <= _TILE_COLUMNS and rows >= _TILE_ROWS * threads
+    is_narrow = columns <= _TILE_COLUMNS and rows >= _TILE_ROWS * torch.get_num_threads()
     return is_narrow and instruction_set() != "baseline"
 
 

@@ -138,10 +138,12 @@ def _loss_and_gradient_(logits: Tensor, labels: Tensor, vocabulary: _Vocabulary)
 
 
 def _new_logits(hidden: Tensor, columns: int, kernel: str) -> Tensor:
-    """Make room for logits. For the C++, keep their rows from competing for a few places in the caches."""
-    is_in_cpp = kernel == "cpp" and _cpp.takes(hidden) and _cpp.multiplies_faster(hidden.dtype, *hidden.shape)
+    """Make room for logits. On a CPU, keep their rows from competing for a few places in the caches."""
+    allows_gaps = kernel == "cpp" and _cpp.takes(hidden)
+    if allows_gaps and hidden.dtype != torch.float32:  # Torch's 16-bit products might copy such a matrix.
+        allows_gaps = _cpp.multiplies_faster(hidden.dtype, *hidden.shape)
     would_clash = columns > 0 and columns * hidden.itemsize % _CLASHING_BYTES == 0
-    spacing = _LINE_BYTES // hidden.itemsize if is_in_cpp and would_clash else 0
+    spacing = _LINE_BYTES // hidden.itemsize if allows_gaps and would_clash else 0
     return _cpp.on_huge_pages(hidden.new_empty(len(hidden), columns + spacing))[:, :columns]
 
 
