@@ -173,8 +173,8 @@ struct Kernels {
   void (*attend)(const Attention& a, const AttentionGradients* d, Index task, float* scratch);
   // Returns the scale, 1 / rms(x). Backward adds to d_gain, and d_x includes `passing` unless that is null.
   float (*rms_norm)(const char* x, const float* gain, float eps, char* y, Dtype dtype, Index n);
-  void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y, const char* passing,
-                            char* d_x, float* d_gain, Dtype dtype, Index n);
+  void (*rms_norm_backward)(const char* x, const float* gain, float scale, const char* d_y,
+                            const char* passing, char* d_x, float* d_gain, Dtype dtype, Index n);
   void (*add_pair)(const char* a, const char* b, char* total, Dtype dtype, Index n);  // total = a + b
   // Turns every row by the same cosines and sines, one for each pair. Channels past the pairs are copied.
   void (*rotate)(const Rotation& r, const float* cos, const float* sin, Matrix x, Matrix y, Index rows,

@@ -101,8 +101,9 @@ void rms_norm_backward(Machine machine, Matrix x, Index rows, Index n, const flo
     float* d_gain = d_gains + part * n;
     std::fill_n(d_gain, n, 0.f);
     for (Index row = part * rows / parts; row < (part + 1) * rows / parts; ++row) {
-      machine.kernels->rms_norm_backward(x.at(row), gain, scales[row], d_y.at(row),
-                                         passing ? passing.at(row) : nullptr, d_x.at(row), d_gain, x.dtype, n);
+      const char* passed = passing ? passing.at(row) : nullptr;
+      machine.kernels->rms_norm_backward(x.at(row), gain, scales[row], d_y.at(row), passed, d_x.at(row),
+                                         d_gain, x.dtype, n);
     }
   });
 }

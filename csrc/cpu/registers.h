@@ -8,8 +8,8 @@ static_assert(kTileRows % kStrip == 0 && kTileColumns % kPanel == 0 && kPanel <=
 using Wish = const char*;
 constexpr Index kWishBytes = 256;
 constexpr Index kWishInterval = kLanes < 16 ? 8 : 4;  // The fewest outer products between two wishes.
-// Outer products in one turn of the innermost loop. With AVX2 each takes six cycles, and on Zen 3 the turn two
-// more. The hardware does not prefetch B for a loop that long.
+// Outer products in one turn of the innermost loop. With AVX2 each takes six cycles, and on Zen 3 the turn
+// two more. The hardware does not prefetch B for a loop that long.
 constexpr Index kTurn = kLanes == 8 ? 16 : kWishInterval;
 
 // At most kStrip rows of C, in panels of at most kPanel columns, in whole vectors.

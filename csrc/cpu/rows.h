@@ -86,14 +86,15 @@ INLINE Point up_factor(Activation a, Floats x) {
   return {clamped + a.offset, select(magnitude(x) > a.limit, Floats{}, splat(1))};
 }
 
-// body(a), compiled once more for SiLU with no clamp, the usual case, so that its loop has no choices to make.
+// body(a), compiled once more for SiLU with no clamp, the usual case, so that its loop has no branches.
 template <class Body>
 INLINE auto specialized(Activation a, const Body& body) {
   if (a.function == Function::silu && a.limit == kNoLimit) return body({Function::silu, a.offset, kNoLimit});
   return body(a);
 }
 
-void activate(Activation activation, const float* gate, const float* up, float scale, float* scaled, Index n) {
+void activate(Activation activation, const float* gate, const float* up, float scale, float* scaled,
+              Index n) {
   specialized(activation, [=](Activation a) INLINED {
     each_vector(n, [=](Index i, auto count) INLINED {
       const Floats value = gate_factor(a, load(gate + i, count)).value;
@@ -126,7 +127,9 @@ void softmax(float* row, const float* next, Index n, float* sums) {
   Floats peaks = splat(std::numeric_limits<float>::lowest()), totals{};
   for (Index i = 0; i < length; i += kLanes) {
     Floats most = splat(kMinusInfinity);
-    UNROLLED for (int stream = 0; stream < kStreams; ++stream) most = larger(load(row + stream * length + i), most);
+    UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
+      most = larger(load(row + stream * length + i), most);
+    }
     peaks = larger(most, peaks);
   }
   each_vector(n - kStreams * length, [&, rest = row + kStreams * length](Index i, auto count) {
@@ -138,8 +141,9 @@ void softmax(float* row, const float* next, Index n, float* sums) {
   constexpr Index kRun = 64 * kLanes;
   for (Index first = 0; first < n; first += kRun) {
     Floats run{};
-    each_vector(std::min(kRun, n - first), [&run, peak, next, first, part = row + first](Index i, auto count) {
-      __builtin_prefetch(next + first + i, 0, 2);
+    const float* coming = next + first;
+    each_vector(std::min(kRun, n - first), [&run, peak, coming, part = row + first](Index i, auto count) {
+      __builtin_prefetch(coming + i, 0, 2);
       const Floats x = exp_negative(load(part + i, count, kMinusInfinity) - peak);
       run += x;
       store(part + i, x, count);
