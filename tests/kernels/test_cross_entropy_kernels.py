@@ -55,10 +55,17 @@ def test_a_large_vocabulary(row_kernel, dtype, monkeypatch):
 def test_logits_with_a_gap_between_their_rows(isa, dtype, in_cpp, valid, monkeypatch):
     monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: in_cpp)
     hidden, weight, labels, grad = make_inputs(valid, 8192, dtype)
-    loss = linear_cross_entropy(hidden, weight, labels, valid)
-    assert not loss.grad_fn.saved_tensors[-1].is_contiguous()
-    results = [loss, *torch.autograd.grad(loss, [hidden, weight], grad)]
-    assert_matches(results, expected_linear(hidden, weight, labels, grad, valid), dtype)
+
+    def run(has_gap):
+        loss = linear_cross_entropy(hidden, weight, labels, valid)
+        assert loss.grad_fn.saved_tensors[-1].is_contiguous() != has_gap
+        return [loss, *torch.autograd.grad(loss, [hidden, weight], grad)]
+
+    results = run(has_gap=True)
+    monkeypatch.setattr("megatron.core._kernels.cross_entropy._LINE_BYTES", 0)
+    assert_close(results, run(has_gap=False), rtol=0, atol=0)
+    if in_cpp:  # Torch's fp32 product is less exact over this many terms.
+        assert_matches(results, expected_linear(hidden, weight, labels, grad, valid), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
