@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import ConfigError, RunError, UserError
+from megatron.core._base.options import options
 from megatron.core._step.timing import timed
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing._format import sharded_leaves
@@ -27,7 +28,7 @@ from megatron.training._checkpoint import (
 from megatron.training._checkpoint.background import Writer
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import schedules, validation
-from megatron.training._flags.args import Args
+from megatron.training._flags.args import FLAG_GROUPS, Args
 from megatron.training._messages import log
 from megatron.training.utils import print_rank_0
 
@@ -53,6 +54,12 @@ def save_checkpoint(
     num_floating_point_operations_so_far: float = 0,
 ) -> None:
     """Save to `--save`, on all ranks. Only inside `pretrain` does `--async-save` make it return early."""
+    args = global_vars.get_args()
+    if missing := [field.name for field, _ in options(*FLAG_GROUPS) if not hasattr(args, field.name)]:
+        raise UserError(
+            f"A checkpoint records every flag, but the run's args lack {len(missing)}, such as {missing[0]}. "
+            "Make them with parse_args, or save the weights alone with dist_checkpointing.save."
+        )
     save(iteration, model, optimizer, opt_param_scheduler, num_floating_point_operations_so_far, iteration)
 
 

@@ -7,13 +7,18 @@ from megatron.core.timers import Timers
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.training._flags.args import Args
 
-__all__ = ["get_args", "get_timers", "get_tokenizer", "set_args"]
+__all__ = ["destroy_global_vars", "get_args", "get_timers", "get_tokenizer", "set_args"]
 
 running: dict[str, Any] = {}
 
 
 def set_args(args: Args) -> None:
     running["args"] = args
+
+
+def destroy_global_vars() -> None:
+    """Forget the run's flags, tokenizer and timers."""
+    running.clear()
 
 
 def get_args() -> Args:

@@ -22,7 +22,7 @@ LAYOUT = "pipeline_model_parallel_layout"
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"num_attention_heads": 5}, "--hidden-size 32 .* --num-attention-heads 5"),
+        ({"moe_expert_rank_capacity_factor": 1.0}, "use moe_expert_capacity_factor"),
         ({"num_query_groups": 3}, "--num-query-groups 3; sizes that work: 1, 2, 4"),
         (TP2 | {"ffn_hidden_size": 7}, "--ffn-hidden-size 7 .* --tensor-model-parallel-size 2"),
         ({"sequence_parallel": True}, "--sequence-parallel needs"),
@@ -84,6 +84,12 @@ def parse(flags):
 )
 def test_rules_accept_raw_flags(flags):
     assert parse(flags)[1] == []
+
+
+def test_heads_that_do_not_divide_the_width_are_refused_only_on_the_command_line():
+    assert make_config(**TINY | {"num_attention_heads": 5}).kv_channels == 6
+    (problem,) = parse("--num-attention-heads 5")[1]
+    assert "--hidden-size 32 cannot be split over --num-attention-heads 5" in problem
 
 
 def test_window_and_layer_pattern_flags():

@@ -88,7 +88,9 @@ def _forward_backward(
         start = None if first_sample is None else first_sample + place * micro_batch_size
         return Microbatch(start, aux_loss_scale, metrics=reported[index])
 
-    shape = activation_shape(config, groups, decoder_seq_length or seq_length, micro_batch_size)
+    if decoder_seq_length and schedule.chunks == 1:  # Megatron's interleaved schedule passes it over.
+        seq_length = decoder_seq_length
+    shape = activation_shape(config, groups, seq_length, micro_batch_size)
     links = Links(config, groups.pp, schedule, shape)
     executor = Executor(
         config, schedule, chunks, forward_step_func, microbatch, links, objective, collect_non_loss_data

@@ -48,6 +48,8 @@ class MegatronModule(ShardedModule):
             actual, wanted = comm.size(getattr(self.pg_collection, group)), getattr(self.config, field)
             if wanted == 1 < actual and group != "pp":
                 sized: dict[str, Any] = {field: actual}
+                if self.config.sequence_parallel:  # It needs the TP size, which may be left at 1 too.
+                    sized["tensor_model_parallel_size"] = comm.size(self.pg_collection.tp)
                 dataclasses.replace(self.config, **sized)  # Raises if the model cannot be split so.
             elif actual != wanted:
                 raise UserError(

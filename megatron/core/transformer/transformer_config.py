@@ -22,11 +22,11 @@ from megatron.core.transformer._features import (
 from megatron.core.transformer._settings import layer_rules
 from megatron.core.transformer._settings.attention import AttentionSettings, latent_attention
 from megatron.core.transformer._settings.dispatch import DispatchSettings
+from megatron.core.transformer._settings.hints import Hints
 from megatron.core.transformer._settings.linear_attention import LinearAttentionSettings
 from megatron.core.transformer._settings.moe import MoESettings
 from megatron.core.transformer._settings.mup import MupSettings
 from megatron.core.transformer._settings.sizes import SizeSettings
-from megatron.core.transformer.enums import AttnBackend
 from megatron.core.utils import init_method_normal, scaled_init_method_normal
 
 __all__ = ["MLATransformerConfig", "TransformerConfig"]
@@ -58,6 +58,7 @@ def _linear_share(c: "TransformerConfig") -> str:
 
 @dataclass(kw_only=True)
 class TransformerConfig(
+    Hints,
     DispatchSettings,
     MoESettings,
     LinearAttentionSettings,
@@ -215,26 +216,6 @@ class TransformerConfig(
     _padded_vocabulary: tuple[int, int] | None = None
     """From the trainer: its padded size and its tokenizer's, since Megatron gives a model only the first."""
 
-    # Megatron's speed settings. They are accepted and have no effect here.
-    moe_grouped_gemm: bool = False
-    moe_permute_fusion: bool = False
-    moe_router_fusion: bool = False
-    moe_hybridep_num_sms: int | None = None
-    moe_router_padding_for_fp8: bool = False
-    moe_router_padding_for_quantization: bool = False
-    moe_use_legacy_grouped_gemm: bool = False
-    moe_per_layer_logging: bool = False
-    masked_softmax_fusion: bool = False
-    bias_dropout_fusion: bool = False
-    apply_rope_fusion: bool = False
-    persist_layer_norm: bool = False
-    attention_softmax_in_fp32: bool = True
-    apply_query_key_layer_scaling: bool = False
-    attention_backend: AttnBackend = AttnBackend.auto
-    transformer_impl: str = "local"
-    distribute_saved_activations: bool | None = None
-    use_te_activation_func: bool = False
-    use_grouped_gemm_for_dense_mlp: bool = False
     # Megatron's scripts pass these on to the layer specs, which refuse the switches.
     qk_l2_norm: ClassVar[bool] = False
     use_kitchen: ClassVar[bool] = False
@@ -247,9 +228,14 @@ class TransformerConfig(
         *LinearAttentionSettings._rules,
         *layer_rules.RULES,
         *MoESettings._rules,
+        *Hints._rules,
     )  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        self.fp8 = self.fp8 or None
+        hidden, heads = self.hidden_size, self.num_attention_heads
+        if self.kv_channels is None and hidden and heads and hidden > heads > 0 and hidden % heads:
+            self.kv_channels = hidden // heads  # As in Megatron, only the command line refuses this.
         super().__post_init__()
         if self.bf16 and self.disable_bf16_reduced_precision_matmul:
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False

@@ -106,6 +106,10 @@ class TransformerLayer(MegatronModule):
         self._require_the_configs_attention()
         self._hosted_norms = HostedNorms(self) if submodules.norms_in_linears else None
 
+    @property
+    def is_moe_layer(self) -> bool:
+        return isinstance(self.mlp, MoELayer)
+
     def _require_the_configs_attention(self) -> None:
         """Multi-token prediction follows the last layer. Attention of the user's own may be of any kind."""
         attention, pattern = self.self_attention, linear_layers(self.config)
