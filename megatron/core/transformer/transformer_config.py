@@ -216,6 +216,8 @@ class TransformerConfig(
     _padded_vocabulary: tuple[int, int] | None = None
     """From the trainer: its padded size and its tokenizer's, since Megatron gives a model only the first."""
 
+    moe_per_layer_logging: bool = False
+    """Only the trainer's log reads it."""
     # Megatron's scripts pass these on to the layer specs, which refuse the switches.
     qk_l2_norm: ClassVar[bool] = False
     use_kitchen: ClassVar[bool] = False

@@ -15,7 +15,7 @@ def _rank_capacity(c: Any) -> Iterator[str]:
 
 @dataclass(kw_only=True)
 class Hints(Config):
-    """They tune Megatron's kernels, transfers and use of memory, and never its results."""
+    """Hints about Megatron's kernels, transfers and use of memory, which have no effect here."""
 
     moe_grouped_gemm: bool = False
     moe_permute_fusion: bool = False
@@ -24,7 +24,6 @@ class Hints(Config):
     moe_router_padding_for_fp8: bool = False
     moe_router_padding_for_quantization: bool = False
     moe_use_legacy_grouped_gemm: bool = False
-    moe_per_layer_logging: bool = False
     masked_softmax_fusion: bool = False
     bias_dropout_fusion: bool = False
     apply_rope_fusion: bool = False
