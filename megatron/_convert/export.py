@@ -46,11 +46,14 @@ def save(model: Model, folder: Path, shard_bytes: int) -> Export:
 
 
 def how_to_load(export: Export, folder: str) -> str:
-    family, loader, arguments = export.family, "AutoModelForCausalLM", json.dumps(folder, ensure_ascii=False)
+    family = export.family
+    loader = "AutoModelForCausalLM"
+    arguments = json.dumps(folder, ensure_ascii=False)
     if export.kind == own.KIND:
         arguments += ", trust_remote_code=True"
     elif family.runs_as:  # Under its own type, transformers would not find the experts' weights.
-        loader, arguments = family.architecture, f'{arguments}, model_type="{family.runs_as}"'
+        loader = family.architecture
+        arguments += f', model_type="{family.runs_as}"'
     return f"It is a {family.architecture}: {loader}.from_pretrained({arguments})"
 
 

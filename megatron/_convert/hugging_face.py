@@ -26,7 +26,6 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 MODELLING_FILE = Path(__file__).with_name("modelling") / f"{own.MODULE}.py"
 MODELLING_FILES = sorted(MODELLING_FILE.parent.glob(f"*_{own.KIND}.py"))
 """It and the files that it imports."""
-INSTALL = tokenizer.INSTALL
 SPECIAL_IDS, ABSENT_COPIES = "the tokenizer's special ids", "the tables that MTP's layers do not repeat"
 """What an import records beside its JSON files."""
 _HEAD = "lm_head.weight"
@@ -42,7 +41,7 @@ def folder_of(name: str, weights: bool = True) -> Path:
         )
     refuse_mistyped_path(name, name)
     hub = require(
-        "huggingface_hub", needed_for=f"{name} is not a folder, and downloading it", install=INSTALL
+        "huggingface_hub", needed_for=f"{name} is not a folder, and downloading it", install=tokenizer.INSTALL
     )
 
     def download(*patterns: str) -> Path:
@@ -73,7 +72,8 @@ def _flags(folder: Path) -> dict[str, Any]:
         _check_quantisation(config)
         if not isinstance(config.get("vocab_size"), int):
             raise UserError("it has no vocab_size")
-        config_of(flags := flags_of(config))
+        flags = flags_of(config)
+        config_of(flags)
     except UserError as error:
         raise UserError(f"Cannot convert {folder / CONFIG}: {str(error).rstrip('.')}.") from None
     return flags
@@ -163,7 +163,8 @@ def mtp_copies(ours: GPTConfig, family: Family) -> dict[str, Part]:
     """Name the copies of the vocabulary's tables that published prediction layers have."""
     if family is own.FAMILY:
         return {}
-    copies, head = {}, OUTPUT if ours.untie_embeddings_and_output_weights else EMBEDDING
+    head = OUTPUT if ours.untie_embeddings_and_output_weights else EMBEDDING
+    copies = {}
     for layer in range(ours.num_layers, ours.num_layers + (ours.mtp_num_layers or 0)):
         copies[f"{family.layers}.{layer}.embed_tokens.weight"] = Part(EMBEDDING)
         copies[f"{family.layers}.{layer}.shared_head.head.weight"] = Part(head)

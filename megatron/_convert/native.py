@@ -26,6 +26,13 @@ from megatron.core.models._families.flags import config_of, naming_code
 from megatron.training._checkpoint import saved_flags, store
 from megatron.training._checkpoint.own_parts import OwnParts
 
+BEFORE_TRAINING = {
+    "iteration": 0,
+    "consumed_train_samples": 0,
+    "consumed_valid_samples": 0,
+    "num_floating_point_operations_so_far": 0,
+}
+"""The position that a checkpoint records if no run wrote it."""
 _LONGEST_DEFAULT_SAMPLE = 4096
 
 
@@ -78,10 +85,7 @@ def save(model: Model, root: Path, shard_bytes: int) -> Path:
         vocabulary["vocab_size"] = model.tokenizer.size or model.vocab_size
     seq_length = model.seq_length or min(model.config.max_position_embeddings, _LONGEST_DEFAULT_SAMPLE)
     state = {
-        "iteration": 0,
-        "consumed_train_samples": 0,
-        "consumed_valid_samples": 0,
-        "num_floating_point_operations_so_far": 0,
+        **BEFORE_TRAINING,
         "args": {**saved_flags.DEFAULTS, **model.config.flags(), **vocabulary, "seq_length": seq_length},
         "vocab_size": model.tokenizer.size,
         "tokenizer": tokenizer.saved_paths(model.tokenizer.kind),
@@ -104,11 +108,9 @@ def save(model: Model, root: Path, shard_bytes: int) -> Path:
 
 
 def _whole_shape(part: Part, model: Model) -> tuple[int, ...]:
-    return (
-        model.shapes[part]
-        if part.expert is None
-        else (model.config.num_moe_experts or 0, *model.shapes[part])
-    )
+    if part.expert is None:
+        return model.shapes[part]
+    return model.config.num_moe_experts or 0, *model.shapes[part]
 
 
 def _write(model: Model, folder: Path, shard_bytes: int) -> None:

@@ -23,6 +23,7 @@ from megatron._convert.model import (
 from megatron._convert.torch_files import Stored
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import options
+from megatron.core.dist_checkpointing import _checksums
 from megatron.core.dist_checkpointing._format import COMMON_FILE, MARKER_FILE, read_json
 from megatron.core.models._families.flags import config_of
 from megatron.core.models.gpt._config import GPTConfig
@@ -67,7 +68,7 @@ def find(root: Path, iteration: int | None) -> Path | None:
     folder = folders[0]
     if any(folder.glob("mp_rank_*")):
         return folder
-    is_ours = (folder / COMMON_FILE).exists() or (folder / "checksums.json").exists()
+    is_ours = (folder / COMMON_FILE).exists() or (folder / _checksums.FILE).exists()
     is_sharded = (folder / MARKER_FILE).is_file() or any(folder.glob("*.distcp"))
     return folder if is_sharded and not is_ours else None
 
@@ -187,7 +188,8 @@ def _from_store(store: torch_files.Store) -> dict[Part, Entry]:
 def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part, Entry]:
     """Each file numbers its layers and experts from 0, and has its tensor-parallel slice of each."""
     tp, pp, ep = (saved.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert"))
-    etp, experts = saved.get("expert_tensor_parallel_size", tp), (model.config.num_moe_experts or 0) // ep
+    etp = saved.get("expert_tensor_parallel_size", tp)
+    experts = (model.config.num_moe_experts or 0) // ep
     slices: dict[Part, dict[int, Stored]] = defaultdict(dict)
     token_width = model.config.moe_latent_size or model.config.hidden_size
     first_layer = 0
@@ -259,10 +261,8 @@ def _joined(part: Part, slices: list[Stored], model: Model) -> Entry:
         return Entry(shape, slices[0].read)
     if any(other.layout.shape != shape for other in slices):
         raise UserError(f"The slices of {part} in {slices[0].path.parents[1]} differ in shape.")
-    dim, halves = (
-        short[0] if short else 0,
-        2 if model.config.gated_linear_unit and ".linear_fc1." in part.key else 1,
-    )
+    dim = short[0] if short else 0
+    halves = 2 if model.config.gated_linear_unit and ".linear_fc1." in part.key else 1
 
     def read() -> Tensor:
         pieces = [stored.read().chunk(halves) for stored in slices]

@@ -26,9 +26,9 @@ def definition(path: Path, install: str) -> dict[str, Any] | None:
         return None
     whole = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
     added = [
-        {"id": number, "content": piece.piece, "special": is_special, "normalized": not is_special} | whole
+        {"id": number, "content": piece.piece, "special": True, "normalized": False} | whole
         for number, piece in enumerate(proto.pieces)
-        if (is_special := piece.type in (_UNKNOWN, _CONTROL))
+        if piece.type in (_UNKNOWN, _CONTROL)
     ]
     return {
         "version": "1.0",

@@ -47,8 +47,11 @@ class Tokenizer:
         return any(name.endswith(".py") for name in self.files)
 
     def class_name(self) -> str | None:
+        if not self.files:
+            return None
         path = self.files.get("tokenizer_config.json")
-        return (read_json(path) if path else {}).get("tokenizer_class", self.kind) if self.files else None
+        config = read_json(path) if path else {}
+        return config.get("tokenizer_class", self.kind)
 
     def load(self, trust_remote_code: bool) -> MegatronTokenizer:
         """Build it as a run does from a checkpoint."""
@@ -73,8 +76,8 @@ class Tokenizer:
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
         }
-        config["model_input_names"] = ["input_ids", "attention_mask"]
         if self.kind == "GPT2BPETokenizer":
             pairs = _libraries.GPT2BPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
             # Without this file, the model's family would choose how text is split.
@@ -117,13 +120,8 @@ def from_paths(kind: str, paths: Mapping[str, Any], size: int | None) -> Tokeniz
 
 def checked(kind: str, paths: Mapping[str, Any], trust_remote_code: bool = False) -> Tokenizer:
     """Collect the files as `from_paths` does, and load them once to check and to count the tokens."""
-    return from_paths(
-        kind,
-        paths,
-        build_tokenizer(
-            TokenizerConfig(tokenizer_type=kind, **paths, trust_remote_code=trust_remote_code)
-        ).vocab_size,
-    )
+    flags = TokenizerConfig(tokenizer_type=kind, **paths, trust_remote_code=trust_remote_code)
+    return from_paths(kind, paths, build_tokenizer(flags).vocab_size)
 
 
 def saved_paths(kind: str) -> dict[str, str]:

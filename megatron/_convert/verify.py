@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron._convert import tokenizer
-from megatron._convert.hugging_face import CONFIG, INSTALL
+from megatron._convert.hugging_face import CONFIG
 from megatron._convert.model import Model, Part
 from megatron._convert.sample_texts import TEXTS
 from megatron._convert.weight_files import fp8_block, stored_tensors
@@ -32,7 +32,8 @@ _WAY_OUT = "Nothing was written; --no-verify converts all the same."
 
 
 def transformers() -> Any:
-    return require("transformers", needed_for="Verifying, which --no-verify leaves out,", install=INSTALL)
+    purpose = "Verifying, which --no-verify leaves out,"
+    return require("transformers", needed_for=purpose, install=tokenizer.INSTALL)
 
 
 def sample(model: Model) -> Tensor:
@@ -87,7 +88,9 @@ def of_model(model: Model, tokens: Tensor) -> Tensor:
     def read(name: str) -> Tensor:
         key, sharding = places[name]
         whole = torch.empty(sharding.shape)
-        for expert, weight in enumerate(whole) if sharding.is_expert else [(None, whole)]:
+        if not sharding.is_expert:
+            return whole.copy_(model.read(Part(key)))
+        for expert, weight in enumerate(whole):
             weight.copy_(model.read(Part(key, expert)))
         return whole
 
@@ -111,7 +114,8 @@ def _their_config(folder: Path) -> Any:
         config = transformers().AutoConfig.for_model(**settings | {"model_type": family.runs_as})
     else:
         config = transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        is_tied, config = config.tie_word_embeddings, config.get_text_config()
+        is_tied = config.tie_word_embeddings
+        config = config.get_text_config()
         config.tie_word_embeddings |= is_tied
     vars(config).pop("quantization_config", None)
     return config

@@ -17,6 +17,7 @@ from torch import Tensor
 from megatron._convert import torch_files
 from megatron._convert.model import Entry, in_shards
 from megatron.core._base.errors import UserError
+from megatron.core._base.wording import dtype_name
 from megatron.core.dist_checkpointing._format import read_json
 from megatron.core.dist_checkpointing._ranks import reason
 from megatron.core.models._families.family import Family
@@ -204,7 +205,8 @@ def write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_byt
         places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
         index = {"metadata": {"total_size": sizes.total()}, "weight_map": places}
         write_json(folder / f"{SAFETENSORS}.index.json", index)
-    return str(sizes.most_common(1)[0][0]).removeprefix("torch.")
+    commonest, _ = sizes.most_common(1)[0]
+    return dtype_name(commonest)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean, median
 from types import SimpleNamespace
@@ -149,7 +150,7 @@ def _source(flags: Mapping[str, Any]) -> str:
 
 def _if_differing(name: str, by_run: Sequence[Sequence[str]]) -> Iterator[Row]:
     """A run has a value for each of its jobs, and shows them all if a resume changed it."""
-    changes = [[x for n, x in enumerate(values) if not n or x != values[n - 1]] for values in by_run]
+    changes = [[value for value, _ in groupby(values)] for values in by_run]
     cells = [", then ".join(values) for values in changes]
     if len(kinds := [cell for cell in dict.fromkeys(cells) if cell]) > 1:
         shown = dict(zip(kinds, _shortened(kinds), strict=True))

@@ -48,7 +48,8 @@ class History:
         self.findings += map(str, record.get("findings", ()))
         if "run" in record:
             self.summary = str(record["run"]["summary"])
-            self.jobs += [dict(record["run"]["flags"])] if "flags" in record["run"] else []
+            if "flags" in record["run"]:
+                self.jobs.append(dict(record["run"]["flags"]))
             self.progress.begin_job(record["run"])
         self.progress.add(iteration, record.get("consumed samples"))
         if "time" in record:

@@ -13,7 +13,8 @@ _LAYERS_NAMED, _EXPERTS_NAMED = 4, 6
 
 
 def headline(study: Study) -> str:
-    read, total = (sum(getattr(s, name) for s in study.data_sets) for name in ("tokens", "total_tokens"))
+    read = sum(data.tokens for data in study.data_sets)
+    total = sum(data.total_tokens for data in study.data_sets)
     amount = f"all {total:,} tokens" if read == total else f"{read:,} of {total:,} tokens, evenly spread"
     return (
         f"{study.checkpoint}: top-{study.top_k} of {study.num_experts} experts in {len(study.layers)} "
@@ -64,7 +65,8 @@ def layer_table(study: Study) -> list[list[str]]:
 
 
 def _row(study: Study, layer: Layer) -> dict[str, str]:
-    health = routers.health(np.append(not layer.load.any(), layer.load)[None], expert_ranks=1)
+    dropped = 0 if layer.load.any() else 1  # The dropped share must not be 0 / 0.
+    health = routers.health(np.append(dropped, layer.load)[None], expert_ranks=1)
     row = {
         "layer": layer.name,
         "max over mean load": f"{health['max over mean load'][0]:.2f}",

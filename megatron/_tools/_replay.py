@@ -57,7 +57,7 @@ class Comparison:
 
 def record(flags: Flags) -> list[Record]:
     """Each trial's whole tensors, from one process with no parallelism, overlap or recomputation."""
-    plain = defaults(OF_THE_SPLIT, *FLAG_GROUPS) | _defaults(DistributedDataParallelConfig)
+    plain = defaults(OF_THE_SPLIT, *FLAG_GROUPS) | defaults(list(Role), DistributedDataParallelConfig)
     plain |= defaults({Role.SPEED}, ModelParallelConfig)
     plain["micro_batch_size"] = flags["micro_batch_size"]  # The balancing losses are taken over it.
     return [{seen.name: seen.as_whole() for seen in _observe(flags | plain, trial)} for trial in TRIALS]
@@ -144,15 +144,11 @@ def _weights(model: list[Any], prefix: str) -> list[_Seen]:
     return [_seen(prefix + tensor.key, tensor.data, tensor.sharding, tensor.flat_range) for tensor in held]
 
 
-def _defaults(*groups: type) -> Flags:
-    return {field.name: field.default for field, _ in options(*groups)}
-
-
 def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
     """The real trainer, on random documents, at a learning rate that moves every weight visibly."""
     args = validation.read([])
     update = vars(args).update
-    update(flags, **_defaults(ScheduleFlags, CheckpointFlags))
+    update(flags, **defaults(list(Role), ScheduleFlags, CheckpointFlags))
     update({field.name: None for field, declared in options(*FLAG_GROUPS) if declared.per_machine})
     update(defaults({Role.PRECISION, Role.TOKENIZER, Role.OPERATION}, *FLAG_GROUPS))
     update(rampup_batch_size=None, step_batch_size_schedule=None, train_samples=None, skip_train=False)
@@ -161,7 +157,8 @@ def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
     update(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY, split=None, dataloader_type="single")
     update({field.name: "auto" for field, declared in options(*FLAG_GROUPS) if "auto" in declared.choices})
     update(world_size=comm.size(comm.world()))
-    validation.validate(args).params_dtype = trial.dtype
+    validation.validate(args)
+    args.params_dtype = trial.dtype
     with contextlib.redirect_stdout(io.StringIO()):
         initialize.start(args)
     trainer = training.build_trainer(args, _gpt.model_provider, _gpt.forward_step)

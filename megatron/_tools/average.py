@@ -138,14 +138,8 @@ def _require_same_model(one: _Source, last: _Source) -> None:
 def _state(sources: Sequence[_Source], shares: Sequence[float]) -> dict[str, Any]:
     """Describe iteration 0 with no optimizer, from which any run starts afresh."""
     state = {name: value for name, value in sources[-1].state.items() if name in _OF_THE_WEIGHTS}
-    position = (
-        "iteration",
-        "consumed_train_samples",
-        "consumed_valid_samples",
-        "num_floating_point_operations_so_far",
-    )
     averaged = [[str(source.folder), share] for source, share in zip(sources, shares, strict=True)]
-    return state | dict.fromkeys(position, 0) | {"averaged": averaged}
+    return state | native.BEFORE_TRAINING | {"averaged": averaged}
 
 
 def _copy_tokenizer(source: _Source, folder: Path) -> None:

@@ -24,7 +24,7 @@ from megatron._convert.model import EMBEDDING, OUTPUT, Model, Part
 from megatron.core._base.errors import RunError, UserError
 from megatron.core._base.options import Config, no_effect, tool_option
 from megatron.core.dist_checkpointing._format import read_json
-from megatron.training._checkpoint import store
+from megatron.training._checkpoint import saved_flags, store
 from megatron.training._flags.command_line import parse
 from megatron.training._messages import log
 
@@ -183,7 +183,8 @@ def _load(flags: Namespace) -> tuple[Path, _Source, Model]:
     """Return the folder read, its kind, and its model."""
     root, given = Path(flags.load_dir), _tokenizer(flags)
     has_config = (root / hugging_face.CONFIG).is_file()
-    is_hugging_face = flags.loader not in _CORE if flags.loader else has_config or not root.exists()
+    looks_like_hugging_face = has_config or not root.exists()
+    is_hugging_face = flags.loader not in _CORE if flags.loader else looks_like_hugging_face
     size = flags.true_vocab_size
     if flags.vocab_file and not (size or given):
         size = len(read_json(Path(flags.vocab_file)))
@@ -193,26 +194,21 @@ def _load(flags: Namespace) -> tuple[Path, _Source, Model]:
         folder = hugging_face.folder_of(flags.load_dir)
         source, model = _Source.HUGGING_FACE, hugging_face.load(folder)
     elif found := nvidia.find(root, flags.ckpt_step):
-        folder, source, model = (
-            found,
-            _Source.NVIDIA,
-            nvidia.load(found, given, flags.position_embedding_type),
-        )
+        folder, source = found, _Source.NVIDIA
+        model = nvidia.load(found, given, flags.position_embedding_type)
         size = size or model.tokenizer.size
     elif found := store.find(root, flags.ckpt_step, falls_back=False):
         folder, source, model = found, _Source.OURS, native.load(found)
     else:
         way_out = "use --loader hf for a Hugging Face model" if has_config else "check the path"
         raise UserError(f"--load-dir {root} holds no checkpoint; {way_out}.")
-    if flags.position_embedding_type not in (None, recorded := model.config.position_embedding_type):
+    recorded = model.config.position_embedding_type
+    if flags.position_embedding_type not in (None, recorded):
         raise UserError(
             f"--position-embedding-type {flags.position_embedding_type}: {folder} has {recorded}."
         )
     if flags.dropless:
-        dropless = replace(
-            model.config, moe_expert_capacity_factor=None, moe_pad_expert_input_to_capacity=False
-        )
-        model = replace(model, config=dropless)
+        model = replace(model, config=replace(model.config, **saved_flags.DROPLESS))
     if given:  # The configs name the old tokenizer's special ids.
         model = replace(model, tokenizer=given, hugging_face={})
     return folder, source, _with_rows(model, size or model.vocab_size)
@@ -236,16 +232,18 @@ def _with_rows(model: Model, rows: int) -> Model:
     vocabulary = model.tokenizer
     if not vocabulary.files and rows != model.vocab_size:
         vocabulary = replace(vocabulary, size=rows)
-    if (tokens := max(rows, vocabulary.size or 0)) > min(rows, model.vocab_size):
+    tokens, kept_rows = max(rows, vocabulary.size or 0), min(rows, model.vocab_size)
+    if tokens > kept_rows:
         raise UserError(
-            f"The vocabulary has {tokens} tokens, but the embedding {min(rows, model.vocab_size)} rows; "
+            f"The vocabulary has {tokens} tokens, but the embedding {kept_rows} rows; "
             "check --true-vocab-size and the tokenizer."
         )
     if rows < model.vocab_size:
         log.info(f"Keeping {rows} of the embedding's {model.vocab_size} rows; --true-vocab-size sets that.")
 
     def read(part: Part) -> Tensor:
-        return model.read(part)[: rows if part.key in (EMBEDDING, OUTPUT) else None]
+        tensor = model.read(part)
+        return tensor[:rows] if part.key in (EMBEDDING, OUTPUT) else tensor
 
     return replace(model, vocab_size=rows, read=read, tokenizer=vocabulary)
 
@@ -278,10 +276,8 @@ def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
                 written = export.save(replace(model, read=read), draft, shard_bytes)
                 return export.how_to_load(written, flags.save_dir), draft
             folder = native.save(replace(model, read=read), draft, shard_bytes)
-            return (
-                f"Train it with --pretrained-checkpoint {shlex.quote(flags.save_dir)} --use-checkpoint-args",
-                folder,
-            )
+            to_train = f"--pretrained-checkpoint {shlex.quote(flags.save_dir)} --use-checkpoint-args"
+            return f"Train it with {to_train}", folder
         except OSError as error:
             raise RunError(f"Cannot write {flags.save_dir} ({error}). Nothing of it is left.") from None
 

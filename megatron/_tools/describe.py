@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron.core import dist_checkpointing
 from megatron.core._base.errors import UserError
 from megatron.core._base.options import Config, tool_option
+from megatron.core._base.wording import dtype_name
 from megatron.core.dist_checkpointing import _checksums
 from megatron.core.dist_checkpointing._format import MARKER_FILE, read_json
 from megatron.training._checkpoint import saved_flags, store
+from megatron.training._checkpoint.same_model import OPTIMIZER
 from megatron.training._flags.command_line import build, parse
 
 
@@ -78,22 +78,18 @@ def _contents(folder: Path, list_tensors: bool) -> Iterator[tuple[str, str]]:
     yield "model", " ".join(saved_flags.model_words(flags))
     files = "".join(f", {path}" for path in state["tokenizer"].values())
     yield "tokenizer", f"{flags['tokenizer_type']}, {state['vocab_size']} tokens{files}"
-    moments = {key: tensor for key, tensor in tensors.items() if key.startswith("optimizer.state.")}
+    moments = {key: tensor for key, tensor in tensors.items() if key.startswith(OPTIMIZER)}
     yield "weights", _totals({key: tensor for key, tensor in tensors.items() if key not in moments})
     kinds = ", ".join(sorted({key.split(".")[2] for key in moments})) or "no state"
     yield "optimizer", f"{flags['optimizer']} ({kinds})" if "optimizer" in state else "not saved"
     if list_tensors:
         for key, tensor in sorted(tensors.items()):
-            yield "tensor", f"{key} {_name(tensor.dtype)} {list(tensor.shape)}"
+            yield "tensor", f"{key} {dtype_name(tensor.dtype)} {list(tensor.shape)}"
 
 
 def _totals(tensors: Mapping[str, Any]) -> str:
     counts = Counter[str]()
     for tensor in tensors.values():
-        counts[_name(tensor.dtype)] += math.prod(tensor.shape)
+        counts[dtype_name(tensor.dtype)] += math.prod(tensor.shape)
     values = " and ".join(f"{count:,} {dtype}" for dtype, count in counts.most_common())
     return f"{len(tensors)} tensors of {values} values"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

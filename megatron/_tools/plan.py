@@ -97,8 +97,7 @@ def _plan_and_search(plan: Plan) -> tuple[dict[str, Any], list[str]]:
         words = saved_flags.model_words(validation.values(run.args))
         texts.append(f"The flags of this model:\n  {shlex.join(words)}")
     if run.args.search:
-        best = search.layouts(run)[:_LAYOUTS_SHOWN]
-        found["layouts"] = [report.alternative(run, other, whole_layout=True) for other in best]
+        found["layouts"] = _best_layouts(run)
         texts.append(_describe_layouts(run, found["layouts"]))
     if not plan.fits and not found.get("layouts"):
         found["changes_that_fit"] = report.changes_that_fit(plan, run.device.usable_memory)
@@ -119,8 +118,7 @@ def _search_only(args: Args, error: ConfigError) -> tuple[dict[str, Any], list[s
     args._line.given -= unsplit.keys()
     run = _run(args, ranks).changed(world_size=ranks)  # It raises the problems that no layout would mend.
 
-    best = search.layouts(run)[:_LAYOUTS_SHOWN]
-    layouts = [report.alternative(run, other, whole_layout=True) for other in best]
+    layouts = _best_layouts(run)
     for layout in layouts:
         layout["flags"] += batch
         layout["remove_flags"] = [
@@ -132,9 +130,15 @@ def _search_only(args: Args, error: ConfigError) -> tuple[dict[str, Any], list[s
         "parameters": total,
         "active_parameters": active,
         "fits": False,
+        "problems_of_the_given_layout": error.problems,
+        "layouts": layouts,
     }
-    found |= {"problems_of_the_given_layout": error.problems, "layouts": layouts}
     return found, [f"The given layout cannot run: {error}", _describe_layouts(run, layouts)]
+
+
+def _best_layouts(run: Run) -> list[dict[str, Any]]:
+    best = search.layouts(run)[:_LAYOUTS_SHOWN]
+    return [report.alternative(run, other, whole_layout=True) for other in best]
 
 
 def _describe_layouts(run: Run, layouts: Sequence[dict[str, Any]]) -> str:

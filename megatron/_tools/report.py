@@ -20,8 +20,10 @@ def main(argv: Sequence[str]) -> None:
     study_files: dict[str, Path] = {}
     for path in dict.fromkeys(args.runs):
         run, study_file = _open(path)
-        runs += [run] if run else []
-        study_files |= {str(path): study_file} if study_file else {}
+        if run:
+            runs.append(run)
+        if study_file:
+            study_files[str(path)] = study_file
     sources = [*(run.path for run in runs), *study_files.values()]
     output = args.output or sources[0].with_name("report.html")
     if output.resolve() in [path.resolve() for path in sources]:

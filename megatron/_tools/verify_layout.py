@@ -17,6 +17,7 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 from megatron._tools import _miniature, _replay, _world
 from megatron.core._base.errors import RunError
 from megatron.core._base.options import Config, tool_option
+from megatron.core._base.wording import dtype_name
 
 _MOST_SECONDS = 1800
 _AXES = {
@@ -46,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)
     comparisons = _on_ranks(ranks, flags, _replay.record(flags))
     for trial, result in zip(_replay.TRIALS, comparisons, strict=True):
-        dtype = str(trial.dtype).removeprefix("torch.")
+        dtype = dtype_name(trial.dtype)
         steps = "1 step" if trial.steps == 1 else f"{trial.steps} steps"
         print(
             f"{dtype + ':':<12}{result.tensors} tensors over {steps}; "
@@ -74,7 +75,9 @@ def _on_ranks(ranks: int, flags: dict[str, Any], records: list[_replay.Record]) 
     results, deadline = context.SimpleQueue(), time.monotonic() + _MOST_SECONDS
     with tempfile.TemporaryDirectory() as folder:
         arguments = ranks, folder, flags, records, results
-        processes = start_processes(_rank, arguments, ranks, False, True, "forkserver")
+        processes = start_processes(
+            _rank, arguments, ranks, join=False, daemon=True, start_method="forkserver"
+        )
         try:
             for _ in range(ranks + 1):
                 if processes.join(max(deadline - time.monotonic(), 0)):

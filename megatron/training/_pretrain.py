@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt._config import GPTConfig, has_own_code
+from megatron.core.models.gpt._config import GPTConfig
 from megatron.training import _gpt, initialize, training
 from megatron.training._data import gpt_datasets
 from megatron.training._flags import validation
@@ -13,8 +13,7 @@ from megatron.training.global_vars import get_args
 
 def main(argv: Sequence[str]) -> None:
     args = initialize.checked(validation.read(argv), gpt_datasets.DataFiles, validation.BuiltInModel)
-    step = training.seeded_by_sample(args, _gpt.forward_step) if has_own_code(args) else _gpt.forward_step
-    training.run(args, gpt_datasets.datasets, _model_provider, step)
+    training.run(args, gpt_datasets.datasets, _model_provider, training.built_in_step(args))
 
 
 def _model_provider(

@@ -85,7 +85,9 @@ def checked_datasets(args: Args, provider: Callable[[Any], Any]) -> Callable[[An
     def datasets(sizes: Any) -> Any:
         train, valid, test = provider(sizes)
         for member in streams.members(train):
-            for name, field in _OF_THE_DATASET.items() if type(member) is GPTDataset else ():
+            if type(member) is not GPTDataset:
+                continue
+            for name, field in _OF_THE_DATASET.items():
                 if getattr(args, name) and not getattr(member.config, field):
                     raise UserError(
                         f"The script's dataset ignores {flag_of(name)}. Give its GPTDatasetConfig "

@@ -65,7 +65,9 @@ class Stopping:
         if not self._is_needed:
             return self
         world = comm.world()
-        store = world.get_group_store().clone() if world and comm.size(world) > 1 else dist.HashStore()  # type: ignore[attr-defined]
+        store: dist.Store = dist.HashStore()
+        if world and comm.size(world) > 1:
+            store = world.get_group_store().clone()  # type: ignore[attr-defined]
         self._store = dist.PrefixStore(comm.all_gather_objects(uuid.uuid4().hex, world)[0], store)
         self.saved()
         self._thread = threading.Thread(target=self._serve, name="stopping", daemon=True)
@@ -170,7 +172,8 @@ class Stopping:
         request = _Request(*json.loads(self._store.get(f"{turn}/request")))
         with self._changed:
             self._is_held = True
-            place = self._pass, self._microbatch if request.cuts else math.inf
+            microbatch = self._microbatch if request.cuts else math.inf
+            place = self._pass, microbatch
         self._store.set(f"{turn}/{self._rank}", json.dumps(place))
         if self._rank == 0:
             furthest = max(self._values([f"{turn}/{rank}" for rank in range(self._ranks)]))

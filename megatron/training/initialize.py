@@ -48,7 +48,7 @@ def initialize_megatron(
 
 def _check_devices(c: Args) -> Iterator[str]:
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if 1 < ranks > gpus > 0:
+    if 0 < gpus < ranks:
         yield (
             f"torchrun started {ranks} ranks on a machine with {gpus} GPUs. Use --nproc-per-node {gpus}, "
             'or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'

@@ -25,6 +25,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.distributed.distributed_data_parallel_config import Sharded, asked_for
 from megatron.core.enums import ModelType
+from megatron.core.models.gpt._config import has_own_code
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.utils import get_model_config
@@ -101,7 +102,7 @@ def _pretrain(
     datasets = _scripts.checked_datasets(args, _seeded(args.seed)(train_valid_test_dataset_provider))
     if args.context_parallel_size > 1:
         forward_step_func = _scripts.LossOfOwnTokens(forward_step_func)
-    run(args, datasets, model_provider, seeded_by_sample(args, forward_step_func), get_embedding_ranks)
+    run(args, datasets, model_provider, _seeded_by_sample(args, forward_step_func), get_embedding_ranks)
 
 
 @contextmanager
@@ -113,7 +114,7 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[..., Any]:
+def _seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[..., Any]:
     """So that torch's own dropout agrees between tensor-parallel ranks, and repeats after a resume."""
     evaluations = itertools.count(-1, -1)
 
@@ -124,6 +125,11 @@ def seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[.
             return forward_step(batches, model)
 
     return step
+
+
+def built_in_step(args: Args) -> Callable[..., Any]:
+    """Give the step of `pretrain_gpt.py`. Only parts of the user's own need torch's generators seeded."""
+    return _seeded_by_sample(args, _gpt.forward_step) if has_own_code(args) else _gpt.forward_step
 
 
 def _stage() -> int:
@@ -285,5 +291,6 @@ def _build_and_train(
     )
     with ExitStack() as stack:
         trainer.run(stack, *splits)
-    for chunk in trainer.model if trainer.optimizer else ():
-        chunk.finish_param_sync()
+    if trainer.optimizer:
+        for chunk in trainer.model:
+            chunk.finish_param_sync()

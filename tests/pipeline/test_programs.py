@@ -216,8 +216,24 @@ def test_the_exchanges_add_nothing_to_the_bubble(ranks, chunks):
     )
 
 
+def in_flight(schedule, rank):
+    """Count the micro-batches that a rank holds during each pass. One that awaits its weight pass counts."""
+    held = 0
+    for action in schedule.table(rank):
+        if isinstance(action, WeightPass):
+            yield held
+            held -= 1
+            continue
+        for work in passes(action):
+            if not work.is_backward:
+                held += 1
+            yield held
+            if work.is_backward and not schedule.split:
+                held -= 1
+
+
 def most_in_flight(schedule):
-    return max(sum(held) for rank in range(schedule.ranks) for _, held in schedule.in_flight(rank))
+    return max(held for rank in range(schedule.ranks) for held in in_flight(schedule, rank))
 
 
 @pytest.mark.parametrize(("ranks", "chunks"), list(product([2, 3, 4, 8], [1, 2, 4])))

@@ -29,15 +29,14 @@ class Tasks(NamedTuple):
 
 def load(tool: EvaluateConfig) -> Tasks:
     """Read the tasks and their data, which is done before the model is, so that a mistake shows soon."""
-    words = [
-        part for word in tool.tasks or () for part in ([word] if Path(word).exists() else word.split(","))
-    ]
-    folders = [
-        *(tool.include_path or ()),
-        *(word for word in words if _task_files(word) and Path(word).is_dir()),
-    ]
-    for folder in (folder for folder in folders if not Path(folder).is_dir()):
-        raise UserError(f"--include-path {folder} is no folder; check the path.")
+    words = []
+    for word in tool.tasks or ():
+        words += [word] if Path(word).exists() else word.split(",")
+    folders = list(tool.include_path or ())
+    for folder in folders:
+        if not Path(folder).is_dir():
+            raise UserError(f"--include-path {folder} is no folder; check the path.")
+    folders += [word for word in words if _task_files(word) and Path(word).is_dir()]
     of_groups = (str(file.parent) for word in words for file in _task_files(word) if _group_in(file))
     folders = list(dict.fromkeys([*folders, *of_groups]))
     manager = TaskManager(include_path=folders, include_defaults=False)

@@ -146,9 +146,9 @@ class MegatronMoE(TemplateLM):
                 "Lower its max_gen_toks, or raise --seq-length."
             )
         ids = self.tok_encode(context) or [self.prefix_token_id]
-        return _Generation(
-            ids[most_tokens - self.max_length :], list(filter(None, settings["until"])), most_tokens
-        )
+        room = self.max_length - most_tokens
+        until = [stop for stop in settings["until"] if stop]
+        return _Generation(ids[-room:], until, most_tokens)
 
     def _has_ended(self, one: _Generation) -> bool:
         if len(one.tokens) >= one.most_tokens or one.tokens[-1:] == [self.eot_token_id]:
@@ -162,7 +162,8 @@ class MegatronMoE(TemplateLM):
     def _in_turns(self, items: Sequence[Any], doing: str) -> Iterator[Sequence[Any]]:
         with tqdm(total=len(items), desc=doing, disable=self._is_quiet or None) as progress:
             for first in range(0, len(items), _REQUESTS_AT_ONCE):
-                yield (some := items[first : first + _REQUESTS_AT_ONCE])
+                some = items[first : first + _REQUESTS_AT_ONCE]
+                yield some
                 progress.update(len(some))
 
 
@@ -172,6 +173,9 @@ def _words(settings: Mapping[str, Any]) -> list[str]:
     for name, value in settings.items():
         if name != "device" and value is not False:
             flag = "--micro-batch-size" if name == "batch_size" else f"--{name.replace('_', '-')}"
-            values = value.split() if name == "spec" else [] if value is True else [str(value)]
-            words += [flag, *values]
+            words.append(flag)
+            if name == "spec":
+                words += value.split()
+            elif value is not True:
+                words.append(str(value))
     return words

@@ -2,7 +2,6 @@
 
 from megatron._tools import _trained
 from megatron.core import dist_checkpointing
-from megatron.core.models.gpt._config import has_own_code
 from megatron.training import _gpt, checkpointing, training
 from megatron.training._checkpoint import same_model
 from megatron.training._checkpoint.own_parts import OwnParts
@@ -18,8 +17,7 @@ def load(args: Args) -> Trainer:
     assert args.load
     folder = _trained.locate(args.load, None)
     state = dist_checkpointing.load_common_state_dict(folder)
-    step = training.seeded_by_sample(args, _gpt.forward_step) if has_own_code(args) else _gpt.forward_step
-    trainer = training.build_trainer(args, _gpt.model_provider, step)
+    trainer = training.build_trainer(args, _gpt.model_provider, training.built_in_step(args))
     own = OwnParts.of_model(trainer.model, validation.values(args))
     _trained.require_same_code(own, state, folder)
     args.allow_resume_changes = True  # Only what was typed can differ now, and it is printed.

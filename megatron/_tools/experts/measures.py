@@ -67,13 +67,13 @@ def typical_tokens(
     sure_share = _lower_bound(counts, occurrences[kinds])
     typical = np.flatnonzero((counts >= _LEAST_COUNT) & (sure_share > load[experts] / len(ids)))
     ranked = typical[np.lexsort((-sure_share[typical], experts[typical]))]
-    return [
-        [
-            Token(token := int(tokens[kinds[n]]), text_of(token), int(counts[n]), int(occurrences[kinds[n]]))
-            for n in own[:_TYPICAL_TOKENS]
-        ]
-        for own in np.split(ranked, np.searchsorted(experts[ranked], np.arange(1, len(load))))
-    ]
+
+    def described(pair: int) -> Token:
+        token = int(tokens[kinds[pair]])
+        return Token(token, text_of(token), int(counts[pair]), int(occurrences[kinds[pair]]))
+
+    by_expert = np.split(ranked, np.searchsorted(experts[ranked], np.arange(1, len(load))))
+    return [[described(pair) for pair in pairs[:_TYPICAL_TOKENS]] for pairs in by_expert]
 
 
 def _lower_bound(count: np.ndarray, trials: np.ndarray) -> np.ndarray:

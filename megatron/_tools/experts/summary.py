@@ -28,7 +28,8 @@ def _experts(layer: Layer) -> Iterator[str]:
     busiest = sorted(np.argsort(-layer.load, kind="stable")[:_EXPERTS])
     which = "each expert" if count <= _EXPERTS else f"the {_EXPERTS} busiest experts"
     has_columns = 1 < sets <= _DATA_SETS
-    yield f"Layer {layer.name}, {which}: load over the mean{' (by set)' * has_columns}, and typical tokens"
+    measure = "load over the mean (by set)" if has_columns else "load over the mean"
+    yield f"Layer {layer.name}, {which}: {measure}, and typical tokens"
     overall, by_set = count * shares(layer.load), count * shares(layer.load_by_data_set)
     for expert in busiest:
         each = f" ({' '.join(f'{load:5.2f}' for load in by_set[:, expert])} )" if has_columns else ""

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from megatron._tools.gpu_check.runner import Record, Setup
 from megatron.core._base.options import options
+from megatron.core._base.wording import dtype_name
 from megatron.core._kernels._proof.case import Case, Trial, Workload
 from megatron.core._kernels._proof.comparison import fault_in
 from megatron.core._kernels._proof.experts import ExpertsCase
@@ -90,11 +91,7 @@ def _workload(setup: Setup) -> Workload:
 
 def _verdict(case: Case, trial: Trial, backend: str) -> Record:
     problem = fault_in(trial, backend, case.dtype)
-    return {"case": f"{_dtype(case)}, {trial.name}", "ok": problem is None, "problem": problem}
-
-
-def _dtype(case: Case) -> str:
-    return str(case.dtype).removeprefix("torch.")
+    return {"case": f"{dtype_name(case.dtype)}, {trial.name}", "ok": problem is None, "problem": problem}
 
 
 def trials(setup: Setup, operation: str, backend: str) -> Iterator[Record]:

@@ -13,6 +13,10 @@ def rank_names(ranks: Sequence[int]) -> str:
     return some([f"rank {rank}" for rank in ranks])
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{1000 * seconds:.{2 if seconds < 0.01 else 0}f} ms"
 

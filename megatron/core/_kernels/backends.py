@@ -28,8 +28,3 @@ BACKENDS = ("auto", *_BACKENDS)
 def load_backend(name: str) -> Backend:
     runner, *gemms = (resolve_name(f"{__package__}.{path}") for path in _BACKENDS[name])
     return runner(*(kind() for kind in gemms))
-
-
-def uses_triton(backend: str) -> bool:
-    """Say whether Triton runs the steps between the products."""
-    return _BACKENDS[backend][0].startswith("_triton")

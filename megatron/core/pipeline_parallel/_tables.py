@@ -121,26 +121,6 @@ class Schedule(NamedTuple):
         stage = consumer.stage + (1 if consumer.is_backward else -1)
         return stage if 0 <= stage <= self.last_stage else None
 
-    def in_flight(self, rank: int) -> Iterator[tuple[Action, tuple[int, ...]]]:
-        """Yield each action with the micro-batches that each chunk holds meanwhile.
-
-        A pair's forward pass takes memory as its backward pass frees it, so the pair comes twice: as at its
-        start and as at its end. A micro-batch that waits for its weight pass still counts.
-        """
-        held = [0] * self.chunks
-        for action in self.table(rank):
-            if isinstance(action, WeightPass):
-                yield action, tuple(held)
-                held[action.stage // self.ranks] -= 1
-                continue
-            for work in passes(action):
-                chunk = work.stage // self.ranks
-                if not work.is_backward:
-                    held[chunk] += 1
-                yield action, tuple(held)
-                if work.is_backward and not self.split:
-                    held[chunk] -= 1
-
     def makespan(self, seconds: Callable[[Action], float]) -> float:
         """Return how long the slowest rank takes, if each action starts as soon as it has its inputs."""
         tables = [deque(self.table(rank)) for rank in range(self.ranks)]

@@ -59,7 +59,7 @@ def adopt(args: Args, source: Source) -> dict[str, Any]:
                 taken[name] = saved[name]
         elif not is_switch and name not in dropped and _carries_on(name, declared, saved, args, source):
             taken[name] = saved[name]
-    for name in set(_contradictions(args, given, saved)):
+    for name in _contradictions(args, given, saved):
         taken.pop(name, None)
     vars(args).update(taken)
     if args.use_checkpoint_args:
@@ -108,11 +108,12 @@ def _carries_on(name: str, declared: Option, saved: Flags, args: Args, source: S
 def _comes_with_experts(name: str, declared: Option, dense: Flags) -> bool:
     if dense["num_moe_experts"]:  # It has been upcycled, and this is a restart.
         return False
+    if name == "num_moe_experts":
+        return True
     without, with_experts = (SimpleNamespace(**{**dense, "num_moe_experts": count}) for count in (None, 2))
-    is_about_experts = not declared.is_read(without) and (
-        declared.inherited or declared.is_read(with_experts)
-    )
-    return name == "num_moe_experts" or is_about_experts
+    if declared.is_read(without):
+        return False
+    return declared.inherited or declared.is_read(with_experts)
 
 
 def _contradictions(args: Args, given: set[str], saved: Flags) -> Iterator[str]:
@@ -121,7 +122,8 @@ def _contradictions(args: Args, given: set[str], saved: Flags) -> Iterator[str]:
     if given & batch or args._only_loads:
         yield from batch
     if args._only_loads:  # With a capacity, a token's result would depend on the rest of its batch.
-        yield from ("moe_expert_capacity_factor", "moe_token_drop_policy", "moe_pad_expert_input_to_capacity")
+        yield from saved_flags.DROPLESS
+        yield "moe_token_drop_policy"
     if saved["step_batch_size_schedule"]:
         yield "global_batch_size"  # It was derived.
     if args.train_data_path or args.valid_data_path or args.test_data_path or args.mock_data:

@@ -80,13 +80,10 @@ def _path(code: Any) -> str:
 
 def _is_same(first: str, second: str) -> bool:
     """A class of the script that runs has another module's name when that script is imported."""
-    (first_module, _, first_name), (second_module, _, second_name) = (
-        first.partition(":"),
-        second.partition(":"),
-    )
-    return first_name == second_name and (
-        first_module == second_module or _SCRIPT in (first_module, second_module)
-    )
+    first_module, _, first_name = first.partition(":")
+    second_module, _, second_name = second.partition(":")
+    is_same_module = first_module == second_module or _SCRIPT in (first_module, second_module)
+    return is_same_module and first_name == second_name
 
 
 def _beyond_the_flags(config: TransformerConfig) -> Iterator[str]:

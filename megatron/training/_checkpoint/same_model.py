@@ -47,37 +47,50 @@ def loadable(
         print_rank_0(f"note: evaluating with --moe-expert-capacity-factor {args.moe_expert_capacity_factor}.")
     code = list(_changes_of_code(own, theirs)) if theirs else []
     changes = [*behaviour.values(), *code]
+    router_may_be_another = bool(code) or "moe_router_class" in behaviour
     may_differ = []
     if new_run and args.moe_use_upcycling:
         shapes.pop("num_moe_experts", None)
     if new_run and "mtp_num_layers" in shapes:
         changes.append(shapes.pop("mtp_num_layers"))
         may_differ.append("mtp.")
-    if new_run and (code or "moe_router_class" in behaviour):
+    if new_run and router_may_be_another:
         may_differ.append(_ROUTER)
     tensors = dist_checkpointing.load_tensors_metadata(folder)
     tokens = vocabulary.compare(state, folder, tensors, new_run)
-    problems = [*shapes.values(), *filter(None, [tokens.problem])]
-    changes += filter(None, [tokens.change])
+    problems = list(shapes.values())
+    if tokens.problem:
+        problems.append(tokens.problem)
+    if tokens.change:
+        changes.append(tokens.change)
 
-    needed = [tensor.key for tensor in weights if tensor.key in tensors or not tensor.sharding.is_optional]
-    keys = set[str]().union(*comm.all_gather_objects(needed, comm.world()))
     stored = {key for key in tensors if OPTIMIZER not in key}
-    unused = {key for key in stored - keys if not key.endswith(OPTIONAL_BUFFERS)}
-    lone = {"The model has no place for": unused, "The checkpoint lacks": keys - stored}
-    for who, them in lone.items() if not problems else ():
-        is_expected = all(any(part in key for part in may_differ) for key in them)
-        if them:
-            (changes if is_expected else problems).append(f"{who} {len(them)} tensors, such as {min(them)}.")
+    unmatched = _unmatched(weights, stored)
+    if not problems:
+        for opening, keys in unmatched.items():
+            sentence = f"{opening} {len(keys)} tensors, such as {min(keys)}."
+            if all(any(part in key for part in may_differ) for key in keys):
+                changes.append(sentence)
+            else:
+                problems.append(sentence)
     if problems or (changes and not (new_run or args.allow_resume_changes)):
-        only_the_router = (code or "moe_router_class" in behaviour) and not shapes and not tokens.problem
-        way_out = _way_out(args, then, can_go_on=not problems, can_be_fine_tuned=bool(only_the_router))
+        only_the_router = router_may_be_another and not shapes and not tokens.problem
+        way_out = _way_out(args, then, can_go_on=not problems, can_be_fine_tuned=only_the_router)
         raise UserError(
             "\n  ".join([f"The model differs from that in {folder}:", *problems, *changes, way_out])
         )
     for change in changes:
         print_rank_0(f"note: {change}")
     return Request(vocabulary.with_any_rows([t for t in weights if t.key in stored]), tokens.first_new_row)
+
+
+def _unmatched(weights: Sequence[ShardedTensor], stored: set[str]) -> dict[str, set[str]]:
+    """List the keys that only one side has, by the words that say so. It is a collective."""
+    own = [tensor.key for tensor in weights if tensor.key in stored or not tensor.sharding.is_optional]
+    needed = set[str]().union(*comm.all_gather_objects(own, comm.world()))
+    unused = {key for key in stored - needed if not key.endswith(OPTIONAL_BUFFERS)}
+    sides = {"The model has no place for": unused, "The checkpoint lacks": needed - stored}
+    return {opening: keys for opening, keys in sides.items() if keys}
 
 
 def _changes_of_code(ours: OwnParts, theirs: OwnParts) -> Iterator[str]:

@@ -81,8 +81,7 @@ def require_room(root: Path, state: Mapping[str, Any]) -> None:
     tensors = (leaf for leaf in sharded_leaves(state) if isinstance(leaf, ShardedTensor))
     own = sum(tensor.data.nbytes for tensor in tensors if is_main_copy(tensor))
     needed = sum(comm.all_gather_objects(own, comm.world()))
-    disk = on_first_rank(f"Cannot use --save {root}", lambda: tuple(shutil.disk_usage(root)))
-    total, _, free = disk
+    total, _, free = on_first_rank(f"Cannot use --save {root}", lambda: tuple(shutil.disk_usage(root)))
     if total and free < needed:  # Some file systems report no size.
         raise UserError(
             f"--save {root} has {size(free)} free, and a checkpoint takes {size(needed)}. Make room, or give "

@@ -17,6 +17,8 @@ from megatron.training._flags.args import FLAG_GROUPS, Args
 
 Flags = Mapping[str, Any]
 DEFAULTS: Flags = defaults(list(Role), *FLAG_GROUPS)
+DROPLESS: Flags = {"moe_expert_capacity_factor": None, "moe_pad_expert_input_to_capacity": False}
+"""The flags that take the experts' capacity away."""
 TOKENIZER = {
     field.name: declared for field, declared in options(*FLAG_GROUPS) if declared.role is Role.TOKENIZER
 }
@@ -62,9 +64,8 @@ def changed_since(args: Args, folder: Path) -> list[str]:
     """List the flags that make this another run than the one that wrote `folder`."""
     state = load_json_state(folder)
     saved = of(state, folder)
-    only_continued = (
-        saved["load"] and saved["save"] and Path(saved["load"]).resolve() == Path(saved["save"]).resolve()
-    )
+    load, save = saved["load"], saved["save"]
+    only_continued = load and save and Path(load).resolve() == Path(save).resolve()
     if args.load is None and only_continued:
         saved["load"] = None
     now = validation.values(args)

@@ -225,7 +225,8 @@ def _looks_whole(folder: Path) -> bool:
 def _candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str]]:
     if root.exists() and not root.is_dir():
         raise UserError(f"it is a file. Give the folder that holds {TRACKER}, or an iter_* folder.")
-    saved, tracker = _saved(root) if root.exists() else {}, root / TRACKER
+    saved = _saved(root) if root.exists() else {}
+    tracker = root / TRACKER
     if not saved and any(any(root.glob(sign)) for sign in _SIGNS_OF_A_CHECKPOINT):
         if iteration is None or not _looks_whole(root):
             return [root], []
@@ -242,7 +243,8 @@ def _candidates(root: Path, iteration: int | None) -> tuple[list[Path], list[str
         return [root / text], []
     if not re.fullmatch(r"[0-9]{1,18}", text):
         return list(saved.values()), [f"{tracker} holds {text[:40]!r}, not an iteration"]
-    absent = (
-        [] if int(text) in saved else [f"{tracker} names {folder_name(int(text))}, which is missing ({held})"]
-    )
-    return [path for number, path in saved.items() if number <= int(text)], absent
+    latest = int(text)
+    faults = []
+    if latest not in saved:
+        faults.append(f"{tracker} names {folder_name(latest)}, which is missing ({held})")
+    return [path for number, path in saved.items() if number <= latest], faults

@@ -67,12 +67,11 @@ def recorded(state: Mapping[str, Any], folder: Path) -> tuple[int | None, str | 
 
 def with_any_rows(weights: Sequence[ShardedTensor]) -> list[ShardedTensor]:
     """Ask for the vocabulary's tables whatever rows are stored, once `compare` has found no problem."""
-    return [
-        replace(tensor, sharding=replace(tensor.sharding, takes_any_rows=True))
-        if tensor.sharding.is_vocabulary
-        else tensor
-        for tensor in weights
-    ]
+
+    def flexible(tensor: ShardedTensor) -> ShardedTensor:
+        return replace(tensor, sharding=replace(tensor.sharding, takes_any_rows=True))
+
+    return [flexible(tensor) if tensor.sharding.is_vocabulary else tensor for tensor in weights]
 
 
 def start_new_rows(weights: Sequence[ShardedTensor], first_new_row: int) -> None:

@@ -81,8 +81,10 @@ class Reader:
 
     def validation(self, data: Any) -> Split | None:
         args = self.args
-        if not args.multiple_validation_sets or not validates(args):
-            return self._validation_set(None if args.multiple_validation_sets else data)
+        if not args.multiple_validation_sets:
+            return self._validation_set(data)
+        if not validates(args):
+            return self._validation_set(None)
         if isinstance(data, BlendedDataset):
             raise UserError(
                 "--multiple-validation-sets got one blend to validate on. Build the sets with "
@@ -124,7 +126,9 @@ def _needed_samples(args: Args) -> int:
 
 def _lengths(args: Args, data: Any) -> list[int]:
     """Gather a dataset's length on each rank, with 0 where it was not built."""
-    own = 0 if data is None else 1 if args.dataloader_type == "external" else len(data)
+    own = 0
+    if data is not None:
+        own = 1 if args.dataloader_type == "external" else len(data)
     return comm.all_gather_objects(own, comm.world())
 
 

@@ -164,11 +164,12 @@ def obstacles(
         if name not in earlier:
             continue
         if not in_order or earlier[name].parts is None:
-            found[name] = "--dataloader-type cyclic keeps no place in it"
+            cause = "--dataloader-type cyclic keeps no place in it"
         elif earlier[name].cut != _cut(member):
-            found[name] = "--seq-length or its share in --split was another"
-        if name in found:
-            found[name] = f"{member.dataset_path or 'The mock data'} has been read before, but {found[name]}."
+            cause = "--seq-length or its share in --split was another"
+        else:
+            continue
+        found[name] = f"{member.dataset_path or 'The mock data'} has been read before, but {cause}."
     return found
 
 
@@ -179,7 +180,12 @@ def going_on(dataset: Any, size: int, named: Sequence[str], earlier: Mapping[str
     fresh = members(dataset)
     is_blend = isinstance(dataset, BlendedDataset)
     is_read_once = is_blend and fresh[0].num_samples is None
-    needs = [0] * len(fresh) if is_read_once else dataset.counts.tolist() if is_blend else [size]
+    if is_read_once:
+        needs = [0] * len(fresh)
+    elif is_blend:
+        needs = dataset.counts.tolist()
+    else:
+        needs = [size]
     streams = [
         _stream(member, earlier[name].parts or [], needed) if name in earlier else of(member)
         for name, member, needed in zip(named, fresh, needs, strict=True)

@@ -1,4 +1,7 @@
-"""Megatron's flags for features that this library lacks. Each is refused by name, with a way out."""
+"""Megatron's flags for features that this library lacks. Each is refused by name, with a way out.
+
+The few that `get_args()` also has as settings are declared in `no_effect.RefusedFlags`.
+"""
 
 _GROUPS = {
     "It is for Megatron's inference server; export the model, and serve that.": """

@@ -186,11 +186,12 @@ def _help_parser(classes: Sequence[type[Config]], prog: str, description: str) -
         group = parser.add_argument_group(title)
         for field, declared in members:
             kind, several = _word_type(field)
-            shape: dict[str, Any] = {"metavar": kind.__name__.upper(), "nargs": "+" if several else None}
             text = describe(field, declared).replace("%", "%%")
-            group.add_argument(
-                *declared.flags, help=text, **{"action": "store_true"} if kind is bool else shape
-            )
+            if kind is bool:
+                group.add_argument(*declared.flags, help=text, action="store_true")
+            else:
+                count = "+" if several else None
+                group.add_argument(*declared.flags, help=text, metavar=kind.__name__.upper(), nargs=count)
     return parser
 
 

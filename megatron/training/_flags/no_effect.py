@@ -69,15 +69,7 @@ class NoEffectFlags(Config):
     disable_gloo_process_groups: bool = no_effect(False, _COMMUNICATION)
     use_sharp: bool = no_effect(False, _COMMUNICATION)
     distributed_backend: str = no_effect("nccl", _COMMUNICATION, choices=("nccl", "gloo"))
-    local_rank: int | None = no_effect(
-        None,
-        _COMMUNICATION,
-        flags=(
-            "--local-rank",
-            "--local_rank",
-        ),
-    )
-
+    local_rank: int | None = no_effect(None, _COMMUNICATION, flags=("--local-rank", "--local_rank"))
     optimizer_cpu_offload: bool = no_effect(False, MEMORY)
     distribute_saved_activations: bool = no_effect(False, MEMORY)
     empty_unused_memory_level: int | None = no_effect(None, MEMORY, choices=(0, 1, 2))

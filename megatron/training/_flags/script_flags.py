@@ -16,7 +16,8 @@ def take_words(parser: ArgumentParser, filed: Settings) -> Iterator[str]:
                 continue
             try:
                 if action.nargs == 0:
-                    yield from [flag] if entry.is_on() else []
+                    if entry.is_on():
+                        yield flag
                 elif action.nargs in (None, "?"):
                     yield from (f"{flag}={word}" for word in entry.words(several=False))
                 else:

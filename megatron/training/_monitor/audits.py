@@ -22,13 +22,10 @@ class KernelMismatchError(RunError):
 
 def is_due(args: Args) -> bool:
     """Whether the coming step is audited. The same on all ranks."""
-    interval, kernel = args.kernel_audit_interval, args._kernels.names.get("experts")
-    return (
-        bool(interval)
-        and (args.iteration + 1) % interval == 0
-        and kernel not in _NEVER_AUDITED
-        and not args.fp8
-    )
+    interval = args.kernel_audit_interval
+    if not interval or args.fp8 or args._kernels.names.get("experts") in _NEVER_AUDITED:
+        return False
+    return (args.iteration + 1) % interval == 0
 
 
 def begin(args: Args, model: Sequence[Any]) -> RoutedExperts | None:

@@ -13,6 +13,7 @@ from megatron.core.models._families import choice, own
 from megatron.core.models._families.flags import config_of, naming_code
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer._features import has_capacity
+from megatron.training._checkpoint import saved_flags
 from megatron.training._checkpoint.own_parts import OwnParts
 from megatron.training._flags import validation
 from megatron.training._flags.args import Args
@@ -36,9 +37,9 @@ def describe(args: Args, model: Sequence[Any]) -> str:
 
 def _of_flags(args: Args, flags: dict[str, Any]) -> str:
     original = getattr(args, "_recorded", {}).get("hugging_face", {}).get("config.json")
-    dropless = {"moe_expert_capacity_factor": None, "moe_pad_expert_input_to_capacity": False}
     try:
-        export = choice.choose(config_of(flags | dropless), original, lambda: _tokenizer_class(args))
+        config = config_of({**flags, **saved_flags.DROPLESS})
+        export = choice.choose(config, original, lambda: _tokenizer_class(args))
     except UserError as error:
         return f"none. {error}"
     except Exception as error:  # No run should end for the sake of this line.

@@ -79,7 +79,8 @@ class Log:
     def _check_links_and_open_metrics(self, model: Sequence[Any], stack: ExitStack) -> None:
         args = self._args
         checked = links.check(args, model, self.flops_per_sample * args.global_batch_size)
-        self._peak_flops, findings = checked.peak_flops, [checked.warning] if checked.warning else []
+        self._peak_flops = checked.peak_flops
+        findings = [checked.warning] if checked.warning else []
         print_rank_0("\n".join([checked.speed, *findings]))
         described = "\n".join([summary.describe(args, model), checked.speed])
         details.report(args, described, checked.links)
@@ -96,17 +97,17 @@ class Log:
     @phase("logging")
     def add(self, step: Step, optimizer: Any, flush: bool) -> None:
         """Values are read from the device only for a log line, on `flush`, or when many steps wait."""
-        args, earlier, self._clock = self._args, self._clock, time.perf_counter()
-        step.seconds = self._clock - earlier
+        args, now = self._args, time.perf_counter()
+        step.seconds = now - self._clock
+        self._clock = now
         self.monitor.end_step(step.batch_size)
         if not step.applied:
             self.monitor.own_routers.check()
         if step.finding:
             print_rank_last(f"warning: {step.finding}")
         prints = step.iteration % args.log_interval == 0 or step.iteration == self._first_iteration
-        writes = (
-            args.tensorboard_dir or args.wandb_project
-        ) and step.iteration % args.tensorboard_log_interval == 0
+        has_writers = args.tensorboard_dir or args.wandb_project
+        writes = has_writers and step.iteration % args.tensorboard_log_interval == 0
         if args.log_params_norm and (prints or writes):
             step.params_norm = optimizer.params_norm()
         self._unread.append(step)
@@ -135,10 +136,11 @@ class Log:
         self.monitor.own_routers.check()
         print_rank_last(lines.evaluation_block(f"iteration {args.iteration}{suffix}", losses, label))
         get_timers().log(["evaluate"] if args.timing_log_level else [])
-        for name, loss in losses.items() if write else ():
-            title = f"{name} validation{label}"
-            scalars = {title: loss, f"{title} ppl": lines.perplexity(loss)}
-            self._writers.write(scalars, args.iteration, args.consumed_train_samples)
+        if write:
+            for name, loss in losses.items():
+                title = f"{name} validation{label}"
+                scalars = {title: loss, f"{title} ppl": lines.perplexity(loss)}
+                self._writers.write(scalars, args.iteration, args.consumed_train_samples)
         if self._metrics:
             record = dict(losses) if tokens is None else {**losses, "tokens": tokens}
             self._metrics.write(args.iteration, {f"validation{label}" if write else "test": record})
@@ -181,7 +183,8 @@ class Log:
                 by_name[name].append(float(value))
                 if layer:
                     layers[name][layer - 1] = float(value)
-            step.values, step.totals = {name: fmean(values) for name, values in by_name.items()}, {}
+            step.values = {name: fmean(values) for name, values in by_name.items()}
+            step.totals = {}
             step.health = routers.worst(found.health)
             step.health |= {name: step.values.pop(name) for name in SINKHORN_METRICS if name in step.values}
             if own_routers:
@@ -199,14 +202,12 @@ class Log:
             scalars = records.scalars(step) | {"world-size": args.world_size} | each
             self._writers.write(scalars, step.iteration, step.consumed_samples)
         if self._metrics:
-            opening, self._opening, speed = self._opening, {}, self._speed([step])
+            opening, self._opening = self._opening, {}
+            speed = self._speed([step])
             record = records.of_step(step) | {"tokens per second": speed.tokens_per_second}
             record |= {"MFU (%)": speed.mfu, "layers": layers} | opening
-            record["findings"] = [
-                *opening.get("findings", ()),
-                *filter(None, [step.finding]),
-                *found.findings,
-            ]
+            skipped = [step.finding] if step.finding else []
+            record["findings"] = [*opening.get("findings", ()), *skipped, *found.findings]
             count = step.iteration - self._first_iteration
             tables = records.tables(found, args.expert_model_parallel_size, count)
             self._metrics.write(step.iteration, record | tables)
@@ -231,7 +232,9 @@ class Log:
 
     def _timer_table(self, steps: int, reset: bool) -> dict[str, float]:
         """Print it, and return each timer's seconds per step on its slowest rank."""
-        by_phase, self._seconds = np.asarray(self._seconds) / steps, 0 if reset else self._seconds
+        by_phase = np.asarray(self._seconds) / steps
+        if reset:
+            self._seconds = 0
         if not self._args.timing_log_level:
             return {}
         seconds = get_timers().seconds_by_rank(_STEP_TIMERS, steps, reset) | timings.as_timers(by_phase)

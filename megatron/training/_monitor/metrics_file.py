@@ -24,7 +24,9 @@ class MetricsFile:
     """
 
     def __init__(self, path: Path, iteration: int) -> None:
-        self._path, self._last = path.resolve(), (-1, 0)
+        self._path = path.resolve()
+        self._last = (-1, 0)
+        """The iteration of the last line, and the byte at which that starts."""
         self._file: BinaryIO | None = None
         self.went_back = False
         with self._tolerant():

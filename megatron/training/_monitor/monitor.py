@@ -58,7 +58,8 @@ class Monitor:
 
     def read(self) -> list[Diagnosis]:
         """Of the steps since the last call. A few small collectives, and a wait for the device."""
-        (iterations, laps, counts), self._unread = zip(*self._unread, strict=True), []
+        iterations, laps, counts = zip(*self._unread, strict=True)
+        self._unread = []
         self._recorder.read(wait=True)
         loads = routers.start_sum(counts)
         steps = zip(iterations, timings.gather(laps), loads.wait().cpu().numpy(), strict=True)

@@ -67,14 +67,9 @@ class LoadCounter:
         device = hardware.accelerator()
         self.counts = torch.zeros(rows, self._routed + served, dtype=torch.int64, device=device)
         self._one = self.counts.new_ones(())
-        self._layers = [
-            layer
-            for chunk in model
-            for layer in chunk.modules()
-            if isinstance(layer, MoELayer)
-            and layer.config.num_moe_experts == experts
-            and 0 < (layer.layer_number or 0) <= rows
-        ]
+        layers = [module for chunk in model for module in chunk.modules() if isinstance(module, MoELayer)]
+        numbered = [layer for layer in layers if 0 < (layer.layer_number or 0) <= rows]
+        self._layers = [layer for layer in numbered if layer.config.num_moe_experts == experts]
         for layer in self._layers:
             row = self.counts[(layer.layer_number or 0) - 1]
             layer.count_routing = partial(self._count_experts, layer.router, row[: self._routed])

@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from megatron.core._base import hardware
 from megatron.core._base.sharded_module import inner
 from megatron.core._base.sharding import placed_tensors
+from megatron.core._base.wording import dtype_name
 from megatron.core._parallel import comm
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.pipeline_parallel import _choice as schedule_choice
@@ -46,13 +47,17 @@ def describe_model(config: GPTConfig, model: Sequence[Any]) -> str:
 
 
 def describe_data(args: Args, splits: Sequence[Split | None]) -> str:
-    sizes = [
-        "no" if split is None else f"{split.length:,}" if split.length else "your own" for split in splits
-    ]
-    text = "{} train, {} validation and {} test samples".format(*sizes)
+    train, valid, test = map(_length_in_words, splits)
+    text = f"{train} train, {valid} validation and {test} test samples"
     if args.eval_iters and splits[1] is None:
         text += "; to validate, give the validation split more documents"
     return description.rows([("data", text)])
+
+
+def _length_in_words(split: Split | None) -> str:
+    if split is None:
+        return "no"
+    return f"{split.length:,}" if split.length else "your own"
 
 
 def _parameters(config: Any, model: Sequence[Any]) -> str:
@@ -62,7 +67,8 @@ def _parameters(config: Any, model: Sequence[Any]) -> str:
     own = {p.key: (math.prod(p.sharding.shape), p.sharding.is_expert) for p in tensors}
     stages = comm.all_gather_objects(own, parallel_state.default_groups().pp)
     sizes = {key: size for stage in stages for key, size in stage.items()}.values()
-    total, routed = sum(size for size, _ in sizes), sum(size for size, is_expert in sizes if is_expert)
+    total = sum(size for size, _ in sizes)
+    routed = sum(size for size, is_expert in sizes if is_expert)
     active = total - routed + routed * config.moe_router_topk // (config.num_moe_experts or 1)
     text = f"{total:,} total, {active:,} active for each token"
     if comm.size(comm.world()) > 1:
@@ -71,13 +77,11 @@ def _parameters(config: Any, model: Sequence[Any]) -> str:
 
 
 def _kernels(args: Args, config: Any) -> str:
-    device, dtype = hardware.accelerator(), args.params_dtype
-    where = (
-        torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"CPU, threads for each rank: {torch.get_num_threads()}"
-    )
-    text = f"{str(dtype).removeprefix('torch.')} on {where}"
+    if hardware.accelerator().type == "cuda":
+        where = torch.cuda.get_device_name()
+    else:
+        where = f"CPU, threads for each rank: {torch.get_num_threads()}"
+    text = f"{dtype_name(args.params_dtype)} on {where}"
     if config.fp8:
         text += f"; FP8 by Transformer Engine: {config.fp8}, {config.fp8_recipe}"
     return f"{text}; {args._kernels.line()}"

@@ -21,11 +21,11 @@ _MARGIN = 1.05
 def peak(model: Model, schedule: Schedule, rank: int, updating: int) -> int:
     """Count it in the passes or, for a small batch, what the optimizer needs for `updating`."""
     run = model.run
-    between_stages = run.scenario.stream * (run.pp > 1) * min(run.microbatches, 2)
-    together = sum if _holds_a_graph(run) else max
+    between_stages = run.scenario.stream * min(run.microbatches, 2) if run.pp > 1 else 0
     chunks = run.stages[rank]
     copies = replicas.slot_bytes(run, chunks) + sharded.gathered_bytes(run, chunks, schedule.paired)
-    most = together([_in_passes(model, schedule, rank) + between_stages + copies, updating])
+    in_passes = _in_passes(model, schedule, rank) + between_stages + copies
+    most = in_passes + updating if _holds_a_graph(run) else max(in_passes, updating)
     most += _workspace(model, rank) * (2 if schedule.paired else 1)  # Each thread has one.
     return int(most * (_MARGIN if model.scenario.worst_routing and run.ep > 1 else 1))
 
@@ -33,17 +33,18 @@ def peak(model: Model, schedule: Schedule, rank: int, updating: int) -> int:
 def _in_passes(model: Model, schedule: Schedule, rank: int) -> float:
     chunks = model.run.stages[rank]
     costs = [model.chunk(chunk) for chunk in chunks]
-    held = [cost.backward.get(HELD, 0) * schedule.split for cost in costs]
+    held = [cost.backward.get(HELD, 0) if schedule.split else 0 for cost in costs]
     # A pair's forward pass takes a layer's memory before its backward pass has freed one.
     beside = max((model.layer(kind).kept for chunk in chunks for kind in set(chunk.layers)), default=0)
-    return max(
-        sum(count * cost.kept for count, cost in zip(moment.under_way, costs, strict=True))
-        + sum(count * size for count, size in zip(moment.waiting, held, strict=True))
-        + costs[moment.running].peak
-        - costs[moment.running].kept
-        + beside * moment.is_paired
-        for moment in fullest_moments(timing.shortened(schedule), rank)
-    )
+
+    def bytes_at(moment: Moment) -> float:
+        under_way = sum(count * cost.kept for count, cost in zip(moment.under_way, costs, strict=True))
+        waiting = sum(count * size for count, size in zip(moment.waiting, held, strict=True))
+        running = costs[moment.running]
+        alone = under_way + waiting + running.peak - running.kept
+        return alone + beside if moment.is_paired else alone
+
+    return max(map(bytes_at, fullest_moments(timing.shortened(schedule), rank)))
 
 
 def _holds_a_graph(run: Run) -> bool:
@@ -72,10 +73,13 @@ def fullest_moments(schedule: Schedule, rank: int) -> set[Moment]:
             waiting[action.stage // schedule.ranks] -= 1
         for work in passes(action):
             chunk, is_paired = work.stage // schedule.ranks, isinstance(action, Pair)
-            under_way[chunk] += not work.is_backward
+            if not work.is_backward:
+                under_way[chunk] += 1
             moments.add(Moment(chunk, is_paired, tuple(under_way), tuple(waiting)))
-            under_way[chunk] -= work.is_backward
-            if work.is_backward and schedule.split:
+            if not work.is_backward:
+                continue
+            under_way[chunk] -= 1
+            if schedule.split:
                 waiting[chunk] += 1
                 moments.add(Moment(chunk, is_paired, tuple(under_way), tuple(waiting)))
     most = max(sum(moment.under_way + moment.waiting) for moment in moments)

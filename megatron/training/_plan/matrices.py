@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from megatron.core.optimizer._matrices import Form
 from megatron.core.optimizer._rule import MatrixRule
-from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN
 from megatron.core.transformer._costs.cost import FLOPS, Work, sent, total
 from megatron.training._plan.run import Chunk, Run
 
@@ -36,7 +35,7 @@ def work(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     works: list[Work] = []
     for shared in _shared(run, chunks):
         replicas, parts = run.groups[shared.data], run.groups[shared.tensor]
-        rounds, cut = ceil(shared.size / (shared.ranks * _limit(run))), shared.size - shared.uncut
+        rounds, cut = ceil(shared.size / (shared.ranks * run.update_batch)), shared.size - shared.uncut
         held = (cut / parts + shared.uncut) * shared.width
         joined = held / replicas
         if run.args.use_distributed_optimizer:
@@ -53,14 +52,10 @@ def temporary_bytes(run: Run, chunks: tuple[Chunk, ...]) -> int:
     """Count what the busiest rank needs in a round."""
     most = 0
     for shared in _shared(run, chunks):
-        owned = max(min(shared.size // shared.ranks, _limit(run)), shared.largest)
+        owned = max(min(shared.size // shared.ranks, run.update_batch), shared.largest)
         copies = _COPIES + _COPIES_IN_TRANSIT if shared.ranks > 1 else _COPIES
         most = max(most, copies * owned * shared.width)
     return most
-
-
-def _limit(run: Run) -> int:
-    return CPU_RUN if run.device.is_cpu else GPU_RUN
 
 
 def _shared(run: Run, chunks: tuple[Chunk, ...]) -> Iterator[_Shared]:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from megatron.core.optimizer._rules import RULES
-from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN
 from megatron.training._plan import matrices, sharded
 from megatron.training._plan.run import Chunk, Run
 from megatron.training._plan.weights import Bucket
@@ -29,8 +28,7 @@ def state(run: Run, chunks: tuple[Chunk, ...]) -> State:
 
 def _kept(run: Run, bucket: Bucket) -> int:
     """Of a unit's bucket, a rank keeps one run."""
-    owners = run.groups["expt_dp" if bucket.is_expert else "dp_cp"]
-    return bucket.size if bucket.unit is None else bucket.size // owners
+    return bucket.size if bucket.unit is None else bucket.size // run.groups[bucket.group]
 
 
 def _by_rule(run: Run, buckets: list[Bucket]) -> list[tuple[int, list[int]]]:
@@ -56,5 +54,5 @@ def update(run: Run, chunks: tuple[Chunk, ...]) -> int:
 def _widened(run: Run, owned: int, widths: list[int]) -> int:
     """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
     gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in widths)
-    batch = min(owned, CPU_RUN if run.device.is_cpu else GPU_RUN)
+    batch = min(owned, run.update_batch)
     return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

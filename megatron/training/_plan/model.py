@@ -30,9 +30,8 @@ class Model:
         parts.append(self.layers(chunk))
         if chunk.is_last:
             parts.append(model.cost_after_the_layers(s))
-        to_the_next, to_the_previous = (
-            sent("pp", s.stream * (not end)) for end in (chunk.is_last, chunk.is_first)
-        )
+        to_the_next = sent("pp", 0 if chunk.is_last else s.stream)
+        to_the_previous = sent("pp", 0 if chunk.is_first else s.stream)
         return chain(*parts, sharded.passes(self.run, chunk), transfer(to_the_next, to_the_previous))
 
     def _of_layers(self, chunk: Chunk) -> Cost:

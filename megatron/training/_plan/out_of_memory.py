@@ -36,7 +36,8 @@ def require_room(args: Args) -> None:
     if torch.cuda.is_available() or args.skip_train:
         return
     plan = _plan(args)
-    if (least := min(map(sum, plan.states))) > plan.run.device.memory:
+    least = min(map(sum, plan.states))
+    if least > plan.run.device.memory:
         raise RunError(
             f"out of memory. Weights, gradients and optimizer state alone take {report.size(least)} on each "
             f"rank, which has {report.size(plan.run.device.memory)}.\n{_explain(plan)}"

@@ -156,7 +156,8 @@ class Plan:
             if rank not in self._syncs:
                 self._syncs[rank] = traffic.after_backward(run, run.stages[rank])
             sending = sum(clock.sending(run, self._syncs[rank]).values())
-            sending *= 1 - _HIDDEN_BY_OVERLAP * run.args.overlap_grad_reduce
+            if run.args.overlap_grad_reduce:
+                sending *= 1 - _HIDDEN_BY_OVERLAP
             touching_the_state = 2 * sum(self.states[rank]) / run.device.memory_rate
             times.append(sending + clock.computing(run, self._syncs[rank]) + touching_the_state)
         return max(times)

@@ -30,7 +30,8 @@ def traffic(run: Run, chunks: tuple[Chunk, ...], layers: int) -> Work:
     if not spare_slots(run.config):
         return {}
     loads = summed(run.scenario, "tp_dp_cp", 8 * (run.ep * _local_experts(run) + 1) * layers)
-    return total(loads, sent("ep", slot_bytes(run, chunks) * _makes_copies(run), 4 * layers))
+    copies = slot_bytes(run, chunks) if _makes_copies(run) else 0
+    return total(loads, sent("ep", copies, 4 * layers))
 
 
 def _makes_copies(run: Run) -> bool:
@@ -42,10 +43,8 @@ def _makes_copies(run: Run) -> bool:
         price = price_of_a_copy(run.device.is_cpu, run.in_node("ep") < run.ep)
     tokens = run.args.global_batch_size * run.args.seq_length // run.groups["expt_dp"]
     mean = tokens * c.moe_router_topk / run.ep
-    excess, of_an_expert = (
-        (run.routed_imbalance - 1) * mean,
-        run.routed_imbalance * mean / _local_experts(run),
-    )
+    excess = (run.routed_imbalance - 1) * mean
+    of_an_expert = run.routed_imbalance * mean / _local_experts(run)
     return min(excess, of_an_expert) > price
 
 

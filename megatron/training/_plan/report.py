@@ -29,7 +29,8 @@ _SHARES = {
 def facts(plan: Plan) -> dict[str, Any]:
     """What `--json` prints. Bytes are those of one rank."""
     run, c = plan.run, plan.run.args
-    (total, active), best = run.parameters(), search.largest_micro_batch(plan)
+    total, active = run.parameters()
+    best = search.largest_micro_batch(plan)
     stages = list(_stages(plan))
     worst = max(stage["worst_case_peak_memory_bytes"] for stage in stages)
     sent = [stage["bytes_per_step"] for stage in stages]
@@ -148,7 +149,9 @@ def alternative(given: Run, plan: Plan, whole_layout: bool = False) -> dict[str,
 
 
 def changes_that_fit(plan: Plan, budget: float) -> list[dict[str, Any]]:
-    found = search.remedies(plan, budget) or list(filter(None, [search.on_more_ranks(plan.run)]))
+    found = search.remedies(plan, budget)
+    if not found and (larger := search.on_more_ranks(plan.run)):
+        found = [larger]
     return [alternative(plan.run, other) for other in found]
 
 

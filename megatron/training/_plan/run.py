@@ -12,7 +12,7 @@ from megatron.core.distributed._buckets import default_bucket_size
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer._rule import UpdateRule
 from megatron.core.optimizer._rules import RULES
-from megatron.core.optimizer._shards import state_bytes
+from megatron.core.optimizer._shards import CPU_RUN, GPU_RUN, state_bytes
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.training._flags import command_line
 from megatron.training._flags.args import Args
@@ -64,14 +64,35 @@ class Run:
         self.dp = dp = layout.dp
         self._imbalance, self.routed_imbalance = imbalance, min(imbalance, ep)
         self.virtual = config.virtual_pipeline_model_parallel_size or 1
-        self.groups = {"tp": tp, "cp": cp, "tp_cp": tp * cp, "pp": pp, "embd": min(pp, 2), "dp": dp}
-        self.groups |= {"dp_cp": dp * cp, "tp_dp_cp": tp * dp * cp}
-        self.groups |= {"ep": ep, "expt_tp": etp, "tp_ep": etp * ep, "expt_dp": layout.edp}
-        self._strides = {"cp": tp, "dp_cp": tp, "expt_dp": etp * ep, "pp": tp * cp * dp}
-        self._strides |= {"dp": tp * cp, "ep": etp, "ep_across_nodes": device.node_size}
-        self._strides["embd"] = self._strides["pp"] * max(pp - 1, 1)
         self.expert_nodes, ranks_per_node = _spread(etp * ep, device.node_size, args.world_size)
-        self.groups |= {"ep_in_node": ranks_per_node, "ep_across_nodes": etp * ep // ranks_per_node}
+        self.groups = {
+            "tp": tp,
+            "cp": cp,
+            "tp_cp": tp * cp,
+            "pp": pp,
+            "embd": min(pp, 2),
+            "dp": dp,
+            "dp_cp": dp * cp,
+            "tp_dp_cp": tp * dp * cp,
+            "ep": ep,
+            "expt_tp": etp,
+            "tp_ep": etp * ep,
+            "expt_dp": layout.edp,
+            "ep_in_node": ranks_per_node,
+            "ep_across_nodes": etp * ep // ranks_per_node,
+        }
+        """The ranks in each."""
+        self._strides = {
+            "cp": tp,
+            "dp_cp": tp,
+            "dp": tp * cp,
+            "pp": tp * cp * dp,
+            "embd": tp * cp * dp * max(pp - 1, 1),
+            "ep": etp,
+            "expt_dp": etp * ep,
+            "ep_across_nodes": device.node_size,
+        }
+        """How far apart a group's ranks are, where they are not neighbours."""
         self.microbatches = args.global_batch_size // (args.micro_batch_size * dp)
         self.width = config.params_dtype.itemsize
         self.grad_width = 4 if args.grad_reduce_in_fp32 else self.width
@@ -109,6 +130,23 @@ class Run:
     def has_experts(self) -> bool:
         return any(self.config.moe_layer_pattern)
 
+    @property
+    def sends_tokens(self) -> bool:
+        return self.has_experts and self.groups["tp_ep"] > 1
+
+    @property
+    def bucket_size(self) -> int:
+        return self.args.bucket_size or default_bucket_size(self.device.is_cpu, self.groups["dp_cp"])
+
+    @property
+    def update_batch(self) -> int:
+        """Give the most elements that the optimizer updates at once."""
+        return CPU_RUN if self.device.is_cpu else GPU_RUN
+
+    def embeds(self, chunk: Chunk) -> bool:
+        """Say whether it holds the embeddings. Multi-token prediction needs them on the last stage too."""
+        return chunk.is_first or (chunk.is_last and bool(self.config.mtp_num_layers))
+
     @cached_property
     def rule(self) -> UpdateRule:
         return RULES[self.args.optimizer](command_line.build(OptimizerConfig, self.args))
@@ -122,11 +160,12 @@ class Run:
         inventory, is_split = self.inventory, chunk.is_first != chunk.is_last
         is_tied = not self.config.untie_embeddings_and_output_weights
         embeds_again = bool(self.config.mtp_num_layers)
-        embeds = chunk.is_first or (chunk.is_last and embeds_again)
+        embeds = self.embeds(chunk)
         weights = []
-        for whole in inventory.of_embedding if embeds else ():
-            has_a_copy = is_split and (embeds_again or (is_tied and whole.is_vocabulary))
-            weights.append(self._share(whole, has_a_copy))
+        if embeds:
+            for whole in inventory.of_embedding:
+                has_a_copy = is_split and (embeds_again or (is_tied and whole.is_vocabulary))
+                weights.append(self._share(whole, has_a_copy))
         for kind in chunk.layers:
             weights += self.layer_weights(kind)
         if chunk.is_last:
@@ -152,9 +191,8 @@ class Run:
 
     def buckets(self, chunk: Chunk) -> list[Bucket]:
         dense, experts = self.groups["dp_cp"], self.groups["expt_dp"]
-        target = self.args.bucket_size or default_bucket_size(self.device.is_cpu, dense)
         owners = (dense, experts) if self.args.use_distributed_optimizer else (1, 1)
-        return list(fill_buckets(self.weights(chunk), target, owners))
+        return list(fill_buckets(self.weights(chunk), self.bucket_size, owners))
 
     def parameters(self) -> tuple[int, int]:
         """Count those of the whole model, and of those the ones that a token meets."""

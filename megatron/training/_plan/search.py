@@ -140,7 +140,10 @@ def _dispatcher(run: Run) -> str:
 def _placements(run: Run, pp: int) -> Iterator[Change]:
     """Without virtual stages, and with 2 or 4."""
     layers, depths = run.args.num_layers, run.args.mtp_num_layers or 0
-    for chunks in (1, 4 if layers >= 4 * pp else 2) if 1 < pp <= layers // 2 else (1,):
+    counts = [1]
+    if 1 < pp <= layers // 2:
+        counts.append(4 if layers >= 4 * pp else 2)
+    for chunks in counts:
         layout = _uneven_layout(layers, depths, pp * chunks) if layers % (pp * chunks) else None
         yield {
             "virtual_pipeline_model_parallel_size": chunks if chunks > 1 else None,
@@ -238,15 +241,13 @@ def _first_within(run: Run, changes: Iterable[Change], budget: float) -> Plan | 
 
 def on_more_ranks(run: Run) -> Plan | None:
     """The best layout of the first doubling of the ranks on which any fits."""
-    for doubling in range(1, _MOST_DOUBLINGS * (not run.device.is_cpu)):
+    if run.device.is_cpu:  # They would share the same memory.
+        return None
+    for doubling in range(1, _MOST_DOUBLINGS):
         larger = run.changed(world_size=run.args.world_size << doubling)
         if plans := layouts(larger):
             return plans[0]
     return None
-
-
-def _sends_tokens(run: Run) -> bool:
-    return run.has_experts and run.groups["tp_ep"] > 1
 
 
 def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
@@ -259,7 +260,7 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
     if wanted.tp != given.tp and new["num_moe_experts"]:
         always += ("expert_tensor_parallel_size",)
     is_spread_anew = any(old[name] != new[name] for name in _OF_THE_EXPERT_GROUPS)
-    if is_spread_anew and "moe_token_dispatcher_type" not in named and _sends_tokens(wanted):
+    if is_spread_anew and "moe_token_dispatcher_type" not in named and wanted.sends_tokens:
         always += ("moe_token_dispatcher_type",)
     if any(old[name] and not new[name] for name in _UNSHARDED):
         always += ("use_distributed_optimizer",)
@@ -278,6 +279,9 @@ def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[s
             if name in named and is_in_force:
                 drop.append(declared.flags[0])
         elif value != before or name in always:
-            words = [] if value is True else value if isinstance(value, list) else [value]
-            add += [declared.flags[0], *map(str, words)]
+            add.append(declared.flags[0])
+            if isinstance(value, list):
+                add += map(str, value)
+            elif value is not True:
+                add.append(str(value))
     return add, drop

@@ -2,7 +2,6 @@
 
 from itertools import groupby
 
-from megatron.core.distributed._buckets import default_bucket_size
 from megatron.core.distributed.distributed_data_parallel_config import Sharded
 from megatron.core.transformer._costs.cost import Cost, Work, total, transfer
 from megatron.core.transformer._costs.pieces import exchanged, summed
@@ -30,13 +29,12 @@ def buckets(run: Run, chunk: Chunk) -> list[Bucket]:
     weights, owners = run.weights(chunk), (run.groups["dp_cp"], run.groups["expt_dp"])
     places = zip(weights, _units(run, chunk, weights), strict=True)
     units = [unit if owners[weight.is_expert] > 1 else None for weight, unit in places]
-    target = run.args.bucket_size or default_bucket_size(run.device.is_cpu, owners[0])
-    return list(fill_buckets(weights, target, owners, units))
+    return list(fill_buckets(weights, run.bucket_size, owners, units))
 
 
 def _units(run: Run, chunk: Chunk, weights: list[Weight]) -> list[int | None]:
     """Give the unit of each of the chunk's weights. The last norm is in none."""
-    units: list[int | None] = [_EMBEDDING for _ in run.inventory.of_embedding if _embeds(run, chunk)]
+    units: list[int | None] = [_EMBEDDING for _ in run.inventory.of_embedding if run.embeds(chunk)]
     for number, kind in enumerate(chunk.layers):
         units += [number] * len(run.layer_weights(kind))
     if chunk.is_last:
@@ -48,18 +46,15 @@ def _units(run: Run, chunk: Chunk, weights: list[Weight]) -> list[int | None]:
     return units
 
 
-def _embeds(run: Run, chunk: Chunk) -> bool:
-    return chunk.is_first or (chunk.is_last and bool(run.config.mtp_num_layers))
-
-
 def _output_unit(run: Run, chunk: Chunk) -> int:
-    is_shared = _embeds(run, chunk) and not run.config.untie_embeddings_and_output_weights
+    is_shared = run.embeds(chunk) and not run.config.untie_embeddings_and_output_weights
     return _EMBEDDING if is_shared else _OUTPUT
 
 
 def _calls(run: Run, chunk: Chunk) -> list[list[Bucket]]:
     """List the buckets of each unit that a forward pass calls. A unit is the same list each time."""
-    order = [*[_EMBEDDING] * chunk.is_first, *range(len(chunk.layers))]
+    order = [_EMBEDDING] if chunk.is_first else []
+    order += range(len(chunk.layers))
     if chunk.is_last:
         for depth in range(run.config.mtp_num_layers or 0):
             order += [_EMBEDDING, len(chunk.layers) + depth, _output_unit(run, chunk)]
@@ -111,7 +106,8 @@ def gathered_bytes(run: Run, chunks: tuple[Chunk, ...], is_paired: bool) -> int:
     """
     if not is_sharded(run):
         return 0
-    width, backward, forward = run.width * frees_weights(run), 0, 0
+    width = run.width if frees_weights(run) else 0
+    backward = forward = 0
     for chunk in chunks:
         sizes = [0, *(sum(bucket.size for bucket in unit) for unit in _calls(run, chunk)), 0]
         for earlier, own, later in zip(sizes, sizes[1:], sizes[2:], strict=False):
@@ -119,11 +115,11 @@ def gathered_bytes(run: Run, chunks: tuple[Chunk, ...], is_paired: bool) -> int:
             forward = max(forward, (earlier + own) * width)
     spans = (span for chunk in chunks for span in _recomputed(run, chunk))
     recomputed = max((sum(bucket.size for bucket in span) for span in spans), default=0) * width
-    return backward + recomputed + forward * is_paired
+    return backward + recomputed + (forward if is_paired else 0)
 
 
 def _moved(run: Run, bucket: Bucket, width: int) -> Work:
-    return exchanged(run.scenario, "expt_dp" if bucket.is_expert else "dp_cp", bucket.size * width)
+    return exchanged(run.scenario, bucket.group, bucket.size * width)
 
 
 def _reduced_width(run: Run) -> int:

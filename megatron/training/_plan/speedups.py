@@ -27,7 +27,7 @@ def _schedules(plan: Plan) -> list[Change]:
     splits: list[Change] = [{}]
     if plan.run.pp > 1 and not plan.run.args.use_megatron_fsdp:
         splits.append({"pipeline_schedule": "zero-bubble"})
-    if plan.run.has_experts and plan.run.groups["tp_ep"] > 1:
+    if plan.run.sends_tokens:
         splits.append({"delay_wgrad_compute": True})
         if plan.overlaps_by_default:
             pairings.append({"allow_moe_overlap": False})

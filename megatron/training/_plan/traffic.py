@@ -59,9 +59,11 @@ def _of_whole_buckets(run: Run, chunks: tuple[Chunk, ...]) -> Work:
     c, works = run.args, []
     # gloo is quicker at an all-reduce than at a reduce-scatter, so it does that instead.
     reductions = 1 if c.use_distributed_optimizer and not run.device.is_cpu else 2
+    each = reductions * run.grad_width
+    if c.use_distributed_optimizer:  # The new weights are gathered.
+        each += run.width
     for bucket in (bucket for chunk in chunks for bucket in run.buckets(chunk)):
-        each = reductions * run.grad_width + c.use_distributed_optimizer * run.width
-        works.append(exchanged(run.scenario, "expt_dp" if bucket.is_expert else "dp_cp", bucket.size * each))
+        works.append(exchanged(run.scenario, bucket.group, bucket.size * each))
     weights = [weight for chunk in chunks for weight in run.weights(chunk)]
     for group in ("tp", "expt_tp", "embd"):
         size = sum(weight.size for weight in weights if group in weight.partial_over)

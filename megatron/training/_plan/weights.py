@@ -88,6 +88,11 @@ class Bucket(NamedTuple):
     owned_partial: Counter[str]
     """The owned elements whose gradient is summed over another group too, by that group."""
 
+    @property
+    def group(self) -> str:
+        """Name the data-parallel group that reduces it."""
+        return "expt_dp" if self.is_expert else "dp_cp"
+
 
 def fill_buckets(
     weights: Sequence[Weight], target: int, owners: tuple[int, int], units: Sequence[int | None] = ()
