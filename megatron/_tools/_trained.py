@@ -105,9 +105,8 @@ def _model_config(
         raise UserError(
             "\n  ".join([f"The model differs from that in {flags.load}:", *changes.values(), way_out])
         )
-    config = GPTConfig.from_flags(
-        model | {"moe_expert_capacity_factor": None, "make_vocab_size_divisible_by": 1}, vocab_size
-    )
+    model |= saved_flags.DROPLESS
+    config = GPTConfig.from_flags(model | {"make_vocab_size_divisible_by": 1}, vocab_size)
     config.perform_initialization = False
     return config
 

@@ -340,3 +340,13 @@ def test_bad_input_is_named_and_nothing_is_lost(folder, run, flags, message):
     before, usual = contents(run), f"--load {run} --data-path {folder}/data --output {run}/earlier.json"
     assert message.format(run=run) in experts(usual, flags.format(folder=folder, run=run), check=False)
     assert contents(run) == before
+
+
+def test_a_model_that_padded_its_experts_to_capacity_can_be_studied_and_sampled(tiny_moe, tmp_path):
+    capacity = "--moe-expert-capacity-factor 0.5 --moe-pad-expert-input-to-capacity"
+    pretrain_each([(tiny_moe, capacity, "--save", tmp_path / "padded")])
+    token_file(tmp_path / "data", [range(16)])
+    found = study(tmp_path, "padded")
+    assert {sum(layer["load"]) for layer in found["layers"]} == {16 * found["top_k"]}
+    sampled = run_here(words("generate --max-new-tokens 1 --load", tmp_path / "padded"))
+    assert sampled.status == 0, sampled.output
