@@ -58,7 +58,10 @@ def how_to_load(export: Export, folder: str) -> str:
 
 
 def _choose(model: Model) -> Export:
-    """Sinkhorn without offsets, as in Megatron's checkpoints, is a top-k that a published family may have."""
+    """Choose the family to export as.
+
+    Sinkhorn without offsets, as in Megatron's checkpoints, is a top-k that a published family may have.
+    """
 
     def export_of(ours: GPTConfig) -> Export:
         return choice.choose(ours, model.hugging_face.get(CONFIG), model.tokenizer.class_name)

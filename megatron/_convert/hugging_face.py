@@ -32,7 +32,7 @@ _HEAD = "lm_head.weight"
 
 
 def folder_of(name: str, weights: bool = True) -> Path:
-    """`name` if it is a folder, else the local copy of that repository on the hub."""
+    """Return `name` if it is a folder, else the local copy of that repository on the hub."""
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):

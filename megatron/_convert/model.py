@@ -58,12 +58,12 @@ class Model:
 
     @cached_property
     def buffers(self) -> set[Part]:
-        """The parts that no optimizer moves, such as the routers' offsets."""
+        """List the parts that no optimizer moves, such as the routers' offsets."""
         return {Part(placed.key) for placed in self._outline if not isinstance(placed.tensor, nn.Parameter)}
 
     @cached_property
     def shapes(self) -> dict[Part, tuple[int, ...]]:
-        """Every part that the trainer's model has."""
+        """Give the shape of every part that the trainer's model has."""
         shapes = {}
         for placed in self._outline:
             shape = placed.sharding.shape
@@ -104,7 +104,7 @@ def is_optional(key: object) -> bool:
 def require_same_tensors(
     where: object, expected: Mapping[Any, Any], found: Mapping[Any, Any], may_lack_offsets: bool = True
 ) -> None:
-    """Both map names to shapes. No weight may be dropped, and none left to chance."""
+    """Refuse weights that would be dropped or left to chance. Both mappings give shapes by name."""
     needed = [name for name in expected if not (may_lack_offsets and is_optional(name))]
     kinds = (
         [f"{name} is missing" for name in needed if name not in found],
@@ -127,7 +127,10 @@ def _first_few(lines: list[str]) -> list[str]:
 
 
 def in_shards(tensors: Iterable[tuple[T, Tensor]], limit: int) -> Iterator[dict[T, Tensor]]:
-    """Runs of at most `limit` bytes, or of one larger tensor. Each is emptied when the next is asked for."""
+    """Yield runs of at most `limit` bytes, or of one larger tensor.
+
+    Each is emptied when the next is asked for.
+    """
     shard: dict[T, Tensor] = {}
     size = 0
     for name, tensor in tensors:

@@ -79,7 +79,7 @@ def _refuse_own_code(state: Mapping[str, Any], saved: Mapping[str, Any], folder:
 
 
 def save(model: Model, root: Path, shard_bytes: int) -> Path:
-    """As iteration 0 with no optimizer, from which any run starts afresh."""
+    """Write the model as iteration 0 with no optimizer, from which any run starts afresh."""
     vocabulary: dict[str, Any] = {"tokenizer_type": model.tokenizer.kind, "vocab_size": None}
     if model.tokenizer.kind == "NullTokenizer":
         vocabulary["vocab_size"] = model.tokenizer.size or model.vocab_size
@@ -124,7 +124,7 @@ def _write(model: Model, folder: Path, shard_bytes: int) -> None:
 
 
 def write_blocks(blocks: Iterable[tuple[Block, Tensor]], folder: Path, shard_bytes: int) -> None:
-    """Each shard is written as if by a rank of its own."""
+    """Write the tensors in shards, each as if by a rank of its own, and then their index."""
     results = []
     entries: dict[str, dcp.TensorStorageMetadata] = {}
     for number, shard in enumerate(in_shards(blocks, shard_bytes)):

@@ -74,7 +74,10 @@ def find(root: Path, iteration: int | None) -> Path | None:
 
 
 def load(folder: Path, vocabulary: tokenizer.Tokenizer | None, positions: str | None) -> Model:
-    """They keep only the path of the tokenizer, `vocabulary`; and old ones do not record `positions`."""
+    """Open their checkpoint.
+
+    It keeps only the path of the tokenizer, `vocabulary`, and an old one does not record `positions`.
+    """
     paths = sorted(folder.glob("mp_rank_*"))
     store = None if paths else _store(folder)
     if store is None:
@@ -120,7 +123,10 @@ def _saved_args(state: Any, folder: Path) -> dict[str, Any]:
 
 
 def _config(saved: dict[str, Any], folder: Path) -> GPTConfig:
-    """Their namespace names a value after its flag or after its field, depending on the version."""
+    """Make our config from their `args`.
+
+    Their namespace names a value after its flag or after its field, depending on the version.
+    """
     flags: dict[str, Any] = {}
     for field, declared in options(GPTConfig):
         spellings = [flag[2:].replace("-", "_") for flag in declared.flags if field.default is not True]
@@ -170,7 +176,10 @@ def _our_name(name: str) -> str:
 
 
 def _from_store(store: torch_files.Store) -> dict[Part, Entry]:
-    """Layers that are all alike are stacked on a leading axis, and experts on the next."""
+    """List the tensors of a `torch_dist` checkpoint.
+
+    Layers that are all alike are stacked on a leading axis, and experts on the next.
+    """
     entries = {}
     for key, shape in store.shapes.items():
         if _NOT_WEIGHTS.fullmatch(key):
@@ -186,7 +195,10 @@ def _from_store(store: torch_files.Store) -> dict[Part, Entry]:
 
 
 def _from_ranks(folder: Path, saved: dict[str, Any], model: Model) -> dict[Part, Entry]:
-    """Each file numbers its layers and experts from 0, and has its tensor-parallel slice of each."""
+    """List the tensors of a `torch` checkpoint.
+
+    Each file numbers its layers and experts from 0, and has its tensor-parallel slice of each.
+    """
     tp, pp, ep = (saved.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert"))
     etp = saved.get("expert_tensor_parallel_size", tp)
     experts = (model.config.num_moe_experts or 0) // ep

@@ -58,7 +58,7 @@ def _normalizers(spec: Any) -> Iterator[dict[str, Any]]:
 
 
 def _user_symbols(proto: Any) -> dict[str, Any] | None:
-    """They are matched whole, the longest first, and never merge with their neighbours."""
+    """Split off the user's symbols: whole, the longest first, and never merged with their neighbours."""
     symbols = sorted(
         (piece.piece for piece in proto.pieces if piece.type == _USER_DEFINED), key=len, reverse=True
     )

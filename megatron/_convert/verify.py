@@ -171,7 +171,7 @@ class _TheirWeights:
         return convert_moe_packed_tensors(blocks, scales).cpu()
 
     def _stacked(self, name: str) -> Tensor:
-        """Version 5 stacks the experts that files hold one by one."""
+        """Stack the experts that files hold one by one, as version 5 does."""
         if not (match := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj", name)):
             raise KeyError(name)
         matrices = [("down_proj", "w2")] if match[2] == "down" else [("gate_proj", "w1"), ("up_proj", "w3")]

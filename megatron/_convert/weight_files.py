@@ -66,7 +66,7 @@ def _list_pickle(path: Path) -> dict[str, Entry]:
 
 
 def in_usual_form(entries: dict[str, Entry], family: Family, block: list[int] | None) -> dict[str, Entry]:
-    """As published models have them: whole names, a tensor for each expert, and no quantisation."""
+    """Give the tensors as published models have them: whole names, one for each expert, unquantised."""
     base = family.layers.partition(".")[0] + "."
     router = family.rows.get(".mlp.router")
     moe_block = router and router.theirs[0].rpartition(".")[0]
@@ -110,7 +110,10 @@ def _unstacked(entries: dict[str, Entry]) -> Iterator[tuple[str, Entry]]:
 
 
 def _from_mxfp4(name: str, blocks: Entry, scales: Entry) -> Iterator[tuple[str, Entry]]:
-    """`blocks` is [experts, out, in / 32, 16] bytes, the low half first, and `scales` has their exponents."""
+    """Give each expert of an MXFP4 stack an entry in bf16.
+
+    `blocks` is [experts, out, in / 32, 16] bytes, the low half first, and `scales` has their exponents.
+    """
     if len(scales.shape) != 3 or blocks.shape != (*scales.shape, 16):
         raise UserError(
             f"{name}_blocks has shape {blocks.shape} and {name}_scales {scales.shape}; "
@@ -146,7 +149,10 @@ def restacked(tensors: Iterator[tuple[str, Tensor]], experts: int) -> Iterator[t
 
 
 def _unfused(entry: Entry, names: list[str]) -> Iterator[tuple[str, Entry]]:
-    """`entry` is [experts, rows, columns], with each expert's matrices `names` one below the other."""
+    """Give each matrix of each expert an entry.
+
+    `entry` is [experts, rows, columns], with each expert's matrices `names` one below the other.
+    """
     experts, height = entry.shape[0], entry.shape[1] // len(names)
 
     def read(expert: int, place: int) -> Tensor:
@@ -165,7 +171,10 @@ def fp8_block(config: dict[str, Any]) -> list[int] | None:
 
 
 def _dequantised(name: str, weight: Entry, scales: Entry, block: list[int]) -> Entry:
-    """DeepSeek-V3, Kimi K2 and MiniMax-M2 are published in fp8, with a scale for each block."""
+    """Give an fp8 weight in bf16.
+
+    DeepSeek-V3, Kimi K2 and MiniMax-M2 are published in fp8, with a scale for each block.
+    """
     blocks = tuple(-(-length // step) for length, step in zip(weight.shape, block, strict=False))
     if scales.shape != blocks:
         raise UserError(f"{name}_scale_inv has shape {scales.shape}, not {blocks}; check weight_block_size.")
@@ -186,7 +195,7 @@ def unquantised(name: str, tensor: Tensor) -> Tensor:
 
 
 def write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> str:
-    """Returns the name of the dtype that most of the bytes have."""
+    """Write the safetensors files, and return the name of the dtype that most of the bytes have."""
     contents: list[list[str]] = []
     sizes = Counter[torch.dtype]()
     for number, shard in enumerate(in_shards(tensors, shard_bytes)):

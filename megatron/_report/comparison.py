@@ -98,7 +98,7 @@ def _row(name: str, values: Sequence[float | None], style: str, best: Any = None
 
 
 def _evaluation(name: str, runs: Sequence[History]) -> Row:
-    """A loss from before the run's last step says so."""
+    """Give each run's last loss on one set. A loss from before the run's last step says so."""
     losses = [run.evaluations.get(name, {}) for run in runs]
     row = _row(name, [loss[max(loss)] if loss else None for loss in losses], ".4f", best=min)
     for number, (run, loss) in enumerate(zip(runs, losses, strict=True)):
@@ -120,7 +120,7 @@ def _differing_flags(runs: Sequence[History]) -> Iterator[Row]:
 
 
 def _completed(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag that is newer than the file had its default. If that is derived, its value is not known."""
+    """Give the flags that are newer than the file their defaults. A derived one's value is not known."""
     newer = {field.name: field.default for field, declared in options(*FLAG_GROUPS) if not declared.derive}
     return {**newer, **flags}
 
@@ -149,7 +149,10 @@ def _source(flags: Mapping[str, Any]) -> str:
 
 
 def _if_differing(name: str, by_run: Sequence[Sequence[str]]) -> Iterator[Row]:
-    """A run has a value for each of its jobs, and shows them all if a resume changed it."""
+    """Yield a row, unless all runs agree.
+
+    A run has a value for each of its jobs, and shows them all if a resume changed it.
+    """
     changes = [[value for value, _ in groupby(values)] for values in by_run]
     cells = [", then ".join(values) for values in changes]
     if len(kinds := [cell for cell in dict.fromkeys(cells) if cell]) > 1:

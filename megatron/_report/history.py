@@ -58,7 +58,7 @@ class History:
             self._add_load(iteration, record["expert load"])
 
     def _add_time(self, kinds: dict[str, dict[str, list[float]]], is_first: bool) -> None:
-        """A job's first step is mostly warm-up, so it is left out."""
+        """Add a step's seconds to the sums. A job's first step is mostly warm-up, so it is left out."""
         rows = {phase: np.array(ranks, float) for phase, ranks in kinds["working"].items()}
         rows |= {kind: np.sum(list(kinds[kind].values()), 0) for kind in ("moving", "waiting") if kinds[kind]}
         if {len(row) for row in rows.values()} != {len(row) for row in self.seconds.values()}:

@@ -63,7 +63,10 @@ class Corpus:
             print("Each text file is one document; --text-documents paragraph divides it at blank lines.")
 
     def _by_content(self, file: File) -> File:
-        """JSON lines are often saved as .txt, and their braces and escapes are not text to train on."""
+        """Take a text file that starts with a record for JSON lines.
+
+        JSON lines are often saved as .txt, and their braces and escapes are not text to train on.
+        """
         can_look = file.format == "text" and os.path.isfile(file.path)
         if can_look and lines.starts_with_a_record(file.path, self.keys[0]):
             return File(file.path, "jsonl")

@@ -22,7 +22,7 @@ _MOST_MUON_ROUNDS = 5
 
 
 def shrink(args: Args) -> tuple[dict[str, Any], int]:
-    """The values of all flags, and the number of ranks."""
+    """Return the values of all flags, and the number of ranks."""
     c = Args(**validation.values(args))
     ranks = _shrink_layout(c, args.world_size)
     _shrink_depth(c)
@@ -63,7 +63,7 @@ def _shrink_layout(c: Args, ranks: int) -> int:
 
 
 def _grids(c: Args) -> tuple[int, int]:
-    """The ranks of one replica of attention, and of one of the experts."""
+    """Count the ranks of one replica of attention, and of one of the experts."""
     attention = c.tensor_model_parallel_size * c.context_parallel_size
     experts = c.expert_tensor_parallel_size * c.expert_model_parallel_size
     return attention * c.pipeline_model_parallel_size, experts * c.pipeline_model_parallel_size
@@ -87,7 +87,7 @@ def _shrink_depth(c: Args) -> None:
 
 
 def _shortened(pattern: list[bool], layers: int) -> list[int]:
-    """Both kinds of layer stay, if the pattern has both."""
+    """Thin out the pattern to `layers`. Both kinds of layer stay, if the pattern has both."""
     short = [int(pattern[i * len(pattern) // layers]) for i in range(layers)]
     if len(set(short)) < len(set(pattern)):
         short[-1] = 1 - short[-1]
@@ -109,7 +109,7 @@ def _shrink_widths(c: Args) -> None:
 
 
 def _shrink_parts(c: Args) -> None:
-    """Each kind of part states its own small sizes. One that states none keeps those of the real run."""
+    """Take the small sizes that each kind of part states. One that states none keeps the real run's."""
     config = GPTConfig.from_flags(vars(c), VOCABULARY)
     for kind in dict.fromkeys(type(module) for module in outline(config).modules()):
         if hasattr(kind, "miniature_settings"):

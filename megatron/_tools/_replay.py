@@ -56,7 +56,7 @@ class Comparison:
 
 
 def record(flags: Flags) -> list[Record]:
-    """Each trial's whole tensors, from one process with no parallelism, overlap or recomputation."""
+    """Record each trial's whole tensors, from one process with no parallelism, overlap or recomputation."""
     plain = defaults(OF_THE_SPLIT, *FLAG_GROUPS) | defaults(list(Role), DistributedDataParallelConfig)
     plain |= defaults({Role.SPEED}, ModelParallelConfig)
     plain["micro_batch_size"] = flags["micro_batch_size"]  # The balancing losses are taken over it.
@@ -115,7 +115,10 @@ def _seen(name: str, tensor: Tensor, sharding: Sharding | None = None, span: ran
 
 
 def _observe(flags: Flags, trial: Trial) -> Iterator[_Seen]:
-    """In the order in which a fault would first show. Gradients come last layer first."""
+    """Train, and yield the tensors in the order in which a fault would first show.
+
+    Gradients come last layer first.
+    """
     trainer, data = _start(flags, trial)
     gradients: list[_Seen] = []
 
@@ -145,7 +148,7 @@ def _weights(model: list[Any], prefix: str) -> list[_Seen]:
 
 
 def _start(flags: Flags, trial: Trial) -> tuple[Any, splitting.Split]:
-    """The real trainer, on random documents, at a learning rate that moves every weight visibly."""
+    """Start the real trainer, on random documents, at a learning rate that moves every weight visibly."""
     args = validation.read([])
     update = vars(args).update
     update(flags, **defaults(list(Role), ScheduleFlags, CheckpointFlags))

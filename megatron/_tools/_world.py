@@ -11,7 +11,10 @@ from megatron.training._messages import log
 
 
 def read(argv: Sequence[str], prog: str, tool: type[Config]) -> Args:
-    """Checked, with those of `tool`. They need name no tokenizer, data, learning rate or run length."""
+    """Read and check them, with those of `tool`.
+
+    They need name no tokenizer, data, learning rate or run length.
+    """
     return checked(validation.read(argv, prog, tool=tool), tool)
 
 

@@ -40,7 +40,7 @@ class _Source(Enum):
 
 
 def _plugin(word: str) -> str:
-    """Megatron takes a plugin's name with or without its prefix."""
+    """Drop the prefix of a plugin's name, since Megatron takes it with or without."""
     return word.removeprefix("loader_").removeprefix("saver_")
 
 
@@ -261,7 +261,7 @@ def _rounded(model: Model, dtype: torch.dtype) -> Model:
 
 
 def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
-    """What to tell the user, and the folder that was written."""
+    """Write the model. Return what to tell the user, and the folder that was written."""
     shard_bytes = int(flags.max_shard_size * 1e6)
     with tqdm(
         total=model.parameters, unit=" parameters", unit_scale=True, leave=False, disable=None
@@ -284,7 +284,7 @@ def _save(model: Model, draft: Path, flags: Namespace) -> tuple[str, Path]:
 
 @contextmanager
 def _ending_cleanly() -> Iterator[None]:
-    """A scheduler's SIGTERM unwinds the stack, as Ctrl-C does, so that the draft is deleted."""
+    """Let a scheduler's SIGTERM unwind the stack, as Ctrl-C does, so that the draft is deleted."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

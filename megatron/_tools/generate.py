@@ -61,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
 
 @torch.no_grad()
 def _sample(model: GPTModel, prompt: list[int], context: int, flags: Namespace) -> Iterator[int]:
-    """Each token is drawn from a full forward pass over the last `context` ones."""
+    """Yield new tokens, each drawn from a full forward pass over the last `context` ones."""
     tokens, device = list(prompt), hardware.accelerator()
     for place in range(flags.max_new_tokens):
         window = torch.tensor([tokens[-context:]], device=device)

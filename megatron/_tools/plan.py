@@ -175,7 +175,7 @@ def _take_published_model(args: Args) -> None:
 
 
 def _of_the_language_model(config: dict[str, Any]) -> dict[str, Any]:
-    """A model that also sees or hears has it under `text_config`, and some of its fields beside that."""
+    """Give the `text_config` of a model that also sees or hears, even if `text_model` does not know it."""
     if not isinstance(inner := config.get("text_config"), dict):
         return config
     log.warning("Only the language model, under text_config, is planned.")

@@ -74,7 +74,10 @@ def _open(path: Path) -> tuple[History | None, Path | None]:
 
 
 def _save_folder(run: History) -> Path | None:
-    """The paths that a run recorded hold only if they still lead to its metrics."""
+    """Find the run's --save folder.
+
+    The paths that a run recorded hold only if they still lead to its metrics.
+    """
     flags = run.jobs[-1] if run.jobs else {}
     metrics, save = flags.get("metrics_file"), flags.get("save")
     if metrics and save and Path(str(metrics)).resolve() == run.path.resolve():

@@ -60,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _passages(texts: Iterable[str]) -> Iterator[str]:
-    """SentencePiece passes over long inputs, so documents are cut up."""
+    """Cut the documents up, since SentencePiece passes over long inputs."""
     for text in texts:
         for start in range(0, len(text), _PASSAGE_CHARACTERS):
             yield text[start : start + _PASSAGE_CHARACTERS]

@@ -15,7 +15,7 @@ __all__ = [name for names in _MODULES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that the data tools start without torch."""
+    """Import a name on its first use, so that the data tools start without torch."""
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -26,14 +26,14 @@ class Kernels:
 
     @property
     def names(self) -> dict[str, str]:
-        """By operation. One whose sizes differ within the model may have several."""
+        """Name the kernel of each operation. One whose sizes differ within the model may have several."""
         chosen: dict[str, dict[str, None]] = {}
         for decision in self.decisions:
             chosen.setdefault(decision.request.case.operation, {})[decision.require()] = None
         return {operation: " and ".join(kernels) for operation, kernels in chosen.items()}
 
     def line(self) -> str:
-        """What was chosen, and on what grounds."""
+        """Say what was chosen, and on what grounds."""
         parts = [f"{operation}: {name}" for operation, name in self.names.items()]
         if self.names.get("experts") == "cpp":
             parts[0] += f" ({_cpp.experts_instructions(self.decisions[0].request.case.dtype)})"
@@ -45,7 +45,7 @@ class Kernels:
         return "; ".join(parts)
 
     def changes_since(self, earlier: Mapping[str, str]) -> str | None:
-        """Against the `names` that a checkpoint recorded."""
+        """Say how the kernels differ from the `names` that a checkpoint recorded."""
         changes = [
             f"{operation}: {name}, was {earlier[operation]}"
             for operation, name in self.names.items()
@@ -56,7 +56,7 @@ class Kernels:
         return f"the kernels differ from the checkpoint's, so the last bits may too ({'; '.join(changes)})"
 
     def passed_over(self) -> Iterator[str]:
-        """A line for each reason why a better candidate was not taken."""
+        """Yield a line for each reason why a better candidate was not taken."""
         kernels: dict[str, dict[str, None]] = {}
         for decision in self.decisions:
             for refusal in decision.refusals:
@@ -67,7 +67,7 @@ class Kernels:
 
 
 def choose(args: Args, config: TransformerConfig) -> Kernels:
-    """A collective. Every rank gets the same kernels."""
+    """Choose the kernels, the same on every rank. It is a collective."""
     start = time.monotonic()
     workload = Workload(args.seq_length // args.context_parallel_size, args.micro_batch_size)
     requests = _kernel_cases.of_model(config, args.padded_vocab_size)
@@ -79,7 +79,10 @@ def choose(args: Args, config: TransformerConfig) -> Kernels:
 
 
 def _against_graphs(args: Args, decisions: Sequence[Decision], workload: Workload) -> str | None:
-    """Each kernel is first replayed in the process for proofs, where a crash costs only the graph."""
+    """Say why no CUDA graph can be had.
+
+    Each kernel is first replayed in the process for proofs, where a crash costs only the graph.
+    """
     device = hardware.accelerator()
     if device.type == "cpu":
         return "this run is on a CPU"

@@ -34,7 +34,10 @@ def end_with_the_launcher() -> None:
 
 
 def _was_gone_already() -> bool:
-    """Importing torch takes seconds. torchrun's store is there from before it starts a rank until it ends."""
+    """Say whether the launcher ended before this rank could be tied to it.
+
+    Importing torch takes seconds. torchrun's store is there from before it starts a rank until it ends.
+    """
     if STORE_FILE in os.environ:
         return os.getppid() != int(Path(os.environ[STORE_FILE]).stem)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or dist.is_initialized():

@@ -210,7 +210,7 @@ class Trainer:
         return result
 
     def _gradients(self, data: Split, must_be_eager: bool) -> tuple[list[Any], list[Metrics]]:
-        """Returns what the loss function and the routers reported."""
+        """Run a step's passes, and return what the loss function and the routers reported."""
         microbatches, first_sample = batches.get_num_microbatches(), self.position.consumed_train_samples
         if self._graph and self._graph.takes_this_step and not must_be_eager:
             self._require_admission(microbatches)

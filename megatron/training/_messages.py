@@ -33,7 +33,7 @@ log.addFilter(lambda _: comm.rank(comm.world()) == 0)
 
 @contextmanager
 def only_a_warning(what: object) -> Iterator[None]:
-    """Training matters more than its logs, so a write that fails inside does not end it."""
+    """Turn a write that fails inside into a warning, since training matters more than its logs."""
     try:
         yield
     except OSError as error:

@@ -31,7 +31,10 @@ def _address() -> str:
 
 
 def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
-    """Rank 0's random word. Each rank asks for it under a word of its own, to which no old answer exists."""
+    """Return rank 0's random word.
+
+    Each rank asks for it under a word of its own, to which no old answer exists.
+    """
     word, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
     if rank:
         store.set(f"asks/{rank}", word)

@@ -40,7 +40,10 @@ def require_the_dense_layers(model: nn.Module) -> None:
 
 
 def watch_masks(args: Args, model: Sequence[nn.Module]) -> None:
-    """Megatron's `get_batch` gives the middle of a pipeline no batch, and so no mask."""
+    """Refuse a pass without the mask that the flags need.
+
+    Megatron's `get_batch` gives the middle of a pipeline no batch, and so no mask.
+    """
     asked = [
         name for name in ("reset_attention_mask", "dataloader_inter_document_masking") if getattr(args, name)
     ]
@@ -59,7 +62,10 @@ def watch_masks(args: Args, model: Sequence[nn.Module]) -> None:
 
 
 def watch_learned_positions(model: nn.Module) -> None:
-    """A harness may pad on the left and count positions through the padding, which only rope allows."""
+    """Refuse learned positions that count the padding.
+
+    A harness may pad on the left and count positions through the padding, which only rope allows.
+    """
 
     def require_a_start_at_0(
         module: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -99,7 +105,7 @@ def checked_datasets(args: Args, provider: Callable[[Any], Any]) -> Callable[[An
 
 
 def require_usual_embedding_ranks(args: Args, get_embedding_ranks: Callable[[list[int]], Any]) -> None:
-    """Only the two ends of a pipeline can share the embedding."""
+    """Refuse other ranks than the two ends of the pipeline, as only those can share the embedding."""
     stages = comm.members(parallel_state.default_groups().pp)
     is_shared = args.mtp_num_layers or not args.untie_embeddings_and_output_weights
     ends, given = {stages[0], stages[-1]}, set(get_embedding_ranks(stages))
@@ -129,7 +135,10 @@ class LossOfOwnTokens:
         return output, loss_func if self._is_checked else checked_loss
 
     def _check(self, loss: Tensor, output: Tensor) -> None:
-        """Megatron up to 0.12 sums the loss and the count over the ranks. Some then scale it back."""
+        """Refuse a loss that is already summed.
+
+        Megatron up to 0.12 sums the loss and the count over the ranks. Some then scale it back.
+        """
         cp = parallel_state.default_groups().cp
         losses = set(comm.all_gather_objects(float(loss.detach()), cp))
         self._is_checked = losses != {0}

@@ -38,7 +38,10 @@ class _Request(NamedTuple):
 
 
 class Stopping:
-    """All ranks enter it, ask `admits` before each micro-batch, and call `end_pass` after each pass."""
+    """Makes the ranks agree on where to stop or save.
+
+    All enter it, ask `admits` before each micro-batch, and call `end_pass` after each pass.
+    """
 
     def __init__(self, args: Args) -> None:
         self._args = args

@@ -22,7 +22,7 @@ ExtraArgs = Callable[[ArgumentParser], ArgumentParser]
 
 
 def parse_args(extra_args_provider: ExtraArgs | None = None, ignore_unknown_args: bool = False) -> Args:
-    """The process's flags, not yet checked. `extra_args_provider` adds your own to the parser it gets."""
+    """Read the process's flags, not yet checked. `extra_args_provider` adds your own to its parser."""
     args = read(extra_args_provider, ignore_unknown_args)
     return checked(args) if args._line.problems else args
 
@@ -96,7 +96,7 @@ def _set_unless_given(args: Args, values: Mapping[str, Any]) -> None:
 
 
 def checked(args: Args, *more: type[Config], defaults: Mapping[str, Any] | None = None) -> Args:
-    """Also against the rules of `more`. Flags that are validated already face only those."""
+    """Check the flags, also against the rules of `more`. Those that are validated already face only these."""
     if not args._is_validated:
         _set_unless_given(args, defaults or {})
         inheritance.complete(args)

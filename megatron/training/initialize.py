@@ -71,7 +71,7 @@ def _check_logs(c: Args) -> Iterator[str]:
 
 
 def obstacle(name: str, is_right_kind: Callable[[Path], bool]) -> Path | None:
-    """The path itself, or else its nearest ancestor that exists, if that keeps it from being written."""
+    """Return the path, or else its nearest ancestor that exists, if that keeps it from being written."""
     path = Path(name).absolute()
     existing = next(filter(os.path.exists, [path, *path.parents]))
     fits = is_right_kind(existing) if existing == path else existing.is_dir()
@@ -143,7 +143,10 @@ def _prepare_device(args: Args) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns large blocks to the kernel, and every step faults them in again."""
+    """Make glibc hold on to freed memory.
+
+    By default glibc returns large blocks to the kernel, and every step faults them in again.
+    """
     libc = ctypes.CDLL(None)
     for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
         libc.mallopt(setting, value)

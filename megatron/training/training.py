@@ -107,7 +107,7 @@ def _pretrain(
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Users' own code draws from torch's generators, which differ between processes unless seeded."""
+    """Seed torch's generators inside. Users' own code draws from them, and they differ between processes."""
     with ExitStack() as stack:
         for device in {torch.device("cpu"), hardware.accelerator()}:
             stack.enter_context(rng.borrowed_generator(device)).manual_seed(seed)
@@ -115,7 +115,10 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _seeded_by_sample(args: Args, forward_step: Callable[..., Any]) -> Callable[..., Any]:
-    """So that torch's own dropout agrees between tensor-parallel ranks, and repeats after a resume."""
+    """Seed each pass by its stage and its first sample.
+
+    Torch's own dropout then agrees between tensor-parallel ranks, and repeats after a resume.
+    """
     evaluations = itertools.count(-1, -1)
 
     def step(batches: Any, model: Any) -> Any:
@@ -143,7 +146,7 @@ def get_model(
     model_type: ModelType = ModelType.encoder_or_decoder,
     wrap_with_ddp: bool = True,
 ) -> list[Any]:
-    """This rank's model chunks, on the device and in the precision that the flags ask for.
+    """Build this rank's model chunks, on the device and in the precision that the flags ask for.
 
     The provider gets those of `pre_process`, `post_process`, `vp_stage`, `config` and `pg_collection` that
     it takes. All ranks must call this together, as they first agree on their kernels.
@@ -251,7 +254,7 @@ def run(
 
 
 def _require_distinct_keys(model: list[Any]) -> None:
-    """A collective. Otherwise the first save would fail, and lose all training up to it."""
+    """Refuse stages that share a weight's name, or the first save would fail. It is a collective."""
     own = [{t.key for t in checkpointing.weights_of([chunk]) if t.replica_id == 0} for chunk in model]
     stages = itertools.chain(*comm.all_gather_objects(own, parallel_state.default_groups().pp))
     if shared := [key for key, count in Counter(itertools.chain(*stages)).items() if count > 1]:

@@ -56,7 +56,7 @@ def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tenso
 def get_batch_on_this_tp_rank(
     data_iterator: Iterator[dict[str, Tensor]] | None, mtp_on_this_rank: bool = False
 ) -> dict[str, Any]:
-    """The next micro-batch of the first tensor-parallel rank, on the device. Only that rank needs data.
+    """Give the next micro-batch of the first tensor-parallel rank, on the device. Only that rank needs data.
 
     The keys are Megatron's five, so a dataset's `document_starts` come as the `attention_mask`. Every stage
     gets all five, so `mtp_on_this_rank` adds nothing.

@@ -47,7 +47,10 @@ class Predictor:
             chunk.eval()
 
     def answers(self, questions: Sequence[Question]) -> list[Answer]:
-        """Each row goes through the model once, however many questions it has."""
+        """Answer the questions in their order.
+
+        Each row goes through the model once, however many questions it has.
+        """
         asked: Asked = {}
         last_row, of_the_row = None, []
         for number, (row, position, token) in enumerate(questions):
@@ -88,7 +91,10 @@ class Predictor:
             first += len(shared)
 
     def _forward(self, rows: Sequence[tuple[int, ...]], length: int, asked: Asked) -> dict[int, Answer]:
-        """Padding follows the tokens, so causal attention keeps it from them."""
+        """Run one batch, and answer its questions.
+
+        Padding follows the tokens, so causal attention keeps it from them.
+        """
         places = torch.arange(length).expand(len(rows), -1)
         padding = places >= torch.tensor(list(map(len, rows)))[:, None]
         tokens = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows])

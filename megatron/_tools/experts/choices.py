@@ -46,7 +46,10 @@ class _Observer:
         self._calls.append(routing.experts)
 
     def end_pass(self, places: np.ndarray) -> None:
-        """`places` [b, s] counts from the first token that attention lets each one see."""
+        """Keep the pass's choices.
+
+        `places` [b, s] counts from the first token that attention lets each one see.
+        """
         calls, self._calls = self._calls, []
         if [len(experts) for experts in calls] != [places.size]:
             raise UserError(

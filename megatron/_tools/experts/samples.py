@@ -65,7 +65,7 @@ def _spans(total: int, budget: int, length: int) -> Iterator[range]:
 
 
 def _sample(source: IndexedDataset, offsets: np.ndarray, span: range, data_set: int) -> Sample:
-    """`offsets` has the place of each sequence in the stream."""
+    """Read the tokens of `span`. `offsets` has the place of each sequence in the stream."""
     first, last = np.searchsorted(offsets, [span.start, span.stop - 1], "right") - 1
     sample = Sample(data_set, np.empty(len(span), np.int64), np.zeros(len(span), bool))
     for sequence in range(first, last + 1):

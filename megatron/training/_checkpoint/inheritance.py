@@ -71,7 +71,10 @@ def adopt(args: Args, source: Source) -> dict[str, Any]:
 
 
 def _adopt_the_tokenizer(args: Args, given: set[str], state: Mapping[str, Any], folder: Path) -> None:
-    """A type without its files names no tokenizer. Scripts give one as their default."""
+    """Take the checkpoint's tokenizer, unless the flags name another.
+
+    A type without its files names no tokenizer. Scripts give one as their default.
+    """
     kind = saved_flags.of(state, folder)["tokenizer_type"]
     files = (given & saved_flags.TOKENIZER.keys()) - {"tokenizer_type"}
     has_another_type = "tokenizer_type" in given and args.tokenizer_type != kind
@@ -139,7 +142,7 @@ def _contradictions(args: Args, given: set[str], saved: Flags) -> Iterator[str]:
 
 
 def _make_room_for_the_sequence(args: Args, given: set[str]) -> None:
-    """Only learned positions have a longest sequence."""
+    """Fit the sequence and the positions to each other. Only learned positions have a longest sequence."""
     is_free = args.position_embedding_type != "learned_absolute" and "max_position_embeddings" not in given
     if is_free:
         args.max_position_embeddings = max(args.max_position_embeddings, args.seq_length)
@@ -156,7 +159,10 @@ def _words(taken: Flags, saved: Flags) -> Iterator[str]:
 
 
 def _balance_by_default(args: Args, settled: set[str]) -> None:
-    """Without any balancing, half of a new model's experts starve."""
+    """Give the balancing loss a weight if nothing else has.
+
+    Without any balancing, half of a new model's experts starve.
+    """
     kinds = as_list(args.moe_router_load_balancing_type)
     has_another_way = (
         args.moe_router_enable_expert_bias or args.moe_router_force_load_balancing or args.moe_router_class

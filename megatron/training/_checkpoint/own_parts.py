@@ -79,7 +79,10 @@ def _path(code: Any) -> str:
 
 
 def _is_same(first: str, second: str) -> bool:
-    """A class of the script that runs has another module's name when that script is imported."""
+    """Say whether two import paths name the same code.
+
+    A class of the script that runs has another module's name when that script is imported.
+    """
     first_module, _, first_name = first.partition(":")
     second_module, _, second_name = second.partition(":")
     is_same_module = first_module == second_module or _SCRIPT in (first_module, second_module)

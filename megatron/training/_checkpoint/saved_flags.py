@@ -94,7 +94,10 @@ def changes_of_objective(now: Flags, then: Flags) -> list[str]:
 
 
 def _other_balancing(now: Flags, then: Flags) -> dict[str, str]:
-    """Among the losses, a change is one of the objective. The other types change what the weights compute."""
+    """Report a change of the balancing type.
+
+    Among the losses, a change is one of the objective. The other types change what the weights compute.
+    """
     name = "moe_router_load_balancing_type"
     return {name: _sentence(name, now, then)} if now["num_moe_experts"] and now[name] != then[name] else {}
 
@@ -111,7 +114,10 @@ def _in_words(name: str, value: Any) -> Any:
 
 
 def data_changes(args: Args, saved: Flags) -> list[str]:
-    """Sample n is a function of these flags, and a resumed run goes on from its n."""
+    """List the changes that may reorder the data.
+
+    Sample n is a function of these flags, and a resumed run goes on from its n.
+    """
     return list(differences(validation.values(args), saved, {Role.DATA_ORDER, Role.LENGTH}).values())
 
 

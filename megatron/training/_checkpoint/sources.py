@@ -64,7 +64,7 @@ def unverified(args: Args) -> Path | None:
 
 
 def choose(args: Args) -> Source | None:
-    """On all ranks. None is a start from random weights.
+    """Choose the checkpoint to start from, alike on all ranks. None is a start from random weights.
 
     Flags such as --finetune say how a run begins. Its restarts have them too, and must not begin again.
     """
@@ -101,7 +101,7 @@ def _to_evaluate(args: Args) -> Source:
 
 
 def _named(args: Args, only_flags: bool = False) -> Source | None:
-    """The checkpoint that the load flags name."""
+    """Find the checkpoint that the load flags name."""
     load, pretrained = args.load, args.pretrained_checkpoint
     may_be_empty = load is None or is_save(args, load) or (pretrained is not None and Path(load).is_dir())
     # While --load is empty, --ckpt-step is about the pretrained checkpoint.
@@ -130,7 +130,7 @@ def _named(args: Args, only_flags: bool = False) -> Source | None:
 
 
 def _is_new_beginning(args: Args, folder: Path) -> bool:
-    """Imported weights have no run to resume, and neither has a dense model that becomes an MoE."""
+    """Say whether there is no run to resume: the weights are imported, or a dense model becomes an MoE."""
     state = load_json_state(folder)
     is_import = folder.name == "release" or (state.get("iteration") == 0 and "optimizer" not in state)
     return is_import or (args.moe_use_upcycling and not saved_flags.of(state, folder)["num_moe_experts"])

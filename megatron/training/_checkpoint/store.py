@@ -143,7 +143,10 @@ def _fill(
 
 
 def _publish(draft: Draft, iteration: int) -> None:
-    """Everything that needs disk space comes before the first rename."""
+    """Put the checkpoint in place and move the tracker.
+
+    Everything that needs disk space comes before the first rename.
+    """
     folder, root = draft.target, draft.target.parent
     tracker = _aside(root / TRACKER, "partial")
     tracker.write_text(str(iteration), "utf-8")

@@ -25,7 +25,7 @@ _FIRST_LOGITS = 0.02
 
 
 def problems(args: Args, dense: Mapping[str, Any]) -> Iterator[str]:
-    """Why the model of `args` could not start at the loss of the one with the flags `dense`."""
+    """Say why the model of `args` could not start at the loss of the one with the flags `dense`."""
     if dense["num_moe_experts"]:
         yield f"It already has {dense['num_moe_experts']} experts; drop --moe-use-upcycling."
         return
@@ -53,13 +53,13 @@ def problems(args: Args, dense: Mapping[str, Any]) -> Iterator[str]:
 
 
 def request(weights: list[ShardedTensor], slices: int) -> list[ShardedTensor]:
-    """What to load from the dense checkpoint, straight into `weights`."""
+    """List what to load from the dense checkpoint, straight into `weights`."""
     dense = [t for t in weights if not any(part in t.key for part in (_EXPERTS, _SHARED, _ROUTER))]
     return dense + [one for stack in weights if _EXPERTS in stack.key for one in _experts(stack, slices)]
 
 
 def _experts(stack: ShardedTensor, slices: int) -> Iterator[ShardedTensor]:
-    """Each of this rank's experts, as a part of the dense tensor."""
+    """Yield each of this rank's experts, as a part of the dense tensor."""
     by_expert, *widths = stack.sharding.splits  # The output bias has no width.
     shape = list(stack.sharding.shape[1:])
     for width in widths:
@@ -91,7 +91,10 @@ def _by_expert(stack: ShardedTensor) -> Iterator[tuple[int, Tensor, range | None
 
 
 def finish(args: Args, weights: list[ShardedTensor], slices: int) -> None:
-    """After the load. Routers, and the first layer of shared experts, keep their random values."""
+    """Scale and tie what was loaded, so that the output is the dense MLP's.
+
+    Routers, and the first layer of shared experts, keep their random values.
+    """
     even_total = _total_of_even_weights(args)
     total = (even_total or 1) * (args.moe_router_topk_scaling_factor or 1)
     for tensor in weights:

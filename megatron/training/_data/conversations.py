@@ -72,7 +72,7 @@ def tokenized(path: str, template: ChatTemplate, cache: Path) -> Conversations:
 
 
 def _without_plain_text(listing: files.Listing) -> files.Listing:
-    """Conversations are never plain text. Beside other files it is notes, and by itself JSON lines."""
+    """Pass over plain text beside other files, where it is notes. By itself, read it as JSON lines."""
     texts = [file.path for file in listing.files if file.format == "text"]
     if others := [file for file in listing.files if file.format != "text"]:
         return files.Listing(others, listing.passed_over + texts)

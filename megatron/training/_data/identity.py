@@ -159,7 +159,10 @@ def _in_a_new_phase(
 def _in_the_earlier_order(
     args: Args, train: Any, size: int, of_size: Callable[[int], Any], saved: Mapping[str, Any]
 ) -> tuple[Any, list[int]]:
-    """Megatron's order follows the number of samples asked for. The earlier order can be finished first."""
+    """Return the data that first finishes the checkpoint's order, and the sizes it was built for.
+
+    Megatron's order follows the number of samples asked for.
+    """
     sizes = list(saved["sizes"])
     if sizes == [size] or _has_the_used_samples(args, train, saved):
         return train, [size]
@@ -170,7 +173,10 @@ def _in_the_earlier_order(
 
 
 def _is_ours(dataset: Any) -> bool:
-    """Another class may draw at random, so that its samples cannot be known again."""
+    """Say whether the dataset is built in.
+
+    Another class may draw at random, so that its samples cannot be known again.
+    """
     if type(dataset) is ChatDataset:
         return True
     return isinstance(dataset, GPTDataset) and type(dataset).__getitem__ is GPTDataset.__getitem__

@@ -27,7 +27,7 @@ class Split:
 
 
 def requested_samples(args: Args) -> list[Any]:
-    """As Megatron asks for them, since the sample order depends on these numbers. None is one epoch."""
+    """Give the three sizes as Megatron asks for them, since the order depends on them. None is one epoch."""
     evaluation = args.eval_iters * args.global_batch_size
     validations = (args.train_iters // args.eval_interval if args.eval_interval else 0) + 1
     valid = None if args.full_validation else validations * evaluation
@@ -37,7 +37,7 @@ def requested_samples(args: Args) -> list[Any]:
 def build(
     args: Args, provider: Callable[[list[int]], Any], chunks: int, failures: Failures
 ) -> list[Split | None]:
-    """Train, valid and test; None for one that no rank has. A collective."""
+    """Build train, valid and test, with None for one that no rank has. It is a collective."""
     sizes, needed = requested_samples(args), _needed_samples(args)
     train, valid, test = provider(sizes)
     longest = max(_lengths(args, train))
@@ -118,7 +118,7 @@ class Reader:
 
 
 def _needed_samples(args: Args) -> int:
-    """How long the training data must be. Steps before a resume may have had any batch size."""
+    """Say how long the training data must be. Steps before a resume may have had any batch size."""
     if args.skip_train or args.iteration >= args.train_iters or args.dataloader_type != "single":
         return 0
     return phases.needed_samples(args)

@@ -35,7 +35,7 @@ class CommandLine:
 def parse(
     argv: Sequence[str], classes: Sequence[type[Config]], prog: str, description: str
 ) -> argparse.Namespace:
-    """The checked values of all the flags of `classes`. Raises one ConfigError with every problem."""
+    """Return the checked values of the flags of `classes`, or raise one ConfigError with every problem."""
     line = read(argv, classes, prog, description)
     if problems := line.problems + resolve(line.values, classes, line.unreadable):
         raise ConfigError(problems)
@@ -43,7 +43,7 @@ def parse(
 
 
 def build(cls: type[C], values: argparse.Namespace, **more: Any) -> C:
-    """The config `cls` made from parsed flags, and from `more` for its other fields."""
+    """Make the config `cls` from parsed flags, and from `more` for its other fields."""
     return cls(**{field.name: getattr(values, field.name) for field, _ in options(cls)} | more)
 
 
@@ -124,7 +124,7 @@ def _words_of(entry: Entry, field: dataclasses.Field[Any], declared: Option) -> 
 
 
 def describe(field: dataclasses.Field[Any], declared: Option) -> str:
-    """A flag's help text, with its choices and default."""
+    """Give a flag's help text, with its choices and default."""
     text = declared.help
     if declared.unsupported:
         text = f"Not supported. {text}"
@@ -140,7 +140,7 @@ def describe(field: dataclasses.Field[Any], declared: Option) -> str:
 
 
 def _word_type(field: dataclasses.Field[Any]) -> tuple[type, bool]:
-    """The type of one word of the field's flag, and whether the flag takes several words."""
+    """Give the type of one word of the field's flag, and whether the flag takes several words."""
     members = typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
     for member in members:
         if typing.get_origin(member) is list:

@@ -17,7 +17,7 @@ DEFAULT_SPLIT = "969,30,1"
 
 
 def sources(c: "Args") -> list[str]:
-    """The flags given, of those that each name the data."""
+    """List the flags that were given, of those that each name the data."""
     given = {
         "--data-path": c.data_path,
         "--data-args-path": c.data_args_path,

@@ -38,7 +38,10 @@ def is_asked_for(args: "Args") -> bool:
 
 
 def obstacle(args: "Args") -> str | None:
-    """Whatever the host decides anew in each pass, a replay would repeat as it was at the capture."""
+    """Say why the flags rule a graph out.
+
+    Whatever the host decides anew in each pass, a replay would repeat as it was at the capture.
+    """
     if args.num_moe_experts and args.expert_model_parallel_size * args.expert_tensor_parallel_size > 1:
         return (
             "the host reads how many tokens go to each rank's experts; a graph needs "

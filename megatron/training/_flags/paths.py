@@ -6,7 +6,10 @@ from megatron.core.datasets.utils import get_blend_from_list
 
 
 def plain(word: str) -> str:
-    """Links and `..` stay as they are. So does an empty word, which stands for no path."""
+    """Make a path absolute.
+
+    Links and `..` stay as they are. So does an empty word, which stands for no path.
+    """
     return word and str(Path(word).absolute())
 
 
@@ -15,7 +18,7 @@ def or_hub_name(word: str) -> str:
 
 
 def blend(words: list[str]) -> list[str]:
-    """Each path may follow a weight."""
+    """Make a blend's paths absolute. Each path may follow a weight."""
     prefixes, weights = get_blend_from_list(words) or ([], None)
     paths = list(map(plain, prefixes))
     if weights is None:

@@ -8,7 +8,7 @@ from megatron.training._flags.args import Args
 
 
 def batch_settings(args: Args, data_parallel_size: int) -> dict[str, Any]:
-    """The arguments of `BatchSchedule`. Beside a stepped schedule, `global_batch_size` is a result."""
+    """Give the arguments of `BatchSchedule`. Beside a stepped schedule, `global_batch_size` is a result."""
     stepped = args.step_batch_size_schedule is not None
     return {
         "micro_batch_size": args.micro_batch_size,
@@ -26,7 +26,10 @@ def batch_schedule(args: Args) -> BatchSchedule:
 
 
 def learning_rate_schedule(args: Args, optimizer: Any, batch_size: int) -> OptimizerParamScheduler:
-    """Its clock counts samples, so a length in steps is multiplied by the final `batch_size`."""
+    """Build the scheduler.
+
+    Its clock counts samples, so a length in steps is multiplied by the final `batch_size`.
+    """
     unit, size = ("iters", batch_size) if args.train_samples is None else ("samples", 1)
     run, decay, warmup, wsd = (
         getattr(args, f"{name}_{unit}") for name in ("train", "lr_decay", "lr_warmup", "lr_wsd_decay")

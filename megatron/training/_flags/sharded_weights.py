@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def imply(args: "Args") -> None:
-    """It runs before the checks, on any values."""
+    """Set what the FSDP flags stand for. It runs before the checks, on any values."""
     if (strategy := args.data_parallel_sharding_strategy) not in STRATEGIES:
         args.data_parallel_sharding_strategy = "no_shard"
         args._notes.append(
@@ -21,7 +21,7 @@ def imply(args: "Args") -> None:
 
 
 def settle_the_schedule(args: "Args") -> None:
-    """It runs after the checks."""
+    """Replace a schedule that sharded gradients rule out. It runs after the checks."""
     splits = args.pipeline_schedule == "zero-bubble" and args.pipeline_model_parallel_size > 1
     if splits and in_effect(args) >= Sharded.GRADIENTS:
         args.pipeline_schedule = "1f1b"

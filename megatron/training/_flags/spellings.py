@@ -38,7 +38,7 @@ def _check_rounding(c: "Args") -> Iterator[str]:
 
 
 def _virtual_stages(c: "Args") -> int | None:
-    """On each rank, by --num-layers-per-virtual-pipeline-stage. None if that gives no whole number."""
+    """Count a rank's stages by --num-layers-per-virtual-pipeline-stage. None if that is no whole number."""
     layers, ranks = c.num_layers_per_virtual_pipeline_stage or 0, c.pipeline_model_parallel_size
     if min(layers, ranks, c.num_layers or 0) < 1 or _counted_layers(c) % (ranks * layers):
         return None

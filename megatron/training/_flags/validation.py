@@ -124,7 +124,7 @@ def read(
     tool: type[Config] | None = None,
     filed: settings_file.Settings | None = None,
 ) -> Args:
-    """The flags as given. What could not be read waits in `_line` for `validate` to report.
+    """Read the flags as given. What could not be read waits in `_line` for `validate` to report.
 
     `tool` has the further flags of a tool that takes the trainer's, and its docstring describes that tool.
     `filed` stands for the settings files, if the caller has read them.
@@ -174,7 +174,7 @@ def validate(
 
 
 def values(args: Args) -> dict[str, Any]:
-    """Every flag's value, by field name."""
+    """Give every flag's value, by field name."""
     return {field.name: getattr(args, field.name) for field, _ in options(*FLAG_GROUPS)}
 
 

@@ -77,7 +77,7 @@ class Captured:
         self._graph, self._results = cuda_graph.capture(work)
 
     def replay(self, inputs: Inputs) -> Results:
-        """The next replay overwrites the results."""
+        """Run the passes on `inputs`. The next replay overwrites the results."""
         with phase("data"):
             for own_batches, batches in zip(self._batches, inputs.batches, strict=True):
                 for own_batch, batch in zip(own_batches, batches, strict=True):
@@ -91,7 +91,10 @@ class Captured:
 
 
 def accumulate_on_this_stream(model: Sequence[Any]) -> None:
-    """For a capture, and again after it. No earlier pass's autograd graph may be left."""
+    """Renew the gradient hooks, for a capture and again after it.
+
+    No earlier pass's autograd graph may be left.
+    """
     for chunk in model:
         chunk.renew_gradient_hooks()
 

@@ -33,7 +33,7 @@ _LONGEST_REASON = 200
 
 
 def is_possible(args: Args, forward_step: Callable[..., Any], own_routers: Sequence[str]) -> bool:
-    """Whether to try a graph. If one is asked for in vain, it says why."""
+    """Say whether to try a graph. If one is asked for in vain, warn of the reason."""
     if not graphs.is_asked_for(args):
         return False
     reason = args._kernels.against_graphs
@@ -51,7 +51,10 @@ def _announce_eager(reason: str) -> None:
 
 
 class StepGraph:
-    """Every rank makes the same calls. `loads` is the tensor in which the log counts the experts' tokens."""
+    """Runs a step's passes as a graph, once that is proved. Every rank makes the same calls.
+
+    `loads` is the tensor in which the log counts the experts' tokens.
+    """
 
     def __init__(self, args: Args, model: Sequence[Any], optimizer: Any, loads: Tensor) -> None:
         self._args, self._model, self._optimizer = args, model, optimizer
@@ -92,7 +95,7 @@ class StepGraph:
         return results
 
     def _prove(self, inputs: Inputs) -> Results:
-        """Leaves the step's gradients, whatever becomes of the graph."""
+        """Compare a graph with the eager passes, and leave the step's gradients whatever becomes of it."""
         of_last_steps_graph = self._outcome_of_a_replay(inputs)
         results = self._eager(inputs)
         expected, dtype = self._outcome(results), self._args.params_dtype
@@ -119,7 +122,7 @@ class StepGraph:
         return Outcome.of(results, self._model, self._counts)
 
     def _capture(self, inputs: Inputs) -> str | None:
-        """Returns why it failed."""
+        """Capture the passes, and return the reason if that failed."""
         self._start_again()
         problem = None
         try:

@@ -21,7 +21,7 @@ class KernelMismatchError(RunError):
 
 
 def is_due(args: Args) -> bool:
-    """Whether the coming step is audited. The same on all ranks."""
+    """Say whether the coming step is audited, alike on all ranks."""
     interval = args.kernel_audit_interval
     if not interval or args.fp8 or args._kernels.names.get("experts") in _NEVER_AUDITED:
         return False
@@ -39,7 +39,7 @@ def begin(args: Args, model: Sequence[Any]) -> RoutedExperts | None:
 
 
 def finish(args: Args, layer: RoutedExperts | None) -> None:
-    """A collective."""
+    """Raise on all ranks if a recorded pass differs from the reference. It is a collective."""
     problems = comm.all_gather_objects(None if layer is None else _problem(layer), comm.world())
     for rank, problem in enumerate(problems):
         if problem:
@@ -52,7 +52,7 @@ def finish(args: Args, layer: RoutedExperts | None) -> None:
 
 
 def _problem(layer: RoutedExperts) -> str | None:
-    """A check must not end a run that would have fitted without it."""
+    """Audit the layer, if there is room. A check must not end a run that would have fitted without it."""
     try:
         with whole_weights(stored_parameters(layer)):
             return layer.audit()

@@ -64,7 +64,7 @@ class Checked:
 
 
 def check(args: Args, model: Sequence[Any], flops_per_step: float) -> Checked:
-    """A collective, with the same result on all ranks."""
+    """Measure the device and the links. It is a collective, with the same result on all ranks."""
     zeros, common_length = _scratch(model)
     peak, source = max(comm.all_gather_objects(_peak(zeros, args.params_dtype), comm.world()))
     zeros = zeros[:common_length]
@@ -103,7 +103,7 @@ def check(args: Args, model: Sequence[Any], flops_per_step: float) -> Checked:
 
 
 def _scratch(model: Sequence[Any]) -> tuple[Tensor, int]:
-    """Zeros on this rank's device, and how many of them every rank has. A collective."""
+    """Return zeros on this rank's device, and how many of them every rank has. It is a collective."""
     buffers = [bucket.grads.view(torch.float32) for chunk in model for bucket in chunk.buckets]
     lengths = comm.all_gather_objects(max(map(len, buffers), default=0), comm.world())
     shortest = min((length for length in lengths if length), default=_LEAST_ZEROS)
@@ -114,7 +114,7 @@ def _scratch(model: Sequence[Any]) -> tuple[Tensor, int]:
 
 
 def _measure(group: comm.Group, zeros: Tensor) -> Link:
-    """All-reduces of growing size, on all groups of the axis at once, as in a step."""
+    """Time all-reduces of growing size, on all groups of the axis at once, as in a step."""
     world, ranks = comm.world(), comm.size(group)
     times = []
     for count in sorted({min(wanted // 4, len(zeros)) for wanted in _MESSAGE_BYTES}):
@@ -178,7 +178,7 @@ class _Machine:
 
 
 def likely_causes(machines: Sequence[_Machine]) -> Iterator[str]:
-    """From what each rank sees."""
+    """Guess why the links are slow, from what each rank sees."""
     hosts = [machine.host for machine in machines]
     blind = [rank for rank, machine in enumerate(machines) if not machine.has_infiniband]
     if len(set(hosts)) > 1 and blind:

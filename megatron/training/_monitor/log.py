@@ -96,7 +96,10 @@ class Log:
 
     @phase("logging")
     def add(self, step: Step, optimizer: Any, flush: bool) -> None:
-        """Values are read from the device only for a log line, on `flush`, or when many steps wait."""
+        """Note a step.
+
+        Values are read from the device only for a log line, on `flush`, or when many steps wait.
+        """
         args, now = self._args, time.perf_counter()
         step.seconds = now - self._clock
         self._clock = now
@@ -131,7 +134,10 @@ class Log:
         label: str = "",
         tokens: int | None = None,
     ) -> None:
-        """`label` tells one of several validation sets from the others, as "-wiki" does."""
+        """Report an evaluation.
+
+        `label` tells one of several validation sets from the others, as "-wiki" does.
+        """
         args = self._args
         self.monitor.own_routers.check()
         print_rank_last(lines.evaluation_block(f"iteration {args.iteration}{suffix}", losses, label))
@@ -150,7 +156,7 @@ class Log:
             self._read()
 
     def failed(self, finding: str) -> None:
-        """The run ends here, on all ranks alike."""
+        """Record why the run ends here, on all ranks alike."""
         self.flush()
         if self._metrics:
             self._metrics.write(self._args.iteration, {"findings": [finding]})

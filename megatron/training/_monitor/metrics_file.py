@@ -17,10 +17,10 @@ _BYTES_TO_RECOGNISE = 1 << 20
 
 
 class MetricsFile:
-    """Damaged lines are dropped, as are those of a run that went on past the checkpoint at `iteration`.
+    """Writes the lines that follow the checkpoint at `iteration`.
 
-    A file of which nothing would remain belongs to another run, and is kept under a number. Training matters
-    more than its metrics, so a failed write is only a warning.
+    Damaged lines are dropped, as are those of a run that went on past it. A file of which nothing would
+    remain belongs to another run, and is kept under a number. A failed write is only a warning.
     """
 
     def __init__(self, path: Path, iteration: int) -> None:
@@ -108,14 +108,14 @@ def is_foreign(path: Path) -> bool:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity. Our lists hold neither."""
+    """Put None for NaN and infinity, which JSON lacks. Our lists hold neither."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def locate(run: Path) -> Path:
-    """`run` is a metrics file, or a `--save` folder."""
+    """Find the metrics file of `run`, which is that file or a `--save` folder."""
     path = run / NAME if run.is_dir() else run
     if not path.is_file():
         raise UserError(f"There is no {path}; give a run's --save folder or its --metrics-file.")
@@ -123,7 +123,7 @@ def locate(run: Path) -> Path:
 
 
 def read(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each step with its line number. The last line may be unfinished."""
+    """Yield each step with its line number. The last line may be unfinished."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:

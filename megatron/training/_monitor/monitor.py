@@ -49,7 +49,10 @@ class Monitor:
         self._profiler.between_steps()
 
     def end_step(self, batch_size: int) -> None:
-        """A step's time runs from here to here, so a save counts towards the step that it delays."""
+        """Note the step's timings and loads.
+
+        A step's time runs from here to here, so a save counts towards the step that it delays.
+        """
         if batch_size != self._batch_size:
             self._batch_size = batch_size
             self._batch_changes.add(self._args.iteration)
@@ -57,7 +60,10 @@ class Monitor:
         self._profiler.between_steps()
 
     def read(self) -> list[Diagnosis]:
-        """Of the steps since the last call. A few small collectives, and a wait for the device."""
+        """Diagnose the steps since the last call.
+
+        It makes a few small collectives, and waits for the device.
+        """
         iterations, laps, counts = zip(*self._unread, strict=True)
         self._unread = []
         self._recorder.read(wait=True)

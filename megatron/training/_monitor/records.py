@@ -40,7 +40,10 @@ class Step:
 
     @property
     def is_finite(self) -> bool:
-        """An overflow under a dynamic loss scale is routine: it has no finding, and does not count."""
+        """Say whether the losses and the gradient were finite.
+
+        An overflow under a dynamic loss scale is routine: it has no finding, and does not count.
+        """
         if self.finding and self.grad_norm is not None and not isfinite(self.grad_norm):
             return False
         return all(isfinite(value) for value in self.values.values())

@@ -79,7 +79,7 @@ def _seconds_until_report(args: Args) -> float:
 
 
 class Watchdog:
-    """Every rank enters it. Progress is any rank's moving on to another phase or collective."""
+    """Reports when no rank moves on to another phase or collective. Every rank enters it."""
 
     def __init__(self, args: Args, recorder: Recorder) -> None:
         self._args = args

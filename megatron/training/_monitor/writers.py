@@ -46,7 +46,7 @@ def missing_packages(config: LoggingConfig) -> Iterator[str]:
 
 
 class ScalarWriters:
-    """Create it on one rank only. `flags` are recorded as the run's settings.
+    """Sends scalars to both. Create it on one rank only. `flags` are recorded as the run's settings.
 
     A run that `went_back_to` an iteration has TensorBoard forget the later ones.
     A writer that fails is dropped.

@@ -48,7 +48,7 @@ def _in_passes(model: Model, schedule: Schedule, rank: int) -> float:
 
 
 def _holds_a_graph(run: Run) -> bool:
-    """A CUDA graph keeps the memory of the passes during the optimizer's step."""
+    """Say whether a CUDA graph keeps the memory of the passes during the optimizer's step."""
     return not run.device.is_cpu and graphs.is_asked_for(run.args) and not graphs.obstacle(run.args)
 
 

@@ -40,7 +40,10 @@ def between_nodes(run: Run, work: Work) -> float:
 
 
 def _per_byte(run: Run, group: str) -> float:
-    """Both links work at once. A collective's rings pass every byte along the node's link too."""
+    """Return the seconds that a byte takes in this group.
+
+    Both links work at once. A collective's rings pass every byte along the node's link too.
+    """
     device, leaving = run.device, _leaving(run, group)
     is_direct = _is_to_a_neighbour(run, group) or _is_all_to_all(run, group)
     staying = 1 - leaving if is_direct else float(run.in_node(group) > 1)

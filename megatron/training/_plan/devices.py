@@ -62,7 +62,7 @@ GPUS = {
 
 
 def cpu(ranks: int) -> Device:
-    """One core of this machine, whose memory `ranks` ranks share."""
+    """Describe one core of this machine, whose memory `ranks` ranks share."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     memory = memory if limit == resource.RLIM_INFINITY else min(memory, limit)
@@ -70,7 +70,7 @@ def cpu(ranks: int) -> Device:
 
 
 def in_use() -> Device:
-    """What this process trains on. An unknown GPU gets its own memory and the rates of an A100."""
+    """Describe what this process trains on. An unknown GPU gets its own memory and the rates of an A100."""
     node_of_rank = parallel_state.nodes().of_rank
     node_size = node_of_rank.count(0)
     if not torch.cuda.is_available():

@@ -27,7 +27,7 @@ def state(run: Run, chunks: tuple[Chunk, ...]) -> State:
 
 
 def _kept(run: Run, bucket: Bucket) -> int:
-    """Of a unit's bucket, a rank keeps one run."""
+    """Count the elements that stay on a rank. Of a unit's bucket, a rank keeps one run."""
     return bucket.size if bucket.unit is None else bucket.size // run.groups[bucket.group]
 
 
@@ -52,7 +52,10 @@ def update(run: Run, chunks: tuple[Chunk, ...]) -> int:
 
 
 def _widened(run: Run, owned: int, widths: list[int]) -> int:
-    """The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive."""
+    """Count the bytes of the update's fp32 copies.
+
+    The optimizer widens 16-bit gradients and moments by batches, of which two are briefly alive.
+    """
     gradients, moments = int(run.grad_width < 4), sum(width < 4 for width in widths)
     batch = min(owned, run.update_batch)
     return 4 * ((gradients + moments) * batch + max(gradients, moments) * min(owned - batch, batch))

@@ -11,7 +11,7 @@ from megatron.training._plan.run import Chunk, Run
 
 
 class Model:
-    """With `worst`, for the routing that is worst for this rank, in every layer at once."""
+    """Adds up the costs. With `worst`, the routing is the worst for this rank in every layer at once."""
 
     def __init__(self, run: Run, worst: bool = False) -> None:
         self.run = run

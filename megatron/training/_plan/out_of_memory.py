@@ -21,7 +21,7 @@ _WORTHWHILE = 0.8
 
 @contextmanager
 def explained(args: Args) -> Iterator[None]:
-    """An out-of-memory error inside is followed by the plan, and by the changes that would fit."""
+    """Follow an out-of-memory error inside with the plan, and with the changes that would fit."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -32,7 +32,10 @@ def explained(args: Args) -> Iterator[None]:
 
 
 def require_room(args: Args) -> None:
-    """A CPU's allocator grants more than the machine has, and the process is then killed without a word."""
+    """Refuse a run on a CPU whose state alone does not fit.
+
+    A CPU's allocator grants more than the machine has, and the process is then killed without a word.
+    """
     if torch.cuda.is_available() or args.skip_train:
         return
     plan = _plan(args)

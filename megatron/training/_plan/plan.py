@@ -38,7 +38,10 @@ class Step(NamedTuple):
 
 
 class Plan:
-    """`like` is the plan of a run with the same weights on every rank, whose state it borrows."""
+    """Works out a run's memory and time.
+
+    `like` is the plan of a run with the same weights on every rank, whose state it borrows.
+    """
 
     def __init__(self, run: Run, like: "Plan | None" = None) -> None:
         self.run, self._model = run, Model(run)
@@ -63,7 +66,7 @@ class Plan:
 
     @cached_property
     def overlaps_by_default(self) -> bool:
-        """The trainer goes by this too."""
+        """Say whether passes are paired although nobody asked. The trainer goes by this too."""
         if not self.could_overlap_by_default or own_code.against_pairs(self.run.args):
             return False
         return self._peak(self._asked_for._replace(paired=True)) <= self.run.device.usable_memory
@@ -87,12 +90,15 @@ class Plan:
 
     @cached_property
     def _distinct(self) -> list[int]:
-        """Of the stages that hold the same, the first has the most micro-batches under way."""
+        """List the first rank of each kind of stage.
+
+        Of the stages that hold the same, the first has the most micro-batches under way.
+        """
         return [self.run.stages.index(chunks) for chunks in dict.fromkeys(self.run.stages)]
 
     @property
     def lasting(self) -> int:
-        """What no micro-batch size or recomputation changes."""
+        """Count what no micro-batch size or recomputation changes."""
         return max(map(sum, self.states))
 
     @property
@@ -121,12 +127,12 @@ class Plan:
 
     @cached_property
     def seconds(self) -> float:
-        """The slowest stage sets the pace."""
+        """Estimate a step's time. The slowest stage sets the pace."""
         return timing.seconds(self.schedule, self._slowest[1].durations) + self._update_seconds
 
     @cached_property
     def rough_seconds(self) -> float:
-        """Quicker to find, as no schedule is played."""
+        """Estimate a step's time more quickly, without playing the schedule."""
         return timing.rough_seconds(self.schedule, self._slowest[1].durations) + self._update_seconds
 
     @cached_property
@@ -140,7 +146,7 @@ class Plan:
 
     @property
     def bubble(self) -> float:
-        """The share of the passes' time for which a stage waits for the others, if all take equally long."""
+        """Give the share of the passes' time for which a stage waits, if all stages take equally long."""
         return self.step.bubble / (self.seconds - self.step.update)
 
     @cached_property

@@ -26,7 +26,10 @@ def slot_bytes(run: Run, chunks: tuple[Chunk, ...]) -> int:
 
 
 def traffic(run: Run, chunks: tuple[Chunk, ...], layers: int) -> Work:
-    """Once a step the MoE `layers` agree on their loads, lend the weights and take the gradients back."""
+    """Count what replicas send.
+
+    Once a step the MoE `layers` agree on their loads, lend the weights and take the gradients back.
+    """
     if not spare_slots(run.config):
         return {}
     loads = summed(run.scenario, "tp_dp_cp", 8 * (run.ep * _local_experts(run) + 1) * layers)

@@ -27,7 +27,7 @@ _SHARES = {
 
 
 def facts(plan: Plan) -> dict[str, Any]:
-    """What `--json` prints. Bytes are those of one rank."""
+    """Collect what `--json` prints. Bytes are those of one rank."""
     run, c = plan.run, plan.run.args
     total, active = run.parameters()
     best = search.largest_micro_batch(plan)

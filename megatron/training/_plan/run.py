@@ -41,7 +41,7 @@ def _spread(ranks: int, node_size: int, world: int) -> tuple[int, int]:
 
 
 class Run:
-    """`args` are checked flags. Widths are in bytes.
+    """Holds the sizes of a run on one rank. `args` are checked flags. Widths are in bytes.
 
     The routers are taken to give the busiest expert-parallel rank `imbalance` times the mean load.
     """

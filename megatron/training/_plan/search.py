@@ -52,7 +52,7 @@ UNSPLIT: Change = {
 
 
 def attempt(run: Run, change: Change) -> Run | None:
-    """The changed run, if the trainer would take it with the same global batch."""
+    """Return the changed run, if the trainer would take it with the same global batch."""
     c = Args(**vars(run.args) | change)
     sizes = {
         "tp": c.tensor_model_parallel_size,
@@ -76,7 +76,7 @@ def attempt(run: Run, change: Change) -> Run | None:
 
 
 def largest_micro_batch(plan: Plan) -> Plan | None:
-    """Of the sizes that divide the global batch."""
+    """Plan the largest micro-batch size that fits and divides the global batch."""
     run, best = plan.run, None
     for size in divisors(run.args.global_batch_size // run.dp):
         if (changed := attempt(run, {"micro_batch_size": size})) and (trial := Plan(changed, plan)).fits:
@@ -85,7 +85,7 @@ def largest_micro_batch(plan: Plan) -> Plan | None:
 
 
 def layouts(run: Run, budget: float | None = None) -> list[Plan]:
-    """The fastest within `budget` bytes, each with its best micro-batch size, recomputation and schedule."""
+    """List the fastest within `budget` bytes, each with its best micro-batch, recomputation and schedule."""
     budget = budget or run.device.usable_memory
     common = _UNPLACED | _NO_RECOMPUTATION | _UNSHARDED | speedups.NONE | {"micro_batch_size": 1}
     for splits_context in (run.args.seq_length > _SHORTEST_WORTH_SPLITTING, True):
@@ -107,7 +107,10 @@ def _sped_up(best: Plan, budget: float) -> Plan:
 
 
 def _candidates(run: Run, splits_context: bool) -> Iterator[Change]:
-    """TP stays within a node. Experts are split by width only once there are too few of them."""
+    """Yield the layouts worth planning.
+
+    TP stays within a node. Experts are split by width only once there are too few of them.
+    """
     c, world = run.args, run.args.world_size
     sizes, experts = divisors(world), c.num_moe_experts or 1
     tps = [tp for tp in sizes if tp <= min(run.device.node_size, 8)]
@@ -138,7 +141,7 @@ def _dispatcher(run: Run) -> str:
 
 
 def _placements(run: Run, pp: int) -> Iterator[Change]:
-    """Without virtual stages, and with 2 or 4."""
+    """Yield the pipeline without virtual stages, and with 2 or 4."""
     layers, depths = run.args.num_layers, run.args.mtp_num_layers or 0
     counts = [1]
     if 1 < pp <= layers // 2:
@@ -152,7 +155,10 @@ def _placements(run: Run, pp: int) -> Iterator[Change]:
 
 
 def _uneven_layout(layers: int, depths: int, stages: int) -> str:
-    """The loss counts as a layer. Those left over go to the middle, which has no embedding."""
+    """Spell a layout for layers that do not divide evenly.
+
+    The loss counts as a layer. Those left over go to the middle, which has no embedding.
+    """
 
     def letters(count: int) -> str:
         return "t" * count if count < 4 else f"t*{count}"
@@ -165,7 +171,10 @@ def _uneven_layout(layers: int, depths: int, stages: int) -> str:
 
 
 def _recomputations(run: Run) -> list[Change]:
-    """Each keeps less than the one before. A fused attention kernel alone is not worth running twice."""
+    """List the ways to recompute.
+
+    Each keeps less than the one before. A fused attention kernel alone is not worth running twice.
+    """
     c = run.args
     mlps = sorted({"moe" if is_moe else "mlp" for is_moe in run.config.moe_layer_pattern})
     choices = [["core_attn"], ["core_attn", *mlps]] if run.config.heads.are_expanded else [mlps]
@@ -177,7 +186,10 @@ def _recomputations(run: Run) -> list[Change]:
 
 
 def _whole_and_sharded(run: Run) -> Iterator[Plan]:
-    """Sharded weights cost traffic, so they are tried in place of a pipeline, and only if memory is short."""
+    """Yield the run's best plan with whole weights, and perhaps one with sharded ones.
+
+    Sharded weights cost traffic, so they are tried in place of a pipeline, and only if memory is short.
+    """
     if whole := _tuned(run):
         yield whole
     if run.pp > 1 or (whole and not whole.run.args.recompute_granularity):
@@ -187,7 +199,7 @@ def _whole_and_sharded(run: Run) -> Iterator[Plan]:
 
 
 def _tuned(run: Run) -> Plan | None:
-    """The least recomputation that fits, then the micro-batch size that is fastest."""
+    """Choose the least recomputation that fits, then the micro-batch size that is fastest."""
     if _surely_too_large(run) or (best := Plan(run)).lasting > run.device.usable_memory:
         return None
     trials = (Plan(changed, best) for change in _recomputations(run) if (changed := attempt(run, change)))
@@ -211,7 +223,7 @@ def _surely_too_large(run: Run) -> bool:
 
 
 def remedies(plan: Plan, budget: float) -> list[Plan]:
-    """Runs that need at most `budget` bytes: by one small change, by several, or by another layout."""
+    """Find runs that need at most `budget` bytes: by one small change, by several, or by another layout."""
     run, c = plan.run, plan.run.args
     smaller = [size for size in divisors(c.global_batch_size // run.dp) if size < c.micro_batch_size]
     # Each way lists its changes from the mildest to the strongest.
@@ -240,7 +252,7 @@ def _first_within(run: Run, changes: Iterable[Change], budget: float) -> Plan | 
 
 
 def on_more_ranks(run: Run) -> Plan | None:
-    """The best layout of the first doubling of the ranks on which any fits."""
+    """Find the best layout of the first doubling of the ranks on which any fits."""
     if run.device.is_cpu:  # They would share the same memory.
         return None
     for doubling in range(1, _MOST_DOUBLINGS):
@@ -251,7 +263,7 @@ def on_more_ranks(run: Run) -> Plan | None:
 
 
 def flags(given: Run, wanted: Run, always: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
-    """The words to append to the command line of `given`, and the flags to remove, to get `wanted`."""
+    """List the words to append to the command line of `given`, and the flags to remove, to get `wanted`."""
     old, new, named = vars(given.args), vars(wanted.args), given.args._line.given
     # Defaults that follow other flags have to be stated once those change.
     is_batch_stated = "global_batch_size" in named or new["step_batch_size_schedule"]

@@ -67,7 +67,10 @@ def _calls(run: Run, chunk: Chunk) -> list[list[Bucket]]:
 
 
 def passes(run: Run, chunk: Chunk) -> Cost:
-    """For one micro-batch. A unit that is called twice in a row is gathered once."""
+    """Count what one micro-batch gathers and reduces.
+
+    A unit that is called twice in a row is gathered once.
+    """
     if not is_sharded(run):
         return Cost()
     calls = _calls(run, chunk)
@@ -86,7 +89,7 @@ def _recomputed(run: Run, chunk: Chunk) -> list[list[Bucket]]:
 
 
 def at_step_end(run: Run, chunks: tuple[Chunk, ...]) -> Work:
-    """The buckets of no unit, weights that stay whole, and the owned runs of partial gradients."""
+    """Count what is sent for buckets of no unit, weights that stay whole, and owned partial gradients."""
     works, of_stage = [], [bucket for chunk in chunks for bucket in buckets(run, chunk)]
     for bucket in of_stage:
         if bucket.unit is None:
@@ -100,7 +103,9 @@ def at_step_end(run: Run, chunks: tuple[Chunk, ...]) -> Work:
 
 
 def gathered_bytes(run: Run, chunks: tuple[Chunk, ...], is_paired: bool) -> int:
-    """Backward holds the weights of a unit and the next, and the gradients of that unit and the one before.
+    """Count the most bytes of whole weights and gradients that the passes hold.
+
+    Backward holds the weights of a unit and the next, and the gradients of that unit and the one before.
 
     A forward pass that is paired with it holds two more units' weights.
     """
@@ -123,5 +128,5 @@ def _moved(run: Run, bucket: Bucket, width: int) -> Work:
 
 
 def _reduced_width(run: Run) -> int:
-    """gloo makes an all-reduce of a reduce-scatter."""
+    """Give the bytes sent for each element of a gradient. gloo makes an all-reduce of a reduce-scatter."""
     return run.grad_width * (2 if run.device.is_cpu else 1)

@@ -22,7 +22,10 @@ NONE: Change = {
 
 
 def _schedules(plan: Plan) -> list[Change]:
-    """They are tried together, as pairs lengthen the bubble that a split backward pass shortens."""
+    """List the ways to pair and to split passes.
+
+    They are tried together, as pairs lengthen the bubble that a split backward pass shortens.
+    """
     pairings: list[Change] = [{}]
     splits: list[Change] = [{}]
     if plan.run.pp > 1 and not plan.run.args.use_megatron_fsdp:

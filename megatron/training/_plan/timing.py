@@ -33,12 +33,12 @@ class Durations(NamedTuple):
 
     @property
     def steady(self) -> float:
-        """What each further micro-batch adds."""
+        """Return what each further micro-batch adds."""
         return self.pair + self.weights
 
     @property
     def saved(self) -> float:
-        """By each pair."""
+        """Return the seconds that each pair saves."""
         return self.forward + self.backward - self.pair
 
 
@@ -69,7 +69,7 @@ class _Pass(NamedTuple):
         return _hidden(self.expert_traffic, self.own_cover)
 
     def seconds(self, hidden: float) -> float:
-        """Transfers that are hidden still take their turns on the link."""
+        """Return the time of the pass. Transfers that are hidden still take their turns on the link."""
         return max(self.computing + self.other_exposed + self.expert_traffic - hidden, self.sending)
 
 
@@ -91,7 +91,10 @@ def pace(model: Model, chunks: tuple[Chunk, ...], schedule: Schedule) -> Pace:
 
 
 def _pass(run: Run, work: Work, of_layers: Work, depth: int, put_off: float = 0, delayed: float = 0) -> _Pass:
-    """Of its weights' gradients, `put_off` seconds leave the pass and `delayed` run behind its transfers."""
+    """Time one direction.
+
+    Of its weights' gradients, `put_off` seconds leave the pass and `delayed` run behind its transfers.
+    """
 
     def marked(mark: str) -> float:
         return clock.computing(run, part_of(work, mark))
@@ -113,7 +116,10 @@ def _pass(run: Run, work: Work, of_layers: Work, depth: int, put_off: float = 0,
 
 
 def _paired(forward: _Pass, backward: _Pass) -> float:
-    """Each transfer runs behind one piece of the other pass. The pass with more of them ends alone."""
+    """Time a pair of passes.
+
+    Each transfer runs behind one piece of the other pass. The pass with more of them ends alone.
+    """
     common = min(forward.expert_traffic, backward.expert_traffic)
     hidden = 0.0
     for sender, other in ((forward, backward), (backward, forward)):

@@ -24,7 +24,7 @@ class Traffic(NamedTuple):
 
 
 def per_step(args: Args) -> dict[str, Traffic]:
-    """For the mean pipeline stage of the run that this process is part of."""
+    """Count the traffic for the mean pipeline stage of the run that this process is part of."""
     model = Model(Run(args, args.padded_vocab_size, devices.in_use()))
     stages = [of_stage(model, chunks) for chunks in model.run.stages]
     return by_axis(model.run, scaled(total(*stages), 1 / len(stages)))
@@ -36,12 +36,12 @@ def of_stage(model: Model, chunks: tuple[Chunk, ...]) -> Work:
 
 
 def per_microbatch(model: Model, chunks: tuple[Chunk, ...]) -> Work:
-    """Computation too."""
+    """Add up what one micro-batch sends and computes."""
     return total(*(work for c in map(model.chunk, chunks) for work in (c.forward, c.tail, c.backward)))
 
 
 def after_backward(run: Run, chunks: tuple[Chunk, ...]) -> Work:
-    """Gradients, new weights, the totals that move the routers' buffers, and Muon's matrices and FLOPs."""
+    """Count gradients, new weights, the totals for the routers' buffers, and Muon's matrices and FLOPs."""
     c = run.args
     reduction = sharded.at_step_end if sharded.is_sharded(run) else _of_whole_buckets
     works = [matrices.work(run, chunks), reduction(run, chunks)]
@@ -72,7 +72,7 @@ def _of_whole_buckets(run: Run, chunks: tuple[Chunk, ...]) -> Work:
 
 
 def by_axis(run: Run, work: Work) -> dict[str, Traffic]:
-    """Smaller groups count towards one of their axes. Idle axes are left out."""
+    """Add up the traffic by axis. Smaller groups count towards one of their axes. Idle axes are left out."""
     within = "tp" if run.tp > 1 else "cp"
     minor = {"tp_cp": within, "embd": "pp", "expt_tp": "tp_ep", "dp": "dp_cp"}
     minor |= dict.fromkeys(("ep", "ep_in_node", "ep_across_nodes"), "tp_ep")

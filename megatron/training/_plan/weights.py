@@ -17,7 +17,7 @@ from megatron.core.optimizer._parameters import is_matrix
 
 
 class Inventory:
-    """It is the same for every layout. Layers that are alike have one kind: the number of the first."""
+    """Lists the whole weights, in any layout. Layers that are alike have one kind: the first's number."""
 
     def __init__(self, config: GPTConfig) -> None:
         self.model = outline(config)
@@ -39,7 +39,10 @@ class Inventory:
 
 
 def _make_of(layer: nn.Module) -> tuple[object, ...]:
-    """A part whose cost depends on more than its class and weights says on what, in `planned_kind`."""
+    """Describe what a layer is made of.
+
+    A part whose cost depends on more than its class and weights says on what, in `planned_kind`.
+    """
     return tuple((type(part), getattr(part, "planned_kind", None)) for part in layer.modules())
 
 

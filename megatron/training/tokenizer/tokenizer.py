@@ -11,6 +11,6 @@ __all__ = ["_NullTokenizer", "build_tokenizer"]
 
 
 def build_tokenizer(args: Any) -> MegatronTokenizer:
-    """The tokenizer for `args`, any object with the tokenizer flags as attributes."""
+    """Build the tokenizer for `args`, any object with the tokenizer flags as attributes."""
     names = [field.name for field, _ in options(TokenizerConfig) if hasattr(args, field.name)]
     return _from_args.build_tokenizer(TokenizerConfig(**{name: getattr(args, name) for name in names}))
