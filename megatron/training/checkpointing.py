@@ -38,7 +38,7 @@ _MASTER = same_model.OPTIMIZER + "fp32_param."
 
 
 def get_checkpoint_name(checkpoints_path: str, iteration: int, release: bool = False, **_: Any) -> str:
-    """The checkpoint's folder: all ranks share it."""
+    """Give the checkpoint's folder, which all ranks share."""
     return os.path.join(checkpoints_path, "release" if release else store.folder_name(iteration))
 
 
@@ -125,7 +125,7 @@ def save(
 
 @contextmanager
 def background_saves(args: Args) -> Iterator[None]:
-    """Inside, saves follow `--async-save`. Leaving waits for the last one, even if the run has failed."""
+    """Let the saves inside follow `--async-save`. Leaving waits for the last, even if the run has failed."""
     if not (args.async_save and args.save):
         yield
         return
@@ -145,7 +145,7 @@ def background_saves(args: Args) -> Iterator[None]:
 
 
 def raise_if_a_save_failed() -> None:
-    """On all ranks, once a step."""
+    """Raise the error of a background save. All ranks call it, once a step."""
     if writer := global_vars.running.get("writer"):
         writer.poll()
 
@@ -263,18 +263,22 @@ def _resume(
 
 
 def _with_optimizer(weights: list[ShardedTensor], optimizer: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Only 16-bit runs store masters. After a change of precision, masters and weights fill each other."""
+    """Make the request for weights and optimizer state.
+
+    Only 16-bit runs store masters. After a change of precision, masters and weights fill each other.
+    """
     stored = dist_checkpointing.load_tensors_metadata(folder)
     for tensor in sharded_leaves(optimizer):
         if tensor.key.startswith(_MASTER) and tensor.key not in stored:
             tensor.key = tensor.key.removeprefix(_MASTER)
-    exact = [
-        replace(tensor, key=_MASTER + tensor.key)
-        if _MASTER + tensor.key in stored and tensor.data.dtype != stored[tensor.key].dtype
-        else tensor
-        for tensor in weights
-    ]
-    return {"model": exact, "optimizer": optimizer}
+
+    def most_exact(weight: ShardedTensor) -> ShardedTensor:
+        master = _MASTER + weight.key
+        if master in stored and weight.data.dtype != stored[weight.key].dtype:
+            return replace(weight, key=master)
+        return weight
+
+    return {"model": list(map(most_exact, weights)), "optimizer": optimizer}
 
 
 def weights_of(model: Sequence[Any]) -> list[ShardedTensor]:

@@ -22,7 +22,7 @@ def destroy_global_vars() -> None:
 
 
 def get_args() -> Args:
-    """The run's checked flags, with `iteration` and `consumed_train_samples`."""
+    """Give the run's checked flags, with `iteration` and `consumed_train_samples`."""
     return _get("args")
 
 
