@@ -1,7 +1,6 @@
 """Several sequences laid end to end in one row."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from torch import Tensor
 
@@ -29,13 +28,13 @@ class PackedSeqParams:
 
     def cuts(self, length: int) -> tuple[int, ...]:
         """Return where the sequences begin and end. Tokens past the last, up to `length`, are one more."""
-        given = self._given_boundaries
+        given = self._given_boundaries()
         if given[0] != 0 or given[-1] > length or sorted(given) != given:
             raise UserError(f"cu_seqlens {given} must rise from 0 to at most the row's {length} tokens.")
         return tuple(dict.fromkeys([*given, length]))
 
-    @cached_property
     def _given_boundaries(self) -> list[int]:
+        """Read the tensors anew each time, as a caller may fill one object again for each batch."""
         queries = self.cu_seqlens_q if self.cu_seqlens_q_padded is None else self.cu_seqlens_q_padded
         if self.qkv_format != "thd" or queries is None:
             raise UserError('PackedSeqParams needs qkv_format="thd" and cu_seqlens_q.')

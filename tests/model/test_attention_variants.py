@@ -101,7 +101,7 @@ def test_each_layers_attention_and_its_gradients_equal_hugging_faces(family):
         attention.load_state_dict(as_ours(dict(weights), ours.config.attention_output_gate))
         assert attention.core_attention.kernel.name_for(hidden) == "cpp"
         own = hidden.detach().transpose(0, 1).contiguous().requires_grad_()
-        rotation = ours.rotary_pos_emb._rotation(torch.arange(LENGTH))
+        rotation = ours.rotary_pos_emb.rotation(torch.arange(LENGTH))
         output, bias = attention(own, None, rotary_pos_emb=rotation)
         output = (output if bias is None else output + bias).transpose(0, 1)
         assert relative_error(output, expected) < 2e-5

@@ -23,6 +23,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.module import Float16Module
 from support.ranks import launch
 from support.reference import relative_error
@@ -113,6 +114,40 @@ def test_packed_sequences_equal_separate_ones(attention):
     ):
         torch.testing.assert_close(call(model, batch, packed_seq_params=packed), torch.cat(separate, 1))
         torch.testing.assert_close(model.mtp.losses["mtp_1 loss"], mtp_sum / 13)
+
+
+def test_packed_seq_params_can_be_filled_again():
+    model, batch = model_of(ATTENTIONS["grouped"]), make_batch(rows=1)
+    reused = PackedSeqParams("thd", torch.tensor([0, 4, 16]))
+    first = call(model, batch, with_labels=False, packed_seq_params=reused)
+    reused.cu_seqlens_q[1] = 9
+    fresh = PackedSeqParams("thd", torch.tensor([0, 9, 16]))
+    expected = call(model, batch, with_labels=False, packed_seq_params=fresh)
+    assert not torch.equal(first, expected)
+    assert torch.equal(call(model, batch, with_labels=False, packed_seq_params=reused), expected)
+
+
+class PassingOn(DotProductAttention):
+    def forward(self, *inputs):
+        return super().forward(*inputs)
+
+
+class RunningSum(DotProductAttention):
+    def forward(self, query, key, value, attention_mask):
+        return query.cumsum(0).flatten(2)
+
+
+def test_own_attention_that_would_see_across_packed_sequences_is_refused():
+    model, batch = model_of(ATTENTIONS["grouped"]), make_batch(rows=1)
+    packed = PackedSeqParams("thd", torch.tensor([0, 7, 16]))
+    expected = call(model, batch, with_labels=False, packed_seq_params=packed)
+    attention = model.decoder.layers[0].self_attention
+    attention.core_attention.__class__ = PassingOn
+    assert torch.equal(call(model, batch, with_labels=False, packed_seq_params=packed), expected)
+    attention.core_attention.__class__ = RunningSum
+    call(model, batch, with_labels=False)
+    with pytest.raises(ValueError, match="see across the sequences"):
+        call(model, batch, with_labels=False, packed_seq_params=packed)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from megatron.core._base import rng
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._adapters import fp8
 from megatron.core._kernels.cross_entropy import cross_entropy
-from megatron.core._parallel import comm, context_parallel, packing, transfers
+from megatron.core._parallel import comm, context_parallel, transfers
 from megatron.core._parallel.document_mask import DocumentMask
 from megatron.core._parallel.packing import Boundaries
 from megatron.core._step import microbatches
@@ -18,12 +18,11 @@ from megatron.core._step.microbatches import Microbatch, SampleCounter
 from megatron.core.models.common._output_layer import OutputLayer
 from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
-from megatron.core.models.gpt import _unreached
+from megatron.core.models.gpt import _boundaries, _unreached
 from megatron.core.models.gpt._config import POSITION_EMBEDDINGS, scaling_problem
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.tensor_parallel.layers import check_ids, vocabulary_sharding
 from megatron.core.transformer import (
     MegatronModule,
@@ -34,17 +33,10 @@ from megatron.core.transformer import (
     _rotary,
 )
 from megatron.core.transformer._costs import pieces
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    cost_of,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, cost_of
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import is_latent
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import ModelType
-from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.multi_token_prediction import (
     MultiTokenPredictionBlock,
     MultiTokenPredictionBlockSubmodules,
@@ -61,15 +53,6 @@ def _check_positions(
         raise UserError(f"--position-embedding-type {kind} is not one of {', '.join(POSITION_EMBEDDINGS)}.")
     if problem := scaling_problem(is_latent(config) or kind == "yarn", llama3_scaling, interpolation):
         raise UserError(problem)
-
-
-def _reads_boundaries(layer: torch.nn.Module) -> bool:
-    """Say whether the layer's attention keeps documents apart without a mask. A caller's own cannot."""
-    attention: Any = getattr(layer, "self_attention", None)
-    if type(attention) is GatedDeltaNet:
-        return True
-    is_ours = type(attention) in (SelfAttention, MLASelfAttention)
-    return is_ours and type(attention.core_attention) is DotProductAttention
 
 
 def _require_the_tied_weight(layer: torch.nn.Module, replacement: torch.nn.Module) -> None:
@@ -168,7 +151,7 @@ class GPTModel(MegatronModule):
                 groups.cp,
             )
             if position_embedding_type == "yarn":
-                rotary.inv_freq, rotary._gain = _rotary.yarn(rotary.inv_freq, rotary_base, config)
+                rotary.inv_freq, rotary.gain = _rotary.yarn(rotary.inv_freq, rotary_base, config)
         self.decoder = TransformerBlock(
             config, transformer_layer_spec, True, pre_process, post_process, groups, vp_stage
         )
@@ -216,9 +199,8 @@ class GPTModel(MegatronModule):
         if self.config.mtp_num_layers:
             owners = {name: part for name, part in self.embedding.named_children() if hasattr(part, "weight")}
         elif self.share_embeddings_and_output_weights:
-            owners["word_embeddings"] = (
-                self.embedding.word_embeddings if self.pre_process else self.output_layer
-            )
+            holder = self.embedding.word_embeddings if self.pre_process else self.output_layer
+            owners["word_embeddings"] = holder
         for name, owner in owners.items():
             sharding, weight = owner._shardings["weight"], owner.weight.detach()
             original = None if self.pre_process else f"embedding.{name}.weight"
@@ -266,9 +248,18 @@ class GPTModel(MegatronModule):
         self.unreached_weights.check(self)
         known = decoder_input if self.pre_process else self.decoder.input_tensor
         length, batch_size = self._local_shape(input_ids, known)
-        boundaries = self._packed_sequences(packed_seq_params, length, input_ids if known is None else known)
+        cp, device = self.pg_collection.cp, (input_ids if known is None else known).device
+        boundaries = _boundaries.of_packed_sequences(packed_seq_params, length, cp, device)
+        watched = []
+        if boundaries is not None and attention_mask is None:
+            watched = _boundaries.await_our_attention(self.decoder.layers)
         if isinstance(attention_mask, DocumentMask):
-            if boundaries is None and (documents := self._documents(attention_mask, length, batch_size)):
+            documents = None
+            if boundaries is None:
+                documents = _boundaries.of_documents(
+                    attention_mask, self.all_layers(), length, batch_size, cp
+                )
+            if documents is not None:
                 boundaries, attention_mask = documents, None
             else:
                 attention_mask = attention_mask.dense()
@@ -278,6 +269,7 @@ class GPTModel(MegatronModule):
                 decoder_input = self.embedding(input_ids, position_ids)
             inputs = self._layer_inputs(length, microbatch, padding_mask) | {"attention_mask": attention_mask}
             hidden = self.decoder(decoder_input, **inputs)
+            _boundaries.require_our_attention(watched)
             if self.mtp_process and self.training and labels is not None:
                 batch = self._mtp_batch(input_ids, position_ids, labels, loss_mask)
                 hidden = self.mtp(hidden, batch, self.embedding, self._predict, **inputs)
@@ -289,9 +281,8 @@ class GPTModel(MegatronModule):
     def _predict(self, hidden: Tensor, labels: Tensor | None, gather: bool = False) -> Tensor:
         """Give the loss [b, s] of `labels`, or else the logits [b, s, V / TP]."""
         layer, multiplier = self.output_layer, self.config.logit_multiplier
-        weight = (
-            self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        )
+        is_tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if is_tied else None
         is_ours = type(layer) is OutputLayer
         if is_ours and multiplier != 1:  # On the input, as the fused loss never holds all the logits.
             hidden, multiplier = hidden * multiplier, 1
@@ -339,22 +330,6 @@ class GPTModel(MegatronModule):
     def _sequence_group(self) -> comm.Group:
         return self.pg_collection.tp if self.config.sequence_parallel else None
 
-    def _packed_sequences(
-        self, packed: PackedSeqParams | None, length: int, like: Tensor
-    ) -> Boundaries | None:
-        cp = self.pg_collection.cp
-        cuts = packed.cuts(length * comm.size(cp)) if packed else ()
-        if len(cuts) <= 2:  # No more than one sequence.
-            return None
-        return packing.of_sequences(cuts, comm.size(cp), comm.rank(cp), like.device)
-
-    def _documents(self, mask: DocumentMask, length: int, batch_size: int) -> Boundaries | None:
-        """Return the boundaries of a mask's documents, if every layer can take them instead of the mask."""
-        if len(mask) not in (1, batch_size) or mask.shape[2] != length:
-            return None
-        can_take_them = all(map(_reads_boundaries, self.all_layers()))
-        return mask.boundaries(self.pg_collection.cp) if can_take_them else None
-
     def all_layers(self) -> list[Any]:
         """List this chunk's layers, with those of multi-token prediction."""
         layers: list[Any] = list(self.decoder.layers)
@@ -377,7 +352,7 @@ class GPTModel(MegatronModule):
             positions = context_parallel.positions(
                 length, self.pg_collection.cp, None, microbatch.boundaries, device, restart=True
             )
-            inputs["rotary_pos_emb"] = self.rotary_pos_emb._rotation(positions)
+            inputs["rotary_pos_emb"] = self.rotary_pos_emb.rotation(positions)
         return inputs
 
     def cost_after_the_layers(self, s: Scenario) -> Cost:

@@ -34,19 +34,20 @@ class RotaryEmbedding(nn.Module):
         self.cp_group = parallel_state.default_groups().cp if cp_group is None else cp_group
         frequencies = _rotary.frequencies(kv_channels, rotary_percent, rotary_base)
         self.inv_freq = _rotary.llama3(frequencies, rope_scaling_factor) if rope_scaling else frequencies
-        self._gain = 1.0
+        self.gain = 1.0
         self._device = hardware.for_new_weights(use_cpu_initialization)
 
     def forward(self, max_seq_len: int, offset: int = 0, packed_seq: bool = False) -> Tensor:
         """Return the angles [s, 1, 1, rotated channels] of this CP rank's tokens; all if `packed_seq`."""
         positions = torch.arange(offset, offset + max_seq_len, device=self._device)
         own = context_parallel.own_tokens(positions, 0, None if packed_seq else self.cp_group)
-        return self._rotation(own).angles
+        return self.rotation(own).angles
 
-    def _rotation(self, positions: Tensor) -> _rotary.Rotation:
+    def rotation(self, positions: Tensor) -> _rotary.Rotation:
+        """Return the angles of any `positions`, with the gain on the rotated channels."""
         self.inv_freq = self.inv_freq.to(positions.device)
         stretched = positions.float() / (self.seq_len_interpolation_factor or 1)
-        return _rotary.Rotation(_rotary.angles(stretched, self.inv_freq, self.rotary_interleaved), self._gain)
+        return _rotary.Rotation(_rotary.angles(stretched, self.inv_freq, self.rotary_interleaved), self.gain)
 
 
 def apply_rotary_pos_emb(
