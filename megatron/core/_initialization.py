@@ -49,7 +49,8 @@ def add_parameter(
     A number as `init` is a constant. `label` names the weight for its random key.
     """
     device = hardware.for_new_weights(config.use_cpu_initialization)
-    dtype, key = config.params_dtype, rng.new_key(label or name) if callable(init) else 0
+    dtype = config.params_dtype
+    key = rng.new_key(label or name) if callable(init) else 0
     is_drawn = config.perform_initialization and device.type != "meta"
 
     def values() -> Tensor:
@@ -136,7 +137,6 @@ def _blocks(part: Tensor, offset: tuple[int, ...]) -> Iterator[tuple[Tensor, tup
 def _whole(shape: tuple[int, ...], init: InitMethod, key: int) -> Tensor:
     """Run a user's init method, which only works on the whole matrix."""
     whole = torch.zeros(shape, dtype=torch.float32, device="cpu")
-    with rng.borrowed_generator(whole.device) as generator:
-        generator.manual_seed(key)
+    with rng.seeded(whole.device, key):
         init(whole)
     return whole

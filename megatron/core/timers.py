@@ -151,9 +151,8 @@ class Timers:
             return {}
         world = comm.world()
         mine = [self._timers.get(name, self._idle).elapsed(reset) / normalizer for name in names]
-        everyone = comm.all_gather(
-            torch.tensor([mine], dtype=torch.float64, device=comm.device(world)), world
-        )
+        row = torch.tensor([mine], dtype=torch.float64, device=comm.device(world))
+        everyone = comm.all_gather(row, world)
         return {name: times for name, times in zip(names, everyone.T.tolist(), strict=True) if any(times)}
 
 

@@ -44,11 +44,10 @@ def seed() -> int:
     """Return Megatron's seed, or else torch's. Ranks that have neither must not each take a random one."""
     if _root.seed is not None:
         return _root.seed
-    if (
-        of_the_scope := _scope.get().seed
-    ) is not None:  # Torch's may be another one by now, for plain modules.
+    of_the_scope = _scope.get().seed
+    if of_the_scope is not None:  # Torch's may be another one by now, for plain modules.
         return of_the_scope
-    is_random = torch.initial_seed() == _SEED_AT_IMPORT >= 2**32
+    is_random = torch.initial_seed() == _SEED_AT_IMPORT and _SEED_AT_IMPORT >= 2**32
     return DEFAULT_SEED if is_random and _has_other_ranks() else torch.initial_seed()
 
 

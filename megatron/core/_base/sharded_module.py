@@ -36,11 +36,10 @@ class ShardedModule(nn.Module):
             state_dict.pop(prefix + "_extra_state", None)
         for name, sharding in vars(self).get("_shardings", {}).items():
             given = state_dict.get(prefix + name)
+            has_another_shape = isinstance(given, Tensor) and given.shape != sharding.local_shape
             if given is None and sharding.is_optional:
                 state_dict[prefix + name] = torch.zeros(sharding.local_shape)
-            elif (
-                isinstance(given, Tensor) and given.shape != sharding.local_shape and sharding.is_whole(given)
-            ):
+            elif has_another_shape and sharding.is_whole(given):
                 state_dict[prefix + name] = sharding.local_part(given)
         with self._keeping_attributes():
             super()._load_from_state_dict(state_dict, prefix, *arguments)
@@ -60,9 +59,8 @@ class ShardedModule(nn.Module):
         for name, old in earlier.items():
             new = self._parameters.get(name)
             if old is not None and new is not None and new is not old:
-                vars(new).update(
-                    {key: value for key, value in vars(old).items() if key in _MEGATRON_ATTRIBUTES}
-                )
+                kept = {key: value for key, value in vars(old).items() if key in _MEGATRON_ATTRIBUTES}
+                vars(new).update(kept)
 
 
 class Wrapper(nn.Module):

@@ -31,9 +31,9 @@ class Split:
 
     def lengths(self, whole: int) -> tuple[int, ...]:
         """Give the length of each segment, in a dimension of `whole`."""
-        return (
-            self.segments if isinstance(self.segments, tuple) else (whole // self.segments,) * self.segments
-        )
+        if isinstance(self.segments, tuple):
+            return self.segments
+        return (whole // self.segments,) * self.segments
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ class Sharding:
 
     def takes_rows(self, stored: int) -> bool:
         """Say whether a vocabulary of `stored` rows can differ from this one by padding alone."""
-        rows, unit = self.shape[0], _USUAL_PADDING * max((split.parts for split in self.splits), default=1)
+        rows = self.shape[0]
+        unit = _USUAL_PADDING * max((split.parts for split in self.splits), default=1)
         if self.takes_any_rows or stored == rows:
             return True
         if stored < rows:

@@ -155,7 +155,8 @@ class Replicas(nn.Module):
     @torch.no_grad()
     def _copy(self, plan: Plan) -> None:
         group = self._groups.ep
-        (experts, lent), borrowed = plan.lent_by(comm.rank(group)), plan.borrowed_by(comm.rank(group))
+        experts, lent = plan.lent_by(comm.rank(group))
+        borrowed = plan.borrowed_by(comm.rank(group))
         arriving = []
         for parameter, _ in self._stacks:
             rows = torch.stack([parameter[expert] for expert in experts]) if experts else parameter[:0]
@@ -185,7 +186,8 @@ class Replicas(nn.Module):
     def _return_gradient(self, index: int) -> None:
         if self._plan is None or not self._gradients:
             return
-        group, (parameter, divisor) = self._groups.ep, self._stacks[index]
+        group = self._groups.ep
+        parameter, divisor = self._stacks[index]
         experts, lent = self._plan.lent_by(comm.rank(group))
         borrowed = self._plan.borrowed_by(comm.rank(group))
         gradient, total = self._gradients[index], vars(parameter)["main_grad"]

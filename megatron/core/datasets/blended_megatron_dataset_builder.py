@@ -29,7 +29,10 @@ class BlendedMegatronDatasetBuilder:
         is_built_on_rank: Callable[[], bool],
         config: BlendedMegatronDatasetConfig,
     ) -> None:
-        self.cls, self.sizes, self.is_built_on_rank, self.config = cls, sizes, is_built_on_rank, config
+        self.cls = cls
+        self.sizes = sizes
+        self.is_built_on_rank = is_built_on_rank
+        self.config = config
 
     def build(self) -> list[Any]:
         """Build train, valid and test. A split without a share is None, as is an empty valid or test one."""

@@ -147,7 +147,8 @@ class GPTDataset(MegatronDataset):
         sequences = np.tile(np.asarray(self.indices, dtype), epochs)
         order = np.arange(samples, dtype=dtype)
         random = np.random.RandomState(self.config.random_seed)
-        for array, cut in (sequences, len(sequences) - len(self.indices)), (order, earlier_samples):
+        earlier_sequences = len(sequences) - len(self.indices)
+        for array, cut in [(sequences, earlier_sequences), (order, earlier_samples)]:
             for part in np.split(array, [cut] if apart else []):
                 random.shuffle(part)
         return sequences, self._sample_starts(sequences, samples), order
@@ -213,9 +214,9 @@ class GPTDataset(MegatronDataset):
         for token in (ids.min(), ids.max()) if len(ids) else ():
             if token < 0 or (self._vocab_size is not None and token >= self._vocab_size):
                 boundaries = getattr(self.dataset, "document_indices", None)
-                document = (
-                    sequence if boundaries is None else np.searchsorted(boundaries, sequence, "right") - 1
-                )
+                document = sequence
+                if boundaries is not None:
+                    document = int(np.searchsorted(boundaries, sequence, "right")) - 1
                 raise UserError(
                     f"Dataset {self.dataset_path} holds token id {token} in document {document} (the first "
                     f"is 0), outside the tokenizer's vocabulary of {self._vocab_size}. Use the tokenizer "

@@ -244,7 +244,7 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
             self.zeros.append(tensor.data)
         elif entry is None:
             self.problems.append(f"{key} is not in the checkpoint")
-        elif entry.size != ((*entry.size[:1], *shape[1:]) if tensor.sharding.is_vocabulary else shape):
+        elif not _has_its_shape(entry, tensor):
             self.problems.append(f"{key} has shape {tuple(entry.size)} in the checkpoint and {shape} here")
         elif tensor.sharding.is_vocabulary and not tensor.sharding.takes_rows(entry.size[0]):
             self.problems.append(
@@ -266,6 +266,14 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
     def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
         runs = zip(read_item.dest_offsets, read_item.lengths, strict=True)
         return self.targets[id(read_item)][tuple(slice(start, start + length) for start, length in runs)]
+
+
+def _has_its_shape(entry: dcp.TensorStorageMetadata, tensor: ShardedTensor) -> bool:
+    """Compare the stored shape with the wanted one. A vocabulary may have another number of rows."""
+    shape = tuple(tensor.sharding.shape)
+    if tensor.sharding.is_vocabulary:
+        shape = (*entry.size[:1], *shape[1:])
+    return entry.size == shape
 
 
 def _chunk(box: Box) -> dcp.ChunkStorageMetadata:

@@ -71,7 +71,8 @@ class Muon(MatrixRule):
                 yield momentum
 
     def transform(self, matrices: Tensor) -> Tensor:
-        config, (_, rows, columns) = self.config, matrices.shape
+        config = self.config
+        _, rows, columns = matrices.shape
         rounds = islice(cycle(COEFFICIENTS[config.muon_coefficient_type]), config.muon_num_ns_steps)
         scale = SCALES[config.muon_scale_mode](rows, columns) * config.muon_extra_scale_factor
         return orthogonalise(matrices, list(rounds)).mul_(scale)

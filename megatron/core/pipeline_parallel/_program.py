@@ -29,7 +29,9 @@ class Exchange(NamedTuple):
 
     def only(self, admits: Callable[[int], bool]) -> "Exchange":
         """Leave out the transfers of micro-batches that are given up. Their other ends do the same."""
-        return Exchange(*({peer: w for peer, w in side.items() if admits(w.microbatch)} for side in self))
+        sends = {peer: work for peer, work in self.sends.items() if admits(work.microbatch)}
+        receives = {peer: work for peer, work in self.receives.items() if admits(work.microbatch)}
+        return Exchange(sends, receives)
 
 
 class Wait(NamedTuple):

@@ -9,7 +9,8 @@ from megatron.core.transformer._costs.scenario import Scenario
 def of_gated_delta_net(s: Scenario) -> Cost:
     c, unit = s.config, s.tokens * s.width
     heads = c.linear_num_value_heads // s.tp
-    keys, values = c.linear_num_key_heads // s.tp * c.linear_key_head_dim, heads * c.linear_value_head_dim
+    keys = c.linear_num_key_heads // s.tp * c.linear_key_head_dim
+    values = heads * c.linear_value_head_dim
     convolved = 2 * keys + values
     projected = convolved + values + 2 * heads
 

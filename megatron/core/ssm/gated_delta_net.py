@@ -86,7 +86,8 @@ class GatedDeltaNet(MegatronModule):
         if not has_linear_attention(config):
             raise UserError("GatedDeltaNet needs a config with experimental_attention_variant='gdn'.")
         self._require_groups(tp="tensor_model_parallel_size", cp="context_parallel_size")
-        parts, tp, cp = submodules or GatedDeltaNetSubmodules(), self.pg_collection.tp, self.pg_collection.cp
+        parts = submodules or GatedDeltaNetSubmodules()
+        tp, cp = self.pg_collection.tp, self.pg_collection.cp
         self.layer_number = layer_number
         heads, head_size = config.linear_num_value_heads, config.linear_value_head_dim
         keys, values = config.linear_num_key_heads * config.linear_key_head_dim, heads * head_size

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.core import parallel_state
 from megatron.core._base.errors import UserError
 from megatron.core._base.sharded_module import ShardedModule
 from megatron.core._base.sharding import Sharding, Split
@@ -17,6 +16,7 @@ from megatron.core._kernels.linear import choose_linear
 from megatron.core._parallel import comm, transfers
 from megatron.core._parallel.comm import Group
 from megatron.core.model_parallel_config import ModelParallelConfig
+from megatron.core.tensor_parallel.mappings import group_or_default
 
 __all__ = [
     "ColumnParallelLinear",
@@ -34,7 +34,7 @@ def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> 
 
 
 def _resolve_group(group: Group, config: ModelParallelConfig) -> Group:
-    group = parallel_state.default_groups().tp if group is None else group
+    group = group_or_default(group)
     if comm.size(group) == 1 and config.sequence_parallel:
         raise UserError(
             "sequence_parallel needs a tensor-parallel group; call initialize_model_parallel first."

@@ -17,6 +17,7 @@ OWN_CODE_PATTERNS = (
     "*.jinja",
 )
 """What a tokenizer that is Python code may consist of."""
+_RELATIVE_IMPORT = re.compile(r"(?m)^\s*(?:from|import)\s+\.\s*(?:import\s+)?(\w+)")
 
 
 def refuse_mistyped_path(name: str, given: str) -> None:
@@ -40,10 +41,8 @@ def files_of_own_code(folder: Path) -> dict[str, Path]:
     needed = set(re.findall(r'(\w+)\.\w+"', classes)) & sources.keys()
     for _ in sources:
         texts = (sources[module].read_text("utf-8", "replace") for module in sorted(needed))
-        needed |= (
-            set(re.findall(r"(?m)^\s*(?:from|import)\s+\.\s*(?:import\s+)?(\w+)", "\n".join(texts)))
-            & sources.keys()
-        )
+        imported = _RELATIVE_IMPORT.findall("\n".join(texts))
+        needed |= set(imported) & sources.keys()
     if not needed:
         return {}
     code = "\n".join(sources[module].read_text("utf-8", "replace") for module in needed)

@@ -44,9 +44,9 @@ def ids_in_parts(tokenize: Tokenize, text: str) -> Iterator[list[int]]:
 
 def _places(text: str, target: int) -> Iterator[int]:
     """Suggest cuts: the ends of words, or in a text without them, any."""
-    yield from (
-        end.start() for end in islice(_END_OF_WORD.finditer(text, target, target + _PART // 2), _TRIES)
-    )
+    ends_of_words = _END_OF_WORD.finditer(text, target, target + _PART // 2)
+    for end in islice(ends_of_words, _TRIES):
+        yield end.start()
     yield from range(target, target + _TRIES)
 
 

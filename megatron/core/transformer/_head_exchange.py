@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megatron.core._parallel import comm, context_parallel
+from megatron.core._parallel import comm
 from megatron.core._parallel.transfers import Transfer
-from megatron.core._step import microbatches
+from megatron.core.transformer._token_order import gathered_order
 
 
 def own_heads(x: Tensor, segments: Sequence[int], cp: comm.Group) -> Tensor:
@@ -21,21 +21,15 @@ def own_heads(x: Tensor, segments: Sequence[int], cp: comm.Group) -> Tensor:
 def to_heads(segments: Sequence[Tensor], cp: comm.Group) -> Tensor:
     """Turn tensors [s / CP, b, width] into one [s, b, all widths / CP], in order. One all-to-all."""
     by_rank = torch.cat([x.unflatten(-1, (comm.size(cp), -1)).movedim(2, 0) for x in segments], dim=-1)
-    order = _order(by_rank.shape[1], cp, by_rank.device)
+    order = gathered_order(by_rank.shape[1], cp, by_rank.device)
     return Transfer(by_rank, cp, partial(_collect, order), partial(_deal_out, order)).wait()
 
 
 def to_sequence(x: Tensor, cp: comm.Group) -> Tensor:
     """Turn [s, b, heads / CP, d] into [s / CP, b, heads, d]. One all-to-all."""
-    order = _order(len(x) // comm.size(cp), cp, x.device)
+    order = gathered_order(len(x) // comm.size(cp), cp, x.device)
     by_rank = Transfer(x, cp, partial(_deal_out, order), partial(_collect, order)).wait()
     return by_rank.movedim(0, 2).flatten(2, 3)
-
-
-def _order(own_tokens: int, cp: comm.Group, device: torch.device) -> Tensor:
-    """Say where each position is found once the ranks' tokens are laid end to end."""
-    boundaries = microbatches.current().boundaries or context_parallel.whole_rows(own_tokens, cp, device)
-    return boundaries.gathered
 
 
 def _collect(order: Tensor, by_rank: Tensor, cp: comm.Group) -> comm.Pending:

@@ -19,7 +19,7 @@ from megatron.core._kernels._proof.rows import ActivationCase, DropoutCase, Norm
 from megatron.core._kernels.dispatch import ExpertRanks
 from megatron.core._kernels.router import Rule
 from megatron.core._parallel import comm
-from megatron.core.transformer._features import as_list, linear_layers
+from megatron.core.transformer._features import linear_layers, uses_sinkhorn
 from megatron.core.transformer._moe_features import expert_channels, spare_slots, uses_quantiles
 from megatron.core.transformer._settings.attention import watches_logits, window_of
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -50,7 +50,7 @@ def _requests(config: TransformerConfig, padded_vocabulary: int) -> Iterator[Req
         yield experts(config, local_experts, width)
         if spare_slots(config):
             yield experts(config, spare_slots(config), width)
-        if "sinkhorn" in as_list(config.moe_router_load_balancing_type):
+        if uses_sinkhorn(config):
             yield sinkhorn(config)
         elif not uses_quantiles(config):
             yield router(config)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator, Sequence
 
 MAX_LAYERS = 100_000
 _EXPECTED = "give a whole number, or a list of 0 and 1 such as [0]*3+[1]*58"
@@ -16,6 +17,15 @@ def parse_layer_freq(text: str) -> int | list[int]:
         return _value(ast.parse(text, mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(_EXPECTED) from None
+
+
+def list_problems(flag: str, entries: Sequence[int], num_layers: int) -> Iterator[str]:
+    """Yield a message unless the list has a 0 or a 1 for each layer."""
+    if len(entries) != num_layers or not set(entries) <= {0, 1}:
+        yield (
+            f"{flag} has {len(entries)} entries with values {sorted(set(entries))}; "
+            f"give one 0 or 1 for each of --num-layers {num_layers}."
+        )
 
 
 def _value(node: ast.expr) -> int | list[int]:

@@ -19,7 +19,8 @@ class TokenNoise:
     def __init__(self, label: str, groups: ProcessGroupCollection, sequence_parallel: bool) -> None:
         self._key = rng.new_key(label)
         self._key_for_the_compiler = torch.tensor(self._key, device="cpu")
-        self._dp, self._cp, self._tp = groups.dp, groups.cp, groups.tp if sequence_parallel else None
+        self._dp, self._cp = groups.dp, groups.cp
+        self._tp = groups.tp if sequence_parallel else None
         self._samples = microbatches.SampleCounter()
 
     @property

@@ -71,10 +71,11 @@ class FullWidthNorm(Norm):
         wide = x.flatten(2).to(torch.promote_types(x.dtype, torch.float32))
         if self.bias is not None:
             wide = wide - self._mean(wide)
-        normed = (
-            wide * (self._mean(wide.square()) + self.eps).rsqrt() * (self.weight[own] + self.zero_centered)
-        )
-        return (normed if self.bias is None else normed + self.bias[own]).to(self.weight.dtype).view(x.shape)
+        gain = self.weight[own] + int(self.zero_centered)
+        normed = wide * (self._mean(wide.square()) + self.eps).rsqrt() * gain
+        if self.bias is not None:
+            normed = normed + self.bias[own]
+        return normed.to(self.weight.dtype).view(x.shape)
 
     def _mean(self, x: Tensor) -> Tensor:
         total = transfers.total(x.mean(-1, keepdim=True), self._group)

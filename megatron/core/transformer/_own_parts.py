@@ -41,9 +41,8 @@ def refuse_unclear_gradients(model: nn.Module) -> None:
             continue
         for part in module.modules():
             for name, parameter in part.named_parameters(recurse=False):
-                if name not in vars(part).get("_shardings", {}) and not hasattr(
-                    parameter, "sequence_parallel"
-                ):
+                is_plain = name not in vars(part).get("_shardings", {})
+                if is_plain and not hasattr(parameter, "sequence_parallel"):
                     raise UserError(
                         f"{type(module).__name__} has the plain parameter {name} beside a split layer, so "
                         "its gradient may be only this rank's share. Add --sequence-parallel; or, if it sees "
@@ -73,9 +72,9 @@ def refuse_unread_attention_settings(whole: nn.Module, config: TransformerConfig
         return any(hasattr(part, attribute) for part in parts)
 
     is_gated = any(isinstance(part, SelfAttention) for part in parts)
+    has_sinks = config.softmax_type != "vanilla"
     unread = {
-        f"--softmax-type {config.softmax_type}": config.softmax_type != "vanilla"
-        and not any_has("softmax_offset"),
+        f"--softmax-type {config.softmax_type}": has_sinks and not any_has("softmax_offset"),
         "--attention-output-gate": config.attention_output_gate and not is_gated,
         "--qk-clip": config.qk_clip and not any_has("row_factors"),
         "--log-max-attention-logit": config.log_max_attention_logit and not any_has("largest_logits"),

@@ -3,6 +3,7 @@
 Dim 0 goes position by position, with `batch_size` rows for each.
 """
 
+import torch
 from torch import Tensor
 
 from megatron.core._parallel import comm, context_parallel, transfers
@@ -19,10 +20,14 @@ def all_tokens(own: Tensor, holders: Group, cp: Group, batch_size: int = 1) -> T
     if comm.size(cp) == 1:
         return by_rank
     by_position = by_rank.unflatten(0, (-1, batch_size))
-    boundaries = microbatches.current().boundaries
-    if boundaries is None:
-        boundaries = context_parallel.whole_rows(len(by_position) // comm.size(cp), cp, own.device)
-    return by_position.index_select(0, boundaries.gathered).flatten(0, 1)
+    order = gathered_order(len(by_position) // comm.size(cp), cp, own.device)
+    return by_position.index_select(0, order).flatten(0, 1)
+
+
+def gathered_order(own_length: int, cp: Group, device: torch.device) -> Tensor:
+    """Say where each position is found once the tokens of the ranks of `cp` are laid end to end."""
+    boundaries = microbatches.current().boundaries or context_parallel.whole_rows(own_length, cp, device)
+    return boundaries.gathered
 
 
 def own_tokens(whole: Tensor, tp: Group, cp: Group, batch_size: int = 1) -> Tensor:

@@ -32,7 +32,7 @@ def show_to(layer: nn.Module, groups: ProcessGroupCollection, config: Transforme
             # It may or may not call the forward that gathers, so that one is told of no other rank.
             core.pg_collection = copy.copy(groups)
             core.pg_collection.cp = None
-            _Gatherer(groups.cp, None, False).wrap(core)
+            _Gatherer(cp=groups.cp, tp=None, part_spans_tp=False).wrap(core)
             _warn_of_gathering(core, groups, config)
             _put_window_into_mask(core, config, ranks=1)
     tp = groups.tp if config.sequence_parallel else None
@@ -47,11 +47,15 @@ def show_to(layer: nn.Module, groups: ProcessGroupCollection, config: Transforme
                 "attention the attribute self_attention; or gather the tokens in it, and set "
                 "gathers_its_sequence = True."
             )
-        _Gatherer(None if spans_cp else groups.cp, None if has_core else tp, spans_tp).wrap(attention)
+        gatherer = _Gatherer(
+            cp=None if spans_cp else groups.cp, tp=None if has_core else tp, part_spans_tp=spans_tp
+        )
+        gatherer.wrap(attention)
     if not spans_cp:
         _warn_of_gathering(attention, groups, config)
     if not _holds(part, DotProductAttention):
-        _put_window_into_mask(attention, config, ranks=comm.size(tp) if spans_tp and not has_core else 1)
+        sees_a_slice = spans_tp and not has_core
+        _put_window_into_mask(attention, config, ranks=comm.size(tp) if sees_a_slice else 1)
 
 
 def _warn_of_gathering(part: nn.Module, groups: ProcessGroupCollection, config: TransformerConfig) -> None:

@@ -16,13 +16,7 @@ from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._core_checks import require_capable_core
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.attention import keeps_given_keys, keeps_given_queries
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    cost_of,
-    kernel,
-    transfer,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, cost_of, kernel, transfer
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import rotates
 from megatron.core.transformer._norm import FullWidthNorm
@@ -80,13 +74,8 @@ class SelfAttention(MegatronModule):
             tp_group=self.pg_collection.tp,
         )
         declare_matrices(self.linear_qkv, rows_of_a_group)
-        norm = {"config": config, "hidden_size": head_size, "eps": config.layernorm_epsilon}
-        self.q_layernorm, self.k_layernorm = (
-            FullWidthNorm(config, count, self.pg_collection.tp)
-            if config.qk_layernorm_full_width
-            else build_module(spec or IdentityOp, **norm)
-            for spec, count in ((submodules.q_layernorm, heads), (submodules.k_layernorm, groups))
-        )
+        self.q_layernorm = self._build_head_norm(submodules.q_layernorm, heads)
+        self.k_layernorm = self._build_head_norm(submodules.k_layernorm, groups)
         self.rope_kernel = _kernel_cases.choose(
             config, _kernel_cases.rope(config, comm.size(self.pg_collection.tp))
         )
@@ -100,6 +89,14 @@ class SelfAttention(MegatronModule):
         )
         self.linear_proj = output_projection(self, submodules.linear_proj, head_size)
         require_capable_core(self)
+
+    def _build_head_norm(self, spec: Any, heads: int) -> Any:
+        config = self.config
+        if config.qk_layernorm_full_width:
+            return FullWidthNorm(config, heads, self.pg_collection.tp)
+        return build_module(
+            spec or IdentityOp, config=config, hidden_size=config.kv_channels, eps=config.layernorm_epsilon
+        )
 
     def forward(
         self,
@@ -183,9 +180,9 @@ class SelfAttention(MegatronModule):
             kept += mixed
         rotated = queries + keys if is_rotated else 0
         turning = kernel(unit * kept, unit * rotated, calls=16 if is_rotated else 0)
-        gating = (
-            kernel(2 * unit * queries, 3 * unit * queries, calls=3) if c.attention_output_gate else Cost()
-        )
+        gating = Cost()
+        if c.attention_output_gate:
+            gating = kernel(2 * unit * queries, 3 * unit * queries, calls=3)
         return chain(projection, norms, turning, core, gating, pieces.row(s, queries))
 
 

@@ -20,9 +20,7 @@ from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _head_exchange, _kernel_cases
 from megatron.core.transformer._costs import attention as attention_costs
-from megatron.core.transformer._costs.cost import (
-    Cost,
-)
+from megatron.core.transformer._costs.cost import Cost
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._noise import TokenNoise
 from megatron.core.transformer._qk_clip import LargestLogits

@@ -11,10 +11,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import _kernel_cases
 from megatron.core.transformer._costs import pieces
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-)
+from megatron.core.transformer._costs.cost import Cost, chain
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.spec_utils import build_module
@@ -47,7 +44,8 @@ class MLP(MegatronModule):
     ) -> None:
         super().__init__(config, pg_collection)
         submodules = submodules or MLPSubmodules()
-        width, halves = ffn_hidden_size or config.ffn_hidden_size, 1 + config.gated_linear_unit
+        width = ffn_hidden_size or config.ffn_hidden_size
+        halves = 2 if config.gated_linear_unit else 1
         common = {"config": config, "bias": config.add_bias_linear, "tp_group": self.pg_collection.tp}
         self._width = width
         self.activation = config.mlp_activation
@@ -77,6 +75,7 @@ class MLP(MegatronModule):
         return self.linear_fc2(activate(intermediate, self.activation, self.kernel.name_for(intermediate)))
 
     def planned_cost(self, s: Scenario, keeps_input: bool = True) -> Cost:
-        own, halves = self._width / s.tp, 2 if s.config.gated_linear_unit else 1
+        own = self._width / s.tp
+        halves = 2 if s.config.gated_linear_unit else 1
         first = pieces.column(s, s.config.hidden_size, halves * own, keeps_input)
         return chain(first, pieces.activation(s, s.tokens * own), pieces.row(s, own))

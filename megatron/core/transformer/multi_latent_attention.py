@@ -21,13 +21,7 @@ from megatron.core.transformer import _kernel_cases, _rotary
 from megatron.core.transformer._core_checks import require_capable_core
 from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.attention import keeps_given_keys, keeps_given_queries
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    cost_of,
-    counted,
-    kernel,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, cost_of, counted, kernel
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._recompute import selectively
@@ -98,8 +92,10 @@ class MLASelfAttention(MegatronModule):
             )
         self.layer_number = layer_number
         self._build_projections(submodules)
-        turning = config.qk_pos_emb_head_dim, config.rotary_percent, config.rotary_base
-        self._frequencies, self._gain = _rotary.frequencies(*turning), 1.0
+        self._frequencies = _rotary.frequencies(
+            config.qk_pos_emb_head_dim, config.rotary_percent, config.rotary_base
+        )
+        self._gain = 1.0
         if config.rope_type == "yarn":
             self._frequencies, self._gain = _rotary.yarn(self._frequencies, config.rotary_base, config)
         sharpening = _rotary.yarn_gain(config.rotary_scaling_factor, config.mscale_all_dim) ** 2

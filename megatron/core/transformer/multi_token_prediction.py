@@ -15,13 +15,7 @@ from megatron.core._step import microbatches
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, checkpoint
 from megatron.core.transformer._costs import pieces
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    cost_of,
-    counted,
-    transfer,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, cost_of, counted, transfer
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._megatron_names import IN_A_PREDICTION_LAYER, rename_keys
 from megatron.core.transformer._norm import Norm
@@ -163,12 +157,13 @@ class MultiTokenPredictionBlock(MegatronModule):
             left = microbatch.positions_left.T[..., None]
             shifts = [shifted * (left >= depth) for depth, shifted in enumerate(shifts, 1)]
         state, sums = hidden, []
+        _, _, _, main_mask = batch
         for layer, shifted in zip(self.layers, shifts, strict=True):
             ids, positions, labels, mask = shifted.permute(2, 1, 0)
             run = partial(layer, embedded=embed(ids.long(), positions.long()), **inputs)
             state = checkpoint(run, False, state) if config.recompute_granularity == "full" else run(state)
             each = token_losses(state, labels.long())
-            sums.append(torch.stack([(each * mask).sum(), mask.sum(), batch[3].sum()]).to(each.dtype))
+            sums.append(torch.stack([(each * mask).sum(), mask.sum(), main_mask.sum()]).to(each.dtype))
         totals, counts, tokens = transfers.total(torch.stack(sums), cp).T
         losses = totals / counts.detach().clamp(min=1)
         self.losses = dict(zip(_metric_names(config), losses.detach(), strict=True))

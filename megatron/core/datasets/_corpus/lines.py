@@ -102,7 +102,10 @@ def _document(path: str, lines: Lines, key: str, is_paragraph: bool) -> tuple[in
             flaw = number, UserError("a zero byte, as in UTF-16 or a binary file (save it as UTF-8 text)"), 0
     if flaw:
         return flaw
-    return start, {key: text.getvalue().removesuffix("\n") if is_paragraph else text.getvalue()}, size
+    document = text.getvalue()
+    if is_paragraph:
+        document = document.removesuffix("\n")
+    return start, {key: document}, size
 
 
 def _batches(path: str, raw: BinaryIO, sized: Sized) -> Iterator[Rows]:

@@ -53,12 +53,8 @@ def choose(ours: GPTConfig, original: Values | None, tokenizer_class: TokenizerC
             continue
         export = Export(config, _as_written(ours, FAMILIES[config["model_type"]]))
         found = list(differences(export.ours, theirs).values())
-        if (
-            not found
-            and export.kind == "qwen2"
-            and config is not original
-            and _is_not_qwen2s(tokenizer_class())
-        ):
+        is_written_as_qwen2 = export.kind == "qwen2" and config is not original
+        if not found and is_written_as_qwen2 and _is_not_qwen2s(tokenizer_class()):
             if ours.window_size is None:  # A Llama with more biases, all zero, is the same model.
                 as_llama = replace(ours, add_bias_linear=True, add_qkv_bias=False)
                 return choose(as_llama, None, tokenizer_class)

@@ -52,7 +52,8 @@ def _read_rope(c: Values, is_latent: bool = False, may_be_partial: bool = False)
     if kind == "default":
         return flags | ({"rope_type": "rope"} if is_latent else {})
     if kind == "yarn":
-        return flags | _read_yarn(rope, c) | {"rope_type" if is_latent else "position_embedding_type": "yarn"}
+        chooses_yarn = "rope_type" if is_latent else "position_embedding_type"
+        return flags | _read_yarn(rope, c) | {chooses_yarn: "yarn"}
     if kind == "linear" and not is_latent:
         return flags | {"rotary_seq_len_interpolation_factor": rope["factor"]}
     if kind == "llama3" and not is_latent:
@@ -210,12 +211,13 @@ def _read_gpt2_activation(c: Values) -> Values:
     return _GPT2_ACTIVATIONS[name]
 
 
-GPT2_ACTIVATION = Translation(
-    _read_gpt2_activation,
-    lambda a: {
-        "activation_function": "relu2" if a.squared_relu else "gelu_new" if a.bias_gelu_fusion else "gelu"
-    },
-)
+def _write_gpt2_activation(a: GPTConfig) -> Values:
+    if a.squared_relu:
+        return {"activation_function": "relu2"}
+    return {"activation_function": "gelu_new" if a.bias_gelu_fusion else "gelu"}
+
+
+GPT2_ACTIVATION = Translation(_read_gpt2_activation, _write_gpt2_activation)
 
 
 def with_longer_context(c: Values, positions: int) -> Values:

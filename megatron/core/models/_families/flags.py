@@ -46,9 +46,8 @@ def _at_inference(ours: GPTConfig) -> GPTConfig:
     if a.moe_router_group_topk is None or a.moe_router_group_topk == a.moe_router_num_groups:
         a.moe_router_num_groups = a.moe_router_group_topk = a.moe_router_group_score_topk = None
     else:
-        a.moe_router_group_score_topk = (
-            a.moe_router_group_score_topk or a.moe_router_topk // a.moe_router_group_topk
-        )
+        usually_scored = a.moe_router_topk // a.moe_router_group_topk
+        a.moe_router_group_score_topk = a.moe_router_group_score_topk or usually_scored
     a.window_size = (a.window_size[0], 0) if a.window_size and any(layer_windows(a)) else None
     a.mscale = a.mscale or 1
     if a.rotary_scaling_factor == 1:
@@ -69,10 +68,10 @@ def differences(ours: GPTConfig, theirs: GPTConfig) -> dict[str, str]:
             lines[option.name] = f"needs {flag}" if value == option.default else f"has no {flag}"
         elif needed is None:
             lines[option.name] = f"has no {flag} {value}"
+        elif value is None:
+            lines[option.name] = f"needs {flag} {needed}"
         else:
-            lines[option.name] = (
-                f"needs {flag} {needed}" if value is None else f"needs {flag} {needed}, not {value}"
-            )
+            lines[option.name] = f"needs {flag} {needed}, not {value}"
     if _sharpens_without_yarn(ours) and not _sharpens_without_yarn(theirs):
         lines["mscale_all_dim"] = "has --mscale-all-dim only with --rope-type yarn"
     return lines

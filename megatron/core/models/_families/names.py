@@ -171,7 +171,9 @@ def row_of(key: str, expert: int | None, rows: Mapping[str, Row], layers: str, n
     """Return the row of `key`, with whole names. Multi-token prediction's layers follow the model's last."""
     layer = ""
     if match := re.fullmatch(r"(decoder|mtp)\.layers\.(\d+)(?:\.mtp_model_layer)?(\..+)", key):
-        key, layer = match[3], f"{layers}.{int(match[2]) + num_layers * (match[1] == 'mtp')}"
+        block, number, key = match.groups()
+        earlier_layers = num_layers if block == "mtp" else 0
+        layer = f"{layers}.{earlier_layers + int(number)}"
     module = key if key in rows else key.rpartition(".")[0]
     names = (layer + name.format(expert) + key.removeprefix(module) for name in rows[module].theirs)
     return rows[module]._replace(theirs=tuple(names))

@@ -15,16 +15,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.layers import check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig, _kernel_cases
 from megatron.core.transformer._costs import pieces
-from megatron.core.transformer._costs.cost import (
-    FLOPS,
-    Cost,
-    chain,
-    counted,
-    kernel,
-    scaled,
-    total,
-    transfer,
-)
+from megatron.core.transformer._costs.cost import FLOPS, Cost, chain, counted, kernel, scaled, total, transfer
 from megatron.core.transformer._costs.scenario import Scenario
 
 _PADDING_GAP, _PADDING_GAP_IN_FP16 = 2.0**14, 2.0**9
@@ -48,9 +39,9 @@ class OutputLayer(MegatronModule):
         self._first_row, self._vocabulary = comm.rank(groups.tp) * rows, sharding.shape[0]
         self._real_rows = min(max(sharding.shape[0] - self._first_row, 0), rows)
         self.kernel = _kernel_cases.choose(config, _kernel_cases.loss(config, rows))
-        self.weight = (
-            None if init is None else add_parameter(self, "weight", sharding, init, config, "output")
-        )
+        self.weight = None
+        if init is not None:
+            self.weight = add_parameter(self, "weight", sharding, init, config, "output")
 
     def forward(
         self,
@@ -84,7 +75,8 @@ class OutputLayer(MegatronModule):
         tp, is_split = self.pg_collection.tp, self.config.sequence_parallel
         # A negative label is the usual mark of a token whose loss the caller will mask.
         check_ids(labels.clamp(min=0), self._vocabulary, "label", "vocabulary")
-        hidden = autocast_input((transfers.all_gather if is_split else transfers.share)(hidden, tp))
+        to_all_ranks = transfers.all_gather if is_split else transfers.share
+        hidden = autocast_input(to_all_ranks(hidden, tp))
         losses = linear_cross_entropy(
             hidden.flatten(0, 1),
             weight,
@@ -116,11 +108,13 @@ class OutputLayer(MegatronModule):
 
     def planned_cost(self, s: Scenario) -> Cost:
         """The logits become their own gradient in place. One chunk is kept, and the rest computed again."""
-        hidden, (padded_rows, real_rows) = s.config.hidden_size, s.vocabulary_rows
+        hidden = s.config.hidden_size
+        padded_rows, real_rows = s.vocabulary_rows
         rows = real_rows if s.is_cpu else padded_rows
         limit = CPU_CHUNK_BYTES if s.is_cpu else GPU_CHUNK_BYTES
         chunk = min(s.tokens, max(limit // (padded_rows * s.width), 1))
-        logits, inputs, again = chunk * rows, s.tokens * hidden, 1 - chunk / s.tokens
+        logits, inputs = chunk * rows, s.tokens * hidden
+        again = 1 - chunk / s.tokens
         passing = chunk * hidden * 4 + pieces.weight_gradient(s, rows * hidden)
         passing += (inputs + min(chunk, s.tokens - chunk) * rows) * s.width
         flops, sums = 2 * inputs * rows, pieces.exchanged(s, "tp", s.tp * 3 * s.tokens * 4)

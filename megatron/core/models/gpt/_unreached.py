@@ -76,9 +76,9 @@ def _warn_of_unreached(model: nn.Module, start: dict[str, Tensor], were_drawn: b
     names = ", ".join(unreached[:_MOST_NAMES_SHOWN])
     if len(unreached) > _MOST_NAMES_SHOWN:
         names += f" and {len(unreached) - _MOST_NAMES_SHOWN} more"
-    state = (
-        "random, though the others were loaded" if were_drawn else "zero, as perform_initialization is off"
-    )
+    state = "zero, as perform_initialization is off"
+    if were_drawn:
+        state = "random, though the others were loaded"
     warnings.warn(
         f"These weights were never loaded and are still {state}: {names}. Unless that is meant, compare the "
         "loader's names with those of model.state_dict(), which depend on the layers' spec.",

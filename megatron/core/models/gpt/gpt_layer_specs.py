@@ -155,10 +155,10 @@ def get_gpt_mtp_block_spec(
 
     They are `mtp_num_layers` layers like the model's last.
     """
-    if (
-        not config.mtp_num_layers
-        or stage_number(config, vp_stage, pp_rank) < len(layers_per_stage(config)) - 1
-    ):
+    if not config.mtp_num_layers:
+        return None
+    last_stage = len(layers_per_stage(config)) - 1
+    if stage_number(config, vp_stage, pp_rank) < last_stage:
         return None
     layers = [spec] if isinstance(spec, ModuleSpec) else spec.layer_specs
     last = layers[-1] if layers else _layer_spec(config, *_kinds(config)[-1], use_transformer_engine)

@@ -78,10 +78,11 @@ def column(s: Scenario, inputs: int, outputs: float, keeps_input: bool = True) -
     Of a gathered input only the own slice is kept, and gathered again.
     """
     whole, own = (tokens * inputs * s.width for tokens in (s.tokens, s.own_tokens))
-    product = _in_fp8(s, linear(s, s.tokens, inputs, outputs, own * keeps_input), inputs, outputs)
+    kept = own if keeps_input else 0
+    product = _in_fp8(s, linear(s, s.tokens, inputs, outputs, kept), inputs, outputs)
     if not s.config.sequence_parallel:
         return chain(enter_tp(s, whole), product)
-    again = transfer(backward=exchanged(s, "tp", whole * (not s.config.fp8)))
+    again = transfer(backward=exchanged(s, "tp", 0 if s.config.fp8 else whole))
     return chain(enter_tp(s, whole), again, product.beside(whole + (whole if s.is_cpu else own)))
 
 

@@ -9,12 +9,8 @@ from megatron.core._base.divisors import divisor_list, indivisible
 from megatron.core._base.options import Config, Rule, option
 from megatron.core._base.roles import Role
 from megatron.core._kernels._attention_types import UNLIMITED
-from megatron.core.transformer._features import (
-    as_list,
-    rotates,
-    uses_yarn,
-)
-from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer._features import as_list, rotates, uses_yarn
+from megatron.core.transformer._layer_pattern import list_problems, parse_layer_freq
 from megatron.core.transformer._settings import context_exchange
 
 if TYPE_CHECKING:
@@ -24,7 +20,9 @@ if TYPE_CHECKING:
 def _even_head_size(c: "TransformerConfig") -> int:
     """Return the default head size: 0, which a rule reports, if the heads do not divide the hidden size."""
     size, rest = divmod(c.hidden_size, c.num_attention_heads)
-    return max(size, 1) if c.multi_latent_attention else size * (rest == 0)
+    if c.multi_latent_attention:
+        return max(size, 1)
+    return 0 if rest else size
 
 
 def latent_epsilon(c: "TransformerConfig") -> float:
@@ -93,11 +91,7 @@ def _window(c: "TransformerConfig") -> Iterator[str]:
 def _window_pattern(c: "TransformerConfig") -> Iterator[str]:
     freq = c.window_attn_skip_freq
     if isinstance(freq, list):
-        if len(freq) != c.num_layers or not set(freq) <= {0, 1}:
-            yield (
-                f"--window-attn-skip-freq has {len(freq)} entries with values {sorted(set(freq))}; "
-                f"give one 0 or 1 for each of --num-layers {c.num_layers}."
-            )
+        yield from list_problems("--window-attn-skip-freq", freq, c.num_layers)
     elif freq is not None and (not isinstance(freq, int) or freq < 1):
         yield f"--window-attn-skip-freq {freq} must be a whole number of at least 1, or a list of 0 and 1."
 

@@ -8,7 +8,7 @@ from megatron.core._base.divisors import divisor_list, indivisible
 from megatron.core._base.options import Config, option
 from megatron.core._base.roles import Role
 from megatron.core.transformer._features import has_linear_attention, linear_layers
-from megatron.core.transformer._layer_pattern import parse_layer_freq
+from megatron.core.transformer._layer_pattern import list_problems, parse_layer_freq
 
 if TYPE_CHECKING:
     from megatron.core.transformer.transformer_config import TransformerConfig
@@ -30,11 +30,8 @@ def _pattern(c: "TransformerConfig") -> Iterator[str]:
     elif isinstance(freq, int):
         if freq < 1:
             yield f"--linear-attention-freq {freq} is out of range; it must be at least 1."
-    elif len(freq) != c.num_layers or not set(freq) <= {0, 1}:
-        yield (
-            f"--linear-attention-freq has {len(freq)} entries with values {sorted(set(freq))}; "
-            f"give one 0 or 1 for each of --num-layers {c.num_layers}."
-        )
+    else:
+        yield from list_problems("--linear-attention-freq", freq, c.num_layers)
 
 
 def _heads(c: "TransformerConfig") -> Iterator[str]:

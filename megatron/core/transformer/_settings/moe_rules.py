@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.core._base.divisors import indivisible
 from megatron.core._base.options import Rule
-from megatron.core.transformer._features import as_list, has_capacity
+from megatron.core.transformer._features import as_list, has_capacity, uses_sinkhorn
+from megatron.core.transformer._layer_pattern import list_problems
 from megatron.core.transformer._moe_features import QUANTILES, balanced_choice
 
 if TYPE_CHECKING:
@@ -45,11 +46,8 @@ def _layer_freq(c: "TransformerConfig") -> Iterator[str]:
     if isinstance(freq, int):
         if freq < 1:
             yield f"--moe-layer-freq {freq} is out of range; it must be at least 1."
-    elif len(freq) != c.num_layers or not set(freq) <= {0, 1}:
-        yield (
-            f"--moe-layer-freq has {len(freq)} entries with values {sorted(set(freq))}; "
-            f"give one 0 or 1 for each of --num-layers {c.num_layers}."
-        )
+    else:
+        yield from list_problems("--moe-layer-freq", freq, c.num_layers)
 
 
 @_for_moe
@@ -109,7 +107,7 @@ def _not_with(kind: str, conflicts: Mapping[str, Any]) -> Iterator[str]:
 
 @_for_moe
 def _scores(c: "TransformerConfig") -> Iterator[str]:
-    if c.moe_router_score_function != "softmax" or "sinkhorn" in as_list(c.moe_router_load_balancing_type):
+    if c.moe_router_score_function != "softmax" or uses_sinkhorn(c):
         return
     if c.moe_router_topk == 1 and not c.moe_router_pre_softmax:
         yield (
@@ -136,7 +134,8 @@ def _groups(c: "TransformerConfig") -> Iterator[str]:
                 f"--moe-router-group-topk {chosen} does not suit --moe-router-topk {topk} of --num-experts "
                 f"{c.num_moe_experts} in --moe-router-num-groups {groups}; choose from {fewest} to {most}."
             )
-        if (scored := c.moe_router_group_score_topk or 0) > (size := c.num_moe_experts // groups):
+        scored, size = c.moe_router_group_score_topk or 0, c.num_moe_experts // groups
+        if scored > size:
             yield f"--moe-router-group-score-topk {scored} is more than a group's {size} experts; lower it."
 
 

@@ -131,9 +131,8 @@ class BalancingState(MegatronModule):
         for name, exact in earlier.items():
             moved = getattr(self, name)
             if moved.dtype != exact.dtype and moved.is_floating_point():
-                dtype = (
-                    exact.dtype if name == "expert_bias" else torch.promote_types(moved.dtype, torch.float32)
-                )
+                at_least_fp32 = torch.promote_types(moved.dtype, torch.float32)
+                dtype = exact.dtype if name == "expert_bias" else at_least_fp32
                 setattr(self, name, exact.to(moved.device, dtype))
         self._version_in_step = None
         self._make_totals()

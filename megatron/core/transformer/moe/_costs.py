@@ -167,23 +167,28 @@ def _router(s: Scenario) -> tuple[Cost, bool]:
     experts, topk, losses = _expert_count(c), c.moe_router_topk, loss_coefficients(c)
     width = wide if c.moe_router_dtype else s.width
     inputs = tokens * c.hidden_size
-    copies = 2 * inputs * s.width * bool(c.moe_input_jitter_eps)
-    copies += experts * c.hidden_size * width * (width != s.width)
+    copies = 2 * inputs * s.width if c.moe_input_jitter_eps else 0
+    if width != s.width:
+        copies += experts * c.hidden_size * width
     scores = tokens * experts * wide
     if _fuses_router(s):
         kept = tokens * experts * width
         passing, calls = kept, 10
     else:
-        kept = scores * (1 + bool(losses) * (1 + (c.moe_router_score_function != "softmax")))
+        kept = scores
+        if losses:
+            kept += scores if c.moe_router_score_function == "softmax" else 2 * scores
         passing, calls = 3 * scores, 30
     everyone = s.tokens * s.cp
     gathered = everyone * (experts + 1) * wide if balanced_choice(c) else 0
-    gathered += everyone * (topk * (8 + wide) + 16) * (c.moe_expert_capacity_factor is not None)
+    if c.moe_expert_capacity_factor is not None:
+        gathered += everyone * (topk * (8 + wide) + 16)
     sequences = s.micro_batch_size if SEQUENCE_BALANCE in losses else 1
-    sums = sequences * (2 * experts + 2) * wide * bool(losses)
+    sums = sequences * (2 * experts + 2) * wide if losses else 0
+    global_counts = experts * wide if "global_load_balancing_loss" in losses else 0
     cost = chain(
         transfer(pieces.exchanged(s, "tp_cp", gathered + 2 * sums)),
-        transfer(pieces.summed(s, "dp", experts * wide * ("global_load_balancing_loss" in losses))),
+        transfer(pieces.summed(s, "dp", global_counts)),
         kernel(copies + kept, 2 * inputs * width + passing + 3 * gathered, 2 * inputs * experts, calls=calls),
     )
     return cost, not c.moe_input_jitter_eps
@@ -221,8 +226,11 @@ def _dispatch(s: Scenario, rows: Load) -> tuple[Cost, Cost]:
         bare_rows = pieces.gather(s, "tp_ep", rows.received * expert_channels(c) * s.width)
         return chain(choices, bare_rows), bare_rows
     nodes = _experts_by_node(s)
-    numbers = 2 + (_expert_count(c) // s.groups["ep"] + spare_slots(c) if c.fp8 or spare_slots(c) else 0)
-    numbers += 1 + s.groups["ep_in_node"] if nodes else 0
+    numbers = 2
+    if c.fp8 or spare_slots(c):
+        numbers += _expert_count(c) // s.groups["ep"] + spare_slots(c)
+    if nodes:
+        numbers += 1 + s.groups["ep_in_node"]
     counts = transfer(pieces.exchanged(s, "tp_ep", 8 * numbers * ranks))
     if nodes is None:
         there, back = _hop(s, "tp_ep", tokens, rows.sent, rows.received)
@@ -263,7 +271,8 @@ def of_experts(s: Scenario) -> Cost:
     c, hidden, rows = s.config, expert_channels(s.config), load(s)
     inputs = rows.received * hidden * s.width if s.groups["tp_ep"] > 1 else 0
     ffn, local = c.moe_ffn_hidden_size // s.groups["expt_tp"], _expert_count(c) // s.groups["ep"]
-    first, both = ((1 + c.gated_linear_unit + more) * ffn for more in (0, 1))
+    halves = 2 if c.gated_linear_unit else 1
+    first, both = halves * ffn, (halves + 1) * ffn
     size, tokens = local * both * hidden, rows.received * hidden
     kept = inputs + rows.assignments * first * s.width + rows.received * c.moe_router_topk * 16
     if c.fp8:  # In place of the inputs, each product keeps its own operands in FP8.
@@ -272,7 +281,7 @@ def of_experts(s: Scenario) -> Cost:
     if uses_cpp(s):
         passing = tokens * (4 + s.width + s.width * (s.width < 4)) + 4 * size * (s.grad_width < 4)
     else:
-        copies = 4 + 4 * c.gated_linear_unit + (pieces.activation_copies(s) if s.is_cpu else 0)
+        copies = 4 * halves + (pieces.activation_copies(s) if s.is_cpu else 0)
         around_activation = rows.assignments * (hidden + ffn * copies) * s.width
         around_product = (rows.assignments * (hidden + first) + local * first * hidden) * s.width
         passing = tokens * s.width + max(around_activation, around_product)

@@ -20,9 +20,7 @@ from megatron.core._parallel import comm
 from megatron.core._step.replicas import Lent, Replicas, eagerly
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import _kernel_cases
-from megatron.core.transformer._costs.cost import (
-    Cost,
-)
+from megatron.core.transformer._costs.cost import Cost
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.module import MegatronModule
@@ -78,9 +76,8 @@ class RoutedExperts(MegatronModule):
                 for _ in range(len(self.linear_fc1.weight))
             )
         for projection in _PROJECTIONS:
-            setattr(
-                self, projection, ProjectionByExpert(getattr(self, projection), self._holders(projection))
-            )
+            by_expert = ProjectionByExpert(getattr(self, projection), self._holders(projection))
+            setattr(self, projection, by_expert)
         self.register_load_state_dict_post_hook(_restack_assigned)
 
     def _holders(self, projection: str) -> list[nn.Module] | None:
@@ -92,8 +89,8 @@ class RoutedExperts(MegatronModule):
         """Take tokens for so many copies of other ranks' experts too, which are numbered after its own."""
         config, own_width = self.config, self.linear_fc2.stacks["weight"].shape[2]
         assert config.num_moe_experts
-        place = self.pg_collection, parallel_state.nodes()
-        self.replicas = Replicas(config.num_moe_experts, slots, self._lend, config.moe_replica_price, *place)
+        price, nodes = config.moe_replica_price, parallel_state.nodes()
+        self.replicas = Replicas(config.num_moe_experts, slots, self._lend, price, self.pg_collection, nodes)
         self.replica_kernel = _kernel_cases.choose(config, _kernel_cases.experts(config, slots, own_width))
 
     def forward(self, tokens: Tensor, routing: Routing, assignments: Assignments) -> Tensor:

@@ -11,9 +11,7 @@ from megatron.core._kernels._experts_types import Assignments
 from megatron.core._parallel import comm, transfers
 from megatron.core._step.replicas import eagerly
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer._costs.cost import (
-    Cost,
-)
+from megatron.core.transformer._costs.cost import Cost
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._moe_features import spare_slots
 from megatron.core.transformer._recompute import selectively

@@ -166,10 +166,8 @@ class RouterReplay:
             return given, self._checked(given, scores, topk, padding)
 
         given, experts = microbatches.decided(decide)
-        if (
-            self.router_replay_action is RouterReplayAction.REPLAY_BACKWARD
-            or microbatches.repeats_a_recorded_pass()
-        ):
+        is_from_the_queue = self.router_replay_action is RouterReplayAction.REPLAY_BACKWARD
+        if is_from_the_queue or microbatches.repeats_a_recorded_pass():
             places = [place for place, queued in enumerate(self.replay_backward_list) if queued is given]
             if places:
                 del self.replay_backward_list[places[0]]

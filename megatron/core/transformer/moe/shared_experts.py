@@ -8,11 +8,7 @@ from megatron.core._base.sharding import Sharding
 from megatron.core._initialization import add_parameter
 from megatron.core._kernels.linear import linear
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    kernel,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, kernel
 from megatron.core.transformer._costs.miniature import at_least
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer.mlp import MLP, MLPSubmodules

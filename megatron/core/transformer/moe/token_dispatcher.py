@@ -140,9 +140,8 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher):
         self, tokens: Tensor, routing: Routing, kernel: str, across: Hop, within: Hop
     ) -> _Finish:
         route = new_route(routing.experts, across.ranks, kernel)
-        to_ranks = self._with_loads(
-            new_route(routing.experts, self._direct.ranks, kernel).counts, routing.experts
-        )
+        direct_counts = new_route(routing.experts, self._direct.ranks, kernel).counts
+        to_ranks = self._with_loads(direct_counts, routing.experts)
         rows_across, rows_within, assignments = self._count_both_hops(to_ranks, route.counts, within.group)
         trip = AllToAllTrip(across, routing.experts, route, rows_across)
         outward = trip.start(tokens, routing.probs)
@@ -219,15 +218,16 @@ class MoEFlexTokenDispatcher(MoEAlltoAllTokenDispatcher):
 def dispatcher_class(config: TransformerConfig) -> type[_Dispatcher]:
     if _kernel_cases.gathers_tokens(config):
         return MoEAllGatherTokenDispatcher
-    return (
-        MoEFlexTokenDispatcher if config.moe_token_dispatcher_type == "flex" else MoEAlltoAllTokenDispatcher
-    )
+    if config.moe_token_dispatcher_type == "flex":
+        return MoEFlexTokenDispatcher
+    return MoEAlltoAllTokenDispatcher
 
 
 def _loads(expert_ids: Tensor, experts: int) -> Tensor:
     """Count how often each of 0..experts-1 is chosen. `bincount` would wait for the device."""
     places = expert_ids.flatten().clamp(-1, experts).add_(1)
-    return places.new_zeros(experts + 2).scatter_add_(0, places, places.new_ones(()).expand_as(places))[1:-1]
+    ones = places.new_ones(()).expand_as(places)
+    return places.new_zeros(experts + 2).scatter_add_(0, places, ones)[1:-1]
 
 
 def _expert_ranks(local_experts: int, groups: ProcessGroupCollection) -> ExpertRanks:
@@ -239,7 +239,8 @@ def _expert_ranks(local_experts: int, groups: ProcessGroupCollection) -> ExpertR
 def _hops_by_node(direct: Hop, groups: ProcessGroupCollection) -> tuple[Hop, Hop] | None:
     """Split a hop into one across the nodes and one within a node, if the groups for that are given."""
     everyone, neighbours = comm.members(direct.group), comm.members(groups.ep_in_node)
-    size, (node, place) = len(neighbours), divmod(comm.rank(direct.group), len(neighbours))
+    size = len(neighbours)
+    node, place = divmod(comm.rank(direct.group), size)
     are_its_parts = (  # A user's own collection may have replaced `tp_ep` alone.
         neighbours == everyone[node * size : (node + 1) * size]
         and comm.members(groups.ep_across_nodes) == everyone[place::size]

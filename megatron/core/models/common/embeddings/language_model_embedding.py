@@ -13,11 +13,7 @@ from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.tensor_parallel.layers import check_ids
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer._costs import pieces
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    kernel,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, kernel
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._noise import HiddenDropout
 
@@ -80,7 +76,8 @@ class LanguageModelEmbedding(MegatronModule):
 
     def planned_cost(self, s: Scenario) -> Cost:
         """Backward makes a gradient as large as the table, unless it can add rows to the whole step's."""
-        row, (table_rows, _) = s.config.hidden_size * s.width, s.vocabulary_rows
+        row = s.config.hidden_size * s.width
+        table_rows, _ = s.vocabulary_rows
         gradient_rows = s.tokens if s.grad_width >= 4 else s.tokens + table_rows
         lookup = kernel(8 * s.tokens, gradient_rows * row)
         return chain(lookup, pieces.leave_tp(s, s.tokens * row), pieces.dropout(s))
