@@ -79,7 +79,7 @@ def test_each_failure_of_megatrons_tests_is_sorted(name, tmp_path):
 
 
 def test_the_manual_states_each_difference():
-    pages = "megatron.md", "library.md", "routing.md"
+    pages = "megatron.md", "library.md", "routing.md", "own-router.md"
     manual = " ".join(word for page in pages for word in (ROOT / "docs" / page).read_text().split())
     for row in (row for area in TABLE["area"].values() for row in area.get("failing", [])):
         assert row["kind"] in KINDS and row["why"]

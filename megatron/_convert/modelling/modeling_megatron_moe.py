@@ -1,4 +1,4 @@
-"""A model trained with megatron-moe, for `transformers`. It needs only that package (4.57 or 5) and torch.
+"""A model trained with megatron-moe, for `transformers`. It needs only that package (version 5) and torch.
 
 Every export that fits no published family carries this file and those it imports, unchanged. The settings in
 `config.json` and the modules within a layer have Megatron's names. Training minimises the cross-entropy
