@@ -20,7 +20,7 @@ __all__ = ["Float16Module", "MegatronModule"]
 
 
 class MegatronModule(ShardedModule):
-    """A module with a config and the process groups it runs on: by default, those of `parallel_state`."""
+    """Gives a module a config and the process groups it runs on: by default, those of `parallel_state`."""
 
     def __init__(
         self, config: TransformerConfig, pg_collection: ProcessGroupCollection | None = None
@@ -32,7 +32,7 @@ class MegatronModule(ShardedModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[()] = (), metadata: Any = None
     ) -> dict[str, ShardedTensor]:
-        """The state dict, for `dist_checkpointing`. What is stored does not depend on the layout."""
+        """Return the state dict for `dist_checkpointing`. What is stored does not depend on the layout."""
         if sharded_offsets:
             raise UserError("sharded_offsets is not supported; give each module its own prefix instead.")
         groups = self.pg_collection

@@ -13,12 +13,7 @@ from megatron.core._base.roles import Role
 from megatron.core._initialization import InitMethod
 from megatron.core._kernels.backends import BACKENDS
 from megatron.core.model_parallel_config import ModelParallelConfig
-from megatron.core.transformer._features import (
-    has_capacity,
-    is_latent,
-    linear_layers,
-    moe_layers,
-)
+from megatron.core.transformer._features import has_capacity, is_latent, linear_layers, moe_layers
 from megatron.core.transformer._settings import layer_rules
 from megatron.core.transformer._settings.attention import AttentionSettings, latent_attention
 from megatron.core.transformer._settings.dispatch import DispatchSettings
@@ -67,7 +62,10 @@ class TransformerConfig(
     SizeSettings,
     ModelParallelConfig,
 ):
-    """Model: norms, initial weights, kernels, placement and recomputation."""
+    """Model: norms, initial weights, kernels, placement and recomputation.
+
+    Describes a transformer's layers, and how they are split over ranks. It checks all fields when made.
+    """
 
     normalization: str = option(
         "LayerNorm", "Kind of norm.", role=Role.SHAPE, choices=("LayerNorm", "RMSNorm")
@@ -259,7 +257,7 @@ class TransformerConfig(
 
     @property
     def moe_layer_pattern(self) -> list[bool]:
-        """Whether each layer is an MoE layer."""
+        """Say of each layer whether it is an MoE layer."""
         return moe_layers(self)
 
     def with_plain_rms_norms(self) -> Self:
@@ -309,7 +307,10 @@ def _with_the_older_keyword(cls: Any) -> Any:
 @_with_the_older_keyword
 @dataclass(kw_only=True)
 class MLATransformerConfig(TransformerConfig):
-    """Multi-latent attention."""
+    """Multi-latent attention.
+
+    Extends `TransformerConfig` with the sizes of DeepSeek's multi-latent attention.
+    """
 
     multi_latent_attention: bool = with_default(TransformerConfig, "multi_latent_attention", True)
     normalization: str = with_default(TransformerConfig, "normalization", "RMSNorm")

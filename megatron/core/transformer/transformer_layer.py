@@ -19,11 +19,7 @@ from megatron.core._step import microbatches
 from megatron.core._step.microbatches import Microbatch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer._costs import pieces
-from megatron.core.transformer._costs.cost import (
-    Cost,
-    chain,
-    cost_of,
-)
+from megatron.core.transformer._costs.cost import Cost, chain, cost_of
 from megatron.core.transformer._costs.scenario import Scenario
 from megatron.core.transformer._features import linear_layers
 from megatron.core.transformer._hosted_norms import HostedNorms
@@ -55,7 +51,7 @@ def stage_number(config: TransformerConfig, vp_stage: int | None, pp_rank: int |
 def get_transformer_layer_offset(
     config: TransformerConfig, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> int:
-    """How many layers come before this model chunk."""
+    """Count the layers that come before this pipeline stage's."""
     return sum(layers_per_stage(config)[: stage_number(config, vp_stage, pp_rank)])
 
 
@@ -68,6 +64,8 @@ def place_of_layer(number: int) -> Iterator[None]:
 
 @dataclass(kw_only=True)
 class TransformerLayerSubmodules:
+    """Names the classes or specs from which a `TransformerLayer` builds its parts."""
+
     input_layernorm: Any = IdentityOp
     self_attention: Any = None
     pre_mlp_layernorm: Any = IdentityOp
@@ -77,7 +75,10 @@ class TransformerLayerSubmodules:
 
 
 class TransformerLayer(MegatronModule):
-    """`layer_number` is given from 1 within the chunk; the attribute counts from 1 across the pipeline."""
+    """Runs attention and then an MLP or experts, each after a norm and added to the residual stream.
+
+    `layer_number` is given from 1 within the chunk; the attribute counts from 1 across the pipeline.
+    """
 
     def __init__(
         self,
@@ -111,7 +112,10 @@ class TransformerLayer(MegatronModule):
         return isinstance(self.mlp, MoELayer)
 
     def _require_the_configs_attention(self) -> None:
-        """Multi-token prediction follows the last layer. Attention of the user's own may be of any kind."""
+        """Refuse full attention where the config has linear, and the reverse.
+
+        Multi-token prediction follows the last layer. Attention of the user's own may be of any kind.
+        """
         attention, pattern = self.self_attention, linear_layers(self.config)
         wants_linear = pattern[min(self.layer_number, len(pattern)) - 1]
         is_full = isinstance(attention, SelfAttention | MLASelfAttention)
@@ -132,7 +136,7 @@ class TransformerLayer(MegatronModule):
         padding_mask: Tensor | None = None,
         microbatch: Microbatch | None = None,
     ) -> tuple[Tensor, None]:
-        """[s, b, h] to the same. The None stands where Megatron returns a cross-attention context."""
+        """Turn [s, b, h] into the same. The None stands where Megatron returns a cross-attention context."""
         if self._hosted_norms is not None and not torch.compiler.is_compiling():
             self._hosted_norms.require_in(self)
         with (microbatch or microbatches.current()).active():
