@@ -71,6 +71,7 @@ class DistributedDataParallel(Wrapper):
         parameters = [placed for placed in placed_tensors(inner(module)) if placed.tensor.requires_grad]
         for placed in parameters:
             _refuse_split_by_hand(placed, self.pg_collection)
+        _equalize_plain_parameters(inner(module), parameters, self.pg_collection)
         if ddp_config.use_distributed_optimizer:
             _torch_optimizers.refuse_for(parameters)
         self.replicas = ChunkReplicas(inner(module), self.pg_collection)
@@ -300,6 +301,24 @@ def _require_one_seed(groups: ProcessGroupCollection) -> None:
             "differently; call model_parallel_cuda_manual_seed with one seed on all of them before building "
             "it."
         )
+
+
+def _equalize_plain_parameters(
+    root: nn.Module, parameters: list[Placed], groups: ProcessGroupCollection
+) -> None:
+    """Give every copy of a parameter that is not ours, such as a value head's, the first rank's values.
+
+    Torch's generator drew them, and that differs between ranks which have only Megatron's seed.
+    """
+    for placed in parameters:
+        path, _, attribute = placed.name.rpartition(".")
+        if placed.tensor.is_meta or attribute in vars(root.get_submodule(path)).get("_shardings", {}):
+            continue
+        for group in groups.tp, groups.dp_cp:
+            if comm.size(group) > 1:
+                travelling = placed.tensor.detach().to(comm.device(group)).contiguous()
+                comm.broadcast(travelling, group)
+                placed.tensor.detach().copy_(travelling)
 
 
 def _refuse_split_by_hand(placed: Placed, groups: ProcessGroupCollection) -> None:

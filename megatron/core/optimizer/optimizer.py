@@ -155,12 +155,14 @@ class MegatronOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state, for the same layout only. `sharded_state_dict` loads into any."""
+        self._refresh_masters()
         return self._common_state() | {"state": {shard.name: shard.state() for shard in self.shards}}
 
     def sharded_state_dict(
         self, model_sharded_state_dict: Any = None, is_loading: bool = False, metadata: Any = None
     ) -> dict[str, Any]:
         """Return the state for `dist_checkpointing`, in the parameters' shapes. No argument has an effect."""
+        self._refresh_masters()
         return self._common_state() | {"state": {shard.name: shard.sharded_state() for shard in self.shards}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -184,6 +186,11 @@ class MegatronOptimizer:
         self._masters_may_be_stale = False
         self._steps = state_dict["step"]
         self.loss_scaler.load_state_dict(state_dict["grad_scaler"])
+
+    def _refresh_masters(self) -> None:
+        if self._masters_may_be_stale:
+            with torch.no_grad():
+                self.reload_model_params()
 
     def _require_hooks(self) -> None:
         """Refuse gradients that were not scaled or not reduced. One replica's are completed here."""
@@ -252,9 +259,8 @@ class MegatronOptimizer:
 
     def _apply(self, divisor: float) -> None:
         self._wait_for_weights()  # Those that no forward pass has used may still be arriving.
-        if self._masters_may_be_stale:
-            self.reload_model_params()
-            self._masters_may_be_stale = False
+        self._refresh_masters()
+        self._masters_may_be_stale = False
         self._steps += 1
         for settings, (rule, shards, rounds) in zip(self.param_groups, self._members, strict=True):
             update(
