@@ -54,6 +54,14 @@ def test_a_lenient_load_names_what_it_left_out():
         model(IDS, IDS, None)
 
 
+def test_a_converter_that_never_runs_the_model_is_told_when_it_saves():
+    model = new_model()
+    write_all_but(model, "router")
+    with pytest.warns(UserWarning, match=r"router\.weight"):
+        model.sharded_state_dict()
+    new_model(perform_initialization=False).sharded_state_dict()  # As before a load.
+
+
 def test_weights_that_were_neither_drawn_nor_loaded_are_named():
     with pytest.warns(UserWarning, match="still zero, as perform_initialization is off"):
         new_model(perform_initialization=False)(IDS, IDS, None)

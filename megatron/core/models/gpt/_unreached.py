@@ -1,7 +1,7 @@
 """Notices the weights that another program's loader has missed.
 
 Loaders write into `state_dict()` or into parameters, where no list of missing keys is kept. So a model notes
-a few starting values of each matrix, and compares them once, before its first forward pass.
+a few starting values of each matrix, and compares them once, before its first forward pass or checkpoint.
 """
 
 import warnings
@@ -30,11 +30,12 @@ class Watch:
     def stop(self) -> None:
         self._start = {}
 
-    def check(self, model: nn.Module) -> None:
+    def check(self, model: nn.Module, may_load_next: bool = False) -> None:
+        """Warn once. If a load may follow, a model that nobody has written to is as it should be."""
         if self._start and not torch.compiler.is_compiling():
             start = self._start
             self.stop()
-            _warn_of_unreached(model, start, self._were_drawn)
+            _warn_of_unreached(model, start, self._were_drawn, may_load_next)
 
 
 def _stop_after_a_whole_load(model: Any, keys: Any) -> None:
@@ -56,7 +57,9 @@ def _samples_of(model: nn.Module) -> dict[str, Tensor]:
     return samples
 
 
-def _warn_of_unreached(model: nn.Module, start: dict[str, Tensor], were_drawn: bool) -> None:
+def _warn_of_unreached(
+    model: nn.Module, start: dict[str, Tensor], were_drawn: bool, may_load_next: bool
+) -> None:
     """Name the matrices that still have their `start`, if most others were loaded or none was drawn."""
     unreached, reached = [], 0
     for name, now in _samples_of(model).items():
@@ -71,7 +74,7 @@ def _warn_of_unreached(model: nn.Module, start: dict[str, Tensor], were_drawn: b
             unreached.append(f"{name} of the local experts {experts}")
         else:
             reached += 1
-    if not unreached or (were_drawn and reached < len(unreached)):
+    if not unreached or ((were_drawn or may_load_next) and reached < len(unreached)):
         return
     names = ", ".join(unreached[:_MOST_NAMES_SHOWN])
     if len(unreached) > _MOST_NAMES_SHOWN:

@@ -170,7 +170,7 @@ class GPTModel(MegatronModule):
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return the state dict for `dist_checkpointing`, which refuses by itself to leave a weight out."""
-        self.unreached_weights.stop()
+        self.unreached_weights.check(self, may_load_next=True)
         return super().sharded_state_dict(*args, **kwargs)
 
     def _build_mtp(
