@@ -121,7 +121,7 @@ def of_layout(args: Args) -> str:
         text += f" ({args.virtual_pipeline_model_parallel_size} virtual stages)"
     if args.num_moe_experts:
         ep, etp = args.expert_model_parallel_size, args.expert_tensor_parallel_size
-        text += f"; experts: EP {ep} x ETP {etp} x {args.world_size // (ep * etp * pp)} replicas"
+        text += f"; experts: EP {ep} x ETP {etp} x expert DP {args.world_size // (ep * etp * pp)}"
         if ep * etp > 1:
             text += f", {args.moe_token_dispatcher_type} dispatcher"
     if args.sequence_parallel:
