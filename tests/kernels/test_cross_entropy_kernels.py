@@ -48,12 +48,20 @@ def test_a_large_vocabulary(row_kernel, dtype, monkeypatch):
     assert_matches(results, expected_smoothed(logits, labels, grad, 0), dtype)
 
 
+def multiply_in_float64(monkeypatch):
+    """Make torch's products independent of strides, by which a BLAS may choose its order of summing."""
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: out.copy_(a.double() @ b.double()))
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda total, a, b: total.add_(a.double() @ b.double()))
+
+
 @pytest.mark.parametrize(
     ("dtype", "in_cpp"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, True)]
 )
 @pytest.mark.parametrize("valid", [8192, 8189])
 def test_logits_with_a_gap_between_their_rows(isa, dtype, in_cpp, valid, monkeypatch):
     monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: in_cpp)
+    if not in_cpp and "avx512" in _cpp.extension().instruction_sets():  # Only AVX2 is known to repeat.
+        multiply_in_float64(monkeypatch)
     hidden, weight, labels, grad = make_inputs(valid, 8192, dtype)
 
     def run(has_gap):
