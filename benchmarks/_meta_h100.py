@@ -27,7 +27,7 @@ _IN_PLACE = {"_softmax": [0]}
 
 @contextmanager
 def h100(setup: str, recorder: Recorder) -> Iterator[dict[str, str]]:
-    """`auto` chooses as if every proof passed. Yields its choices by operation, as they are made."""
+    """Let `auto` choose as if every proof passed. Yield its choices by operation, as they are made."""
     chosen: dict[str, str] = {}
     stand_ins: list[tuple[Any, str, Any]] = [
         (hardware, "capability", lambda device: (9, 0)),

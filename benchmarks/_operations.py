@@ -12,14 +12,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-GEMM, ATTENTION, GLUE, ALL_TO_ALL, COLLECTIVE, HOST_READ = (
-    "GEMM",
-    "attention",
-    "glue",
-    "all-to-all",
-    "collective",
-    "host read",
-)
+GEMM = "GEMM"
+ATTENTION = "attention"
+GLUE = "glue"
+ALL_TO_ALL = "all-to-all"
+COLLECTIVE = "collective"
+HOST_READ = "host read"
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _WRITE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "zero_", "fill_"}
 _GATHERS = {"index", "index_select", "gather", "embedding"}
@@ -52,7 +50,7 @@ class Experts:
 
 
 class Recorder(TorchDispatchMode):
-    """`answer` gives the values of a tensor that the host reads, since meta tensors have none."""
+    """Lists operations. `answer` gives the values that the host reads, since meta tensors have none."""
 
     def __init__(self, experts: Experts, answer: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -69,7 +67,7 @@ class Recorder(TorchDispatchMode):
         self.add(name, GEMM, engine, size, 2 * rows * height * width, self.experts.count / rows)
 
     def add_launch(self, name: str, engine: str, tensors: list[Tensor]) -> None:
-        """A kernel of ours is a grouped GEMM if it is handed a stack of the experts' matrices."""
+        """List a kernel of ours. It is a grouped GEMM if it is handed a stack of the experts' matrices."""
         stacks = [(self.experts.count, *matrix) for matrix in self.experts.matrices]
         weights = next((tensor for tensor in tensors if tuple(tensor.shape) in stacks), None)
         if weights is None:
@@ -131,7 +129,7 @@ def _dense_engine(left: Tensor, right: Tensor, result: Tensor) -> str:
 
 
 def _glue_bytes(name: str, inputs: list[Any], result: Any) -> int:
-    """A first argument counts only as far as it is read."""
+    """Count the bytes moved. A first argument counts only as far as it is read."""
     others = _bytes(inputs[1:])
     if name in _WRITE_ONLY or name == "copy_":
         return others + _bytes(result)
@@ -147,7 +145,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _bytes(values: Any) -> int:
-    """A broadcast dimension counts once."""
+    """Add up the tensors' bytes. A broadcast dimension counts once."""
     total = 0
     for tensor in _tensors(values):
         size = tensor.itemsize

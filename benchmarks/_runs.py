@@ -35,8 +35,10 @@ def mixtrals() -> dict[str, Any]:
 
 def flags_on_random_tokens(model: Mapping[str, Any], folder: Path) -> list[str]:
     """Give the model's flags with uniformly random tokens, as the peer has, in place of the mock data."""
-    vocabulary, prefix = model["hf_config"]["vocab_size"], folder / "random"
-    builder, random = IndexedDatasetBuilder(f"{prefix}.bin", np.int32), np.random.default_rng(0)
+    vocabulary = model["hf_config"]["vocab_size"]
+    prefix = folder / "random"
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", np.int32)
+    random = np.random.default_rng(0)
     for _ in range(256):
         builder.add_document(random.integers(vocabulary, size=8192), [8192])
     builder.finalize(f"{prefix}.idx")
@@ -64,7 +66,8 @@ class Measured:
 def python(*words: object, environment: Mapping[str, str] | None = None) -> Measured:
     """Run a script in a fresh interpreter."""
     with tempfile.TemporaryFile("w+") as output:
-        command, variables = [sys.executable, *map(str, words)], os.environ | dict(environment or {})
+        command = [sys.executable, *map(str, words)]
+        variables = os.environ | dict(environment or {})
         process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
         limit = threading.Timer(MOST_SECONDS, process.kill)
         limit.start()

@@ -33,7 +33,7 @@ Seconds = dict[str, float]
 
 
 def seconds(operation: Operation, plan: Plan) -> float:
-    """The device's time. Collectives within a layer stay in a node, and a rank keeps its own share."""
+    """Model the device's time. A layer's collectives stay in a node, and a rank keeps its own share."""
     if operation.kind == HOST_READ:
         return PER_HOST_READ
     if operation.kind in (ALL_TO_ALL, COLLECTIVE):
@@ -50,11 +50,12 @@ def seconds(operation: Operation, plan: Plan) -> float:
 def step(
     plan: Plan, layer: Sequence[Operation], first: Sequence[Operation], last: Sequence[Operation]
 ) -> Seconds:
-    """Seconds of a step by their use, on the slowest pipeline stage.
+    """Model the seconds of a step by their use, on the slowest pipeline stage.
 
     `first` and `last` are what the first and the last stage do with a micro-batch besides their layers.
     """
-    run, stages = plan.run, []
+    run = plan.run
+    stages = []
     for rank, chunks in enumerate(run.stages):
         layers = sum(len(chunk.layers) for chunk in chunks)
         passes = _layers(layer, layers, plan)
@@ -78,7 +79,7 @@ def total(uses: Seconds) -> float:
 
 
 def _layers(layer: Sequence[Operation], layers: int, plan: Plan) -> Seconds:
-    """All forward passes, then all backward ones. The host runs ahead until it reads from the device."""
+    """Run all forward passes, then all backward ones. The host runs ahead until it reads a result."""
     forward = [operation for operation in layer if not operation.is_backward]
     backward = [operation for operation in layer if operation.is_backward]
     uses: Seconds = defaultdict(float)

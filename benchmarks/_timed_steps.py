@@ -49,7 +49,7 @@ _MOST_CALIBRATIONS, _CLOSE_ENOUGH = 4, 0.015
 
 
 class Contender:
-    """The real trainer, with the benchmark's model and these further flags."""
+    """Runs the real trainer, with the benchmark's model and these further flags."""
 
     def __init__(self, flags: Sequence[str]) -> None:
         self.flags = [*MODEL, *flags]
@@ -57,7 +57,8 @@ class Contender:
         initialize.start(args)
         self._trainer = training.build_trainer(args, _gpt.model_provider, _gpt.forward_step)
         self._trainer.optimizer.clear_grads_while_updating()
-        self._globals, self._data = dict(global_vars.running), Split([_random_batches()], None)
+        self._globals = dict(global_vars.running)
+        self._data = Split([_random_batches()], None)
         self.moe_layers = [part for part in self._trainer.model[0].modules() if isinstance(part, MoELayer)]
         self.step()  # It warms up, and gives replicas the loads from which they are planned.
 
@@ -141,7 +142,8 @@ def compare(contenders: dict[str, Contender], rounds: int, imbalance: float) -> 
         for name, contender in contenders.items():
             steps[name].append(contender.step())
     rates = {flag: float(f"{median(sample[flag] for sample in samples):.3g}") for flag in samples[0]}
-    flags, planned = [f"{flag}={value}" for flag, value in rates.items()], {}
+    flags = [f"{flag}={value}" for flag, value in rates.items()]
+    planned = {}
     for name, contender in contenders.items():
         skew = [f"--rank-imbalance={imbalance}"] if name in _SKEWED else []
         planned[name] = contender.plan([*flags, *skew]).seconds

@@ -37,7 +37,9 @@ class Contender:
 
     def wait(self, limit: float) -> None:
         """Wait until it asks for its next turn. Raise TimeoutError after `limit` seconds."""
-        pipe, deadline, start = self._process.stdout, time.monotonic() + limit, len(self.output)
+        pipe = self._process.stdout
+        deadline = time.monotonic() + limit
+        start = len(self.output)
         assert pipe is not None
         while _READY not in self.output[start:]:
             if not select.select([pipe], [], [], max(deadline - time.monotonic(), 0))[0]:

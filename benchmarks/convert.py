@@ -96,13 +96,10 @@ def main() -> None:
         return
     print("| Model (MB) | Direction | Seconds | CPU seconds | Copy (s) | Peak memory (MB) |")
     print("|---|---|---|---|---|---|")
+    flags = ["--max-shard-size", args.max_shard_size, "--verify" if args.verify else "--no-verify"]
     for size in args.sizes:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            measure(
-                size,
-                Path(folder),
-                ["--max-shard-size", args.max_shard_size, "--verify" if args.verify else "--no-verify"],
-            )
+            measure(size, Path(folder), flags)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,9 @@ def main() -> None:
         for owner, name in functions:
             time_calls(part, owner, name)
     time_calls("start-up", links, "check")
-    train_step, rows, results = _loop.Trainer.train_step, list[list[float]](), list[Any]()
+    train_step = _loop.Trainer.train_step
+    rows: list[list[float]] = []
+    results: list[Any] = []
 
     def noting(trainer: _loop.Trainer, data: Any) -> Any:
         if not rows:

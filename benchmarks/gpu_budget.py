@@ -123,7 +123,7 @@ def list_operations(recipe: Recipe, setup: str, ep: int) -> Listing:
 def _record(
     recorder: Recorder, model: GPTModel, stream: Tensor, forward: Callable[[], Tensor]
 ) -> list[Operation]:
-    """The second of two passes, since the first moves constants to the device."""
+    """Record the second of two passes, since the first moves constants to the device."""
     ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     with DistributedDataParallel(model.config, ddp_config, model).no_sync():
         for _ in range(2):
@@ -136,7 +136,7 @@ def _record(
 
 @contextmanager
 def _ranks(ep: int) -> Iterator[None]:
-    """This process as the first of `ep` ranks, whose collectives return at once."""
+    """Make this process the first of `ep` ranks, whose collectives return at once."""
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=0, world_size=ep)
     try:
         parallel_state.initialize_model_parallel(expert_model_parallel_size=ep)
@@ -147,7 +147,7 @@ def _ranks(ep: int) -> Iterator[None]:
 
 
 def _balanced_splits(config: TransformerConfig, tokens: int, asked: Tensor) -> Tensor:
-    """What the dispatcher would read if every choice of experts were equally likely."""
+    """Return what the dispatcher would read if every choice of experts were equally likely."""
     experts, topk = config.num_moe_experts or 0, config.moe_router_topk
     ranks = config.expert_model_parallel_size
     if asked.shape != (2, 2, ranks):

@@ -36,9 +36,8 @@ def layers(folder: Path) -> None:
 
 
 def experts(folder: Path) -> None:
-    for count, ms in _step_times(
-        folder, "--num-experts", [8, 32, 64, 128, 256], "--moe-router-topk 4"
-    ).items():
+    times = _step_times(folder, "--num-experts", [8, 32, 64, 128, 256], "--moe-router-topk 4")
+    for count, ms in times.items():
         print(f"top-4 of {count:3} experts: {ms:.0f} ms a step")
 
 
@@ -84,7 +83,8 @@ def preprocess(folder: Path) -> None:
             file.writelines([block] * round(megabytes * 1e6 / len(block)))
         start = time.perf_counter()
         bare.encode(texts * 3, num_threads=2)
-        bare_rate, start = 3 * len(block) / (time.perf_counter() - start), time.perf_counter()
+        bare_rate = 3 * len(block) / (time.perf_counter() - start)
+        start = time.perf_counter()
         files = "--input", corpus, "--output-prefix", folder / "out"
         run = _runs.python(tools / "preprocess_data.py", *files, *tokenizer, "--workers", 2)
         rate = corpus.stat().st_size / (time.perf_counter() - start)
@@ -108,7 +108,8 @@ def index(folder: Path) -> None:
             return len(self.sequence_lengths)
 
     for tokens in (10**9, 10**10):
-        source, start = Lengths(tokens), time.perf_counter()
+        source = Lengths(tokens)
+        start = time.perf_counter()
         config = GPTDatasetConfig(1, 4096, path_to_cache=str(folder), tokenizer=object())
         dataset = GPTDataset(source, None, np.arange(len(source), dtype=np.int32), None, Split.train, config)
         print(f"{tokens:,} tokens: {len(dataset):,} samples indexed in {time.perf_counter() - start:.1f} s")

@@ -42,7 +42,7 @@ def storage_bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def shares_of_ideal(trainer: Any) -> list[float]:
-    """Weights, gradients and optimizer state. Ideally they take 2, 4 and 12 bytes for each parameter."""
+    """Compare weights, gradients and optimizer state with the ideal 2, 4 and 12 bytes a parameter."""
     args, world = trainer.args, comm.world()
     placed = list(placed_tensors(unwrap_model(trainer.model[0])))
     own = {p.key: (p.sharding.is_expert, math.prod(p.sharding.shape)) for p in placed}
@@ -53,16 +53,16 @@ def shares_of_ideal(trainer: Any) -> list[float]:
     )
     local /= args.pipeline_model_parallel_size
     states = trainer.optimizer.state_dict()["state"].values()
+    parameters = sum(n for _, n in whole.values())
     return [
         storage_bytes(p.tensor for p in placed) / (2 * local),
         storage_bytes(p.tensor.main_grad for p in placed) / (4 * local),  # type: ignore[attr-defined]
-        storage_bytes(t for state in states for t in state.values())
-        / (12 * sum(n for _, n in whole.values()) / args.world_size),
+        storage_bytes(t for state in states for t in state.values()) / (12 * parameters / args.world_size),
     ]
 
 
 def peak_saved_bytes(trainer: Any) -> int:
-    """The most that autograd keeps for backward at any moment of a step, weights aside."""
+    """Measure the most that autograd keeps for backward at any moment of a step, weights aside."""
     weights = {p.untyped_storage().data_ptr() for p in trainer.model[0].parameters()}
     alive: Counter[tuple[int, int]] = Counter()
     peak = 0
@@ -72,8 +72,9 @@ def peak_saved_bytes(trainer: Any) -> int:
             nonlocal peak
             self.tensor, storage = tensor.detach(), tensor.untyped_storage()
             if storage.data_ptr() not in weights:
-                alive.update(key := [(storage.data_ptr(), storage.nbytes())])
-                weakref.finalize(self, alive.subtract, key)
+                key = storage.data_ptr(), storage.nbytes()
+                alive[key] += 1
+                weakref.finalize(self, alive.subtract, [key])
                 peak = max(peak, sum(size for _, size in +alive))
 
     data = splitting.build(trainer.args, gpt_datasets.datasets, 1, trainer.failures)[0]

@@ -84,7 +84,8 @@ def compare_time(data: Sequence[object]) -> None:
     common = [*RECIPE, *data, "--lr", 0.01, "--train-iters", _runs.WARM_UP_STEPS + TIMED_STEPS]
     common += ["--eval-iters", 0, "--log-interval", 1, "--timing-log-level", 1]
     for microbatches in MICROBATCHES:
-        flags, shares, ratios = [*common, "--global-batch-size", microbatches * BATCH], [], []
+        flags = [*common, "--global-batch-size", microbatches * BATCH]
+        shares, ratios = [], []
         for _ in range(ROUNDS):
             adamw, muon = (_runs.pretrain([*flags, *own.split()], threads=1) for own in OPTIMIZERS.values())
             timer = re.findall(r"optimizer-muon \.+: \(([\d.]+)", muon.output)[_runs.WARM_UP_STEPS :]

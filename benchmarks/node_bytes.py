@@ -88,7 +88,7 @@ def _layer(one_copy_per_node: bool) -> MoELayer:
 
 
 def _connections_from_other_nodes(node: int) -> list[socket.socket]:
-    """Among this process's own open connections."""
+    """Find them among this process's own open connections."""
     connections = {}
     for link in list(Path("/proc/self/fd").iterdir()):
         if link.is_socket():
@@ -105,7 +105,7 @@ def _connections_from_other_nodes(node: int) -> list[socket.socket]:
 
 
 def _settled_bytes(connections: list[socket.socket]) -> int:
-    """Read them while no rank is in the layer."""
+    """Read the bytes received, while no rank is in the layer."""
     dist.barrier()
     states = [c.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size) for c in connections]
     dist.barrier()

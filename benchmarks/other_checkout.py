@@ -12,7 +12,7 @@ from benchmarks import _runs
 
 
 def pretrain(checkout: Path, flags: list[str]) -> _runs.Measured:
-    """The script's folder comes first on Python's path, so each checkout imports its own package."""
+    """Train with a checkout's script. Its folder leads Python's path, so it imports its own package."""
     run = _runs.python(checkout / "pretrain_gpt.py", *flags)
     if "experts: cpp" not in run.output:
         raise SystemExit(f"{checkout} did not use its C++ kernels. Run `make extensions` there.")

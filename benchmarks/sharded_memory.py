@@ -79,7 +79,7 @@ def _plain_bytes(flags: str) -> tuple[int, int]:
 
 
 def on_each_rank(folder: Path, precision: str = "", layout: str = "") -> dict[str, float]:
-    """`sharded` is the peak of all live tensors, through start-up, a step, a save and a load."""
+    """Measure bytes. `sharded` is the peak of all live tensors in start-up, a step, a save and a load."""
     whole, layer = _plain_bytes(precision)
     gc.collect()
     with _LiveTensors() as live:

@@ -73,7 +73,8 @@ def step(layer: MoELayer, x: torch.Tensor, logits: torch.Tensor) -> tuple[float,
     gating = type(layer.router).gating
     layer.router.gating = lambda x: (own := gating(layer.router, x)) - own.detach() + logits[:, None]
     layer.zero_grad()
-    microbatch, start = Microbatch(), time.perf_counter()
+    microbatch = Microbatch()
+    start = time.perf_counter()
     with microbatch.active():
         layer(x.detach().requires_grad_())[0].backward(x)
     torch.get_device_module(x.device).synchronize()
@@ -83,7 +84,9 @@ def step(layer: MoELayer, x: torch.Tensor, logits: torch.Tensor) -> tuple[float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
-    repeats, device, worst = parser.parse_args().repeats, hardware.accelerator(), 0.0
+    repeats = parser.parse_args().repeats
+    device = hardware.accelerator()
+    worst = 0.0
     for shape, (tokens, experts, topk, ffn) in SHAPES.items():
         layer = make_layer(experts, topk, ffn)
         x = torch.randn(tokens, 1, HIDDEN, generator=torch.Generator().manual_seed(1)).to(device)

@@ -56,7 +56,8 @@ def _speedup(steps: dict[str, list[float]], plain: str, feature: str) -> tuple[f
 
 def timed_rows(cases: Sequence[str], rounds: int) -> Iterator[Row]:
     found = time_steps(cases, rounds)
-    slow, skewed = found["slow"], f"EP=2 with replicas, from {found['imbalance']:.2f} times the mean"
+    slow = found["slow"]
+    skewed = f"EP=2 with replicas, from {found['imbalance']:.2f} times the mean"
     _describe(slow)
     all_to_all = found["all_to_all_bytes"] / (1e9 * slow["rates"]["--measured-node-rate"])
     share = all_to_all / median(slow["steps"]["plain"])
@@ -83,7 +84,8 @@ def _predictions(link: dict[str, Any]) -> Iterator[Row]:
     for name, planned in link["planned"].items():
         measured = median(link["steps"][name])
         error = planned / measured - 1
-        text, holds = f"{planned:.2f} s for {measured:.2f} s, {error:+.0%}", abs(error) <= MOST_PLANNER_ERROR
+        text = f"{planned:.2f} s for {measured:.2f} s, {error:+.0%}"
+        holds = abs(error) <= MOST_PLANNER_ERROR
         yield Row(f"The planner's {name} step", text, f"within {MOST_PLANNER_ERROR:.0%}", holds)
 
 

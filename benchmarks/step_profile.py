@@ -34,7 +34,8 @@ def after(owner: object, name: str, report: Callable[[float, Any], None]) -> Non
     function = getattr(owner, name)
 
     def timed(*arguments: Any, **keywords: Any) -> Any:
-        start, result = perf_counter(), function(*arguments, **keywords)
+        start = perf_counter()
+        result = function(*arguments, **keywords)
         report(perf_counter() - start, arguments[0])
         return result
 

@@ -38,7 +38,7 @@ MODELS = {
 
 
 def write_tokens(text: str, folder: Path) -> list[object]:
-    """Ids follow the sorted characters. Returns the flags that train on them."""
+    """Write token files, whose ids follow the sorted characters. Return the flags that train on them."""
     alphabet, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     train, valid = np.split(ids, [int(0.9 * len(ids))])
     flags: list[object] = ["--vocab-size", len(alphabet)]
@@ -51,7 +51,7 @@ def write_tokens(text: str, folder: Path) -> list[object]:
 
 
 def train(name: str, flags: list[object], folder: Path, threads: int) -> list[dict[str, Any]]:
-    """The metrics of each step."""
+    """Train a model, and return the metrics of each step."""
     log, metrics = folder / f"{name}.log", folder / f"{name}.jsonl"
     words = [*RECIPE.split(), *MODELS[name].split(), *flags, "--metrics-file", metrics]
     command = [sys.executable, "-m", "megatron.cli", "pretrain", *map(str, words)]
@@ -64,7 +64,7 @@ def train(name: str, flags: list[object], folder: Path, threads: int) -> list[di
 
 
 def final_load(steps: list[dict[str, Any]]) -> np.ndarray:
-    """[layers, experts] over the last 5% of the steps, as multiples of an even share."""
+    """Return the load [layers, experts] of the last 5% of the steps, as multiples of an even share."""
     load = np.sum([[*step["expert load"].values()] for step in steps[-len(steps) // 20 :]], axis=0)
     return load / load.mean(1, keepdims=True)
 
@@ -105,7 +105,8 @@ def main() -> None:
     flags = [*write_tokens(text, args.out), "--seed", args.seed, "--train-iters", args.steps]
     flags += ["--eval-interval", max(args.steps // 8, 1)]
     cores = os.cpu_count() or 1
-    with ThreadPoolExecutor(at_once := min(cores, len(args.models))) as pool:
+    at_once = min(cores, len(args.models))
+    with ThreadPoolExecutor(at_once) as pool:
         results = pool.map(lambda name: train(name, flags, args.out, cores // at_once), args.models)
         runs = dict(zip(args.models, results, strict=True))
     for name, steps in runs.items():

@@ -45,7 +45,7 @@ MOST_SECONDS_FOR_A_STEP = 24 * 3600
 
 
 def python_text() -> Iterator[str]:
-    """Python's documentation topics, between parts of its standard library: text that every machine has."""
+    """Mix Python's documentation topics with its standard library: text that every machine has."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     code = "".join(path.read_text("utf-8") for path in files)[:LIBRARY_CHARACTERS]
     texts = [code, "\n".join(dict.fromkeys(topics.values()))]
@@ -63,14 +63,15 @@ def write_lines(path: Path, texts: Iterable[str]) -> Path:
 
 
 def with_enough_documents(corpus: Path, folder: Path) -> Path:
-    """Validation gets whole documents, so a corpus of very few, such as one book, is cut into more."""
+    """Cut a corpus of very few documents, such as one book, into more: validation gets whole ones."""
     if corpus.suffix == ".gz" or not corpus.is_file():
         return corpus
     with corpus.open(encoding="utf-8-sig") as file:
         lines = list(itertools.islice(filter(str.strip, file), FEWEST_DOCUMENTS))
     if len(lines) == FEWEST_DOCUMENTS:
         return corpus
-    text = "\n".join("\n".join(t) if isinstance(t := json.loads(line)["text"], list) else t for line in lines)
+    documents = [json.loads(line)["text"] for line in lines]
+    text = "\n".join("\n".join(each) if isinstance(each, list) else each for each in documents)
     size = min(len(text) // FEWEST_DOCUMENTS or 1, PASSAGE_CHARACTERS)
     return write_lines(folder / "passages.jsonl", (text[i : i + size] for i in range(0, len(text), size)))
 
@@ -118,12 +119,8 @@ def show(args: argparse.Namespace) -> None:
     corpus = args.data.expanduser() if args.data else write_lines(args.out / "python.jsonl", python_text())
     draft = args.out / "checkpoints.new"
     tools = Path(os.path.relpath(ROOT / "tools"))
-    tokenizer = (
-        "--tokenizer-type",
-        "SentencePieceTokenizer",
-        "--tokenizer-model",
-        args.out / "tokenizer.model",
-    )
+    tokenizer_file = args.out / "tokenizer.model"
+    tokenizer = "--tokenizer-type", "SentencePieceTokenizer", "--tokenizer-model", tokenizer_file
     gpus = torch.cuda.device_count()
     ranks = max(n for n in (1, 2, 4, 8) if n <= gpus) if gpus else 2
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))

@@ -41,11 +41,16 @@ def build_model(experts_split: int) -> DistributedDataParallel:
         expert_model_parallel_size=experts_split,
         finalize_model_grads_func=finalize_model_grads,
     )
-    ends = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
-    model = GPTModel(config, get_gpt_decoder_block_spec(config), VOCABULARY, LENGTH, *ends)
-    return DistributedDataParallel(
-        config, DistributedDataParallelConfig(use_distributed_optimizer=True), model
+    model = GPTModel(
+        config,
+        get_gpt_decoder_block_spec(config),
+        VOCABULARY,
+        LENGTH,
+        pre_process=mpu.is_pipeline_first_stage(),
+        post_process=mpu.is_pipeline_last_stage(),
     )
+    ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
+    return DistributedDataParallel(config, ddp_config, model)
 
 
 def counting_batches(device: torch.device) -> Iterator[Tensor]:
@@ -71,7 +76,8 @@ def main() -> None:
     experts_split = dist.get_world_size() // 2
     mpu.initialize_model_parallel(pipeline_model_parallel_size=2, expert_model_parallel_size=experts_split)
     tensor_parallel.model_parallel_cuda_manual_seed(1234)
-    model, batches = build_model(experts_split), counting_batches(device)
+    model = build_model(experts_split)
+    batches = counting_batches(device)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-2, use_distributed_optimizer=True), [model])
     for step in range(1, STEPS + 1):
         model.zero_grad_buffer()

@@ -34,7 +34,7 @@ class ExpertsOnly(MegatronModule):
         self.output = ColumnParallelLinear(config.hidden_size, VOCABULARY, gather_output=True, **common)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[b, s] to logits [s, b, V]."""
+        """Map tokens [b, s] to logits [s, b, V]."""
         hidden = self.embedding(tokens.T)
         for layer in self.layers:
             hidden = hidden + layer(hidden)[0]

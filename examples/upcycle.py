@@ -64,13 +64,8 @@ def main() -> None:
     files = "--input", text, "--output-prefix", out / "data", "--workers", 1, "--append-eod"
     run("Tokenize", "tools/preprocess_data.py", *files, *tokenizer)
 
-    start: tuple[object, ...] = (
-        "--pretrained-checkpoint",
-        out / "dense",
-        "--data-path",
-        out / "data_text_document",
-    )
-    start += "--train-iters", args.steps, "--lr", 5e-5, "--eval-interval", args.steps + 1
+    start = ["--pretrained-checkpoint", out / "dense", "--data-path", out / "data_text_document"]
+    start += ["--train-iters", args.steps, "--lr", 5e-5, "--eval-interval", args.steps + 1]
     dense = validation_loss("Evaluate the dense model", *start, "--skip-train")
     upcycled = validation_loss("Evaluate its copy with experts", *start, *MOE, "--skip-train")
     trained = validation_loss("Train that", *start, *MOE, "--save", out / "moe", "--no-save-optim")
