@@ -4,8 +4,7 @@ The flash kernel is called below `varlen_attn`, which has no dropout. It takes g
 causal mask and a window with the last key.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from megatron.core._kernels._attention_types import (
     no_random_state,
     seeded_for,
 )
+from megatron.core._kernels._deterministic import deterministic_mode
 
 LARGEST_HEAD = 256
 _ALIGNMENT = 8
@@ -43,9 +43,10 @@ class FlashCall(NamedTuple):
 
 
 class FlashKernel:
-    """What the flash kernels share. All rows have the same spans, so the rows can pass as further heads.
+    """Lays the heads out for any of the flash kernels.
 
-    From [s, b, heads, d] that takes no copy, and each query head still finds its own group.
+    All rows have the same spans, so the rows can pass as further heads. From [s, b, heads, d] that takes no
+    copy, and each query head still finds its own group.
     """
 
     def attend(self, heads: Heads, call: FlashCall) -> Attended:
@@ -148,7 +149,8 @@ class TorchFlash(FlashKernel):
 
     def differentiate(self, heads: Heads, call: FlashCall, attended: Attended, grad: Tensor) -> Heads:
         random_state = attended.random_state.view(torch.uint64)
-        with _in_fixed_order() if call.deterministic else nullcontext():
+        # The kernel has no argument for summing in a fixed order.
+        with deterministic_mode(warn_only=False) if call.deterministic else nullcontext():
             gradients = torch.ops.aten._flash_attention_backward(
                 grad,
                 heads.query,
@@ -171,22 +173,11 @@ class TorchFlash(FlashKernel):
         return Heads(*gradients)
 
 
-@contextmanager
-def _in_fixed_order() -> Iterator[None]:
-    """Turn on torch's strict deterministic mode, since its kernel has no argument for that."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
-
-
 class CudnnAttention:
-    """For plain causal attention in training. cuDNN builds a plan for each shape, so it gets the first few.
+    """Runs plain causal attention in training.
 
-    A program whose lengths keep changing then goes on with torch's flash kernel.
+    cuDNN builds a plan for each shape, so it gets the first few. A program whose lengths keep changing then
+    goes on with torch's flash kernel.
     """
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ def log_sum_exp(log_sums: Tensor, sinks: Tensor) -> Tensor:
 
 
 def gradient(output: Tensor, grad: Tensor, log_sums: Tensor, sinks: Tensor) -> Tensor:
-    """Return that of the sinks, from the shrunk output and its gradient."""
+    """Return the gradient of the sinks, from the shrunk output and its gradient."""
     along_output = (grad.to(log_sums.dtype) * output).sum(-1).permute(1, 2, 0)
     share_of_sink = (sinks[:, None] - log_sums).sigmoid()
     return -(share_of_sink * along_output).sum((0, 2)).to(sinks.dtype)

@@ -31,7 +31,7 @@ class _Block(NamedTuple):
 
 
 class BlockAttention:
-    """A fixed number of queries at a time, so no tensor grows faster than the sequence."""
+    """Takes a fixed number of queries at a time, so no tensor grows faster than the sequence."""
 
     def __init__(self, has_all_keys: bool = True) -> None:
         """Without all keys of a softmax, backward needs its whole output, as the other kernels always do."""
@@ -52,13 +52,15 @@ class BlockAttention:
 
     def backward(self, heads: Heads, settings: Settings, attended: Attended, grad: Tensor) -> Heads:
         query, key, value = map(_by_row_and_head, heads)
-        grad, groups = _by_row_and_head(grad), key.shape[1]
+        grad = _by_row_and_head(grad)
+        groups = key.shape[1]
         d_query, d_key, d_value = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
         with no_autocast(query):
             for block in _blocks(heads, settings):
                 scores = _scores(query, key, block, settings.scale)
                 weights = _weights(scores, attended.statistics[:, :, block.queries])
-                used, d_output = _drop(weights, block, settings), grad[:, :, block.queries]
+                used = _drop(weights, block, settings)
+                d_output = grad[:, :, block.queries]
                 d_value[:, :, block.keys] += _by_group(used, groups).mT @ _by_group(d_output, groups)
 
                 d_scores = _product(d_output, value[:, :, block.keys].mT).mul_(used)

@@ -99,13 +99,15 @@ def instruction_set() -> str:
 
 def experts_instructions(dtype: torch.dtype) -> str:
     """Name the instructions that multiply the experts' matrices."""
-    return (dtype == torch.bfloat16 and bf16_instructions()) or instruction_set()
+    for_bf16 = bf16_instructions() if dtype == torch.bfloat16 else None
+    return for_bf16 or instruction_set()
 
 
 @cache
 def bf16_instructions() -> str | None:
     """Name the bf16 instructions that the experts use, if any."""
-    asked, can_run = os.environ.get(_BF16_VARIABLE) or "auto", extension().can_run
+    asked = os.environ.get(_BF16_VARIABLE) or "auto"
+    can_run = extension().can_run
     if asked == "auto":  # Intel's recent cores are slower with AVX-512 BF16 than with fp32.
         fastest = "avx512_bf16" if extension().is_amd() else "amx"
         return fastest if can_run(fastest) else None

@@ -22,7 +22,7 @@ NORM_EPSILON = 1e-6
 
 
 def chunk_length(tokens: int, key_size: int) -> int:
-    """Work within a chunk grows with its length, and the states to keep grow with the size of a head."""
+    """Choose a length. A chunk's work grows with it, and the states to keep grow with the size of a head."""
     return min(tokens, 64 if key_size > 64 else 32)
 
 
@@ -75,7 +75,7 @@ class Decays(NamedTuple):
 def forward(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, write_logits: Tensor, places: Tensor
 ) -> tuple[Tensor, Kept]:
-    """Take the arguments of `delta_rule`."""
+    """Compute the output, and what backward needs, from the arguments of `delta_rule`."""
     grid = _Grid.of(key)
     (q, q_scale), (k, k_scale) = (_to_unit_length(grid.copy(x)) for x in (query, key))
     beta = grid.copy(write_logits[..., None]).sigmoid_()
@@ -194,7 +194,7 @@ def _through_states(
 
 
 def _decays(log_decay: Tensor, places: Tensor) -> Decays:
-    """No share falls below the square of the rounding error, so the products meet no subnormal number."""
+    """Compute the shares. None falls below the squared rounding error, so no product meets a subnormal."""
     floor = 2 * math.log(torch.finfo(log_decay.dtype).eps)
     index = torch.arange(log_decay.shape[-2], device=places.device)
     distance = index[:, None] - index
@@ -215,7 +215,7 @@ def _running_sum(x: Tensor, sees: Tensor) -> Tensor:
 
 
 def _inverse_of_one_plus(lower: Tensor) -> Tensor:
-    """Only what lies below the diagonal is read. The solver writes by columns, so it gets the transpose."""
+    """Invert 1 + what lies below the diagonal. The solver writes by columns, so it gets the transpose."""
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
     return torch.linalg.solve_triangular(lower.mT, identity, upper=True, unitriangular=True).mT.contiguous()
 

@@ -30,7 +30,7 @@ def _native() -> Any:
 
 
 class CudaGemms:
-    """CUTLASS on Hopper. The offsets stay on the device, and weight gradients are summed in fp32 in place."""
+    """Runs CUTLASS on Hopper. Offsets stay on the device, and weight gradients are summed in fp32."""
 
     def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
         if reason := _not_hopper(device):

@@ -93,7 +93,7 @@ def _uploaded(arrays: Sequence[np.ndarray], device: torch.device) -> Sequence[Te
 
 
 class _Gather(torch.autograd.Function):
-    """Each row's token [R, h] and routing weight [R, 1]."""
+    """Gives each row its token [R, h] and routing weight [R, 1]."""
 
     @staticmethod
     def forward(
@@ -114,7 +114,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Activate(torch.autograd.Function):
-    """s A, from H and s."""
+    """Computes s A from H and s."""
 
     @staticmethod
     def forward(

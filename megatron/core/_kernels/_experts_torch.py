@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 
 class TorchExperts:
-    """The algorithm around any grouped GEMMs, with torch's own operations between them."""
+    """Runs the algorithm around any grouped GEMMs, with torch's own operations between them."""
 
     index_dtype = torch.int64
     """Of a plan's pairs and rows."""
@@ -165,7 +165,7 @@ class TorchExperts:
 
 
 class LoopGemms:
-    """One `mm` per expert: any device, dtype and shape, but it reads the group sizes on the host."""
+    """Calls `mm` for each expert, on any device, dtype and shape. It reads the group sizes on the host."""
 
     def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
         return None
@@ -185,7 +185,7 @@ class LoopGemms:
 
 
 class GroupedMmGemms:
-    """One `grouped_mm` for all experts. The group sizes stay on the device."""
+    """Calls `grouped_mm` once for all experts. The group sizes stay on the device."""
 
     def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):

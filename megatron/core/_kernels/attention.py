@@ -103,9 +103,10 @@ def _note_largest(
     integers: list[int],
     reals: list[float],
 ) -> None:
-    """The C++ has kept each row's peak. Any other kernel runs once more, with the scores times a large T.
+    """Raise `largest` to each head's largest scaled score.
 
-    Their log-sum-exp over T is then the peak, plus at most log(keys) / T.
+    The C++ has kept each row's peak. Any other kernel runs once more, with the scores times a large T. Their
+    log-sum-exp over T is then the peak, plus at most log(keys) / T.
     """
     if microbatches.repeats_a_recorded_pass():
         return

@@ -42,12 +42,13 @@ def recurrent_delta_rule(
     write_logits: Tensor,
     places: Tensor | None = None,
 ) -> Tensor:
-    """The definition, a token at a time. Neighbouring value heads share a key head."""
+    """Follow the definition, a token at a time. Neighbouring value heads share a key head."""
     query, key = (x / (x.square().sum(-1, keepdim=True) + chunks.NORM_EPSILON).sqrt() for x in (query, key))
     query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], dim=2) for x in (query, key))
     query = query * key.shape[-1] ** -0.5
     decay = log_decay.exp() if places is None else log_decay.exp() * (places > 0)[..., None]
-    state, outputs = value.new_zeros(*key.shape[1:], value.shape[-1]), []
+    state = value.new_zeros(*key.shape[1:], value.shape[-1])
+    outputs = []
     for q, k, v, alpha, beta in zip(query, key, value, decay, write_logits.sigmoid(), strict=True):
         state = alpha[..., None, None] * state
         correction = beta[..., None] * (v - (k[..., None] * state).sum(-2))

@@ -39,10 +39,6 @@ class Dropout:
         dropped = rng.bernoulli(self.probability, self.key, *self.coordinates)
         return x.masked_fill(dropped, 0) / (1 - self.probability)
 
-    def for_cpp(self, shape: Sequence[int]) -> tuple:
-        addends = rng.addends(shape, self.key, *self.coordinates)
-        return *addends, rng.threshold(self.probability), 1 - self.probability
-
 
 class _Drop(torch.autograd.Function):
     """Backward hashes again, so no mask is stored."""

@@ -31,10 +31,7 @@ def linear(
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Compute x @ weight' + bias, computed in `dtype` whatever autocast says.
-
-    It saves no wider copy of `x`.
-    """
+    """Compute x @ weight' + bias in `dtype`, whatever autocast says. It saves no wider copy of `x`."""
     return _WideLinear.apply(x if dtype.itemsize > x.itemsize else x.to(dtype), weight, bias, dtype)
 
 

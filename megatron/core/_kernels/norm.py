@@ -37,9 +37,9 @@ def add_and_normalize(
 ) -> tuple[Tensor, Tensor]:
     """Return `stream + branch` and its norm. Going on with this sum spares backward an addition too."""
     gain, bias, eps, zero_centered = weights
-    fits = stream.numel() > 0 and gain.shape == stream.shape[-1:]
     if branch is not None and (branch.dtype, branch.shape) != (stream.dtype, stream.shape):
         stream, branch = stream + branch, None
+    fits = stream.numel() > 0 and gain.shape == stream.shape[-1:]
     if kernel == "triton" and fits:
         return _TritonNorm.apply(stream, branch, gain, bias, eps, zero_centered)
     factor = (gain + 1 if zero_centered else gain).to(stream.dtype)
@@ -145,7 +145,8 @@ class _CppRmsNorm(torch.autograd.Function):
         d_x, d_gain = passing, None
         if grad is not None:
             d_x, d_gain = _cpp_rms_norm_backward(x, gain, scales, grad, passing)
-        return d_x, d_x if ctx.has_branch else None, d_gain, None
+        d_branch = d_x if ctx.has_branch else None
+        return d_x, d_branch, d_gain, None
 
 
 @operator(lambda x, branch, *_: (_new_total(x, branch), x.new_empty(x.shape), _new_scales(x)))
@@ -154,9 +155,17 @@ def _cpp_rms_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     total, normed, scales = _new_total(stream, branch), stream.new_empty(stream.shape), _new_scales(stream)
     stream, gain = stream.contiguous(), gain.float().contiguous()
-    terms = (stream, None, stream) if branch is None else (stream, branch.contiguous(), total)
     _cpp.run(
-        "rms_norm", *map(_cpp.rows, terms), scales.numel(), len(gain), gain, eps, _cpp.rows(normed), scales
+        "rms_norm",
+        _cpp.rows(stream),
+        _cpp.rows(None if branch is None else branch.contiguous()),
+        _cpp.rows(stream if branch is None else total),
+        scales.numel(),
+        len(gain),
+        gain,
+        eps,
+        _cpp.rows(normed),
+        scales,
     )
     return total, normed, scales
 

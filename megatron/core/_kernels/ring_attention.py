@@ -168,7 +168,7 @@ class _Lap:
         return block[..., :key_size], block[..., key_size:]
 
     def _heads_of(self, tile: Tile, block: Tensor | None) -> Heads:
-        """A `block` of None stands for this rank's own."""
+        """Cut out the tile's heads. A `block` of None stands for this rank's own."""
         query, key, value = self._heads
         if block is not None:
             key, value = self._split(block)

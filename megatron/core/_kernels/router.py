@@ -149,7 +149,8 @@ def losses_and_slopes(
     if kernel == "triton":
         values, slopes = _fused_losses(sums, topk, [coefficients.get(name, 0.0) for name in LOSSES])
         return {name: values[index] for index, name in enumerate(LOSSES) if name in coefficients}, slopes
-    slopes, losses = torch.zeros_like(sums), {}
+    slopes = torch.zeros_like(sums)
+    losses = {}
     given, into = Sums.of(sums), Sums.of(slopes)
     tokens = given.lengths.sum().clamp(min=1)
 
@@ -169,7 +170,7 @@ def losses_and_slopes(
 
 
 def balance_slope(counts: Tensor, tokens: Tensor, topk: int) -> Tensor:
-    """The balancing loss is the sum of this times each expert's summed probability."""
+    """Return the balancing loss's slope along each expert's summed probability, in which it is linear."""
     return counts * (counts.shape[-1] / topk) / tokens.square()
 
 

@@ -80,12 +80,10 @@ def _beyond_its_limits(job: Job) -> str | None:
 
 @cache
 def shared_buffer(group: Group, hidden: int, multiprocessors: int | None, device: torch.device) -> Any:
-    """The first call is a collective. One serves all layers, as it takes its calls one after the other."""
-    buffer_class, ranks, row_bytes = (
-        library(device).Buffer,
-        comm.size(group),
-        hidden * torch.bfloat16.itemsize,
-    )
+    """Return the buffer that all layers use, one after the other. The first call is a collective."""
+    buffer_class = library(device).Buffer
+    ranks = comm.size(group)
+    row_bytes = hidden * torch.bfloat16.itemsize
     if multiprocessors:
         buffer_class.set_num_sms(multiprocessors)
     configs = buffer_class.get_dispatch_config(ranks), buffer_class.get_combine_config(ranks)
@@ -95,5 +93,5 @@ def shared_buffer(group: Group, hidden: int, multiprocessors: int | None, device
 
 
 def id_dtype(device: torch.device) -> torch.dtype:
-    """It is chosen when the library is built. Version 1 has only int64."""
+    """Return the dtype of expert numbers that the library was built for. Version 1 has only int64."""
     return getattr(library(device), "topk_idx_t", torch.int64)

@@ -16,7 +16,7 @@ The library's `cu_seqlens` would have the host list each micro-batch's chunks.
 
 
 def library(device: torch.device) -> ModuleType:
-    """Before version 0.5, value heads could not share a key head."""
+    """Import the library. Before version 0.5, value heads could not share a key head."""
     return load("fla.ops.gated_delta_rule", "it", "pip install 'fla-core>=0.5'", device)
 
 

@@ -11,7 +11,7 @@ from megatron.core._kernels._attention_types import Attended, Heads, no_random_s
 
 
 class FlashAttention3(FlashKernel):
-    """For Hopper, without dropout. This calls its operators, as its Python functions keep changing."""
+    """Runs on Hopper, without dropout. It calls the operators, as the Python functions keep changing."""
 
     def load(self) -> None:
         require(
@@ -51,7 +51,7 @@ class FlashAttention3(FlashKernel):
 
 
 class FlashAttention2(FlashKernel):
-    """From version 2.7 on, whose forward and backward are separate operators."""
+    """Runs the package from version 2.7 on, whose forward and backward are separate operators."""
 
     def load(self) -> ModuleType:
         install = "pip install 'flash-attn>=2.7' --no-build-isolation"

@@ -143,7 +143,10 @@ def scope(config: Fp8Config | _Settings) -> Iterator[None]:
 
 
 class Product:
-    """rows @ weight', for a weight [out, in] or [E, out, in]. Not a module: it stays out of `state_dict`."""
+    """Computes rows @ weight', for a weight [out, in] or [E, out, in].
+
+    It is no module, so it stays out of `state_dict`.
+    """
 
     def __init__(self, settings: _Settings, shape: Sequence[int], dtype: torch.dtype) -> None:
         *experts, outputs, inputs = shape
@@ -229,7 +232,7 @@ def _check(settings: _Settings, device: torch.device) -> None:
 
 
 class Fp8Linear:
-    """`_kernels.linear.linear` for one weight."""
+    """Does the work of `_kernels.linear.linear` for one weight."""
 
     def __init__(self, config: Fp8Config, shape: Sequence[int]) -> None:
         self._settings = _checked_settings(config)
@@ -250,7 +253,10 @@ class Fp8Linear:
 
 
 class Fp8Experts:
-    """`routed_experts` for one layer. `backend` supplies only the steps between the products."""
+    """Does the work of `routed_experts` for one layer.
+
+    `backend` supplies only the steps between the products.
+    """
 
     def __init__(self, config: Fp8Config, first: Sequence[int], second: Sequence[int]) -> None:
         settings = _checked_settings(config)

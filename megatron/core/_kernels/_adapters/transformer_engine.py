@@ -20,7 +20,7 @@ def load_engine(part: str, needed_for: str, device: torch.device) -> ModuleType:
 
 
 class TransformerEngineGemms:
-    """The calls that its `GroupedLinear` makes. Experts without rows are left out of them."""
+    """Makes the calls that its `GroupedLinear` makes. Experts without rows are left out of them."""
 
     def unsuitable(self, device: torch.device, dtype: torch.dtype, hidden: int, ffn: int) -> str | None:
         load_engine("pytorch.cpp_extensions", "it", device)

@@ -33,7 +33,7 @@ class ActivatedCase(Case):
 
     @property
     def activation(self) -> Activation:
-        """That of the trials."""
+        """Return the activation that the trials use."""
         function = FUNCTIONS[self.function] if self.function else torch.tanh
         offset = _OFFSET if self.has_offset else 0.0
         return Activation(function, self.gated, offset, _LIMIT if self.has_limit else None)

@@ -141,7 +141,7 @@ class AttentionCase(Case):
         return Settings(self.key_size**-0.5, visibility, deterministic=self.deterministic)
 
     def _sinks(self, device: torch.device) -> Tensor | None:
-        """They take most of a short row. Their own gradient is plain torch's work, and is not tried."""
+        """Make sinks that take most of a short row. Their gradient is torch's work, and is not tried."""
         return torch.linspace(2, -1, self.heads, device=device) if self.has_sinks else None
 
     def _inputs(self, queries: int, keys: int, rows: int, device: torch.device) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ _SAMPLED_ROWS = 16
 
 
 class Recording:
-    """Made right after a forward pass, and completed by its backward. `turn` moves the sampled rows."""
+    """Keeps a forward pass that has just ended, and then its backward. `turn` moves the sampled rows."""
 
     def __init__(self, layer: Layer, expert_ids: Tensor, output: Tensor, turn: int) -> None:
         tokens, probs, weights, activation = layer

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron.core._kernels._autograd import no_autocast
+from megatron.core._kernels._deterministic import deterministic_mode
 from megatron.core._kernels._proof.case import Case, Expected, Results, Trial, Workload
 
 # Of the relative L2 error. fp32 leaves room for TF32, which a user may have switched on.
@@ -34,7 +35,7 @@ def fault_in(trial: Trial, kernel: str, dtype: torch.dtype) -> str | None:
     if not trial.repeats:  # In deterministic mode, torch would not run the kernel that is meant.
         results = trial.run(kernel)
     else:
-        with _fresh_memory_is_nan():
+        with deterministic_mode(warn_only=True):  # It fills fresh memory, so an unwritten element shows.
             results = trial.run(kernel)
     if problem := disagreement(results, trial.expected(), dtype):
         return problem
@@ -53,7 +54,8 @@ def disagreement(results: Results, expected: Expected, dtype: torch.dtype) -> st
 
 
 def disagreement_beyond(tolerance: float, results: Results, expected: Expected) -> str | None:
-    for name, want in expected.items() if isinstance(expected, Mapping) else expected:
+    pairs = expected.items() if isinstance(expected, Mapping) else expected
+    for name, want in pairs:
         if results[name].shape != want.shape:
             return f"its {name} has the shape {list(results[name].shape)}, not {list(want.shape)}"
         whole, worst_row = relative_errors(results[name], want).tolist()
@@ -84,15 +86,3 @@ def aside(device: torch.device) -> Iterator[None]:
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
     with torch.inference_mode(False), hooks, no_autocast(torch.empty(0, device=device)):
         yield
-
-
-@contextmanager
-def _fresh_memory_is_nan() -> Iterator[None]:
-    """Have torch's deterministic mode fill what `empty` returns, so that an unwritten element shows."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)

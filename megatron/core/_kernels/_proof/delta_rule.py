@@ -56,8 +56,9 @@ class DeltaRuleCase(Case):
         reference: Callable[..., Tensor],
         device: torch.device,
     ) -> Trial:
-        """The heads range from those that remember a hundred tokens to those that remember one."""
-        keys, values = (*tokens, self.key_heads, self.key_size), (*tokens, self.value_heads, self.value_size)
+        """Make a trial whose heads range from remembering a hundred tokens to remembering one."""
+        keys = *tokens, self.key_heads, self.key_size
+        values = *tokens, self.value_heads, self.value_size
         rates = torch.logspace(-2, 0, self.value_heads, device=device)
         inputs = {
             "query": normal(keys, device, self.dtype, seed=0),

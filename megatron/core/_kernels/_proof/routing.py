@@ -71,7 +71,7 @@ class RouterCase(_RoutingCase):
             yield Trial(name, partial(run_on, logits), expected, inputs=[logits])
 
     def _logits(self, tokens: int, bias: Tensor | None, device: torch.device) -> Tensor:
-        """No choice is a close call, which the last bit of an exponential or a rule for ties would decide.
+        """Draw logits that leave no choice to the last bit of an exponential, or to a rule for ties.
 
         The best logits lie far apart, so that even among many experts 16 bits tell them apart.
         """
@@ -155,7 +155,7 @@ class DispatchCase(_RoutingCase):
                 yield Trial(name, run, partial(run, "torch"))
 
     def _run(self, ids: Tensor, ranks: ExpertRanks, kernel: str) -> Results:
-        """Whole numbers make every sum exact, so the reference may have the rows' own dtype."""
+        """Send whole numbers out and back. Their sums are exact, so the reference needs no wider dtype."""
         device, topk = ids.device, self.topk
         tokens = normal((len(ids), self.hidden), device, self.dtype, 2).round()
         probs = normal(ids.shape, device, torch.float32, 3)

@@ -113,7 +113,7 @@ class DropoutCase(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationCase(ActivatedCase):
-    """Of a dense MLP or a shared expert."""
+    """Describes the activation of a dense MLP or a shared expert."""
 
     operation: ClassVar[str] = "activation"
     flag: ClassVar[str] = "--activation-kernel"

@@ -11,7 +11,8 @@ from megatron.core._kernels.activation import Activation, output_width
 
 def value(pre: Tensor, activation: Activation) -> Tensor:
     ffn = output_width(pre.shape[-1], activation.gated)
-    result, rows = pre.new_empty(*pre.shape[:-1], ffn), pre.shape[:-1].numel()
+    result = pre.new_empty(*pre.shape[:-1], ffn)
+    rows = pre.shape[:-1].numel()
     grid, tile = row_tiles(rows, ffn)
     _value[grid](pre, result, rows, ffn, **keywords_of(activation), **tile)
     return result
@@ -31,7 +32,8 @@ def _value(
 
 
 def gradient(pre: Tensor, grad: Tensor, activation: Activation) -> Tensor:
-    d_pre, rows, ffn = pre.new_empty(pre.shape), grad.shape[:-1].numel(), grad.shape[-1]
+    d_pre = pre.new_empty(pre.shape)
+    rows, ffn = grad.shape[:-1].numel(), grad.shape[-1]
     grid, tile = row_tiles(rows, ffn)
     _gradient[grid](pre, grad, d_pre, rows, ffn, **keywords_of(activation), **tile)
     return d_pre

@@ -16,7 +16,7 @@ _TILE = 4096
 
 
 class TritonRoute(TorchRoute):
-    """One launch for each step."""
+    """Takes one launch for each step."""
 
     def __init__(self, expert_ids: Tensor, ranks: ExpertRanks) -> None:
         self._expert_ids, self._ranks = expert_ids.contiguous(), ranks
@@ -36,7 +36,8 @@ class TritonRoute(TorchRoute):
         _count_visits[(ranks.size,)](self._expert_ids, self.counts, tokens, **self._sizes)
 
     def place(self, rows: int) -> None:
-        expert_ids, ranks = self._expert_ids, self._ranks.size
+        expert_ids = self._expert_ids
+        ranks = self._ranks.size
         del self._expert_ids
         tokens, topk = expert_ids.shape
         row = expert_ids.new_full((tokens, topk * self._ranks.sharers), rows, dtype=torch.int32)
@@ -134,7 +135,8 @@ def _copy(
     sources: Sequence[Tensor], targets: Sequence[Tensor], plan: Plan | None = None, first_expert: int = 0
 ) -> None:
     """Copy rows, weights and perhaps expert numbers. With a `plan` the sources have a row for each token."""
-    (count, hidden), topk = targets[0].shape, targets[1].shape[1]
+    count, hidden = targets[0].shape
+    topk = targets[1].shape[1]
     if count == 0:
         return
     columns, slots = min(triton.next_power_of_2(hidden), 256), triton.next_power_of_2(topk)

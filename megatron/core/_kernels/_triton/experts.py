@@ -13,7 +13,7 @@ from megatron.core._parallel.weight_pass import add_later
 
 
 class TritonExperts(TorchExperts):
-    """One kernel for each step between the GEMMs."""
+    """Launches one kernel for each step between the GEMMs."""
 
     index_dtype = torch.int32
     plan = staticmethod(plan.plan)

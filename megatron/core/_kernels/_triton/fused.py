@@ -22,7 +22,8 @@ from megatron.core._kernels._triton.tiles import find_tile, products, quarters, 
 def up(layer: Layer, scale: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
     """Compute H and s A."""
     w1, w2, b1, _ = layer.weights
-    (experts, hidden, ffn), rows = w2.shape, len(plan.pair)
+    experts, hidden, ffn = w2.shape
+    rows = len(plan.pair)
     pre, scaled = w1.new_empty(rows, w1.shape[1]), w1.new_empty(rows, ffn)
     grid, keywords = row_launch("up", w1, rows, experts, ffn)
     _up[grid](
@@ -68,7 +69,8 @@ def down_grad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Compute s A, dH and <Z, A>. Z itself is never stored."""
     w2 = layer.weights.w2
-    (experts, hidden, ffn), rows = w2.shape, len(pre)
+    experts, hidden, ffn = w2.shape
+    rows = len(pre)
     grid, keywords = row_launch("down_grad", w2, rows, experts, ffn)
     scaled, d_pre = pre.new_empty(rows, ffn), torch.empty_like(pre)
     shares = scale.new_empty(rows, triton.cdiv(ffn, keywords["COLUMNS"]))

@@ -26,7 +26,7 @@ class TritonGemms:
 
 
 class MixedGemms(GroupedMmGemms):
-    """Torch's products, but our weight gradient, which is added to its total without being rounded."""
+    """Takes torch's products, but our weight gradient, which is added to its total unrounded."""
 
     def weight_grad(self, total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
         if grad.itemsize > 2:  # Torch's loses nothing then, and ours would use no tensor cores.

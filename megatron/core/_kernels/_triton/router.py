@@ -21,7 +21,7 @@ _TINY = tl.constexpr(1e-20)
 
 
 def _tiles(logits: Tensor, rule: Rule, columns: int) -> tuple[int, dict[str, Any]]:
-    """The number of blocks in a sequence, and the constants that both directions share."""
+    """Return the number of blocks in a sequence, and the constants that both directions share."""
     rows = max(_TILE // max(columns, 8), 1)
     return triton.cdiv(len(logits), rows), {
         "EXPERTS": logits.shape[2],
@@ -60,7 +60,9 @@ def route_backward(
 ) -> Tensor:
     length, batch, count = logits.shape
     blocks, constants = _tiles(logits, rule, triton.next_power_of_2(count))
-    d_logits, d_sums = torch.empty_like(logits), None if d_sums is None else d_sums.contiguous()
+    d_logits = torch.empty_like(logits)
+    if d_sums is not None:
+        d_sums = d_sums.contiguous()
     _route_backward[(blocks * batch,)](
         logits, experts, padding, d_weights.contiguous(), d_sums, d_logits, length, batch, rule.factor,
         **constants,
@@ -226,9 +228,10 @@ def _route_backward(
 
 
 def losses_and_slopes(sums: Tensor, topk: int, coefficients: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """The values and the coefficients are in the order of `LOSSES`."""
+    """Compute the losses and their slopes. Values and coefficients are in the order of `LOSSES`."""
     balance, by_sequence, z = map(float, coefficients)
-    losses, slopes, count = sums.new_empty(3), sums.new_empty(sums.shape), sums.shape[1] // 2 - 1
+    losses, slopes = sums.new_empty(3), sums.new_empty(sums.shape)
+    count = sums.shape[1] // 2 - 1
     columns = triton.next_power_of_2(count)
     _losses[(1,)](sums.contiguous(), losses, slopes, len(sums), balance, by_sequence, z, count, topk, columns)
     return losses, slopes

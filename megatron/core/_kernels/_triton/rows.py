@@ -77,7 +77,8 @@ def dact(
     pre: Tensor, scale: Tensor, z: Tensor, activation: Activation, ends: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     grid, tile = row_tiles(*z.shape)
-    scaled, d_pre, shares = torch.empty_like(z), torch.empty_like(pre), scale.new_empty(len(z), grid[1])
+    scaled, d_pre = torch.empty_like(z), torch.empty_like(pre)
+    shares = scale.new_empty(len(z), grid[1])
     _dact[grid](
         pre, scale, z, ends, scaled, d_pre, shares, len(ends), z.shape[1], **keywords_of(activation), **tile
     )
@@ -99,7 +100,8 @@ def _dact(
 
 
 def combine(rows: Tensor, plan: Plan) -> Tensor:
-    (count, topk), hidden = plan.row.shape, rows.shape[1]
+    count, topk = plan.row.shape
+    hidden = rows.shape[1]
     tokens = rows.new_empty(count, hidden)
     grid, tile = row_tiles(count, hidden)
     _combine[grid](rows, plan.row, tokens, count, len(plan.pair) - 1, topk, hidden, **tile)

@@ -19,7 +19,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 def offsets(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> Tensor:
-    """Each expert's offset, then the rounds taken and the residual."""
+    """Return each expert's offset, then the rounds taken and the residual."""
     way = in_one_launch if logits.numel() <= _ONE_PROGRAM else round_by_round
     return way(logits.contiguous(), log_weight, float(tol), max_iters)
 
@@ -32,7 +32,8 @@ def in_one_launch(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int
 
 def round_by_round(logits: Tensor, log_weight: Tensor, tol: float, max_iters: int) -> Tensor:
     """Each launch reads one pair of buffers and writes the other, so no program waits for another."""
-    (tokens, experts), sizes = logits.shape, _sizes(logits.shape[1])
+    tokens, experts = logits.shape
+    sizes = _sizes(experts)
     programs = min(_PROGRAMS, triton.cdiv(tokens, sizes["ROWS"]))
     new, old = ((logits.new_empty(experts + 2), logits.new_empty(programs, experts)) for _ in range(2))
     for launch in range(max_iters + 1):

@@ -12,7 +12,8 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 def softmax_(logits: Tensor) -> Tensor:
     """Replace each row of a contiguous matrix by its softmax; return its peak and sum, as [T, 2]."""
-    sums, width = logits.new_empty(len(logits), 2, dtype=torch.float32), logits.shape[1]
+    sums = logits.new_empty(len(logits), 2, dtype=torch.float32)
+    width = logits.shape[1]
     _softmax[(len(logits),)](logits, sums, width, min(triton.next_power_of_2(width), 8192), num_warps=16)
     return sums
 
