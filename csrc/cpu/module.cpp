@@ -152,7 +152,7 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes
 #endif
 }
 
-int interface_number() { return 4; }  // Python refuses a module left over from other sources.
+int interface_number() { return 5; }  // Python refuses a module left over from other sources.
 
 bool has_bfloat16() {
 #ifdef __x86_64__

@@ -18,7 +18,7 @@ from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activ
 # In the order of the enum in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _TILE_ROWS, _TILE_COLUMNS = 384, 256
-_INTERFACE = 4
+_INTERFACE = 5
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
 _BF16_VARIABLE = "MEGATRON_BF16_INSTRUCTIONS"
 _BF16_INSTRUCTIONS = "amx", "avx512_bf16", "emulated_amx", "emulated_avx512_bf16"
