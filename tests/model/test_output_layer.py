@@ -173,3 +173,13 @@ def on_two_ranks():
 def test_in_parallel():
     for heads in launch(2, on_two_ranks)[0]:
         torch.testing.assert_close(heads, with_other_heads({}), rtol=1e-4, atol=1e-4)
+
+
+def test_the_model_takes_megatrons_arguments_in_their_order_and_refuses_a_cache():
+    model, batch = build(**PADDED).eval(), make_batch()
+    inputs = (batch["tokens"], None, None)
+    passed_on = model(*inputs, None, None, None, None, {}, True, inference_params=None)
+    assert torch.equal(passed_on, model(*inputs))
+    for name in ("inference_context", "inference_params", "extra_block_kwargs"):
+        with pytest.raises(UserError, match=name):
+            model(*inputs, **{name: {"cache": 1}})

@@ -231,9 +231,12 @@ class GPTModel(MegatronModule):
         attention_mask: Tensor | None,
         decoder_input: Tensor | None = None,
         labels: Tensor | None = None,
-        *,
+        inference_context: None = None,
         packed_seq_params: PackedSeqParams | None = None,
+        extra_block_kwargs: dict[str, Any] | None = None,
         runtime_gather_output: bool | None = None,
+        *,
+        inference_params: None = None,
         loss_mask: Tensor | None = None,
         padding_mask: Tensor | None = None,
     ) -> Tensor:
@@ -245,6 +248,7 @@ class GPTModel(MegatronModule):
         `loss_mask` to the result is left to the caller. Multi-token prediction runs in training, with
         `labels`; it needs `input_ids` on the last stage too, and applies `loss_mask` itself.
         """
+        _refuse_inference(inference_context, inference_params, extra_block_kwargs)
         self.unreached_weights.check(self)
         known = decoder_input if self.pre_process else self.decoder.input_tensor
         length, batch_size = self._local_shape(input_ids, known)
@@ -367,3 +371,14 @@ class GPTModel(MegatronModule):
         if state_dict.get(prefix + "output_layer.weight", 0) is None:
             del state_dict[prefix + "output_layer.weight"]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _refuse_inference(context: object, params: object, extra_block_kwargs: object) -> None:
+    """Wrappers written for Megatron pass these on as None."""
+    if context is not None or params is not None:
+        raise UserError(
+            "inference_context and inference_params are not supported, as the model keeps no keys and values "
+            "between calls. Pass the whole sequence, or export the model to Hugging Face."
+        )
+    if extra_block_kwargs:
+        raise UserError("extra_block_kwargs is not supported. Set such values on your own layers instead.")
