@@ -113,7 +113,7 @@ def test_gpt2_needs_no_extra_package_to_train(tmp_path, monkeypatch):
     assert (ours.vocab_size, ours.eod, ours.pad) == (400, 0, None)
     ours.save(tmp_path / "saved")
     assert {path.name for path in (tmp_path / "saved").iterdir()} == {"vocab.json", "merges.txt"}
-    with pytest.raises(UserError, match=r"megatron-moe\[hf\]"):
+    with pytest.raises(UserError, match="pip install transformers protobuf"):
         ours.tokenize("a")
 
 
