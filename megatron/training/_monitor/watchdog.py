@@ -181,6 +181,9 @@ class Watchdog:
 
     def _on_nccl_error(self, failure: str) -> None:
         answer = self._raise_alarm()
+        if answer and not answer.some_are_silent and not answer.least_idle:
+            # A rank that was still moving is not stuck. It may be about to wait for the same collective.
+            answer = self._roll_call()
         if answer is None or self._is_speaker(answer):
             self._report(f"error on rank {self._args.rank}: {failure}. {self._explain(answer)}")
         self._linger(nccl.DUMP_SECONDS)
