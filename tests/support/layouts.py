@@ -40,8 +40,9 @@ def assert_same_as_one_process(*miniatures, float32=False, compare=compare, laun
     records = recorded(runs, float32)
     found = launcher(ranks, _compare_each, compare, runs, records, timeout=280, **settings)[0]
     for number, comparisons in enumerate(found):
+        assert comparisons[0].tensors > 50
         for comparison, tolerance in zip(comparisons, _TOLERANCES[: 1 + float32], strict=True):
-            assert comparison.tensors > 50
+            assert comparison.tensors > 10  # In float32 they are only the gradients of one step.
             assert comparison.worst <= tolerance, f"layout {number}: {comparison.first_failure}"
     return [in_float64 for in_float64, *_ in records]
 
