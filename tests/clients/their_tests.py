@@ -206,6 +206,7 @@ def run_files(folder, files):
         "--basetemp",
         f"temporary of rank {dist.get_rank()}",
     ]
+    os.environ.pop("PYTEST_ADDOPTS", None)  # Those options are meant for the run that started this one.
     with _CudaIsTheCpu():
         status = pytest.main([*options, *(f"tests/unit_tests/{file}" for file in files)], [plugin])
     assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), (
