@@ -61,7 +61,7 @@ REFUSED: dict[str, dict[str, str]] = {
         "core.models.mamba": "MambaModel",
         "legacy.model": "GPTModel",
     },
-    "For --sft, use this library's pretrain_gpt.py: see docs/data.md.": {
+    "For --sft, use this library's pretrain_gpt.py: see docs/chat.md.": {
         "core.utils": "get_thd_batch_on_this_cp_rank",
         "training.datasets.sft_dataset": "SFTDataset",
         "training.training": "update_seqlen_stats_from_cu_seqlens",
