@@ -24,6 +24,9 @@ python() { "$INTERPRETER" "$@"; }
 torchrun() { python -m torch.distributed.run "$@"; }
 megatron() { "$INTERPRETER" %s "$@"; }
 """
+GENERATED = re.compile(
+    """'generated_text': ['"]The"""
+)  # It is sampled, and an apostrophe changes its quotes.
 
 
 def commands(page):
@@ -123,9 +126,9 @@ def test_every_page_with_commands_is_followed():
 def test_the_commands_take_a_text_to_a_model_that_transformers_runs(tmp_path):
     (tmp_path / "corpus.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in topics.values()))
     output = follow(READING_ORDER, tmp_path)
-    for sign in ("at iteration 10\n", "'generated_text': 'The", "46,702,792,704 total", "OK: this layout"):
+    for sign in ("at iteration 10\n", "46,702,792,704 total", "OK: this layout"):
         assert sign in output
-    assert (tmp_path / "report.html").exists()
+    assert GENERATED.search(output) and (tmp_path / "report.html").exists()
 
 
 @pytest.mark.more
@@ -138,7 +141,7 @@ def test_the_experiment_goes_from_parquet_to_a_report_and_an_export(tmp_path):
         table = pyarrow.table({"text": texts[shard::2]})
         pyarrow.parquet.write_table(table, tmp_path / f"corpus/{shard}.parquet")
     output = follow(["experiments"], tmp_path)
-    assert "verified" in output and "'generated_text': 'The" in output
+    assert "verified" in output and GENERATED.search(output)
 
     (annealed,) = json.loads((tmp_path / "annealed.json").read_text()).values()
     in_training = re.findall(r"iteration 80 on validation set \| lm loss value: (\S+)", output)
