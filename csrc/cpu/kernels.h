@@ -100,7 +100,7 @@ struct Epilogue {
 
 // The largest C that one `gemm` call takes, and how much of k it packs at once. The packed B then fits an
 // L2 cache. Each is a multiple of every instruction set's register tile.
-constexpr Index kTileRows = 384;
+constexpr Index kTileRows = 768;
 constexpr Index kTileColumns = 256;
 constexpr Index kDepth = 256;
 constexpr Index kWidestPanel = 64;

@@ -4,14 +4,26 @@ namespace megatron {
 
 namespace {
 
+constexpr Index kStrips = 12;     // A whole number of register tiles on every instruction set.
+constexpr Index kGoodRows = 128;  // Each tile packs B again, which takes as long as multiplying some rows by it.
+
 // The height of a tile, if one thread's share of all the work equals that many rows.
 Index tile_rows(Index share, int threads) {
-  constexpr Index kMostTasks = 4;   // For each thread. More even out better, but each packs B again,
-  constexpr Index kGoodRows = 128;  // which takes as long as multiplying some rows by it.
   constexpr Index kLeastRows = 24;
-  Index tasks = threads > 1 ? kMostTasks : 1;
-  while (tasks > 1 && share / tasks < kGoodRows) tasks /= 2;
+  const Index tasks = threads > 1 && share >= 2 * kGoodRows ? 2 : 1;
   return std::clamp(ceil_div(share, tasks), kLeastRows, kTileRows);
+}
+
+// Each thread's last tile becomes two, so that the threads finish together.
+void halve_the_last(std::vector<Tile>& tiles, int threads) {
+  const Index count = tiles.size();
+  for (Index i = std::max<Index>(count - threads, 0); i < count; ++i) {
+    if (tiles[i].rows < 2 * kGoodRows) continue;
+    Tile lower = tiles[i];
+    tiles[i].rows = ceil_div(lower.rows, 2 * kStrips) * kStrips;
+    lower.row += tiles[i].rows, lower.rows -= tiles[i].rows;
+    tiles.push_back(lower);
+  }
 }
 
 }  // namespace
@@ -46,7 +58,6 @@ std::vector<Wave> cut_into_waves(const Index* ends, Index experts, Index capacit
 }
 
 std::vector<Tile> cut_into_tiles(const std::vector<Shape>& shapes, int threads) {
-  constexpr Index kStrips = 12;  // A whole number of register tiles on every instruction set.
   Index work = 0;
   for (const Shape& shape : shapes) work += shape.rows * ceil_div(shape.columns, kTileColumns) * shape.depth;
 
@@ -63,8 +74,9 @@ std::vector<Tile> cut_into_tiles(const std::vector<Shape>& shapes, int threads) 
     }
   }
   const auto cost = [&](const Tile& tile) { return tile.rows * tile.columns * shapes[tile.product].depth; };
-  std::stable_sort(tiles.begin(), tiles.end(),
-                   [&](const Tile& a, const Tile& b) { return cost(a) > cost(b); });
+  const auto is_costlier = [&](const Tile& a, const Tile& b) { return cost(a) > cost(b); };
+  std::stable_sort(tiles.begin(), tiles.end(), is_costlier);
+  if (threads > 1) halve_the_last(tiles, threads);
   return tiles;
 }
 

@@ -154,10 +154,11 @@ def test_top_k_leaves_ties_nan_and_long_lists_to_torch(isa, special):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_products_round_once(isa, dtype, monkeypatch):
+def test_products_round_once(isa, dtype, monkeypatch, set_threads):
     """Small whole numbers make the fp32 sums exact."""
+    set_threads(2)  # So that the last tiles of the tallest product are halved.
     monkeypatch.setattr(_cpp, "multiplies_faster", lambda *_: True)
-    for m, n, k in [(1, 1, 1), (7, 70, 3), (400, 17, 130), (50, 300, 600), (101, 48, 259)]:
+    for m, n, k in [(1, 1, 1), (7, 70, 3), (400, 17, 130), (50, 300, 600), (101, 48, 259), (1700, 270, 5)]:
         left, right, start = ((3 * randn(*shape)).round() for shape in [(m, k), (k, n), (m, n)])
         exact = left @ right
         layouts = [lambda x: x, lambda x: x.T.contiguous().T, lambda x: torch.stack([x, x], -1)[..., 0]]

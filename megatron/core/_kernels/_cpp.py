@@ -17,7 +17,8 @@ from megatron.core._kernels.activation import FUNCTIONS, UNKNOWN_FUNCTION, Activ
 
 # In the order of the enum in csrc/cpu/kernels.h.
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-_TILE_ROWS, _TILE_COLUMNS = 384, 256
+_TILE_COLUMNS, _TILE_DEPTH = 256, 256
+_ROWS_WORTH_A_THREAD = 384
 _INTERFACE = 5
 """As in csrc/cpu/module.cpp. Raise both when the arguments of a kernel, or their meanings, change."""
 _BF16_VARIABLE = "MEGATRON_BF16_INSTRUCTIONS"
@@ -119,18 +120,20 @@ def bf16_instructions() -> str | None:
     return asked
 
 
-def multiplies_faster(dtype: torch.dtype, rows: int, columns: int) -> bool:
-    """Say whether the C++ is faster than torch, for a result of this shape.
+def multiplies_faster(dtype: torch.dtype, rows: int, columns: int, depth: int | None = None) -> bool:
+    """Say whether the C++ is faster than torch for a result of this shape. A sum onto one has no `depth`.
 
     Torch is slow in 16 bits, unless the CPU has bf16 instructions. In fp32 it is level or ahead, except on
-    x86 where one tile spans the result's width and every thread gets a whole tile: the large operand is then
-    read once.
+    x86 with many rows. If one tile spans the result's width, we read the large operand only once. If one
+    spans the depth, we write the result only once, which torch's library for AMD's CPUs first zeroes.
     """
     if dtype != torch.float32:
         may_use_instructions = extension().has_bfloat16() and os.environ.get(_BF16_VARIABLE) != "none"
         return dtype == torch.float16 or not may_use_instructions
-    is_narrow = columns <= _TILE_COLUMNS and rows >= _TILE_ROWS * torch.get_num_threads()
-    return is_narrow and instruction_set() != "baseline"
+    if rows < _ROWS_WORTH_A_THREAD * torch.get_num_threads() or instruction_set() == "baseline":
+        return False
+    is_shallow = depth is not None and depth <= _TILE_DEPTH
+    return columns <= _TILE_COLUMNS or (is_shallow and extension().is_amd())
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:

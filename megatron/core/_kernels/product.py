@@ -33,7 +33,7 @@ def product_into(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
 @operator(no_result, mutates=("total",))
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add left @ right to `total`. If that is fp32, a GPU does not round the product to 16 bits first."""
-    if _suits_cpp(left, right) and _cpp.takes(total) and total.is_contiguous():
+    if _suits_cpp(left, right, accumulate=True) and _cpp.takes(total) and total.is_contiguous():
         _multiply(total, left, right, accumulate=True)
     elif total.dtype == left.dtype:
         total.addmm_(left, right)
@@ -60,9 +60,10 @@ def _accumulates_wide(device: torch.device) -> bool:
     return device.type == "meta" or (device.type == "cuda" and hardware.capability(device) >= (8, 0))
 
 
-def _suits_cpp(left: Tensor, right: Tensor) -> bool:
+def _suits_cpp(left: Tensor, right: Tensor, accumulate: bool = False) -> bool:
     rows, columns = prod(left.shape[:-1]), right.shape[1]
-    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, rows, columns)
+    depth = None if accumulate else right.shape[0]
+    return _cpp.takes(left, right) and _cpp.multiplies_faster(left.dtype, rows, columns, depth)
 
 
 def _multiply(total: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> Tensor:
