@@ -6,6 +6,7 @@ import numpy as np
 
 from megatron._report import text
 from megatron._report.study import Layer, Study, Token
+from megatron.core._base.wording import some
 from megatron.training._monitor import routers
 
 _LONGEST_TOKEN = 32
@@ -44,17 +45,14 @@ def findings(study: Study) -> Iterator[str]:
 
 
 def _listed(what: str, by_layer: dict[str, list[int]]) -> str:
-    places = [f"layer {name}: {_some(experts)}" for name, experts in by_layer.items() if experts]
+    places = [
+        f"layer {name}: {some(experts, _EXPERTS_NAMED)}" for name, experts in by_layer.items() if experts
+    ]
     if not places:
         return f"{what}: none."
     if len(places) > _LAYERS_NAMED:
         places[_LAYERS_NAMED:] = [f"and {len(places) - _LAYERS_NAMED} more layers"]
     return f"{what}: {sum(map(len, by_layer.values())):,} ({'; '.join(places)})."
-
-
-def _some(experts: list[int]) -> str:
-    listed, more = ", ".join(map(str, experts[:_EXPERTS_NAMED])), len(experts) - _EXPERTS_NAMED
-    return f"{listed} and {more:,} more" if more > 0 else listed
 
 
 def layer_table(study: Study) -> list[list[str]]:

@@ -1,12 +1,11 @@
-"""Phrases that the findings share."""
+"""Phrases that messages share."""
 
 from collections.abc import Sequence
 
-_NAMED = 4
 
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+def some(names: Sequence[object], most: int = 4) -> str:
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def rank_names(ranks: Sequence[int]) -> str:

@@ -14,8 +14,8 @@ from megatron.core._base.options import Config, options, resolve
 from megatron.core._parallel.layout import DEFAULT_ORDER, layout_problems
 from megatron.core._step.batch_schedule import BatchSchedule
 from megatron.core.models.gpt._config import GPTConfig, has_own_code
-from megatron.core.models.gpt._spec import find_spec
 from megatron.core.transformer.moe._router_class import router_class
+from megatron.core.transformer.spec_utils import import_module
 from megatron.training._flags import (
     absent,
     chat,
@@ -78,7 +78,7 @@ def _check_rope_type(c: Args) -> Iterator[str]:
 def _check_own_code(c: Args) -> Iterator[str]:
     try:
         if c.spec and len(c.spec) == 2:
-            find_spec(c.spec)
+            import_module(c.spec)
         if c.num_moe_experts:
             router_class(c)
     except UserError as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron.core._base.errors import UserError
+from megatron.core._base.wording import some
 
 SUFFIXES = {
     "jsonl": (".jsonl", ".json", ".ndjson"),
@@ -94,8 +95,7 @@ def format_by_name(path: str) -> str | None:
 
 
 def some_of(paths: Sequence[str]) -> str:
-    shown = ", ".join(paths[:_NAMES_SHOWN])
-    return shown if len(paths) <= _NAMES_SHOWN else f"{shown} and {len(paths) - _NAMES_SHOWN:,} more"
+    return some(paths, _NAMES_SHOWN)
 
 
 def _matches(pattern: str) -> list[str]:

@@ -1,28 +1,21 @@
 """Finds and checks the layers that `--spec` names."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
 
-from megatron.core._base import own_code
 from megatron.core._base.errors import UserError
 from megatron.core.models.gpt._config import GPTConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.spec_utils import import_module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-
-
-def find_spec(words: Sequence[str]) -> Any:
-    module_name, name = words
-    return own_code.find(module_name, name, given=f"--spec {module_name} {name}")
 
 
 def layer_specs(config: GPTConfig, vp_stage: int | None) -> ModuleSpec | TransformerBlockSubmodules:
     """Give the specs of this stage's layers: the usual ones, or those of `--spec`."""
     if config.spec is None:
         return get_gpt_decoder_block_spec(config, vp_stage=vp_stage)
-    found, given = find_spec(config.spec), f"--spec {' '.join(config.spec)}"
+    found, given = import_module(config.spec), f"--spec {' '.join(config.spec)}"
     if callable(found) and not isinstance(found, ModuleSpec | type):
         _require_one_argument(found, given)
         found = found(config)

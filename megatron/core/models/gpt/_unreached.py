@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megatron.core._base import valueless
 from megatron.core._base.sharding import placed_tensors
+from megatron.core._base.wording import some
 
 _SAMPLES = 16
 _MOST_NAMES_SHOWN = 8
@@ -76,9 +77,7 @@ def _warn_of_unreached(
             reached += 1
     if not unreached or ((were_drawn or may_load_next) and reached < len(unreached)):
         return
-    names = ", ".join(unreached[:_MOST_NAMES_SHOWN])
-    if len(unreached) > _MOST_NAMES_SHOWN:
-        names += f" and {len(unreached) - _MOST_NAMES_SHOWN} more"
+    names = some(unreached, _MOST_NAMES_SHOWN)
     state = "zero, as perform_initialization is off"
     if were_drawn:
         state = "random, though the others were loaded"
