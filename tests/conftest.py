@@ -30,3 +30,25 @@ def pytest_collection():
 def pytest_collection_finish():
     if "triton" in sys.modules:
         skip_idle_work()
+
+
+@pytest.fixture(autouse=True)
+def _same_seeds():
+    """Torch seeds each process by chance, and Megatron's seed would be that of the last test to set one."""
+    import torch  # After the variables above, which its libraries read as they load.
+
+    from megatron.core._base import rng
+
+    torch.default_generator.manual_seed(0)
+    vars(rng._root).update(vars(rng._Scope(seed=None)))
+
+
+@pytest.fixture
+def nan_buffers():
+    """Every fresh tensor starts as NaN."""
+    import torch
+
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(before)

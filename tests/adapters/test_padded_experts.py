@@ -17,13 +17,9 @@ MULTIPLE = 16
 
 
 @pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    """Fresh memory is NaN meanwhile."""
+def backend(request, nan_buffers):
     pytest.importorskip(request.param)
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    yield request.param
-    torch.use_deterministic_algorithms(before)
+    return request.param
 
 
 def run(case, backend, assignments=None):

@@ -5,14 +5,10 @@ from megatron.core._kernels import _cpp
 
 
 @pytest.fixture
-def poisoned_memory(monkeypatch):
+def poisoned_memory(nan_buffers, monkeypatch):
     """Every fresh buffer, and the C++ workspace on every call, starts as NaN."""
     workspace = _cpp._workspace
     monkeypatch.setattr(_cpp, "_workspace", lambda floats: workspace(floats).fill_(torch.nan))
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(before)
 
 
 @pytest.fixture

@@ -56,6 +56,7 @@ def _rank(rank, world_size, folder, call):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
+    torch.default_generator.manual_seed(1234)  # The server's own seed differs from run to run.
     try:
         store = f"file://{folder}/store"
         dist.init_process_group("gloo", store, timedelta(seconds=60), world_size, rank)
