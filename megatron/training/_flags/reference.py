@@ -11,10 +11,11 @@ from megatron.training._flags.settings_file import SettingsFileFlags
 
 _HEAD = """# Flags of pretrain_gpt.py
 
-`make docs` generates this page from the config dataclasses. `--a=b` works, the last of a repeated flag wins,
-and any flag that is not on this page is an error. So is a value that the run would not read, such as
-`--rotary-base` without rotary positions; `--num-experts 0` sets the MoE flags aside. A flag's role says
-[what a change of it means to a checkpoint](checkpoints.md#what-may-change).
+Look up a flag of training here, or with `megatron pretrain --help`. `--a=b` works, the last of a repeated
+flag wins, and any flag that is not on this page is an error. So is a value that the run would not read, such
+as `--rotary-base` without rotary positions; `--num-experts 0` sets the MoE flags aside. A flag's role says
+[what a change of it means to a checkpoint](checkpoints.md#what-may-change). `make docs` generates this page
+from the config dataclasses.
 """
 
 
