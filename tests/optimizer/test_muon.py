@@ -7,14 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
-from test_optimizer_on_ranks import (
+from optimizer_runs import (
     ADAM,
-    MICROBATCHES,
     Run,
-    assert_part,
-    forward_step,
+    assert_weights,
+    end_the_routers_step,
     make_model,
-    texts_of,
+    plain_backward,
     train,
     wrap,
 )
@@ -251,9 +250,7 @@ def by_formula():
     ]
     adamw, shapes = torch.optim.AdamW(others, ADAM["lr"], eps=ADAM["adam_eps"]), Counter()
     for step in range(STEPS):
-        net.zero_grad()
-        texts = iter(texts_of(step))
-        (sum(forward_step(texts, net)[0].mean() for _ in range(MICROBATCHES)) / MICROBATCHES).backward()
+        plain_backward(net, step)
         nn.utils.clip_grad_norm_(weights.values(), ADAM["clip_grad"])
         adamw.step()
         for key, momentum in momenta.items():
@@ -266,8 +263,7 @@ def by_formula():
                 shapes[tuple(matrix.shape)] += 1
                 move = 0.5 * max(matrix.shape) ** 0.5 * by_svd(matrix)
                 part -= ADAM["lr"] * (move.view(part.shape) + 0.1 * part)
-        for layer in net.decoder.layers:
-            layer.mlp.router.end_step()
+        end_the_routers_step(net)
     return {p.key: p.tensor.detach()[: p.sharding.shape[0]] for p in placed_tensors(net)}, shapes
 
 
@@ -283,9 +279,7 @@ def train_in_each(cases, expected):
             for step in range(STEPS):
                 assert train(model, optimizer, step)[0]
         model.finish_param_sync()
-        for placed in placed_tensors(model.module):
-            span = range(placed.tensor.numel())
-            assert_part(placed.tensor, expected[placed.key], placed.sharding, span, f"{run} {placed.key}")
+        assert_weights(model, expected, run)
         batches = [call.args[0] for call in iteration.call_args_list]
         shapes = Counter(tuple(matrix.shape) for batch in batches for matrix in batch)
         found.append((shapes, max(batch.numel() for batch in batches)))

@@ -3,7 +3,7 @@
 import gc
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from unittest import mock
@@ -11,6 +11,20 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from optimizer_runs import (
+    ADAM,
+    MICROBATCHES,
+    Run,
+    assert_part,
+    assert_weights,
+    backward,
+    end_the_routers_step,
+    make_model,
+    plain_backward,
+    texts_of,
+    train,
+    wrap,
+)
 
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core._base.errors import RunError
@@ -23,132 +37,12 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
-from megatron.core.utils import get_batch_on_this_cp_rank
 from support.ranks import launch
 from support.reference import cases, load_case, relative_error
 
-VOCABULARY, LENGTH, MICROBATCHES, STEPS = 29, 8, 4, 3
-ADAM = {"lr": 0.01, "weight_decay": 0.1, "adam_eps": 1e-6, "clip_grad": 0.01}
-
-
-@dataclass(frozen=True)
-class Run:
-    tp: int = 1
-    pp: int = 1
-    cp: int = 1
-    ep: int = 1
-    etp: int = 1
-    sharded: bool = False
-    overlap: bool = False
-    bucket_size: int = 1500
-    dispatcher: str = "alltoall"
-    dtype: torch.dtype = torch.float64
-    idle_experts: bool = False
-    raises: bool = False
-
-
-def make_model(run, **more):
-    parallel_state.destroy_model_parallel()
-    sizes = {
-        "tensor_model_parallel_size": run.tp,
-        "pipeline_model_parallel_size": run.pp,
-        "context_parallel_size": run.cp,
-        "expert_model_parallel_size": run.ep,
-        "expert_tensor_parallel_size": run.etp,
-    }
-    if comm.world() is not None:
-        parallel_state.initialize_model_parallel(**sizes)
-    model_parallel_cuda_manual_seed(7)
-    settings = {
-        "num_layers": 2,
-        "hidden_size": 16,
-        "num_attention_heads": 2,
-        "ffn_hidden_size": 12,
-        "gated_linear_unit": True,
-        "activation_func": F.silu,
-        "num_moe_experts": 4,
-        "moe_router_score_function": "sigmoid",
-        "moe_router_enable_expert_bias": True,
-        "moe_router_load_balancing_type": "none",
-        "moe_token_dispatcher_type": run.dispatcher,
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-        "init_method_std": 0.2,
-        "params_dtype": run.dtype,
-        "pipeline_dtype": run.dtype,
-        "bf16": run.dtype == torch.bfloat16,
-        "sequence_parallel": run.tp > 1,
-    }
-    config = TransformerConfig(**sizes | settings | more)
-    stage = parallel_state.get_pipeline_model_parallel_rank()
-    model = GPTModel(
-        config,
-        get_gpt_decoder_block_spec(config, False),
-        32 * run.tp,  # With TP, the second rank holds nothing but padding.
-        LENGTH,
-        pre_process=stage == 0,
-        post_process=stage == run.pp - 1,
-        share_embeddings_and_output_weights=True,
-        position_embedding_type="rope",
-        unpadded_vocab_size=VOCABULARY,
-    )
-    for name, buffer in model.named_buffers():
-        if run.idle_experts and name.endswith("expert_bias"):
-            buffer[:2] = 10
-    return model
-
-
-def wrap(run, net, **adam):
-    ddp_config = DistributedDataParallelConfig(
-        use_distributed_optimizer=run.sharded,
-        overlap_grad_reduce=run.overlap,
-        overlap_param_gather=run.overlap and run.sharded,
-        bucket_size=run.bucket_size,
-        grad_reduce_in_fp32=True,
-        check_for_nan_in_grad=run.raises,
-    )
-    model = DistributedDataParallel(net.config, ddp_config, net)
-    config = OptimizerConfig(use_distributed_optimizer=run.sharded, log_num_zeros_in_grad=True, **ADAM | adam)
-    return model, get_megatron_optimizer(config, [model])
-
-
-def forward_step(texts, model):
-    text = next(texts)
-    positions = torch.arange(text.shape[1] - 1).expand(len(text), -1)
-    batch = get_batch_on_this_cp_rank({"tokens": text[:, :-1], "labels": text[:, 1:], "positions": positions})
-    output = model(batch["tokens"], batch["positions"], None, labels=batch["labels"])
-    return output, lambda losses: (losses.sum(), torch.tensor(losses.numel()), losses.mean().item())
-
-
-def texts_of(step):
-    return torch.randint(
-        VOCABULARY, (MICROBATCHES, 2, LENGTH + 1), generator=torch.Generator().manual_seed(step)
-    )
-
-
-def backward(model, texts):
-    own = texts[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
-    return get_forward_backward_func()(
-        forward_step_func=forward_step,
-        data_iterator=iter(own),
-        model=model,
-        num_microbatches=len(own),
-        seq_length=texts.shape[2] - 1,
-        micro_batch_size=texts.shape[1],
-    )
-
-
-def train(model, optimizer, step):
-    model.zero_grad_buffer()
-    optimizer.zero_grad()
-    backward(model, texts_of(step))
-    finalize_model_grads([model])
-    return optimizer.step()
+STEPS = 3
 
 
 @cache
@@ -169,14 +63,11 @@ def torch_training(idle_experts):
 
     history = []
     for step in range(STEPS + 1):
-        optimizer.zero_grad()
-        texts = iter(texts_of(step))
-        (sum(forward_step(texts, net)[0].mean() for _ in range(MICROBATCHES)) / MICROBATCHES).backward()
+        plain_backward(net, step)
         record = {"grad": whole({key: w.grad for key, w in weights.items()})}
         record["norm"] = torch.nn.utils.clip_grad_norm_(weights.values(), ADAM["clip_grad"]).item()
         optimizer.step()
-        for layer in net.decoder.layers:
-            layer.mlp.router.end_step()
+        end_the_routers_step(net)
         record["weights"] = whole(named)
         record["params_norm"] = math.hypot(*(record["weights"][key].norm().item() for key in weights))
         for kind in ("exp_avg", "exp_avg_sq"):
@@ -185,21 +76,12 @@ def torch_training(idle_experts):
     return history
 
 
-def assert_part(got, whole, sharding, span, what):
-    expected = sharding.local_part(whole).flatten()[span.start : span.stop]
-    slack = 1e-9 * whole.abs().max().item() + 1e-30
-    assert ((got.flatten() - expected).abs() <= slack).all(), what
-
-
 def assert_state(model, optimizer, expected, run):
-    for placed in placed_tensors(model.module):
-        whole, span = expected["weights"][placed.key], range(placed.tensor.numel())
-        assert_part(placed.tensor, whole, placed.sharding, span, (run, placed.key))
-    for part in (
-        part for parts in optimizer.sharded_state_dict()["state"].values() for part in parts.values()
-    ):
-        _, _, kind, key = part.key.split(".", 3)
-        assert_part(part.data, expected[kind][key], part.sharding, part.flat_range, (run, part.key))
+    assert_weights(model, expected["weights"], run)
+    for parts in optimizer.sharded_state_dict()["state"].values():
+        for part in parts.values():
+            _, _, kind, key = part.key.split(".", 3)
+            assert_part(part.data, expected[kind][key], part.sharding, part.flat_range, (run, part.key))
 
 
 def assert_replicas_equal(model):
@@ -208,10 +90,9 @@ def assert_replicas_equal(model):
         (p.key, str(list(p.sharding.pieces())), p.tensor.detach().clone())
         for p in placed_tensors(model.module)
     ]
-    for key, place, tensor in (
-        item for items in comm.all_gather_objects(own, comm.world()) for item in items
-    ):
-        assert torch.equal(copies.setdefault((key, place), tensor), tensor), key
+    for of_a_rank in comm.all_gather_objects(own, comm.world()):
+        for key, place, tensor in of_a_rank:
+            assert torch.equal(copies.setdefault((key, place), tensor), tensor), key
 
 
 def follow_torch(runs, histories):
@@ -256,7 +137,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("world", LAYOUTS)
 def test_every_layout_takes_torchs_steps(world):
-    """Pitfalls G1, G2, G3 and H1: gradients, norms, zeros, weights and moments."""
+    """In gradients, norms, zeros, weights and moments."""
     histories = {idle: torch_training(idle) for idle in (False, True)}
     assert not histories[True][0]["grad"]["decoder.layers.0.mlp.experts.linear_fc1.weight"][2:].any()
     launch(world, follow_torch, LAYOUTS[world], histories)
@@ -282,9 +163,8 @@ def load(run, folder):
 def snapshot(model, optimizer):
     state = optimizer.state_dict()
     tensors = {(name, kind): t for name, kinds in state["state"].items() for kind, t in kinds.items()}
-    return {str(key): t.clone() for key, t in (model.state_dict() | tensors).items()} | {
-        "step": state["step"]
-    }
+    copies = {str(key): t.clone() for key, t in (model.state_dict() | tensors).items()}
+    return copies | {"step": state["step"]}
 
 
 def change_layout(folder, history):
@@ -304,7 +184,7 @@ def change_layout(folder, history):
     ends = []
     for resumes in (False, True):
         trained = load(half, folder) if resumes else wrap(half, make_model(half))
-        for step in range(2 * resumes, 4):
+        for step in range(2 if resumes else 0, 4):
             train(*trained, step)
             if step == 1:
                 save(*trained, folder)
@@ -313,7 +193,7 @@ def change_layout(folder, history):
 
 
 def test_state_changes_layout_and_resumes_exactly(tmp_path):
-    """Pitfalls C1 and C2. Each layout loads what the one before it saved."""
+    """Each layout loads what the one before it saved."""
     launch(2, change_layout, tmp_path, torch_training(False))
 
 
@@ -341,7 +221,6 @@ def inject_nan():
 
 
 def test_one_ranks_nan_stops_the_step_everywhere():
-    """Pitfall H5."""
     first, second = launch(2, inject_nan)
     assert first == second
     assert "step 3: " in first and "in decoder.layers.1.mlp.experts.linear_fc2.weight (rank 1)." in first
@@ -381,7 +260,7 @@ def overlap():
 
 
 def test_overlap_is_real_and_changes_nothing():
-    """Pitfall G6. Each rank runs two micro-batches."""
+    """Each rank runs two micro-batches."""
     for events, buckets in launch(2, overlap):
         assert events.count("wait") == events.count("reduce") == buckets
         assert "wait" in events[events.index("forward 0") : events.index("forward 1")]
@@ -440,8 +319,7 @@ def test_torchs_adam_trains_a_wrapped_model():
         optimizer.zero_grad()
         expected.append(sum(backward(net, texts_of(0))) / MICROBATCHES)
         optimizer.step()
-        for layer in net.decoder.layers:
-            layer.mlp.router.end_step()
+        end_the_routers_step(net)
     assert expected == sorted(expected, reverse=True)
     assert launch(2, plain_adam)[0] == [pytest.approx(expected, rel=1e-6)] * 2
 
@@ -470,9 +348,8 @@ def megatrons_training(case, tensors, initial, weights):
     scheduler = OptimizerParamScheduler(optimizer, *rates, decay, decay, total, "constant")
     for text, expected in zip(tensors["text"], case["steps"], strict=True):
         optimizer.zero_grad()
-        losses = torch.tensor(
-            backward(model, text.long().unflatten(0, (-1, int(flag["--micro-batch-size"]))))
-        )
+        texts = text.long().unflatten(0, (-1, int(flag["--micro-batch-size"])))
+        losses = torch.tensor(backward(model, texts))
         finalize_model_grads([model])
         assert comm.all_gather(losses, comm.world()).mean() == pytest.approx(expected["lm_loss"], rel=1e-5)
         assert optimizer.step()[1] == pytest.approx(expected["grad_norm"], rel=1e-4)

@@ -5,14 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-from test_optimizer_on_ranks import (
+from optimizer_runs import (
     ADAM,
-    MICROBATCHES,
     Run,
-    assert_part,
-    forward_step,
+    assert_weights,
+    end_the_routers_step,
     make_model,
-    texts_of,
+    plain_backward,
     train,
 )
 from torch import nn
@@ -93,9 +92,7 @@ def by_formula(rule, steps):
     weights = {p.key: p.tensor for p in placed_tensors(net) if p.tensor.requires_grad}
     traces = dict.fromkeys(weights, 0)
     for step in range(steps):
-        net.zero_grad()
-        texts = iter(texts_of(step))
-        (sum(forward_step(texts, net)[0].mean() for _ in range(MICROBATCHES)) / MICROBATCHES).backward()
+        plain_backward(net, step)
         assert nn.utils.clip_grad_norm_(weights.values(), ADAM["clip_grad"]) > ADAM["clip_grad"]
         for key, weight in weights.items():
             traces[key] = trace = traces[key] / 2 + 1000 * weight.grad
@@ -103,8 +100,7 @@ def by_formula(rule, steps):
             is_cubed = rule == "cubed" and is_matrix and "embeddings" not in key
             move = trace + trace @ trace.mT @ trace if is_cubed else trace.tanh()
             weight.data -= ADAM["lr"] * (move + is_matrix * ADAM["weight_decay"] * weight.data)
-        for layer in net.decoder.layers:
-            layer.mlp.router.end_step()
+        end_the_routers_step(net)
     return {p.key: p.tensor.detach()[: p.sharding.shape[0]] for p in placed_tensors(net)}
 
 
@@ -123,9 +119,7 @@ def take_a_step_in_each(rule, runs, expected, folder):
                 optimizer.load_state_dict(loaded["optimizer"])
             assert train(model, optimizer, step)[0]
             dist_checkpointing.save(state(), folder)
-    for placed in placed_tensors(model.module):
-        span = range(placed.tensor.numel())
-        assert_part(placed.tensor, expected[placed.key], placed.sharding, span, placed.key)
+    assert_weights(model, expected, rule)
     return [group["rule"] for group in optimizer.param_groups]
 
 

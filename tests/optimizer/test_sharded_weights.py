@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 import warnings
 import weakref
 
@@ -96,6 +97,16 @@ def _any_layer_trains_as_without_sharding():
         torch.testing.assert_close(_whole(sharded[0]), plain[0].state_dict())
 
 
+def _are_freed(storages, seconds=30):
+    """A thread of gloo's may hold a gathered buffer for a moment after the wait for it."""
+    deadline = time.monotonic() + seconds
+    while any(storage() is not None for storage in storages):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
 def _a_layer_is_gathered_one_ahead_and_autograd_holds_none():
     model, _ = _sharded(TorchLayer)
     layers, held, storages = model.module.decoder.layers, [], []
@@ -109,8 +120,7 @@ def _a_layer_is_gathered_one_ahead_and_autograd_holds_none():
         layer.linear.register_forward_hook(look)
         layer.linear.weight.register_hook(look)
     loss = _loss(model)
-    comm.barrier(comm.world())  # gloo's threads have then let go too.
-    assert not any(storage() for storage in storages)
+    assert _are_freed(storages)
     loss.backward()
     assert held == [[0, 1], [1, 2], [2], [1, 2], [0, 1], [0]]
 
@@ -118,9 +128,8 @@ def _a_layer_is_gathered_one_ahead_and_autograd_holds_none():
 def _a_freed_weight_tells_its_shape_and_refuses_its_values():
     model, optimizer = _sharded()
     weight = model.module.decoder.layers[1].mlp.linear_fc1.weight
-    assert (weight.shape, weight.dtype, len(weight)) == ((64, 16), torch.float32, 64) and "(64, 16)" in repr(
-        weight
-    )
+    assert (weight.shape, weight.dtype, len(weight)) == ((64, 16), torch.float32, 64)
+    assert "(64, 16)" in repr(weight)
     reads = [
         weight.sum,
         weight.detach,
@@ -128,9 +137,12 @@ def _a_freed_weight_tells_its_shape_and_refuses_its_values():
         weight.tolist,
         lambda: weight.data,
         lambda: weight[0],
+        lambda: torch.cat([weight]),
+        lambda: weight.to(torch.float64),
+        lambda: copy.deepcopy(weight),
+        lambda: weight.main_grad.sum(),
     ]
-    reads += [lambda: torch.cat([weight]), lambda: weight.to(torch.float64), lambda: copy.deepcopy(weight)]
-    for read in [*reads, lambda: weight.main_grad.sum()]:
+    for read in reads:
         with pytest.raises(UserError, match=r"decoder\.layers\.1\.mlp\.linear_fc1\.weight is sharded"):
             read()
     with pytest.raises(UserError, match="whole_weights"):
@@ -172,9 +184,8 @@ def _a_model_without_our_layers_stays_whole():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         DistributedDataParallel(config, DistributedDataParallelConfig(use_torch_fsdp2=True), net)
-    assert ["no TransformerBlock" in str(each.message) for each in caught] == [True][
-        comm.rank(comm.world()) :
-    ]
+    is_ours = ["no TransformerBlock" in str(each.message) for each in caught]
+    assert is_ours == ([True] if comm.rank(comm.world()) == 0 else [])
     assert net.weight.isfinite().all()
 
 

@@ -217,11 +217,9 @@ def test_megatrons_timers_run():
     model = wrap(Net(torch.bfloat16), use_distributed_optimizer=True)
     train(model, get_megatron_optimizer(OptimizerConfig(lr=0.1, timers=timers), [model]), 0)
     parts = ["copy-to-main-grad", "unscale-and-check-inf", "clip-main-grad", "count-zeros", "inner-step"]
-    for name in [
-        *(f"optimizer-{part}" for part in [*parts, "copy-main-to-model-params"]),
-        "params-all-gather",
-    ]:
-        assert timers(name).elapsed() > 0
+    for part in *parts, "copy-main-to-model-params":
+        assert timers(f"optimizer-{part}").elapsed() > 0, part
+    assert timers("params-all-gather").elapsed() > 0
 
 
 def test_bad_input_is_named():
@@ -241,7 +239,7 @@ def test_bad_input_is_named():
         build(Net())[1].load_state_dict(build(Net(width=8))[1].state_dict())
     with pytest.warns(UserWarning, match="not split"):
         build(Net(), use_distributed_optimizer=True)
-    model = wrap(nn.Linear(1, 1, device="meta").to_empty(device="cpu"), overlap_grad_reduce=True)
+    model = wrap(nn.Linear(1, 1), overlap_grad_reduce=True)
     model(torch.ones(1)).backward()
     with pytest.raises(UserError, match="finalize_model_grads"):
         get_megatron_optimizer(OptimizerConfig(lr=1), [model]).get_grad_norm()

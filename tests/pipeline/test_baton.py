@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext
@@ -76,10 +77,20 @@ def test_one_sides_error_ends_the_other_and_the_next_pair_still_runs(failing, or
     assert log[-2:] == ["b.", "f."] and not baton.is_shared()
 
 
+def wait_until_the_main_thread_waits():
+    """It has woken this one, but may not yet have come to its own wait."""
+    for _ in range(3000):
+        if sys._current_frames()[threading.main_thread().ident].f_code is threading.Condition.wait.__code__:
+            return
+        time.sleep(0.01)
+    raise TimeoutError
+
+
 def test_an_interrupt_during_the_other_sides_turn_ends_both():
     log = []
 
     def backward():
+        wait_until_the_main_thread_waits()
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.05)
         steps(log, "b", 9)()

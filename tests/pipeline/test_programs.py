@@ -176,9 +176,9 @@ def duration(action, split):
 
 def makespan(programs, split=False):
     """A batch ends once it and its peers' have reached the communicator."""
-    numbers = [[step for step in steps if isinstance(step, Exchange)] for steps in programs]
     clocks, posted = [0] * len(programs), {}
-    remaining, waiting = [deque(steps) for steps in programs], [deque(batches) for batches in numbers]
+    remaining = [deque(steps) for steps in programs]
+    waiting = [deque(step for step in steps if isinstance(step, Exchange)) for steps in programs]
     ended = [[0] for _ in programs]
     started = [deque() for _ in programs]
     for _ in range(sum(map(len, programs))):
@@ -194,9 +194,8 @@ def makespan(programs, split=False):
                 steps.popleft()
             if started[rank]:
                 sends, receives = waiting[rank][0]
-                ends = [(label, True) for label in sends.values()] + [
-                    (label, False) for label in receives.values()
-                ]
+                ends = [(label, True) for label in sends.values()]
+                ends += [(label, False) for label in receives.values()]
                 posted |= dict.fromkeys(ends, max(started[rank][0], ended[rank][-1]))
                 if all((label, not side) in posted for label, side in ends):
                     ended[rank].append(
@@ -211,9 +210,8 @@ def makespan(programs, split=False):
 @pytest.mark.parametrize(("ranks", "chunks"), list(product([2, 3, 4, 8], [1, 2, 4])))
 def test_the_exchanges_add_nothing_to_the_bubble(ranks, chunks):
     microbatches = 4 * ranks
-    assert makespan(programs_of(Schedule(ranks, chunks, microbatches))) == 3 * (
-        microbatches * chunks + ranks - 1
-    )
+    programs = programs_of(Schedule(ranks, chunks, microbatches))
+    assert makespan(programs) == 3 * (microbatches * chunks + ranks - 1)
 
 
 def in_flight(schedule, rank):

@@ -1,21 +1,19 @@
 """Router replay on real ranks, called as RL trainers call it, against one process with fixed experts."""
 
 import dataclasses
-from functools import partial
 
 import pytest
 import torch
-from test_training import (
-    FIRST_SAMPLE,
+from pipeline_runs import (
     LENGTH,
     ROWS,
     Case,
     assert_close,
     forward_step,
-    make_batch,
     make_chunks,
     make_config,
     one_process,
+    run_schedule,
 )
 
 from megatron.core import parallel_state, tensor_parallel
@@ -26,7 +24,6 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 from megatron.core.utils import get_batch_on_this_cp_rank
@@ -83,17 +80,7 @@ def check(case):
     )
     models = make_chunks(case, config)
     chunks = [DistributedDataParallel(config, DistributedDataParallelConfig(), model) for model in models]
-    dp_rank, dp = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-    own = range(dp_rank, case.microbatches, dp)
-    get_forward_backward_func()(
-        forward_step_func=partial(replaying_step, case),
-        data_iterator=[(make_batch(case, index) for index in own) for _ in chunks],
-        model=chunks,
-        num_microbatches=len(own),
-        seq_length=LENGTH,
-        micro_batch_size=ROWS,
-        first_sample=FIRST_SAMPLE,
-    )
+    run_schedule(case, chunks, replaying_step)
     whole = [placed for model in models for placed in placed_tensors(model) if "router" in placed.key]
     assert len(whole) == len(RouterReplay.global_router_replay_instances) == 4 // case.pp
     for placed in whole:

@@ -1,135 +1,36 @@
 """Real ranks against one process that backpropagates the objective as written down, in float64."""
 
-import dataclasses
 from functools import partial
 
 import pytest
 import torch
+from pipeline_runs import (
+    LENGTH,
+    ROWS,
+    Case,
+    assert_close,
+    forward_step,
+    make_batch,
+    make_chunks,
+    make_config,
+    one_process,
+    own_microbatches,
+    run_schedule,
+)
 
 from megatron.core import parallel_state
 from megatron.core._base.sharding import placed_tensors
 from megatron.core._parallel import comm
-from megatron.core._step.microbatches import Microbatch
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
-from megatron.core.utils import get_batch_on_this_cp_rank
 from support.ranks import launch
 
-VOCABULARY, LENGTH, ROWS, FIRST_SAMPLE = 32, 8, 2, 40
 LOSSES = "pair", "token mean", "per token"
-
-
-@dataclasses.dataclass
-class Case:
-    microbatches: int = 4
-    """In the global batch."""
-    tp: int = 1
-    pp: int = 1
-    vpp: int | None = None
-    cp: int = 1
-    loss: str = "token mean"
-    mask: str = "uneven"
-    lm_weight: float = 1.0
-    grad_scale: float = 1.0
-    tied: bool = False
-    overlap: bool = False
-    model: dict = dataclasses.field(default_factory=dict)
-    placement: dict = dataclasses.field(default_factory=dict)
-
-
-def make_config(case, **layout):
-    settings = {
-        "num_layers": 4,
-        "hidden_size": 16,
-        "num_attention_heads": 2,
-        "ffn_hidden_size": 16,
-        "num_moe_experts": 4,
-        "add_bias_linear": False,
-        "moe_aux_loss_coeff": 0.1,
-        "moe_z_loss_coeff": 0.01,
-        "init_method_std": 0.2,
-        "params_dtype": torch.float64,
-        "use_cpu_initialization": True,
-        "calculate_per_token_loss": case.loss == "per token",
-    }
-    return TransformerConfig(**settings | case.model | layout)
-
-
-def make_chunks(case, config):
-    model_parallel_cuda_manual_seed(7)
-    ranks, rank = config.pipeline_model_parallel_size, parallel_state.get_pipeline_model_parallel_rank()
-    chunks = config.virtual_pipeline_model_parallel_size
-    return [
-        GPTModel(
-            config,
-            get_gpt_decoder_block_spec(config, False, vp_stage=chunk if chunks else None),
-            VOCABULARY,
-            LENGTH,
-            pre_process=rank == chunk == 0,
-            post_process=(rank, chunk) == (ranks - 1, (chunks or 1) - 1),
-            share_embeddings_and_output_weights=case.tied,
-            position_embedding_type="rope",
-            vp_stage=chunk if chunks else None,
-        )
-        for chunk in range(chunks or 1)
-    ]
-
-
-def make_batch(case, index):
-    generator = torch.Generator().manual_seed(index)
-    length = LENGTH - 2 * (index % 3) if case.placement.get("variable_seq_lengths") else LENGTH
-    tokens, labels = torch.randint(VOCABULARY, (2, ROWS, length), generator=generator)
-    mask = (torch.rand(ROWS, length, generator=generator) < 0.7).double()
-    if case.mask == "empty shard":
-        mask[:, 2:6] = 0
-    elif case.mask == "nothing":
-        mask[:] = 0
-    return {"tokens": tokens, "labels": labels, "mask": mask}
-
-
-def one_process(case):
-    """Gradients by checkpoint key, and each micro-batch's summed loss and router metrics."""
-    [model] = make_chunks(case, make_config(case))
-    batches = [make_batch(case, index) for index in range(case.microbatches)]
-    all_tokens = max(sum(batch["mask"].sum().item() for batch in batches), 1)
-    sums, metrics = [], []
-    for index, batch in enumerate(batches):
-        # The routers weigh their losses by their tokens in per-token mode.
-        aux_weight = 1 / all_tokens if case.loss == "per token" else 1 / len(batches)
-        microbatch = Microbatch(FIRST_SAMPLE + index * ROWS, aux_weight)
-        with microbatch.active():
-            total = (model(batch["tokens"], None, None, labels=batch["labels"]) * batch["mask"]).sum()
-        divisor = {
-            "per token": all_tokens,
-            "token mean": len(batches) * max(batch["mask"].sum().item(), 1),
-            "pair": len(batches) * 10,
-        }[case.loss]
-        (case.lm_weight * total / divisor).backward()
-        sums.append(total.item())
-        metrics.append(microbatch.metrics)
-    return {placed.key: placed.tensor.grad for placed in placed_tensors(model)}, sums, metrics
-
-
-def loss_func(case, mask, losses):
-    total = (losses * mask).sum()
-    if case.loss == "pair":
-        return case.lm_weight * total / 10, {"sum": total.detach()}
-    loss, tokens = case.lm_weight * total, mask.sum().int()
-    return loss, tokens, {"sum": total.detach(), "returned": (loss, tokens), "copies": (loss + 0, tokens + 0)}
-
-
-def forward_step(case, batches, model):
-    batch = get_batch_on_this_cp_rank(next(batches))
-    return model(batch["tokens"], None, None, labels=batch["labels"]), partial(loss_func, case, batch["mask"])
 
 
 def check_case(case):
@@ -149,38 +50,22 @@ def check_case(case):
     models = make_chunks(case, config)
     overlap = DistributedDataParallelConfig(overlap_grad_reduce=case.overlap, bucket_size=2000)
     chunks = [DistributedDataParallel(config, overlap, model) for model in models]
-    groups = chunks[0].pg_collection
-    own = range(comm.rank(groups.dp), case.microbatches, comm.size(groups.dp))
-
-    def run(**keywords):
-        return get_forward_backward_func()(
-            forward_step_func=partial(forward_step, case),
-            data_iterator=[(make_batch(case, index) for index in own) for _ in chunks],
-            model=chunks,
-            num_microbatches=len(own),
-            seq_length=LENGTH,
-            micro_batch_size=ROWS,
-            first_sample=FIRST_SAMPLE,
-            **keywords,
-        )
+    groups, own = chunks[0].pg_collection, own_microbatches(case)
 
     reported = []
-    trained, evaluated = run(metrics=reported), run(forward_only=True)
+    trained = run_schedule(case, chunks, metrics=reported)
+    evaluated = run_schedule(case, chunks, forward_only=True)
     for reports in trained, evaluated:
         found = [comm.all_reduce(report["sum"].clone(), groups.cp).item() for report in reports]
         assert found == pytest.approx([sums[i] for i in own] if models[-1].post_process else [], rel=1e-9)
         assert all(report.get("returned") == report.get("copies") for report in reports)
-    for index, shares in zip(
-        own, zip(*comm.all_gather_objects(reported, groups.pp), strict=True), strict=True
-    ):
+    by_stage = comm.all_gather_objects(reported, groups.pp)
+    for index, *shares in zip(own, *by_stage, strict=True):
         assert_close({key: value for share in shares for key, value in share.items()}, metrics[index])
     for placed in (placed for model in models for placed in placed_tensors(model)):
         compare_gradient(case, placed, grads)
     parallel_state.destroy_model_parallel()
     return grads
-
-
-assert_close = partial(torch.testing.assert_close, rtol=1e-9, atol=1e-12)
 
 
 def compare_gradient(case, placed, grads):
@@ -287,7 +172,8 @@ def check_reduced_precision():
     ]:
         expected = reduced_precision_losses(fields, 1)
         parallel_state.initialize_model_parallel(1, 2)
-        assert reduced_precision_losses(fields, 2) == expected * parallel_state.is_pipeline_last_stage()
+        found = reduced_precision_losses(fields, 2)
+        assert found == (expected if parallel_state.is_pipeline_last_stage() else [])
         parallel_state.destroy_model_parallel()
 
 

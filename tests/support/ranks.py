@@ -45,6 +45,7 @@ def launch(world_size, function, *args, timeout=120, **kwargs):
         codes = [process.exitcode for process in ranks]
         for process in ranks:
             process.kill()
+            process.join(timeout)  # A dying rank could still write to the folder as it is removed.
         errors = "\n".join(f"{path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.error")))
         assert codes == [0] * world_size, f"exit codes (None: still running) {codes}\n{errors}"
         return [pickle.loads((folder / f"rank{rank}.result").read_bytes()) for rank in range(world_size)]
