@@ -7,7 +7,7 @@ import pytest
 import torch
 from adapter_support import install, uninstall
 
-from megatron.core._kernels._proof import comparison, prover
+from megatron.core._kernels._proof import comparison
 from megatron.core._kernels._proof.case import Workload
 from megatron.core._kernels._proof.delta_rule import DeltaRuleCase
 from support.ranks import launch
@@ -42,19 +42,12 @@ def test_the_proof_passes_the_adapter_and_fails_wrong_kernels():
     launch(1, _proofs)
 
 
-def _prove_in_this_process(jobs, device, workload):
-    """A child would not find the stand-in."""
-    return [prover.Outcome(comparison.fault(job.case, job.kernel, device, workload), False) for job in jobs]
-
-
 def _trains_alike(flags):
     install()
-    prover.prove = _prove_in_this_process
     plain, fast = (run_here(words("pretrain", flags, MODEL, kernel)) for kernel in ("", FLA))
     assert "linear attention: torch" in plain.output and "linear attention: fla" in fast.output, fast.output
-    assert (
-        import_module(LIBRARY).calls.count((2, 16, 4, 8)) > 4 * 2
-    )  # Steps x micro-batches, after the proof.
+    calls = import_module(LIBRARY).calls
+    assert calls.count((2, 16, 4, 8)) > 4 * 2  # Steps x micro-batches, after the proof.
     for column in ("lm loss", "grad norm"):
         assert len(fast.steps) == 4 and fast.column(column) == pytest.approx(plain.column(column), rel=2e-2)
 

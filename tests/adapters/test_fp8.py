@@ -47,12 +47,25 @@ def forward(model):
     return model(tokens, torch.arange(13).expand(3, 13), None, labels=tokens.roll(1, 1)).mean()
 
 
-def gradients(module, loss, main_grad):
-    for parameter in module.parameters() if main_grad else ():
-        parameter.main_grad = torch.ones_like(parameter)
-    loss().backward()
-    added = {name: getattr(p, "main_grad", 1) - 1 for name, p in module.named_parameters()}
-    return {name: added[name] + (0 if p.grad is None else p.grad) for name, p in module.named_parameters()}
+def gradients(model):
+    model.zero_grad()
+    forward(model).backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def output_and_gradients(layer, x, grad, main_grad):
+    """A `main_grad` starts as ones, which shows a kernel that overwrites it."""
+    if main_grad:
+        for parameter in layer.parameters():
+            parameter.main_grad = torch.ones_like(parameter)
+    x = x.clone().requires_grad_()
+    output, _ = layer(x)
+    (output * grad).sum().backward()
+    found = {"x": x.grad, "output": output.detach()}
+    for name, parameter in layer.named_parameters():
+        added = parameter.main_grad - 1 if main_grad else 0
+        found[name] = added if parameter.grad is None else added + parameter.grad
+    return found
 
 
 def _same_layer(main_grad, fields):
@@ -67,13 +80,7 @@ def _same_layer(main_grad, fields):
                 bias.copy_(grad.flatten()[: bias.numel()].view_as(bias))
             if layer.router.bias is not None:
                 layer.router.bias[1] = -50  # An idle expert.
-        given, output = x.clone().requires_grad_(), []
-
-        def loss(layer=layer, given=given, output=output):
-            output.append(layer(given)[0])
-            return (output[0] * grad).sum()
-
-        results.append(gradients(layer, loss, main_grad) | {"x": given.grad, "output": output[0].detach()})
+        results.append(output_and_gradients(layer, x, grad, main_grad))
     assert engine().seen.products["GroupedLinear"] == 1 + 2  # The check, then the layer.
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-4)
 
@@ -101,10 +108,7 @@ def _same_layer_on_four_ranks():
             for fp8 in (None, "e4m3"):
                 model_parallel_cuda_manual_seed(1)
                 config = TransformerConfig(**SMALL | fields, fp8=fp8, init_method_std=0.2)
-                layer, given = MoELayer(config), x.clone().requires_grad_()
-                output = layer(given)[0]
-                found = gradients(layer, (output * grad).sum, main_grad=True)
-                results.append(found | {"x": given.grad, "output": output.detach()})
+                results.append(output_and_gradients(MoELayer(config), x, grad, main_grad=True))
             torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-4)
         parallel_state.destroy_model_parallel()
 
@@ -116,7 +120,7 @@ def test_the_dispatchers_count_each_experts_rows():
 def _each_recipe():
     install()
     plain = make_model()
-    wanted = gradients(plain, lambda: forward(plain), False)
+    wanted = gradients(plain)
     for recipe, fp8, kind in [
         ("delayed", "hybrid", "DelayedScaling"),
         ("tensorwise", "e4m3", "Float8CurrentScaling"),
@@ -125,8 +129,7 @@ def _each_recipe():
     ]:
         model = make_model(fp8=fp8, fp8_recipe=recipe)
         forward(model).backward()  # Delayed scales start at 1.
-        model.zero_grad()
-        got = gradients(model, lambda model=model: forward(model), False)
+        got = gradients(model)
         used = engine().seen.recipes[-1]
         assert (type(used).__name__, used.fp8_format.name) == (kind, fp8.upper())
         torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
@@ -182,7 +185,6 @@ def test_a_resumed_run_goes_on_bit_for_bit_and_checkpoints_serve_both_precisions
 
 
 def test_delayed_scales_carry_on_after_a_resume(tiny_run, tmp_path):
-    """S15."""
     flags = tiny_run, "--bf16 --fp8-format hybrid --fp8-amax-history-len 3 --fp8-amax-compute-algo max"
     commands = [flags, (*flags, "--exit-interval 2 --save", tmp_path), (*flags, "--load", tmp_path)]
     whole, _, resumed = pretrain_each(commands, ranks=2, prepare=install)

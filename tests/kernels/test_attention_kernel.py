@@ -165,9 +165,8 @@ def test_blocks_of_other_documents_are_never_read(isa):
 def test_it_agrees_with_torch():
     def torchs(*heads):
         by_row = [x.permute(1, 2, 0, 3) for x in heads]
-        return F.scaled_dot_product_attention(*by_row, is_causal=True, enable_gqa=True).permute(
-            2, 0, 1, 3
-        ), None
+        output = F.scaled_dot_product_attention(*by_row, is_causal=True, enable_gqa=True)
+        return output.permute(2, 0, 1, 3), None
 
     case = make_case()
     assert_close(case.run()[:4], case.differentiate(torchs)[:4])

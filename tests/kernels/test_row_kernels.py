@@ -63,9 +63,8 @@ def test_frugal_swiglu_is_swiglu_and_keeps_only_its_input(dtype):
     swiglu, x = Activation(F.silu, True), randn(5, 3, 67, dtype=dtype)[..., 1:]
     results = both_ways(lambda x: activate(x, swiglu, "torch"), [x])
     assert_close(results, both_ways(swiglu, [x]))
-    assert [kept.shape for kept in activate(x.requires_grad_(), swiglu, "torch").grad_fn.saved_tensors] == [
-        x.shape
-    ]
+    (kept,) = activate(x.requires_grad_(), swiglu, "torch").grad_fn.saved_tensors
+    assert kept.shape == x.shape
 
 
 @each_dtype
@@ -176,9 +175,8 @@ def test_products_round_once(isa, dtype, monkeypatch, set_threads):
 
 @each_dtype
 def test_sums_of_squares(isa, dtype):
-    tensors = [randn(n, dtype=dtype) for n in (0, 1, 67, 2048, 700_001)] + [
-        torch.full((9,), torch.inf, dtype=dtype)
-    ]
+    tensors = [randn(n, dtype=dtype) for n in (0, 1, 67, 2048, 700_001)]
+    tensors.append(torch.full((9,), torch.inf, dtype=dtype))
     expected = torch.stack([tensor.double().square().sum() for tensor in tensors])
     assert_close(squared_norms(tensors, torch.device("cpu")), expected, rtol=3e-7, atol=0)
 

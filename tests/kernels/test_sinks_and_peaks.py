@@ -81,12 +81,10 @@ def check_sinks(kernel, dtype, kind, sinks, dropout=None):
         return dense_attention(query, key, value, hidden, SCALE, *drops, sinks=sinks)[0]
 
     got = with_gradients(ours, inputs, upstream)
-    for name, want in with_gradients(
-        dense, {name: x.double() for name, x in inputs.items()}, upstream
-    ).items():
-        assert_close(
-            got[name].double(), want, rtol=0, atol=TOLERANCE[dtype] * want.abs().max().item(), msg=name
-        )
+    expected = with_gradients(dense, {name: x.double() for name, x in inputs.items()}, upstream)
+    for name, want in expected.items():
+        limit = TOLERANCE[dtype] * want.abs().max().item()
+        assert_close(got[name].double(), want, rtol=0, atol=limit, msg=name)
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "documents", "window and documents", "mask"])

@@ -32,6 +32,7 @@ TINY = {
     "init_method_std": 0.2,
 }
 MOE = {"num_moe_experts": 4, "moe_ffn_hidden_size": 16}
+BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 SWIGLU = {"activation_func": F.silu, "gated_linear_unit": True, "add_bias_linear": False}
 MLA = {
     "multi_latent_attention": True,

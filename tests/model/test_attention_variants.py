@@ -68,9 +68,8 @@ def as_ours(theirs, is_gated):
         parts = [theirs.pop(f"{part}_proj.{kind}") for part in "qkv"]
         if is_gated:  # Each of their heads is its query, then its gate.
             parts[:1] = (half.flatten(0, 1) for half in parts[0].unflatten(0, (-1, 2, 16)).unbind(1))
-        state[f"linear_qkv.{kind}"] = torch.cat([x.unflatten(0, (GROUPS, -1)) for x in parts], 1).flatten(
-            0, 1
-        )
+        by_group = [part.unflatten(0, (GROUPS, -1)) for part in parts]
+        state[f"linear_qkv.{kind}"] = torch.cat(by_group, 1).flatten(0, 1)
     for key, tensor in theirs.items():
         name, dot, kind = key.partition(".")
         state[NAMES[name] + dot + kind] = tensor

@@ -108,11 +108,7 @@ def test_values_that_mean_off_become_none():
 
 def test_latent_attention_has_megatrons_defaults():
     config = MLATransformerConfig(**TINY)
-    assert (config.multi_latent_attention, config.normalization, config.rope_type) == (
-        True,
-        "RMSNorm",
-        "yarn",
-    )
+    assert config.multi_latent_attention and (config.normalization, config.rope_type) == ("RMSNorm", "yarn")
     assert (config.q_lora_rank, config.kv_lora_rank, config.rotary_scaling_factor) == (512, 512, 40)
 
 

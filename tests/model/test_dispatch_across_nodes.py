@@ -74,11 +74,10 @@ def check_layouts(rank):
         cases = [inputs(rank, count, *dtypes) for dtypes in DTYPES]
         cases.append(inputs(rank, count, torch.float32, torch.float32, choices=2))  # Idle nodes.
         there = [len(set(nodes)), nodes.count("0")] if hops == 2 else [8]
+        round_trip = there + there[::-1]
         for case in cases:
-            assert all_to_alls(require_an_exact_round_trip, dispatcher, *case) == [
-                8,
-                *(there + there[::-1]) * 2,
-            ]
+            sizes = all_to_alls(require_an_exact_round_trip, dispatcher, *case)
+            assert sizes == [8, *round_trip, *round_trip]  # The counts, forward and backward.
 
 
 def check_spare_slots_and_the_flag(rank):

@@ -60,10 +60,10 @@ def make_layer(layout, **fields):
     return MoELayer(make_config(**TINY | MOE | sizes | enter(layout) | fields))
 
 
-def check_round_trips(**fields):
+def check_round_trips():
     rank = comm.rank(comm.world())
     for layout in LAYOUTS:
-        layer, sharers = make_layer(layout, **fields), parallel_state.get_expert_tensor_parallel_world_size()
+        layer, sharers = make_layer(layout), parallel_state.get_expert_tensor_parallel_world_size()
         count = [9, 0, 1, 20][rank] if "alltoall" in layout else 9
         cases = [inputs(rank, count, *dtypes) for dtypes in DTYPES]
         cases.append(inputs(rank, count, torch.float32, torch.float32, choices=2))  # Idle ranks.

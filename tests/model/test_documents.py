@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 from model_runs import MLA, MOE, ROPE, TINY, call, enter, make_batch, make_config, make_model
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -179,14 +178,13 @@ def test_a_callers_own_attention_gets_the_values():
 
 @pytest.mark.more
 @pytest.mark.parametrize("fields", [NOISY, MODELS["latent"]], ids=["dropout", "latent"])
-def test_a_compiled_layer_is_one_graph_for_all_documents(fields):
-    torch._dynamo.reset()
-    layer, counter = model_of(fields).decoder.layers[0], CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+def test_a_compiled_layer_is_one_graph_for_all_documents(fields, compiler):
+    layer = model_of(fields).decoder.layers[0]
+    compiled = torch.compile(layer, fullgraph=True, backend=compiler)
     x = torch.randn(16, 2, 32, requires_grad=True)
     for starts in STARTS, document_starts(16, [], [*range(16)]):
         microbatch = Microbatch(first_sample=0, boundaries=DocumentMask(starts, None, CPU).boundaries(None))
         outputs = [run(x, microbatch=microbatch)[0] for run in (compiled, layer)]
         gradients = [torch.autograd.grad(output.square().sum(), x) for output in outputs]
         assert_close((outputs[0], gradients[0]), (outputs[1], gradients[1]), rtol=1e-4, atol=1e-4)
-    assert counter.frame_count == 1
+    assert compiler.frame_count == 1

@@ -204,7 +204,8 @@ def test_a_loss_may_read_the_parameters(change):
 
 def test_gradients_stay_in_one_stack():
     model, local = build(), build(False)
-    loss_of(model).backward(), loss_of(local).backward()
+    loss_of(model).backward()
+    loss_of(local).backward()
     rows = [getattr(experts_of(model).linear_fc1, f"weight{e}") for e in range(4)]
     assert torch.equal(torch.stack([row.grad for row in rows]), experts_of(local).linear_fc1.weight.grad)
     assert len({row.untyped_storage().data_ptr() for row in rows}) == 1
@@ -297,12 +298,12 @@ def test_marks_for_the_optimizer_count():
 
 @pytest.mark.more
 @pytest.mark.parametrize("change", ["plain", "wrapped"])
-def test_a_layer_compiles_to_one_graph(change):
+def test_a_layer_compiles_to_one_graph(change, compiler):
     hidden, gradients = torch.randn(16, 2, 32), []
     for is_compiled in False, True:
         model = build()
         chunk, layer = CHANGES[change](model), model.decoder.layers[1]
-        run = torch.compile(layer, fullgraph=True, backend="aot_eager") if is_compiled else layer
+        run = torch.compile(layer, fullgraph=True, backend=compiler) if is_compiled else layer
         run(hidden)[0].sum().backward()
         gradients.append([p.grad if chunk is model else p.main_grad for p in layer.parameters()])
     torch.testing.assert_close(*gradients)

@@ -21,6 +21,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from support.attention_cases import document_starts
 
 SIZES = {
     "hidden_size": 24,
@@ -66,10 +67,9 @@ def in_our_layout(theirs):
 
 
 def test_the_layer_is_that_of_transformers():
-    from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextConfig, Qwen3NextGatedDeltaNet
-
+    qwen = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next")
     torch.manual_seed(0)
-    theirs = remembering(Qwen3NextGatedDeltaNet(Qwen3NextConfig(**SIZES, rms_norm_eps=1e-5), 0))
+    theirs = remembering(qwen.Qwen3NextGatedDeltaNet(qwen.Qwen3NextConfig(**SIZES, rms_norm_eps=1e-5), 0))
     ours = GatedDeltaNet(config_with(layernorm_zero_centered_gamma=True))  # Its norm follows neither flag.
     ours.load_state_dict(in_our_layout(theirs.state_dict()))
     x, upstream = torch.randn(150, 2, 24, requires_grad=True), torch.randn(150, 2, 24)
@@ -93,12 +93,8 @@ def test_the_initial_weights_are_megatrons():
     assert (layer.dt_bias == 1).all() and (layer.out_norm.weight == 1).all()
 
 
-def starts_of(rows):
-    return torch.tensor([[a for a, b in pairwise(cuts) for _ in range(a, b)] for cuts in rows])
-
-
 def document_mask(rows):
-    return DocumentMask(starts_of(rows), None, torch.device("cpu"))
+    return DocumentMask(document_starts(80, *rows), None, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("given_as", ["documents", "a dense mask", "packed sequences", "a causal mask"])
@@ -120,10 +116,10 @@ def test_a_model_treats_each_document_as_if_alone(given_as):
 
 
 def test_padding_on_the_left_changes_nothing():
-    layer, hidden = GatedDeltaNet(config_with()), torch.randn(8, 2, 24)
+    layer, hidden = GatedDeltaNet(config_with(params_dtype=torch.float64)), torch.randn(8, 2, 24).double()
     mask = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
     mask[..., :3] = True
-    assert_close(layer(hidden, mask)[0][3:], layer(hidden[3:])[0], rtol=1e-4, atol=1e-8)
+    assert_close(layer(hidden, mask)[0][3:], layer(hidden[3:])[0], rtol=0, atol=1e-12)
 
 
 def masks_that_no_recurrence_gives():
@@ -204,11 +200,12 @@ def test_16_bits_and_autocast_stay_near_fp32(dtype, share):
         under_autocast = output_and_gradients(wide, x.float())
     for found in (output_and_gradients(narrow, x), under_autocast):
         assert found[0].dtype == dtype
-        assert max((a.float() - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < share
+        for got, want in zip(found, expected, strict=True):
+            assert (got.float() - want).norm() < share * want.norm()
 
 
 @pytest.mark.more
-def test_it_compiles_as_one_graph():
+def test_it_compiles_as_one_graph(compiler):
     layer, x = remembering(GatedDeltaNet(config_with())), torch.randn(70, 2, 24)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=compiler)
     assert_close(output_and_gradients(compiled, x), output_and_gradients(layer, x))

@@ -25,6 +25,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.module import Float16Module
+from support.attention_cases import document_starts, other_documents
 from support.ranks import launch
 from support.reference import relative_error
 
@@ -87,9 +88,7 @@ def test_one_document_cannot_see_another(attention, means):
     document, batch = torch.arange(16) >= 7, make_batch(rows=1)
     batch["position_ids"] = batch["position_ids"] - 7 * document
     if means == "mask":
-        batch["attention_mask"] = ((document[:, None] != document) | ~torch.ones(16, 16).tril().bool())[
-            None, None
-        ]
+        batch["attention_mask"] = other_documents(document_starts(16, [7]))
     packed = PackedSeqParams("thd", torch.tensor([0, 7, 16])) if means == "packing" else None
     edited = batch | {"tokens": batch["tokens"] + ~document}
     first, second = (
@@ -277,10 +276,7 @@ def _train_reported_config():
 
 def test_the_reported_config_constructs_and_trains():
     config = reported_config()
-    assert (config.gated_linear_unit, config.hidden_dropout, config.params_dtype) == (
-        False,
-        0.1,
-        torch.float32,
-    )
+    assert not config.gated_linear_unit
+    assert (config.hidden_dropout, config.params_dtype) == (0.1, torch.float32)
     for losses in launch(2, _train_reported_config):
         assert losses[-1] < 0.8 * losses[0]

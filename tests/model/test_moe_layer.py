@@ -6,13 +6,12 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from model_runs import MOE, SWIGLU, TINY, assert_same, make_config
+from model_runs import BIASED, MOE, SWIGLU, TINY, assert_same, make_config
 
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from support.reference import ROOT
 
-BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 X = torch.randn(12, 3, 32, generator=torch.Generator().manual_seed(0))
 
 
@@ -32,7 +31,7 @@ def loop_over_experts(layer, x):
 
 @pytest.mark.parametrize("kernel", ["auto", "grouped_mm", "torch"])
 @pytest.mark.parametrize("capacity", [None, 0.5])
-def test_uneven_groups_in_nan_filled_memory_equal_a_loop(kernel, capacity):
+def test_uneven_groups_in_nan_filled_memory_equal_a_loop(kernel, capacity, nan_buffers):
     layer = make_layer(moe_kernel=kernel, moe_expert_capacity_factor=capacity)
     with torch.no_grad():
         layer.router.bias.copy_(torch.tensor([2.0, -50, 0, -1]))  # Expert 1 stays idle.
@@ -46,11 +45,7 @@ def test_uneven_groups_in_nan_filled_memory_equal_a_loop(kernel, capacity):
         grads = torch.autograd.grad(output, list(inputs.values()), X)
         return dict(zip(inputs, grads, strict=True), output=output)
 
-    torch.use_deterministic_algorithms(True)  # Which fills every torch.empty with NaN.
-    try:
-        got = run(lambda x: layer(x)[0])
-    finally:
-        torch.use_deterministic_algorithms(False)
+    got = run(lambda x: layer(x)[0])
     assert_same(got, run(lambda x: loop_over_experts(layer, x)), 1e-5)
     assert not got["experts.linear_fc1.weight"][1].any()
 

@@ -56,11 +56,7 @@ def test_the_multipliers_are_those_that_one_could_fold_into_the_weights(shared, 
     net = build(**shared | MUP | given, mup_embedding_mult=5.0)
     plain = build(**shared | {"tied": False}, softmax_scale=softmax)
     state = {name: weight * (5 if "embedding." in name else 1) for name, weight in net.state_dict().items()}
-    output = (
-        net.output_layer.weight
-        if net.output_layer.weight is not None
-        else net.shared_embedding_or_output_weight()
-    )
+    output = net.shared_embedding_or_output_weight() if shared.get("tied") else net.output_layer.weight
     plain.load_state_dict(state | {"output_layer.weight": logits * output})
     torch.testing.assert_close(net(*INPUTS), plain(*INPUTS))
     torch.testing.assert_close(net(*INPUTS, labels=LABELS), plain(*INPUTS, labels=LABELS))
@@ -79,7 +75,7 @@ def test_the_multipliers_are_those_that_one_could_fold_into_the_weights(shared, 
 )
 def test_learning_rates_and_epsilon_follow_the_width(settings, hidden, vector, vocabulary):
     net = build(num_moe_experts=4, **MUP)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         optimizer = optimizer_of(net, lr=0.1, **settings)
     assert len(optimizer.shards) == len(list(placed_tensors(net)))
 
@@ -138,7 +134,6 @@ def test_activations_move_alike_at_every_width_and_without_mup_they_grow(setting
     changes = partial(changes_after_a_few_steps, **settings)
     narrow, middle, wide = (changes(width, use_mup=True) for width in (64, 256, 1024))
     growth = changes(1024, use_mup=False) / changes(64, use_mup=False)
-    print(middle / narrow, wide / narrow, growth)
     for ratio in (*middle / narrow, *wide / narrow):
         assert 0.5 < ratio < 2
     assert growth.min() > 4

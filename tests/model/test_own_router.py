@@ -4,8 +4,7 @@ import copy
 
 import pytest
 import torch
-from model_runs import MOE, SWIGLU, TINY, enter, make_config
-from torch._dynamo.testing import CompileCounterWithBackend
+from model_runs import BIASED, MOE, SWIGLU, TINY, enter, make_config
 from torch.testing import assert_close
 
 from megatron.core._base.errors import UserError
@@ -20,7 +19,6 @@ from megatron.core.transformer.moe.router import TopKRouter
 from support.own_routers import Everything, Threshold
 from support.ranks import launch
 
-BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 X = torch.randn(12, 3, 32, generator=torch.Generator().manual_seed(0))
 PADDING = X[..., 0].T > 0.8
 
@@ -142,24 +140,21 @@ def test_own_parameters_take_the_models_device_and_precision():
 
 @pytest.mark.more
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_layers_with_an_own_router_share_one_graph(dtype):
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
+def test_layers_with_an_own_router_share_one_graph(dtype, compiler):
     for number in (1, 2):
         eager = make_layer(Everything, number, seed=number, params_dtype=dtype, moe_aux_loss_coeff=0.1)
         layer = copy.deepcopy(eager)
-        compiled = torch.compile(layer, fullgraph=True, backend=counter)
+        compiled = torch.compile(layer, fullgraph=True, backend=compiler)
         for _ in range(2):
             assert_close(results(layer, compiled, X.to(dtype)), results(eager, x=X.to(dtype)))
-    assert counter.frame_count == 1
+    assert compiler.frame_count == 1
 
 
 @pytest.mark.more
-def test_compiled_code_checks_the_choices_too():
-    torch.compiler.reset()
+def test_compiled_code_checks_the_choices_too(compiler):
     layer = make_layer(choosing(lambda router, logits, experts, weights: (experts + 4, weights)))
     with pytest.raises(UserError, match="out of range"):
-        torch.compile(layer, fullgraph=True, backend="aot_eager")(X)
+        torch.compile(layer, fullgraph=True, backend=compiler)(X)
 
 
 class Unplaced(Threshold):

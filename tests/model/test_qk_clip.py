@@ -90,12 +90,8 @@ def test_the_same_batch_then_reaches_the_threshold_and_other_heads_keep_their_bi
         powers = {queries: [0.3] * 8 + [1] * 4, "linear_kv_up_proj.weight": [0.7] * 8 + [0] * 6}
     else:
         rows = 4 * 8 // config.num_query_groups
-        powers = {
-            "linear_qkv.weight": [0.3] * rows
-            + [0] * rows * config.attention_output_gate
-            + [0.7] * 4
-            + [0] * 4
-        }
+        of_the_gates = [0] * rows if config.attention_output_gate else []
+        powers = {"linear_qkv.weight": [0.3] * rows + of_the_gates + [0.7] * 4 + [0] * 4}
     for name, old in before.items():
         factors = e ** torch.tensor(powers.get(name, [0]), dtype=torch.float64)
         untouched = (factors == 1).flatten() if name in powers else slice(None)

@@ -46,9 +46,8 @@ def test_every_token_reaches_its_experts_weights_and_the_busiest_rank_has_less(s
         held += [*range(holder * local, (holder + 1) * local), *arrived, *[-2] * (slots - len(arrived))]
     for sender in range(ranks):
         table = plan.destinations(sender, nodes)
-        assert (np.array(held)[table[:-1]] == np.arange(len(loads))[:, None]).all() and (
-            table[-1] == -1
-        ).all()
+        assert (np.array(held)[table[:-1]] == np.arange(len(loads))[:, None]).all()
+        assert (table[-1] == -1).all()
     before = np.reshape(loads, (ranks, -1)).sum(1).max()
     assert traffic(plan, nodes).sum(0).max() < before or not plan.copies
 

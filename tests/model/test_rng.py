@@ -64,9 +64,8 @@ def test_values_have_their_distribution():
 
 def test_initial_weights_have_megatrons_scales():
     sizes = {"hidden_size": 128, "ffn_hidden_size": 128, "num_layers": 2, "embedding_init_method_std": 1.0}
-    for name, weight in make_model(
-        make_config(**TINY | MOE | sizes | {"moe_layer_freq": 2})
-    ).named_parameters():
+    model = make_model(make_config(**TINY | MOE | sizes, moe_layer_freq=2))
+    for name, weight in model.named_parameters():
         if "router" in name and weight.ndim == 1:
             continue
         if weight.ndim == 1 or name.endswith("bias"):

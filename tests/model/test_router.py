@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from model_runs import MOE, TINY, assert_same, make_config, with_prefix
+from model_runs import BIASED, MOE, TINY, assert_same, make_config, with_prefix
 
 from megatron.core._step.microbatches import Microbatch
 from megatron.core.transformer.module import Float16Module
@@ -13,7 +13,6 @@ from megatron.core.transformer.moe.router import TopKRouter
 from support.reference import REFERENCE, cases, load_case
 
 SINKHORN = {"num_moe_experts": 8, "moe_router_load_balancing_type": "sinkhorn"}
-BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 
 
 def make_router(**fields):
@@ -85,11 +84,10 @@ def test_sinkhorn_converges_where_megatrons_stalls(name):
 
 def test_sinkhorn_balances_the_recipes_whose_logits_are_not_stored():
     rows = json.loads((REFERENCE / "sinkhorn_stall/table_only.json").read_text())
-    for row in rows.values() if isinstance(rows, dict) else rows:
+    for row in rows.values():
         r = row["recipe"]
-        logits = r["scale"] * randn(r["tokens"], r["experts"]) + r["token_std"] * randn(
-            r["tokens"], 1, seed=1
-        )
+        logits = r["scale"] * randn(r["tokens"], r["experts"])
+        logits += r["token_std"] * randn(r["tokens"], 1, seed=1)
         logits += r["offset"] + torch.linspace(-r["spread"], r["spread"], r["experts"])
         logits[:, 0] += r["expert0"]
         routing_map, _ = route_by_sinkhorn(logits, moe_router_topk=r["topk"])

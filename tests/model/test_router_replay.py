@@ -274,9 +274,10 @@ def test_only_the_models_own_routers_are_listed():
 
 
 @pytest.mark.more
-def test_a_compiled_layer_follows_new_experts():
+def test_a_compiled_layer_follows_new_experts(compiler):
     layer = make_layer()
-    compiled = torch.compile(layer, backend="eager")
+    compiled = torch.compile(layer, backend=compiler)
     for seed in range(2):
         replay(routes(seed))
         torch.testing.assert_close(compiled(inputs()), layer(inputs()))
+    assert compiler.frame_count

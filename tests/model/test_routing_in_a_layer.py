@@ -4,8 +4,7 @@ import copy
 
 import pytest
 import torch
-from model_runs import MOE, SWIGLU, TINY, enter, make_config
-from torch._dynamo.testing import CompileCounterWithBackend
+from model_runs import BIASED, MOE, SWIGLU, TINY, enter, make_config
 
 from megatron.core import tensor_parallel
 from megatron.core._base.errors import UserError
@@ -15,8 +14,6 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from support.ranks import launch
-
-BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 
 
 def make_layer(router=TopKRouter, number=None, **fields):
@@ -132,13 +129,6 @@ MODES = {
 }
 
 
-@pytest.fixture
-def compiler():
-    torch.compiler.reset()
-    yield CompileCounterWithBackend("aot_eager")
-    torch.compiler.reset()
-
-
 def observe(layers, calls, seed, scale):
     """Everything that one micro-batch leaves behind."""
     x, microbatch = randn(seed).requires_grad_(), Microbatch(seed * 3, torch.tensor([scale]).double())
@@ -167,8 +157,9 @@ def test_all_layers_share_one_graph_for_any_routing_and_scale(mode, compiler):
         got, expected = observe(layers, compiled, seed, scale), observe(eager, eager, seed, scale)
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
         assert {number for _, number in got["metrics"]} == {1, 2, 7}
-        for layer in (layers + eager) * (seed == 1):
-            layer.router.end_step()
+        if seed == 1:
+            for layer in layers + eager:
+                layer.router.end_step()
     assert compiler.frame_count == (2 if "global" in mode else 1)  # A step starts with no earlier counts.
 
 

@@ -3,10 +3,10 @@
 import logging
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -233,28 +233,25 @@ def test_a_layer_built_on_meta_and_given_its_weights_chooses_like_any_other():
     assert layer.experts.kernel.name_for(x) == "cpp"
 
 
-def groups_of_gloo():
-    made, new_groups = [], comm.new_groups
-    comm.new_groups = lambda *arguments, **keywords: (
-        made.append(new_groups(*arguments, **keywords)) or made[-1]
-    )
+def groups_made_and_freed():
+    comm.new_groups = mock.Mock(wraps=comm.new_groups)
     backends, comm.destroy = [], lambda group: backends.append(dist.get_backend(group))
     decide("torch")
-    return len(made), backends
+    return comm.new_groups.call_count, backends
 
 
 def test_the_ranks_agree_over_nccl_and_free_that_group():
-    assert rehearsal.launch(2, groups_of_gloo) == [(1, ["nccl"])] * 2
+    assert rehearsal.launch(2, groups_made_and_freed) == [(1, ["nccl"])] * 2
 
 
 @pytest.mark.parametrize(
     ("variable", "value"), [("CC", "no-such-compiler"), ("TRITON_INTERPRET", "yes"), ("PATH", "")]
 )
-def test_a_verdict_does_not_hold_with_another_toolchain(monkeypatch, variable, value):
+def test_a_verdict_does_not_hold_with_another_toolchain(monkeypatch, tmp_path, variable, value):
     monkeypatch.setattr(cache.hardware, "card", lambda device: "a card")
-    monkeypatch.setattr(
-        shutil, "which", lambda name, which=shutil.which: None if name == "clang" else which(name)
-    )
+    (tmp_path / "gcc").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
     before = cache.place(CASE, "triton", torch.device("cuda"), Workload())
     monkeypatch.setenv(variable, value)
     assert cache.place(CASE, "triton", torch.device("cuda"), Workload()) != before
