@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron._tools._jobs import JOBS, example, usage
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import ConfigError, RunError, UserError
 
 __all__ = ["main"]
@@ -55,10 +56,8 @@ def _tell_torchrun(cause: str) -> None:
     """Write the file that torchrun's closing summary quotes. Half a file would end its restarts."""
     if name := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
-        with suppress(OSError):  # A full disk must not hide the error itself.
-            draft = Path(f"{name}.draft")
-            draft.write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
-            draft.replace(name)
+        with suppress(OSError), replacing(Path(name)) as file:  # A full disk must not hide the error itself.
+            file.write(json.dumps({"message": {"message": cause, "extraInfo": details}}).encode())
 
 
 if __name__ == "__main__":

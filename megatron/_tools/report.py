@@ -7,8 +7,8 @@ from pathlib import Path
 from megatron._report import comparison, history, study, text
 from megatron._report.history import History
 from megatron._report.progress import AXES
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import UserError, require
-from megatron.core.datasets._files import replacing
 from megatron.training._checkpoint import store
 from megatron.training._messages import log
 from megatron.training._monitor import metrics_file

@@ -12,8 +12,8 @@ from pathlib import Path
 import sentencepiece
 
 from megatron._tools._corpus import Corpus, CorpusConfig, prepare_output
+from megatron.core._base.drafts import replacing
 from megatron.core._base.options import Config, tool_option
-from megatron.core.datasets._files import replacing
 from megatron.training._flags.command_line import build, parse
 
 _FIXED_PIECES = 259  # <unk>, <s>, </s> and the 256 bytes

@@ -7,9 +7,9 @@ from typing import Any
 
 from megatron._tools import _trained
 from megatron._tools.evaluate import flags, losses, model
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import UserError, require
 from megatron.core._parallel import comm
-from megatron.core.datasets._files import replacing
 from megatron.training import training
 from megatron.training.utils import print_rank_0
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from megatron._report import study
 from megatron._report.study import Study
 from megatron._tools import _trained
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import UserError
-from megatron.core.datasets._files import replacing
 from megatron.training._checkpoint import store
 
 

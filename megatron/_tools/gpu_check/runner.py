@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from megatron.core._base.drafts import replacing
+
 Record = dict[str, Any]
 """One line of the results. If it has a verdict, that is `ok`."""
 Task = tuple[Callable[..., Iterator[Record]], Record]
@@ -109,9 +111,8 @@ class Runner:
 
     def _save(self) -> None:
         """Write the records whole or not at all, since the machine may be taken away at any moment."""
-        draft = self._output.with_name(f"{self._output.name}.part")
-        draft.write_text(json.dumps(self.records, indent=1) + "\n")
-        draft.replace(self._output)
+        with replacing(self._output) as file:
+            file.write(json.dumps(self.records, indent=1).encode() + b"\n")
 
 
 def _stop(task: _Running) -> None:

@@ -16,8 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import RunError, UserError
-from megatron.core.datasets._files import mapped, replacing
+from megatron.core.datasets._files import mapped
 
 _FORMAT = 2
 _ALIGNMENT = 8

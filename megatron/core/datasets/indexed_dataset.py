@@ -14,15 +14,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron.core._base.errors import UserError
-from megatron.core.datasets._files import (
+from megatron.core._base.drafts import (
     close_durably,
     draft_of,
-    mapped,
     refuse_to_replace,
     replacing,
     require_same_or_absent,
 )
+from megatron.core._base.errors import UserError
+from megatron.core.datasets._files import mapped
 from megatron.core.datasets._token_file import TokenFile
 
 __all__ = ["DType", "IndexedDataset", "IndexedDatasetBuilder", "get_bin_path", "get_idx_path"]

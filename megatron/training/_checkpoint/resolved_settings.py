@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from megatron.core._base.drafts import replacing
 from megatron.core._base.options import Option, options
 from megatron.core._base.roles import OF_THE_RUN, Role
 from megatron.core.dist_checkpointing._loading import load_json_state
@@ -42,10 +43,8 @@ def write(args: Args, source: Source | None) -> None:
     settings = _keys_and_values(args, flags) | args._own_flags
     ranks = "1 rank" if args.world_size == 1 else f"{args.world_size} ranks"
     text = yaml.safe_dump(_escaped(settings), sort_keys=False, allow_unicode=True)
-    with only_a_warning(path):
-        draft = path.with_name(f".{path.name}.partial")
-        draft.write_text(_HEAD.format(ranks=ranks) + text, "utf-8")
-        draft.replace(path)
+    with only_a_warning(path), replacing(path) as file:
+        file.write((_HEAD.format(ranks=ranks) + text).encode())
 
 
 def _is_changed(args: Args, source: Source) -> bool:

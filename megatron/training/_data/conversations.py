@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import UserError
 from megatron.core._base.workers import cores, parallel_map
 from megatron.core.datasets._cache import turn_to_build, user_folder
@@ -22,7 +23,6 @@ from megatron.core.datasets._corpus import files
 from megatron.core.datasets._corpus.files import File
 from megatron.core.datasets._corpus.reading import Reader
 from megatron.core.datasets._corpus.rows import Record, Rows, quoted
-from megatron.core.datasets._files import replacing
 from megatron.core.datasets._token_file import TokenFile
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from megatron.core.tokenizers._chat import ChatTemplate, Message

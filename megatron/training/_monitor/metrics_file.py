@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from megatron.core._base.drafts import replacing
 from megatron.core._base.errors import UserError
-from megatron.core.datasets._files import replacing
 from megatron.training._messages import only_a_warning
 
 NAME = "metrics.jsonl"

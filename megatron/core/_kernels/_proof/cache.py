@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import sysconfig
-import uuid
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from megatron.core._base import hardware
+from megatron.core._base.drafts import replacing
 from megatron.core._kernels._proof.case import Case, Workload
 
 _PACKAGE = Path(__file__).parents[3]
@@ -61,7 +61,8 @@ def read(place: Path) -> Verdict | None:
     """Read a verdict, or return None if there is none."""
     failure = place.with_suffix(".failed")
     with suppress(OSError):
-        return Verdict(f"{failure.read_text(errors='replace')} (as recorded in {failure})", lasts=True)
+        problem = failure.read_text("utf-8", errors="replace")
+        return Verdict(f"{problem} (as recorded in {failure})", lasts=True)
     has_only_passed = os.path.isfile(place.with_suffix(".passed")) and not os.path.exists(failure)
     return Verdict(None, lasts=True) if has_only_passed else None
 
@@ -69,12 +70,8 @@ def read(place: Path) -> Verdict | None:
 def write(place: Path, verdict: Verdict) -> None:
     """Write a verdict whole or not at all, since other machines may share the folder."""
     place.parent.mkdir(parents=True, exist_ok=True)
-    draft = place.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_text(verdict.problem or "")
-        draft.replace(place.with_suffix(".failed" if verdict.problem else ".passed"))
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(place.with_suffix(".failed" if verdict.problem else ".passed")) as file:
+        file.write((verdict.problem or "").encode())
 
 
 def _surroundings() -> str:
