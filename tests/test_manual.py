@@ -6,13 +6,13 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 from pydoc_data.topics import topics
 
 import pytest
 
+from support.ports import reserved_port
 from support.reference import ROOT
 from support.trainer import Run
 
@@ -24,18 +24,12 @@ python() { "$INTERPRETER" "$@"; }
 torchrun() { python -m torch.distributed.run "$@"; }
 megatron() { "$INTERPRETER" %s "$@"; }
 """
-GENERATED = re.compile(
-    """'generated_text': ['"]The"""
-)  # It is sampled, and an apostrophe changes its quotes.
+# The text is sampled, and an apostrophe in it changes its quotes.
+GENERATED = re.compile("""'generated_text': ['"]The""")
 
 
 def commands(page):
     return re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def follow(names, folder, installed=None):
@@ -50,12 +44,13 @@ def follow(names, folder, installed=None):
         "PYTHONPATH": str(installed or ROOT),
         "OMP_NUM_THREADS": "1",
         "HF_MODULES_CACHE": str(folder / "modules"),
-        "PORT": str(free_port()),
     }
     script = "".join([COMMANDS % program, *blocks])
-    done = subprocess.run(
-        ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True, timeout=290
-    )
+    with reserved_port() as port:
+        environment["PORT"] = str(port)
+        done = subprocess.run(
+            ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True, timeout=290
+        )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 

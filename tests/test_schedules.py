@@ -44,6 +44,7 @@ def saved_at_60(**changes):
 
 @pytest.fixture(autouse=True)
 def _no_calculator():
+    calculator.destroy_num_microbatches_calculator()
     yield
     calculator.destroy_num_microbatches_calculator()
 

@@ -16,7 +16,8 @@ from support.ranks import launch
 from support.reference import ROOT
 from support.trainer import TINY, run_here, torchrun, words
 
-pytestmark = clients.needs("lm_eval")
+# Whichever test comes first also waits for `scored`.
+pytestmark = [clients.needs("lm_eval"), pytest.mark.timeout(1200)]
 
 QUESTIONS = [
     {"question": "The mill stood by the", "choices": ["river", "cat", "wheel turned on"], "label": 0},

@@ -164,6 +164,10 @@ def their_model(folder, dtype=torch.float32):
 def their_logits(model, tokens=TOKENS):
     if not isinstance(model, torch.nn.Module):
         model = their_model(model)
+    # Mapped from a file, weights lie at any multiple of 8 bytes, and MKL may round by their alignment.
+    for weight in model.parameters():
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     return model(tokens).logits
 
 

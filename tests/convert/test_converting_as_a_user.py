@@ -28,6 +28,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tokenizers._libraries import GPT2BPETokenizer, SentencePieceTokenizer
 from megatron.core.transformer import TransformerConfig
+from support import token_files
 from support.reference import ROOT, relative_error
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
 
@@ -75,14 +76,9 @@ def tokenizers(tmp_path_factory):
 
 
 def test_every_way_of_loading_starts_at_the_original_loss(mixtral, tmp_path):
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-
     # Every document is one period of the same cycle, so every sample holds the same tokens.
     cycle = torch.randperm(VOCABULARY - 1, generator=torch.Generator().manual_seed(0))[:16]
-    with IndexedDatasetBuilder(f"{tmp_path}/data.bin") as builder:
-        for _ in range(20):
-            builder.add_document(cycle, [16])
-        builder.finalize(f"{tmp_path}/data.idx")
+    token_files.write(tmp_path / "data", [cycle.tolist()] * 20)
     logits = their_logits(mixtral / "hf", cycle[None])[0]
     expected = torch.nn.functional.cross_entropy(logits, cycle.roll(-1)).item()
     core, data = mixtral / "core", [RUN, "--split 1,0,0 --data-path", tmp_path / "data"]

@@ -209,7 +209,7 @@ def test_fp8_is_verified_alike_with_and_without_a_gpu(case, tmp_path, monkeypatc
     folder = saved(tmp_path, case)
     plain = shutil.copytree(folder, tmp_path / "plain")
     save_file(in_fp8(folder), plain / "model.safetensors")
-    assert "verified" in convert(folder, tmp_path / "core", "--verify")
+    assert "verified: " in convert(folder, tmp_path / "core", "--verify")  # The path has the bare word.
     expected = verify.of_hugging_face(plain, TOKENS)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))

@@ -341,7 +341,6 @@ def test_a_run_says_at_its_start_what_the_converter_then_does(tmp_path):
     ]
     for number, (run, (said, done)) in enumerate(zip(pretrain_each(commands), cases.values(), strict=True)):
         (line,) = (line for line in run.output.splitlines() if line.startswith("export:"))
-        target = tmp_path / f"{number}-hf"
-        assert said in line and done in convert(
-            tmp_path / str(number), target, "--saver hf", check=not number
-        )
+        assert said in line
+        attempt = convert if done == "verified" else refusal
+        assert done in attempt(tmp_path / str(number), tmp_path / f"{number}-hf", "--saver hf")

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -52,15 +53,13 @@ def first_losses(source, imported, *flags):
     """Of a run with the command that the converter prints, and of transformers on the same batch."""
     printed = shlex.split(convert(source, imported).partition("Train it with ")[2])
     run = pretrain(*map(Path, printed), *flags, prepare=print_batches)
-    tokens, labels = map(
-        torch.tensor, json.loads(run.output.partition("batch [")[2].partition("\n")[0].join(["[", ""]))
-    )
+    first_batch = re.search(r"batch (\[.*)", run.output)[1]
+    tokens, labels = torch.tensor(json.loads(first_batch))
     theirs = torch.nn.functional.cross_entropy(their_logits(source, tokens).double().mT, labels)
     return run, theirs.item()
 
 
 def test_an_import_is_tuned_with_its_sources_settings(tmp_path):
-    """F1."""
     tiny("mixtral", router_aux_loss_coef=0.03).save_pretrained(tmp_path / "source")
     run, theirs = first_losses(tmp_path / "source", tmp_path / "a b", TUNE)
     assert run.steps[0]["lm loss"] == pytest.approx(theirs, abs=1e-5)
@@ -96,17 +95,11 @@ def own_tokenizer(kind, folder):
         wrapped.save_pretrained(folder / "pairs")
         return ("--tokenizer-type HuggingFaceTokenizer --tokenizer-model", folder / "pairs"), wrapped.encode
     if kind == "ours":
-        (folder / "text.jsonl").write_text(
-            "".join(json.dumps({"text": text}) + "\n" for text in CODE.split("\n\n"))
-        )
-        run_here(
-            words(
-                "train-tokenizer --vocab-size 600 --output-prefix",
-                folder / "m",
-                "--input",
-                folder / "text.jsonl",
-            )
-        )
+        corpus = folder / "text.jsonl"
+        corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in CODE.split("\n\n")))
+        files = "--input", corpus, "--output-prefix", folder / "m"
+        run = run_here(words("train-tokenizer --vocab-size 600", *files))
+        assert not run.status, run.output
     else:
         settings = {"model_prefix": folder / "m", "vocab_size": 600, "minloglevel": 2, "byte_fallback": True}
         settings |= {
@@ -128,7 +121,6 @@ def own_tokenizer(kind, folder):
     ],
 )
 def test_an_export_has_the_ids_of_training_whatever_its_family(kind, model, architecture, tmp_path):
-    """F4, F5."""
     flags, encode = own_tokenizer(kind, tmp_path)
     run = pretrain(TINY, LLAMA, model, "--mock-data", *flags, "--save", tmp_path / "run")
     output = convert(tmp_path / "run", tmp_path / "hf", "--saver hf")
@@ -140,24 +132,29 @@ def test_an_export_has_the_ids_of_training_whatever_its_family(kind, model, arch
     config = json.loads((tmp_path / "hf/tokenizer_config.json").read_text())
     assert config["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in config
     if folder := os.environ.get("MEGATRON_TEST_OLD_TRANSFORMERS"):  # Where pip --target has put version 4.
-        script = (
-            "import json, sys, transformers as t; assert t.__version__ < '5'; "
-            "t.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True); "
-            "tokenizer = t.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True); "
-            "print(json.dumps(tokenizer(json.load(sys.stdin))['input_ids']))"
-        )
-        command, environment = (
-            [sys.executable, "-c", script, tmp_path / "hf"],
-            os.environ | {"PYTHONPATH": folder, "HF_MODULES_CACHE": str(tmp_path / "modules")},
-        )
-        done = subprocess.run(
-            command, input=json.dumps(texts), env=environment, capture_output=True, text=True, timeout=200
-        )
-        assert done.stdout and json.loads(done.stdout) == list(map(encode, texts)), done.stderr
+        assert ids_in_transformers_4(folder, tmp_path / "hf", texts) == list(map(encode, texts))
+
+
+LOAD_AND_ENCODE = """
+import json, sys, transformers
+assert transformers.__version__ < "5"
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True)
+print(json.dumps(tokenizer(json.load(sys.stdin))["input_ids"]))
+"""
+
+
+def ids_in_transformers_4(installed, export, texts):
+    command = [sys.executable, "-c", LOAD_AND_ENCODE, export]
+    environment = os.environ | {"PYTHONPATH": installed, "HF_MODULES_CACHE": str(export.parent / "modules")}
+    done = subprocess.run(
+        command, input=json.dumps(texts), env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def test_another_vocabulary_of_the_same_size_is_refused(tmp_path):
-    """F8, S5."""
     flags, _ = own_tokenizer("ours", tmp_path)
     command = TINY, "--mock-data", *flags, "--save", tmp_path / "run"
     pretrain(*command)
@@ -168,7 +165,6 @@ def test_another_vocabulary_of_the_same_size_is_refused(tmp_path):
 
 
 def test_what_an_import_has_read_comes_back_after_tuning(tmp_path):
-    """F6."""
     own_tokenizer("pairs", tmp_path)
     source, chat = tmp_path / "source", transformers.AutoTokenizer.from_pretrained(tmp_path / "pairs")
     model = tiny("llama", vocab_size=len(chat), eos_token_id=[0, 401])
@@ -223,7 +219,6 @@ class Letters(PreTrainedTokenizer):
 
 
 def test_a_tokenizer_that_is_code_travels_and_runs_only_if_trusted(tmp_path, monkeypatch):
-    """F15."""
     source = tmp_path / "source"
     tiny("llama").save_pretrained(source)
     (source / "tokenization_letters.py").write_text(OWN_TOKENIZER)
@@ -263,20 +258,30 @@ def trust(folder):
     os.environ.update(RAN=str(folder / "ran"), HF_MODULES_CACHE=str(folder / "modules"))
 
 
+def touch(path):
+    Path(path).touch()
+
+
+class TouchesWhenUnpickled:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return touch, (str(self.path),)
+
+
 def test_any_class_in_megatrons_settings_is_an_inert_record(tmp_path):
-    """F17."""
     extras = {"generator": torch.Generator(), "config": transformers.LlamaConfig()}
     extras["function"] = functools.partial(Path.touch, tmp_path / "ran")
+    extras["call"] = TouchesWhenUnpickled(tmp_path / "ran")
     torch.save({"args": Namespace(num_layers=2, **extras), "rng_state": [extras]}, tmp_path / "file.pt")
     args = torch_files.load(tmp_path / "file.pt")["args"]
-    assert args.num_layers == 2 and all(
-        isinstance(getattr(args, name), torch_files.Record) for name in extras
-    )
+    assert args.num_layers == 2
+    assert all(isinstance(getattr(args, name), torch_files.Record) for name in extras)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_tied_model_may_hold_only_its_output_layer(tmp_path):
-    """F18."""
     model, path = tiny("llama-tied-biases"), tmp_path / "source/model.safetensors"
     model.save_pretrained(path.parent)
     weights = load_file(path)
@@ -287,7 +292,6 @@ def test_a_tied_model_may_hold_only_its_output_layer(tmp_path):
 
 
 def test_latent_norms_of_another_epsilon_are_never_exported_as_deepseeks(tmp_path):
-    """S10."""
     latent = """--multi-latent-attention --qk-layernorm --q-lora-rank 16 --rope-type rope
         --moe-router-pre-softmax --moe-shared-expert-intermediate-size 32 --init-method-std 0.006 --lr 1e-4"""
     pretrain(TINY, MOE, MOCK, LLAMA, latent, "--save", tmp_path / "run")
@@ -297,7 +301,6 @@ def test_latent_norms_of_another_epsilon_are_never_exported_as_deepseeks(tmp_pat
 
 
 def test_a_capacity_is_adopted_and_never_exported_unasked(tmp_path):
-    """S11."""
     flags, capacity = (TINY, MOE, MOCK, LLAMA, "--eval-iters 2"), "--moe-expert-capacity-factor 0.5"
     evaluate = *flags, "--skip-train --load", tmp_path / "run"
     commands = [
@@ -311,7 +314,6 @@ def test_a_capacity_is_adopted_and_never_exported_unasked(tmp_path):
 
 
 def test_an_import_from_megatron_claims_only_what_was_compared(tmp_path):
-    """S12."""
     source = next(path.parent for path in sorted((ROOT / "tests/reference/checkpoint").rglob("latest_*")))
     assert nvidia.find(source, None)
     output = convert(source, tmp_path / "imported", "--verify")

@@ -18,17 +18,14 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 from megatron.core.datasets.utils import Split, compile_helpers, get_blend_from_list
 from megatron.core.tokenizers import MegatronTokenizer
 from megatron.core.utils import get_batch_on_this_cp_rank
+from support import token_files
 from support.ranks import launch
 
 CORPUS = [[100 * i + j for j in range(i + 3)] for i in range(6)]
 
 
 def write(prefix, sequences=CORPUS):
-    builder = IndexedDatasetBuilder(f"{prefix}.bin")
-    for sequence in sequences:
-        builder.add_document(sequence, [len(sequence)])
-    builder.finalize(f"{prefix}.idx")
-    return str(prefix)
+    return str(token_files.write(prefix, sequences))
 
 
 def build(paths, sizes=(10, 0, 0), **settings):
@@ -56,9 +53,8 @@ def test_megatron_check_values(tmp_path):
 
 
 def test_without_the_extra_token_the_last_position_has_no_loss(tmp_path):
-    train = build([write(tmp_path / "a")], (11, 0, 0), sequence_length=3, add_extra_token_to_sequence=False)[
-        0
-    ]
+    prefix = write(tmp_path / "a")
+    train = build([prefix], (11, 0, 0), sequence_length=3, add_extra_token_to_sequence=False)[0]
     stream = [token for number in train.document_index for token in CORPUS[number]]
     assert len(train) * 3 == len(stream) == 33  # One epoch is enough, and all of it is used.
     for item, sample in enumerate(train.shuffle_index):
@@ -83,11 +79,14 @@ def test_samples_are_windows_of_the_joined_sequences(tmp_path, seed):
 
 
 def test_positions_past_32_bits():
-    source = type(
-        "Lengths", (), {"sequence_lengths": np.full(9, 2**30 + 1, np.int32), "__len__": lambda _: 9}
-    )
+    class OnlyLengths:
+        sequence_lengths = np.full(9, 2**30 + 1, np.int32)
+
+        def __len__(self):
+            return 9
+
     config = GPTDatasetConfig(1, 2**28, tokenizer=SimpleNamespace(eod=0))
-    rows = GPTDataset(source(), None, np.arange(9), 50, Split.train, config).sample_index
+    rows = GPTDataset(OnlyLengths(), None, np.arange(9), 50, Split.train, config).sample_index
     assert rows.tolist() == [list(divmod(j * 2**28, 2**30 + 1)) for j in range(73)]
 
 

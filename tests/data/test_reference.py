@@ -50,9 +50,8 @@ def test_samples_and_indices(name, tmp_path):
     for _cache in "cold", "warm":
         built = BlendedMegatronDatasetBuilder(GPTDataset, case["sizes"], lambda: True, config).build()
         splits = dict(zip(["train", "valid", "test"], built, strict=True))
-        assert {split: None if data is None else len(data) for split, data in splits.items()} == case[
-            "lengths"
-        ]
+        lengths = {split: None if data is None else len(data) for split, data in splits.items()}
+        assert lengths == case["lengths"]
         for key, tensor in expected.items():
             split, field = key.split(".")
             if field.endswith("_index"):

@@ -3,8 +3,6 @@
 import gzip
 import json
 import multiprocessing
-import os
-import signal
 import subprocess
 import sys
 
@@ -32,6 +30,11 @@ def preprocess(folder, content, *flags, name="in.jsonl"):
 
 def output(folder):
     return {path.name: path.read_bytes() for path in (folder / "out").iterdir()}
+
+
+def children():
+    """Some may be left from other tests in this process."""
+    return set(multiprocessing.active_children())
 
 
 def test_fields_lists_and_empty_texts(tmp_path):
@@ -68,13 +71,13 @@ def test_files_as_people_save_them(tmp_path, name, content):
 
 
 def test_workers_and_partitions_do_not_change_the_output(tmp_path, monkeypatch, capsys):
-    expected = preprocess(tmp_path, CLEAN)
+    expected, earlier = preprocess(tmp_path, CLEAN), children()
     monkeypatch.setattr(rows, "BATCH_SIZE", 100)
     assert preprocess(tmp_path, CLEAN, "--workers", "3", "--partitions", "2") == expected
     assert "No effect here: --partitions" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="line 41: "):
         preprocess(tmp_path, CLEAN + b"oops\n" + CLEAN, "--workers", "2")
-    assert not multiprocessing.active_children()
+    assert children() <= earlier
 
 
 def test_several_files_are_read_in_order(tmp_path):
@@ -136,12 +139,14 @@ def test_sentence_splitting_is_refused(tmp_path, capsys):
 
 
 def test_a_dead_worker_is_an_error():
+    earlier = children()
     results = parallel_map(abs, iter(range(99)), 2)
     assert next(results) == 0
-    os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+    worker, _ = children() - earlier
+    worker.kill()
     with pytest.raises(RunError, match="exit code -9"):
         list(results)
-    assert not multiprocessing.active_children()
+    assert children() <= earlier
 
 
 def test_the_tools_do_not_load_torch():

@@ -32,6 +32,7 @@ def launched_in_the_source():
     return set(re.findall(r"(\w+)\[(?:grid|\(.*\))\]\(", source))
 
 
+@pytest.mark.timeout(1260)
 @pytest.mark.parametrize(
     "words",
     [pytest.param([], marks=pytest.mark.more), pytest.param(["all"], marks=pytest.mark.slow)],

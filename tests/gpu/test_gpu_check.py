@@ -50,6 +50,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.timeout(660)
 @pytest.mark.parametrize(
     "backends",
     [

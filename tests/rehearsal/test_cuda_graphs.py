@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from rehearsed_runs import RECOMPUTED
 
 from megatron._tools.gpu_check import correctness, steps
 from megatron._tools.gpu_check.runner import Setup
@@ -91,7 +92,6 @@ def test_the_default_kernels_are_replayed(tmp_path):
     assert run.launches.keys() > {"replay"}
 
 
-RECOMPUTED = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 CASES = {
     "dropout and jitter": (1, "--moe-input-jitter-eps 0.1 --moe-z-loss-coeff 0.001 --timing-log-level 1"),
     "the expert bias, recomputed": (

@@ -111,6 +111,6 @@ def trial_inputs(sizes, bias=True):
 
 
 def assert_matches(actual, expected, dtype=torch.float32):
-    for name, got, want in zip(NAMES, actual, expected, strict=False):
+    for name, got, want in zip(NAMES[: len(expected)], actual, expected, strict=True):
         limit = TOLERANCE[dtype] * (want.abs().max().item() if want.numel() else 0)
         assert_close(got.double(), want, rtol=0, atol=limit, msg=lambda text, name=name: f"{name}: {text}")

@@ -14,9 +14,6 @@ Not rehearsed: autocast, torch.compile, the allocator's figures, and autograd's 
 streams in backward.
 """
 
-import os
-import subprocess
-import sys
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -25,11 +22,10 @@ import torch
 
 from support import flash, trainer
 from support import ranks as forked
-from support.reference import ROOT
 from support.rehearsal import budget, faults, kernels, waits
 from support.rehearsal.process import Settings, rehearsed
 
-__all__ = ["Run", "Settings", "faults", "kernels", "launch", "pretrain", "pretrain_each", "torchrun", "waits"]
+__all__ = ["Run", "Settings", "faults", "kernels", "launch", "pretrain", "pretrain_each", "waits"]
 
 _TIMEOUT = 280
 
@@ -65,16 +61,6 @@ def pretrain_each(commands, ranks=1, prepare=None, check=True, timeout=_TIMEOUT,
 
 def pretrain(*flags, **options):
     return pretrain_each([flags], **options)[0]
-
-
-def torchrun(ranks, *flags, timeout=_TIMEOUT, **settings):
-    """`pretrain_gpt.py` under the real launcher, where it also joins the ranks itself."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*launcher, *Settings(**settings).command(folder, "pretrain_gpt"), *trainer.words(*flags)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
-    return trainer.Run(done.stdout + done.stderr, done.returncode)
 
 
 def _launch(world_size, function, args, timeout, settings):
