@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from megatron.core._kernels import _cpp
 from megatron.core.pipeline_parallel._tables import Pair, Schedule, WeightPass, passes
-from megatron.core.transformer._costs import pieces
 from megatron.core.transformer._costs.cost import HELD
 from megatron.core.transformer._moe_features import expert_channels
 from megatron.core.transformer.moe import _costs as moe_costs
@@ -93,7 +92,10 @@ def _workspace(model: Model, rank: int) -> int:
         return 0
     native = _cpp.extension()
     floats = [native.attention_workspace(s.keys_in_a_row, c.heads.key_size, c.heads.value_size, 1)]
-    if pieces.multiplies_in_cpp(s):
+    rows = s.tokens
+    if any(chunk.is_last for chunk in run.stages[rank]):  # The output layer's gradient may be taller.
+        rows = max(rows, s.vocabulary_rows[1])
+    if _cpp.multiplies_faster(c.params_dtype, rows, c.hidden_size):
         floats.append(native.multiply_workspace(1))
     if c.num_moe_experts and run.has_experts and moe_costs.uses_cpp(s):
         rows, experts = int(moe_costs.load(s).received), c.num_moe_experts // run.ep
