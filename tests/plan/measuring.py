@@ -3,18 +3,24 @@
 import gc
 import weakref
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from megatron._tools import plan as tool
 from megatron.core import parallel_state
 from megatron.core._kernels import _cpp
+from megatron.core._parallel import comm
 from megatron.training import _gpt, initialize, training
 from megatron.training._data.splitting import Split
 from megatron.training._flags import validation
+from support.trainer import words
 
 SCALAR_BYTES = 16
 """All-reduces up to this size are single numbers, which the plan leaves out."""
@@ -61,6 +67,8 @@ class Meter(Wire):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(operation, types, args, kwargs)
+        if operation.namespace == "c10d":  # A collective only returns what it was given.
+            return result
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._live:
                 self._live[id(storage)] = storage.nbytes()
@@ -71,6 +79,38 @@ class Meter(Wire):
     @property
     def held(self):
         return sum(list(self._live.values()))
+
+
+class _OnCopies:
+    """A collective in flight that holds its tensors, as gloo's does, but gives gloo only uncounted copies.
+
+    gloo's thread lets go of them some time after the collective has ended, when it is next scheduled. They
+    would add to a peak by chance.
+    """
+
+    def __init__(self, collective, *arguments, **keywords):
+        self._arguments = arguments
+        with _disable_current_modes():
+            copies = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in arguments]
+        self._result = copies[0]
+        self._work = collective(*copies, **keywords)
+        self.get_future = self._work.get_future
+
+    def wait(self):
+        self._work.wait()
+        with _disable_current_modes():
+            self._arguments[0].data.copy_(self._result)
+
+
+@contextmanager
+def metered():
+    start = comm._start
+
+    def start_on_copies(name, group, result, collective, *arguments):
+        return start(name, group, result, partial(_OnCopies, collective), *arguments)
+
+    with mock.patch.object(comm, "_start", start_on_copies), Meter() as meter:
+        yield meter
 
 
 def by_members(work):
@@ -121,12 +161,11 @@ def _bytes(tensors):
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
-def measure(args, prepare=lambda trainer: None):
+def measure(args):
     """From building the model to the end of its second step. Traffic is that of the second."""
     vars(_cpp._per_thread).clear()
-    with Meter() as meter:
+    with metered() as meter:
         trainer = build(args)
-        prepare(trainer)
         data = random_data(args, len(trainer.model))
         gc.collect()
         for _ in range(2):
@@ -142,3 +181,15 @@ def measure(args, prepare=lambda trainer: None):
     return Measured(
         _bytes(weights), _bytes(bucket.grads for bucket in buckets), _bytes(state), meter.peak, +meter.sent
     )
+
+
+def measure_and_plan(*flags, of_the_plan=""):
+    """Return what this rank measures, the plan of its stage, and the bytes that the plan has it send."""
+    args = start(words(*flags))
+    plan = tool.read(words(*flags, f"--world-size {args.world_size} --device cpu", of_the_plan))
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    return measure(args), plan.stage(stage), by_members(plan.sent(stage))
+
+
+def measure_and_plan_each(base, cases):
+    return [measure_and_plan(base, flags) for flags in cases]

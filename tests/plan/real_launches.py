@@ -38,5 +38,6 @@ def without(argv, *flags):
     kept, dropping = [], False
     for word in argv:
         dropping = word in flags if word.startswith("--") else dropping
-        kept += [word] * (not dropping)
+        if not dropping:
+            kept.append(word)
     return kept

@@ -1,11 +1,11 @@
 """The plan against the real trainer on CPU ranks: exact state and traffic, and the peak within 10%."""
 
 import gc
-import time
 
 import pytest
 import torch
-from measuring import Meter, by_members, measure, start
+import torch.distributed as dist
+from measuring import measure, measure_and_plan, metered, start
 
 from megatron._tools import plan as tool
 from megatron.core import parallel_state
@@ -111,15 +111,14 @@ def _plan(flags, ranks):
     return tool.read(words(BASE, flags, f"--world-size {ranks} --device cpu"))
 
 
-def _compare(cases):
+def compare(cases):
     """On the first rank of each stage: the measured and the planned figures."""
     found = {}
     for name, flags in cases.items():
-        args = start(words(BASE, flags))
-        measured, plan = measure(args), _plan(flags, args.world_size)
-        if args.rank % (args.world_size // plan.run.pp) == 0:
-            stage = parallel_state.get_pipeline_model_parallel_rank()
-            found[name] = measured, plan.stage(stage), by_members(plan.sent(stage))
+        figures = measure_and_plan(BASE, flags)
+        stages = parallel_state.get_pipeline_model_parallel_world_size()
+        if dist.get_rank() % (dist.get_world_size() // stages) == 0:
+            found[name] = figures
     return found
 
 
@@ -131,8 +130,8 @@ def _compare(cases):
     ],
 )
 def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks, cases):
-    """`pytest -s` prints the table behind docs/layouts.md."""
-    by_rank = launch(ranks, _compare, cases, timeout=280)
+    """`pytest -s` prints the table behind docs/planner.md."""
+    by_rank = launch(ranks, compare, cases, timeout=280)
     results = [(name, *found[name]) for name in cases for found in by_rank if name in found]
     for name, measured, planned, _ in results:
         print(
@@ -149,9 +148,9 @@ def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks, cases):
 
 @pytest.mark.more
 def test_the_plan_knows_what_muon_keeps_and_sends_and_covers_its_temporaries():
-    """When gloo lets go of a buffer is a matter of chance, and so is which ZeRO rank holds a matrix's run."""
+    """The plan does not follow which ZeRO rank holds a matrix's run."""
     cases = {"TP": f"{WIDE_MUON} {SP}", "DP": f"{WIDE_MUON} --bf16", "ZeRO": f"{WIDE_MUON} {ZERO}"}
-    for name, (measured, planned, sent) in launch(2, _compare, cases)[0].items():
+    for name, (measured, planned, sent) in launch(2, compare, cases)[0].items():
         assert planned.state == (measured.weights, measured.gradients, measured.optimizer), name
         assert sent == pytest.approx(measured.sent, rel=0.1 if name == "ZeRO" else 1e-4), name
         assert 0.9 * measured.peak < planned.peak < 1.3 * measured.peak, name
@@ -192,19 +191,17 @@ def _held_at_steps(steps):
     """Through the whole loop, a few steps after each line of its log."""
     _route_everything_to_the_first_rank()
     slow_steps.HISTORY = 10  # So that this bounded record of timings fills early.
-    held, step, meter = [], Trainer.train_step, Meter()
+    held, step = [], Trainer.train_step
 
     def counted(trainer, data):
         if trainer.args.iteration % 10 == 5:
-            torch.distributed.barrier()
-            time.sleep(0.2)  # gloo's own thread lets go of a collective's tensors after it has ended.
             gc.collect()
             held.append(meter.held)
         return step(trainer, data)
 
     Trainer.train_step = counted
     small = f"--hidden-size 16 --moe-ffn-hidden-size 8 --num-layers 1 --seq-length 16 --train-iters {steps}"
-    with meter:
+    with metered() as meter:
         run = run_here(words("pretrain", BASE, SKEWED, small, "--mock-data --eval-iters 0 --log-interval 10"))
     return run, held
 

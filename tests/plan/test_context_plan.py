@@ -1,16 +1,15 @@
 """The plan of each `--cp-comm-type` against the real trainer: exact traffic, and the peak within 10%."""
 
 import pytest
-from measuring import by_members, measure, start
+from measuring import measure_and_plan_each
 
-from megatron._tools import plan as tool
 from support.ranks import launch
-from support.trainer import words
 
 BASE = """
     --num-layers 2 --hidden-size 64 --num-attention-heads 4 --kv-channels 32 --seq-length 512
     --max-position-embeddings 512 --micro-batch-size 1 --lr 1e-3 --train-iters 2
     --tokenizer-type NullTokenizer --vocab-size 100 --hidden-dropout 0 --attention-dropout 0
+    --context-parallel-size 2
 """
 GROUPED = "--position-embedding-type rope --group-query-attention --num-query-groups 2"
 CASES = [
@@ -22,21 +21,9 @@ CASES = [
 ]
 
 
-def compare(flags):
-    argv = words(BASE, flags, "--context-parallel-size 2")
-    # gloo's thread can be late to let go of a finished transfer's buffers, which only ever adds to a peak.
-    measured = min((measure(start(argv)) for _ in range(2)), key=lambda found: found.peak)
-    plan = tool.read([*argv, "--world-size", "2", "--device", "cpu"])
-    return measured, plan.stage(0).peak, by_members(plan.sent(0))
-
-
-def compare_each():
-    return [compare(flags) for flags in CASES]
-
-
 @pytest.mark.more
 def test_the_plan_is_what_each_kind_allocates_and_sends():
-    found = launch(2, compare_each)[0]
-    for flags, (measured, peak, sent) in zip(CASES, found, strict=True):
+    found = launch(2, measure_and_plan_each, BASE, CASES)[0]
+    for flags, (measured, planned, sent) in zip(CASES, found, strict=True):
         assert sent == pytest.approx(measured.sent, rel=1e-4), flags
-        assert peak == pytest.approx(measured.peak, rel=0.1), flags
+        assert planned.peak == pytest.approx(measured.peak, rel=0.1), flags

@@ -1,11 +1,9 @@
 """The plan of a model with Gated DeltaNet against the real trainer, as in `test_accuracy.py`."""
 
 import pytest
-from measuring import by_members, measure, start
+from measuring import measure_and_plan_each
 
-from megatron._tools import plan as tool
 from support.ranks import launch
-from support.trainer import words
 
 BASE = """
     --num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --max-position-embeddings 256
@@ -34,18 +32,10 @@ CASES = {
 }
 
 
-def _compare(cases):
-    found = []
-    for flags in cases:
-        args = start(words(BASE, flags))
-        plan = tool.read(words(BASE, flags, f"--world-size {args.world_size} --device cpu"))
-        found.append((measure(args), plan.stage(0), by_members(plan.sent(0))))
-    return found
-
-
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.more)])
 def test_the_plan_is_what_the_trainer_allocates_and_sends(ranks):
-    results = list(zip(CASES[ranks], launch(ranks, _compare, CASES[ranks])[0], strict=True))
+    found = launch(ranks, measure_and_plan_each, BASE, CASES[ranks])[0]
+    results = list(zip(CASES[ranks], found, strict=True))
     for flags, (measured, planned, _) in results:
         print(f"\n{planned.peak / measured.peak - 1:+.1%} of {measured.peak:,}: {flags}", end="")
     for flags, (measured, planned, sent) in results:

@@ -24,8 +24,8 @@ WORDS = {
     "str": ["x"],
     "3 ints": ["2", "2", "8"],
     "int or list": ["[0,1]"],
+    '"left,right"': ["4,0"],
 }
-WORDS['"left,right"'] = ["4,0"]
 WITHOUT_EFFECT_BY_DESIGN = {
     "--no-load-rng": "randomness is keyed, so there is no state",
     "--no-save-rng": "likewise",

@@ -4,11 +4,9 @@ import os
 
 import pytest
 import torch.distributed as dist
-from measuring import by_members, measure, start
+from measuring import measure_and_plan
 
-from megatron._tools import plan as tool
 from support.ranks import launch
-from support.trainer import words
 
 FLAGS = """
     --num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 256 --max-position-embeddings 256
@@ -20,9 +18,7 @@ FLAGS = """
 
 def _compare():
     os.environ["GROUP_RANK"] = str(dist.get_rank() // 2)
-    args = start(words(FLAGS))
-    plan = tool.read(words(FLAGS, "--world-size 4 --device cpu --ranks-per-node 2"))
-    return measure(args), plan.stage(0), by_members(plan.sent(0))
+    return measure_and_plan(FLAGS, of_the_plan="--ranks-per-node 2")
 
 
 @pytest.mark.more

@@ -1,7 +1,7 @@
 """The plan of a run with sharded weights, against what the trainer allocates and sends."""
 
 import pytest
-from test_accuracy import DEEPSEEK, EP, FULL, LLAMA, MOE, NO_DROPOUT, PP, _compare
+from test_accuracy import DEEPSEEK, EP, FULL, LLAMA, MOE, NO_DROPOUT, PP, compare
 
 from support.ranks import launch
 
@@ -20,7 +20,7 @@ CASES = {
     "ranks", [pytest.param(2, marks=pytest.mark.more), pytest.param(4, marks=pytest.mark.slow)]
 )
 def test_the_plan_knows_what_a_sharded_run_keeps_and_sends(ranks):
-    for found in launch(ranks, _compare, CASES[ranks]):
+    for found in launch(ranks, compare, CASES[ranks]):
         for name, (measured, planned, sent) in found.items():
             assert planned.state == (measured.weights, measured.gradients, measured.optimizer), name
             assert sent == pytest.approx(measured.sent, rel=1e-4), name

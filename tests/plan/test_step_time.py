@@ -6,6 +6,7 @@ import math
 import pytest
 from real_launches import without
 
+from benchmarks import _link
 from megatron._tools import plan as tool
 from megatron.cli import main
 from megatron.core._parallel.layout import Layout
@@ -191,9 +192,6 @@ def test_only_the_ring_hides_its_keys_and_the_all_gather_keeps_the_most():
 
 
 def test_the_benchmark_says_what_it_needs_for_a_slow_link(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import _link
-
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(_link.shutil, "which", lambda name: None if name == "tc" else name)
     with pytest.raises(SystemExit, match="needs tc, from util-linux and iproute2"):

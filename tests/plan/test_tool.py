@@ -130,13 +130,8 @@ def test_a_cuda_graph_keeps_its_activations_during_the_update(plan):
 def test_devices_differ_in_what_fits(plan):
     flags = LLAMA_7B, "--use-distributed-optimizer --micro-batch-size 2"
     devices = ("a100", "H100", "h200", "b200", "h100 --device-memory-gib 200")
-    assert [plan(*flags, f"--device {device}")["fits"] for device in devices] == [
-        False,
-        False,
-        True,
-        True,
-        True,
-    ]
+    fits = [plan(*flags, f"--device {device}")["fits"] for device in devices]
+    assert fits == [False, False, True, True, True]
 
 
 @pytest.mark.parametrize(
