@@ -115,7 +115,6 @@ def test_taking_the_flags_reads_no_tensors_and_still_falls_back(tiny, tmp_path, 
 
 
 def test_bad_input_is_named(trained, tmp_path):
-    """C4."""
     base, root, _ = trained
     load, typo, own = ("--load", root), tmp_path / "typo", tmp_path / "own"
     cases = {
@@ -140,7 +139,6 @@ def test_bad_input_is_named(trained, tmp_path):
 
 
 def test_damage_is_named_and_resume_falls_back(trained, tmp_path):
-    """C3."""
     base, original, whole = trained
     root = shutil.copytree(original, tmp_path / "run")
     described = run_here(["describe", str(root), "--tensors", "--all"])
@@ -160,7 +158,6 @@ def test_damage_is_named_and_resume_falls_back(trained, tmp_path):
 
 
 def test_a_change_of_the_data_order_is_reported_or_refused_before_training(trained, tmp_path):
-    """D5."""
     base, root, _ = trained
     write_corpus(tmp_path / "other", seed=1)
     load = "--load", root, "--ckpt-step 2"

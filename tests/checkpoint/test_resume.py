@@ -31,7 +31,6 @@ LAYOUTS = {
     ids=["bf16", "fp16"],
 )
 def test_the_same_layout_resumes_bitwise(flags, tiny, tmp_path):
-    """C1."""
     common, broken = (tiny, HARDEST, flags, "--train-iters 6"), tmp_path / "broken"
     again = *common, "--load", broken, "--save", broken, "--exit-interval 3"
     whole, first, second = pretrain_each([(*common, "--save", tmp_path / "whole"), again, again], ranks=2)
@@ -42,7 +41,7 @@ def test_the_same_layout_resumes_bitwise(flags, tiny, tmp_path):
 
 
 def test_any_other_layout_resumes_up_to_rounding(tiny, tmp_path):
-    """C2. Weights, both moments and the expert bias are compared after two more steps."""
+    """Weights, both moments and the expert bias are compared after two more steps."""
     source = tmp_path / "source"
     (whole,) = pretrain_each([(tiny, ANY_LAYOUT, EP2, "--save-interval 3 --save", source)], ranks=2)
     expected, state = stored(source, 5)
@@ -61,7 +60,7 @@ def test_any_other_layout_resumes_up_to_rounding(tiny, tmp_path):
 
 
 def test_precision_may_change_and_the_expert_bias_stays_exact(tiny, tmp_path):
-    """R5. With a rate of 0 the step after the load changes no weight."""
+    """With a rate of 0 the step after the load changes no weight."""
     half, full, back = (tmp_path / name for name in ("half", "full", "back"))
     common = tiny, HARDEST, "--train-iters 5 --moe-router-bias-update-rate 0.001"
     still = "--lr 0 --override-opt_param-scheduler --moe-router-bias-update-rate 0"

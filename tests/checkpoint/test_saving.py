@@ -94,7 +94,7 @@ def let_the_writer_end():
 
 
 def test_a_full_disk_stops_the_run_and_keeps_the_earlier_checkpoint(tiny, tmp_path):
-    """C3. The failure surfaces in the save, in the first step after it, or when the run ends."""
+    """The failure surfaces in the save, in the first step after it, or when the run ends."""
     cases = {"--train-iters 9": 6, "--train-iters 9 --async-save": 7, "--train-iters 6 --async-save": 6}
     common = tiny, HARDEST, EP2, "--save-interval 3 --keep-last-checkpoints 1"
     commands = [(*common, flags, "--save", tmp_path / str(n)) for n, flags in enumerate(cases)]

@@ -1,4 +1,4 @@
-"""A step that is not finite, or a spike, is named and never applied (pitfall H5)."""
+"""A step that is not finite, or a spike, is named and never applied."""
 
 import hashlib
 import re
@@ -30,9 +30,8 @@ def print_state_after_each_step():
 def stage_nan_in_an_expert():
     def poison(optimizer, **_):
         if (rank(), step()) == (1, 3):
-            optimizer.model_chunks[0].module.module.decoder.layers[1].mlp.experts.linear_fc2.weight.main_grad[
-                0, 0, 0
-            ] = torch.nan
+            layer = optimizer.model_chunks[0].module.module.decoder.layers[1]
+            layer.mlp.experts.linear_fc2.weight.main_grad[0, 0, 0] = torch.nan
 
     before(MegatronOptimizer, "step", poison)
     print_state_after_each_step()
@@ -55,10 +54,9 @@ def test_a_nan_in_one_ranks_expert_is_named_and_changes_nothing(tiny_moe, tmp_pa
     states = lines(goes_on, "state")
     for first, second, third, fourth in (states[:4], states[4:]):
         assert first != second == third != fourth
-    assert [(r["applied"], r["grad norm"] is None) for r in records(tmp_path / "b")[2:]] == [
-        (False, True),
-        (True, False),
-    ]
+    skipped, applied = records(tmp_path / "b")[2:]
+    assert skipped["applied"] is False and skipped["grad norm"] is None
+    assert applied["applied"] is True and applied["grad norm"] is not None
 
 
 def change_loss(change):
@@ -100,9 +98,8 @@ def test_a_spike_is_skipped_on_request_also_straight_after_a_resume(tiny_moe, tm
     [line] = lines(whole, "warning: iteration 7 (samples 24 to 27)")
     assert "spike" in line and lines(resumed, "warning: iteration") == [line]
     assert resumed.steps[-1]["lm loss"] == whole.steps[-1]["lm loss"] != off.steps[-1]["lm loss"]
-    assert [r["skipped samples"] for r in records(tmp_path / "metrics.jsonl") if not r["applied"]] == [
-        [24, 27]
-    ]
+    [skipped] = [record for record in records(tmp_path / "metrics.jsonl") if not record["applied"]]
+    assert skipped["skipped samples"] == [24, 27]
 
 
 def stage_lasting_rise():

@@ -1,12 +1,12 @@
-"""A rank that is stuck, stopped or gone is named, and the job fails (pitfall H6).
+"""A rank that is stuck, stopped or gone is named, and the job fails.
 
 Rank 0 hosts the store, as it does without torchrun. The jobs mostly sleep, so all of them run at once.
 """
 
 import os
 import signal
-import socket
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -16,6 +16,7 @@ from staging import before, once, step
 from megatron.cli import main
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.training._monitor.watchdog import State, Watchdog, verdict
+from support.ports import reserved_port
 from support.ranks import _CONTEXT
 from support.reference import ROOT
 from support.trainer import Run, torchrun, words
@@ -73,18 +74,12 @@ def one_rank(rank, ranks, port, log, flags, culprit, fault):
     main(["pretrain", *flags])
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
 def run_at_once(jobs, tiny_moe, folder):
     """For each job, each rank's output and exit status."""
-    started = {}
+    started, ports = {}, ExitStack()
     try:
         for name, (ranks, flags, *fault) in jobs.items():
-            port = free_port()
+            port = ports.enter_context(reserved_port())
             for rank in range(ranks):
                 arguments = rank, ranks, port, folder / f"{name}{rank}", words(tiny_moe, flags), *fault
                 started[name, rank] = _CONTEXT.Process(target=one_rank, args=arguments)
@@ -99,6 +94,7 @@ def run_at_once(jobs, tiny_moe, folder):
     finally:
         for process in started.values():
             process.kill()
+        ports.close()
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Router health in the log and the metrics (pitfall H7)."""
+"""Router health in the log and the metrics."""
 
 import gc
 import math
@@ -108,6 +108,7 @@ def test_all_tokens_on_one_rank_are_logged_and_warned_of_and_nothing_piles_up(ti
     [warning] = lines(run, "warning: router collapse in steps 1 to 10")
     assert "layer 1 (2 of 4 experts get almost no tokens)" in warning
     live = [int(line.split()[1]) for line in lines(run, "live")]
+    assert len(live) == 4  # Early and late, on each rank.
     # The loader may be a few batches further ahead. One tensor kept for each step would be ten more.
     assert all(late < early + 8 for early, late in zip(live[::2], live[1::2], strict=True)), live
 

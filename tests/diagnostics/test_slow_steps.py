@@ -1,4 +1,4 @@
-"""A late rank is named with its phase, and waiting is told apart from moving bytes (pitfall H6)."""
+"""A late rank is named with its phase, and waiting is told apart from moving bytes."""
 
 import gc
 import re

@@ -17,12 +17,10 @@ from pages import Page
 from megatron._tools import _trained
 from megatron._tools.experts import measures, samples, token_texts
 from megatron._tools.experts.choices import Choices
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.tokenizers._libraries import GPT2BPETokenizer, SentencePieceTokenizer
 from megatron.core.transformer.moe.router import TopKRouter
+from support import token_files
 from support.trainer import MOE, pretrain_each, run_here, words
-
-RANDOM = np.random.default_rng(0)
 
 
 class Planted(TopKRouter):
@@ -38,14 +36,6 @@ class Greedy(TopKRouter):
         probs = logits.flatten(0, -2).softmax(-1)
         is_chosen = (torch.arange(4) < (4 if len(probs) < 16 else 1)).expand_as(probs)
         return probs * is_chosen, is_chosen
-
-
-def token_file(prefix, documents):
-    with IndexedDatasetBuilder(f"{prefix}.bin") as builder:
-        for document in documents:
-            builder.add_document(np.array(document, int), [len(document)])
-        builder.finalize(f"{prefix}.idx")
-    return prefix
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +56,7 @@ def folder(tiny_moe, tmp_path_factory):
         "Greedy": f"{unbalanced} --moe-router-class {__name__}:Greedy",
     }
     pretrain_each([(flags, "--save", folder / name) for name, flags in runs.items()])
-    token_file(folder / "data", RANDOM.integers(0, 20, (101, 4)))
+    token_files.write(folder / "data", np.random.default_rng(0).integers(0, 20, (101, 4)))
     return folder
 
 
@@ -120,8 +110,11 @@ def their_choices(model, stream, layer):
 def test_an_imported_models_counts_are_those_of_transformers(tmp_path):
     pytest.importorskip("transformers")
     first, second = mixtral(1, tmp_path), mixtral(2, tmp_path)
-    streams = RANDOM.integers(0, 12, 307), RANDOM.integers(8, 30, 200)
-    paths = [token_file(tmp_path / f"set{n}", np.split(ids, [5, 5, 90])) for n, ids in enumerate(streams)]
+    random = np.random.default_rng(0)
+    streams = random.integers(0, 12, 307), random.integers(8, 30, 200)
+    paths = [
+        token_files.write(tmp_path / f"set{n}", np.split(ids, [5, 5, 90])) for n, ids in enumerate(streams)
+    ]
     flags = "--seq-length 24 --compare", tmp_path / "2", "--output", tmp_path / "out.json"
     assert "all 507 tokens" in experts("--load", tmp_path / "1", "--data-path", *paths, *flags)
     layers, ids = json.loads((tmp_path / "out.json").read_text())["layers"], np.concatenate(streams)
@@ -199,12 +192,8 @@ def test_routers_of_your_own_are_counted_and_compared_with_ours(folder):
     assert layer["typical_tokens"] == [[]] * 4
     assert layer["agreement"]["same"] == pytest.approx(layer["agreement"]["by_chance"])
     assert layer["agreement"]["same"] == (usual[1] + usual[3]) / 808
-    assert study(folder, "Greedy", f"--moe-router-class {__name__}:Greedy")["layers"][0]["load"] == [
-        404,
-        4,
-        4,
-        4,
-    ]
+    greedy = study(folder, "Greedy", f"--moe-router-class {__name__}:Greedy")["layers"][0]
+    assert greedy["load"] == [404, 4, 4, 4]
 
 
 def test_more_experts_than_a_byte_can_number_are_told_apart(folder):
@@ -223,14 +212,15 @@ def test_a_typical_token_is_not_merely_frequent():
 
 
 def test_renumbered_experts_agree_fully():
-    chosen, everywhere = RANDOM.random((500, 4)).argsort(1)[:, :2], np.ones(500, bool)
+    chosen = np.random.default_rng(0).random((500, 4)).argsort(1)[:, :2]
+    everywhere = np.ones(500, bool)
     for numbers in map(np.array, permutations(range(4))):
         found = measures.agreement(Choices(chosen, everywhere), Choices(numbers[chosen], everywhere), 4)
         assert found.renumbered == 1 and (found.same == 1) == (list(numbers) == [0, 1, 2, 3])
 
 
 def test_a_large_set_is_sampled_evenly_and_weights_share_the_tokens(tmp_path):
-    prefix = str(token_file(tmp_path / "counting", np.split(np.arange(10_000), [3, 3, 4567])))
+    prefix = str(token_files.write(tmp_path / "counting", np.split(np.arange(10_000), [3, 3, 4567])))
     data = samples.read(["3", prefix, "1", prefix], 130, 10, 10_000)
     assert [(own.tokens, own.total_tokens) for own in data.sets] == [(90, 10_000), (30, 10_000)]
     assert [list(s.ids) for s in data.samples[9:]] == [list(range(n, n + 10)) for n in (1660, 5000, 8330)]
@@ -265,7 +255,8 @@ def run(folder, tmp_path):
 def test_the_report_finds_the_study_and_its_tokens_and_names_stay_text(folder, run, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(token_texts, "of", lambda _, token: "</code><script>$\\x{$\x1b\u202e\u6f22")
-    hostile = token_file(tmp_path / "<img src=x>$_$\x1b\udcff", RANDOM.integers(0, 9, (9, 99)))
+    documents = np.random.default_rng(0).integers(0, 9, (9, 99))
+    hostile = token_files.write(tmp_path / "<img src=x>$_$\x1b\udcff", documents)
     before = contents(run)
     output = experts(
         "--load", run / "iter_0000004", "--data-path", folder / "data", hostile, "--compare", run
@@ -334,8 +325,8 @@ def test_a_read_only_run_works_with_an_output(folder, run, tmp_path, monkeypatch
     ],
 )
 def test_bad_input_is_named_and_nothing_is_lost(folder, run, flags, message):
-    token_file(run.parent / "foreign", [[1, 100]])
-    token_file(run.parent / "empty", [[]])
+    token_files.write(run.parent / "foreign", [[1, 100]])
+    token_files.write(run.parent / "empty", [[]])
     (run / "earlier.json").write_text("{}")
     before, usual = contents(run), f"--load {run} --data-path {folder}/data --output {run}/earlier.json"
     assert message.format(run=run) in experts(usual, flags.format(folder=folder, run=run), check=False)
@@ -345,7 +336,7 @@ def test_bad_input_is_named_and_nothing_is_lost(folder, run, flags, message):
 def test_a_model_that_padded_its_experts_to_capacity_can_be_studied_and_sampled(tiny_moe, tmp_path):
     capacity = "--moe-expert-capacity-factor 0.5 --moe-pad-expert-input-to-capacity"
     pretrain_each([(tiny_moe, capacity, "--save", tmp_path / "padded")])
-    token_file(tmp_path / "data", [range(16)])
+    token_files.write(tmp_path / "data", [range(16)])
     found = study(tmp_path, "padded")
     assert {sum(layer["load"]) for layer in found["layers"]} == {16 * found["top_k"]}
     sampled = run_here(words("generate --max-new-tokens 1 --load", tmp_path / "padded"))

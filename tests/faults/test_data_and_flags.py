@@ -37,7 +37,6 @@ def built(prefixes, weights, samples, **tokenizer):
 
 
 def test_a_pad_id_in_the_data_is_trained_on(tokens):
-    """F7."""
     plain, padded = built([str(tokens)], None, 50), built([str(tokens)], None, 50, pad=5)
     assert any(5 in plain[number]["tokens"] for number in range(50))
     for number in range(50):
@@ -50,34 +49,30 @@ def few_descriptors():
 
 @pytest.mark.parametrize("shards", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_more_shards_than_descriptors(run, tmp_path, shards):
-    """F16."""
     write_tokens(tmp_path / "shard", documents=900)  # Its index is large enough to be mapped.
     for number in range(shards):
         for suffix in ".bin", ".idx":
             (tmp_path / f"{number}{suffix}").symlink_to(tmp_path / f"shard{suffix}")
     (tmp_path / "blend").write_text(" ".join(f"1 {tmp_path}/{number}" for number in range(shards)))
-    flags = (
-        run.partition("--data-path")[0],
-        "--data-args-path",
-        tmp_path / "blend",
-        "--data-cache-path",
-        tmp_path,
-    )
-    assert (
-        len(pretrain(*flags, "--global-batch-size 160 --micro-batch-size 80", prepare=few_descriptors).steps)
-        == 4
-    )
+    blend = "--data-args-path", tmp_path / "blend", "--data-cache-path", tmp_path
+    flags = run.partition("--data-path")[0], *blend, "--global-batch-size 160 --micro-batch-size 80"
+    assert len(pretrain(*flags, prepare=few_descriptors).steps) == 4
 
 
 def count_builds(prefixes):
     builds, build = [], _cache._built
-    _cache._built = lambda label, *rest: (builds.append(label), time.sleep(0.2), build(label, *rest))[2]
+
+    def build_slowly(label, *rest):
+        builds.append(label)
+        time.sleep(0.2)  # So that the other rank comes while the index is missing.
+        return build(label, *rest)
+
+    _cache._built = build_slowly
     blend = built(prefixes, [1.0, 2.0], 5000)
     return builds, blend.dataset_sample_index.flags.owndata
 
 
 def test_each_index_is_built_once_by_one_rank(tmp_path):
-    """R5."""
     prefixes = [str(write_tokens(tmp_path / name)) for name in "ab"]
     first, second = (launch(2, count_builds, prefixes) for _ in range(2))
     assert sorted(first[0][0] + first[1][0]) == ["BlendedDataset-train", *["GPTDataset-train"] * 2]
@@ -108,7 +103,6 @@ def texts(tmp_path_factory):
 
 
 def test_no_tool_replaces_other_files_and_its_command_can_be_pasted(texts):
-    """S7, R16."""
     tokenizer = "train-tokenizer --vocab-size 400 --output-prefix", texts / "tok", "--input"
     model = "--tokenizer-type SentencePieceTokenizer --tokenizer-model", texts / "tok.model"
     preprocess = "preprocess --workers 1", *model, "--output-prefix", texts / "parts" / "data", "--input"
@@ -139,7 +133,6 @@ def long_text(kind):
 @pytest.mark.parametrize("kind", ["code", "no spaces", "one letter"])
 @pytest.mark.parametrize("model_type", ["bpe", "unigram", "bytes"])
 def test_a_long_document_is_tokenized_in_parts_with_the_same_ids(kind, model_type, tmp_path):
-    """R15."""
     lines = [*Path(shlex.__file__).read_text().splitlines(), "的一是在不了有和人这" * 9, "eeeeeeee " * 40]
     if model_type == "bytes":
         tokenizers = pytest.importorskip("tokenizers")
@@ -164,7 +157,6 @@ def test_a_long_document_is_tokenized_in_parts_with_the_same_ids(kind, model_typ
 
 
 def test_flags_for_documents_need_their_end_token(run):
-    """S13."""
     flags = ["--reset-attention-mask", "--reset-position-ids", "--eod-mask-loss"]
     for refused in pretrain_each([(run, flag) for flag in flags], check=False):
         assert refused.status and "--append-eod" in refused.output and not refused.steps
@@ -179,17 +171,17 @@ def test_flags_for_documents_need_their_end_token(run):
     ],
 )
 def test_a_flag_without_its_switch_or_beyond_its_limit_is_refused(run, flag):
-    """S14, R17."""
     tracemalloc.start()
-    with pytest.raises(ConfigError, match=flag.split()[0]):
-        validation.validate(validation.read(words(run, flag)), validation.BuiltInModel)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    try:
+        with pytest.raises(ConfigError, match=flag.split()[0]):
+            validation.validate(validation.read(words(run, flag)), validation.BuiltInModel)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
     assert peak < 10**7
 
 
 def test_no_flag_of_megatrons_moe_tests_is_called_a_typo():
-    """F19."""
     flags = (ROOT / "tests/reference/moe_test_flags.txt").read_text().split()
     problems = validation.read(flags)._line.problems
     assert len(flags) > 250 and not [problem for problem in problems if "not a known flag" in problem]
@@ -201,7 +193,6 @@ def test_no_flag_of_megatrons_moe_tests_is_called_a_typo():
 
 
 def test_a_file_of_flags_is_split_as_a_shell_would(tmp_path):
-    """R10."""
     text = """# A comment\n--a 'x y' --b "E(t|)*3#L" \\\n  --c a#b # another\n"""
     text += """--d $HOME `id` * "q\\"q" '' --é\n"""
     (tmp_path / "flags").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
@@ -215,9 +206,8 @@ def test_a_file_of_flags_is_split_as_a_shell_would(tmp_path):
 
 
 def test_sampling_uses_all_positions_and_refuses_a_longer_prompt(run, tmp_path):
-    """S16."""
     sample = "generate --temperature 1 --ignore-eod --max-new-tokens 12 --load", tmp_path
-    tail = ",".join(["7"] * 30).replace(",", " ")
+    tail = " ".join(["7"] * 30)
     _, first, second, refused = jobs(
         ("pretrain", run, LLAMA, "--max-position-embeddings 64 --init-method-std 1 --save", tmp_path),
         *((*sample, "--prompt", Path(prompt)) for prompt in (f"1 2 3 {tail}", f"50 60 70 {tail}", "1 " * 65)),
@@ -227,7 +217,6 @@ def test_sampling_uses_all_positions_and_refuses_a_longer_prompt(run, tmp_path):
 
 
 def test_the_demo_deletes_only_what_it_made(tmp_path):
-    """S8."""
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/mine").write_text("a run")
     process = start(ROOT / "examples/demo.py", "--out", tmp_path)
@@ -236,7 +225,6 @@ def test_the_demo_deletes_only_what_it_made(tmp_path):
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
-    """S18."""
     asked = []
     monkeypatch.setitem(
         sys.modules, "huggingface_hub", SimpleNamespace(snapshot_download=lambda *a, **_: asked.append(a))

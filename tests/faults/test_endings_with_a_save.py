@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,7 +34,6 @@ ENDLESS = "--train-iters 100000 --lr-decay-style constant"
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_one_rank_saves_and_stops_all(run, tmp_path, number):
-    """S1."""
     prepare = before_each_pass(partial(send_once, number, 3, 1))
     stopped, resumed, whole = pretrain_each(
         [(run, "--train-iters 8 --save", tmp_path)] * 2 + [(run, "--train-iters 8")], ranks=2, prepare=prepare
@@ -48,7 +49,6 @@ def interrupt_twice(step, _):
 
 
 def test_a_second_interrupt_aborts(run, tmp_path):
-    """S1."""
     aborted = pretrain(run, "--save", tmp_path, prepare=before_each_pass(interrupt_twice), check=False)
     assert aborted.status == 130 and not iterations(tmp_path)
 
@@ -78,7 +78,6 @@ def signal_and_crawl(in_training, step, is_training):
     ids=["EP", "interleaved PP", "validation"],
 )
 def test_a_long_pass_is_given_up_and_leaves_no_trace(run, tmp_path, layout, in_training):
-    """R1."""
     flags = run, layout, "--micro-batch-size 1 --global-batch-size 64 --eval-iters 1 --eval-interval 2"
     flags += ("--moe-router-score-function sigmoid --moe-router-enable-expert-bias",)
     prepare = before_each_pass(partial(signal_and_crawl, in_training))
@@ -98,21 +97,23 @@ def pause(step, _):
 
 
 def test_a_run_saves_by_time_and_keeps_only_the_last(run, tmp_path):
-    """S2."""
     flags = run, "--train-iters 8 --save-interval-minutes 0.004 --save", tmp_path
     timed = pretrain(*flags, ranks=2, prepare=before_each_pass(pause))
     assert timed.output.count("successfully saved") >= 3 and iterations(tmp_path) == [8]
 
 
 def overflow_from(first, step, _):
-    if step == first:
-        torch.Tensor.sum = lambda *arguments, sum=torch.Tensor.sum, **keywords: (
-            sum(*arguments, **keywords) * (torch.inf if arguments[0].requires_grad else 1)
-        )
+    if step != first:
+        return
+    plain_sum = torch.Tensor.sum
+
+    def overflowing_sum(tensor, *arguments, **keywords):
+        return plain_sum(tensor, *arguments, **keywords) * (torch.inf if tensor.requires_grad else 1)
+
+    torch.Tensor.sum = overflowing_sum
 
 
 def test_a_loss_that_overflows_saves_the_step_before(run, tmp_path):
-    """R19, S2."""
     prepare = before_each_pass(partial(overflow_from, 3))
     failed = pretrain(run, "--save", tmp_path, ranks=2, prepare=prepare, check=False)
     assert failed.status and "not finite" in failed.output and iterations(tmp_path) == [2]
@@ -120,7 +121,6 @@ def test_a_loss_that_overflows_saves_the_step_before(run, tmp_path):
 
 @pytest.mark.parametrize("steps", [7, 40])
 def test_a_run_that_only_skips_fails_and_keeps_its_good_checkpoints(run, tmp_path, steps):
-    """R3."""
     flags = (
         run,
         "--no-check-for-nan-in-loss-and-grad --keep-last-checkpoints 1 --save-interval 1 --save",
@@ -132,7 +132,6 @@ def test_a_run_that_only_skips_fails_and_keeps_its_good_checkpoints(run, tmp_pat
 
 
 def test_weights_that_overflow_are_never_saved(run, tmp_path):
-    """R3."""
     flags = "--no-check-for-nan-in-loss-and-grad --keep-last-checkpoints 2 --save-interval 1 --lr 1e30"
     failed = pretrain(run, flags, "--save", tmp_path, check=False)
     assert failed.status and "overflowed by iteration 1" in failed.output and not iterations(tmp_path)
@@ -144,7 +143,6 @@ def one_bad_id(number, ids):
 
 
 def test_an_id_beyond_the_vocabulary_is_named_after_a_save(run, tmp_path):
-    """R9."""
     data = write_tokens(tmp_path / "bad", change=one_bad_id)
     flags = run, "--train-iters 60 --data-path", data, "--save", tmp_path / "run"
     failed = pretrain(*flags, ranks=2, check=False)
@@ -172,7 +170,6 @@ def change_file(how, path, step, _):
 
 @pytest.mark.parametrize("how", ["cut", "overwritten", "touched"])
 def test_a_token_file_that_changes_is_named_after_a_save(run, tmp_path, how):
-    """R20."""
     data = write_tokens(tmp_path / "data")
     prepare = before_each_pass(partial(change_file, how, tmp_path / "data.bin"))
     flags = run, "--train-iters 20 --data-path", data, "--save", tmp_path / "run"
@@ -191,7 +188,6 @@ def in_a_folder_of_its_own(root):
 
 
 def test_a_save_folder_that_cannot_serve_is_refused_before_the_first_step(run, tmp_path):
-    """R7, R22, R23."""
     unshared = pretrain(
         run, "--save run", ranks=2, prepare=partial(in_a_folder_of_its_own, tmp_path), check=False
     )
@@ -203,7 +199,6 @@ def test_a_save_folder_that_cannot_serve_is_refused_before_the_first_step(run, t
 
 
 def test_a_folder_serves_one_run_and_a_killed_one_holds_no_lock(run, tmp_path):
-    """R4."""
     flags = run, ENDLESS, "--save-interval 20 --keep-last-checkpoints 1 --save", tmp_path
     first = start("-m megatron.cli pretrain", *flags, stdout=subprocess.DEVNULL)
     try:
@@ -217,7 +212,6 @@ def test_a_folder_serves_one_run_and_a_killed_one_holds_no_lock(run, tmp_path):
 
 
 def test_training_outlasts_the_reader_of_its_log(run, tmp_path):
-    """R8."""
     process = start("-m megatron.cli pretrain", run, "--save", tmp_path)
     process.stdout.close()
     assert process.wait(120) == 0 and iterations(tmp_path) == [4]
@@ -225,7 +219,6 @@ def test_training_outlasts_the_reader_of_its_log(run, tmp_path):
 
 @pytest.mark.more
 def test_the_time_limit_counts_from_the_launch(run, tmp_path):
-    """R2."""
     script = tmp_path / "late.py"
     script.write_text(
         "import os, time\n"
@@ -244,10 +237,11 @@ def test_the_time_limit_counts_from_the_launch(run, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
 @pytest.mark.parametrize("launcher", [f"{TORCHRUN} 2 -m megatron.cli pretrain", "-m megatron.cli launch 2"])
 def test_no_rank_outlives_a_launcher_that_is_killed_while_they_start(run, launcher):
-    """R13."""
     process = start(launcher, run, ENDLESS, stdout=subprocess.DEVNULL)
-    ranks = wait_until(lambda: len(found := children_of(process.pid)) == 2 and found)
-    process.kill()
+    try:
+        ranks = wait_until(lambda: len(found := children_of(process.pid)) == 2 and found)
+    finally:
+        process.kill()
     try:
         wait_until(lambda: not any(map(is_running, ranks)), 90)
     finally:
@@ -256,15 +250,19 @@ def test_no_rank_outlives_a_launcher_that_is_killed_while_they_start(run, launch
 
 def listening(pids):
     """The addresses, in the kernel's hexadecimal, on which these processes listen."""
-    links = [os.readlink(entry.path) for pid in pids for entry in os.scandir(f"/proc/{pid}/fd")]
-    rows = [line.split() for name in ("tcp", "tcp6") for line in open(f"/proc/net/{name}")]  # noqa: SIM115
+    links = []
+    for pid in pids:
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # A rank opens and closes files all the time.
+                links.append(os.readlink(descriptor))
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]  # A kernel without IPv6 lacks the second.
+    rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()]
     return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
 
 
 @pytest.mark.more
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_launch_listens_only_on_loopback_and_saves_on_sigterm(run, tmp_path):
-    """S19."""
     process = start("-m megatron.cli launch 2", run, ENDLESS, "--log-interval 1000 --save", tmp_path)
     try:
         next(line for line in process.stdout if "] iteration" in line)

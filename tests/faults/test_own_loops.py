@@ -41,7 +41,6 @@ def step_without_hooks(fp16=False):
 
 
 def test_the_optimizer_refuses_gradients_that_were_not_reduced_or_scaled():
-    """S20, S21."""
     assert all("finalize_model_grads_func" in message for message in launch(2, step_without_hooks))
     assert "grad_scale_func" in launch(1, step_without_hooks, True)[0]
     assert launch(1, step_without_hooks) == [True]
@@ -65,7 +64,6 @@ def wrap_with_a_seed_of_each_rank():
 
 
 def test_torchs_seed_counts_until_megatrons_is_set():
-    """S22."""
     ((first, next_layer, other, _, *again),) = launch(1, weights_by_seed)
     assert again == [first, next_layer] and other != first != next_layer
     launch(2, wrap_with_a_seed_of_each_rank)
@@ -85,7 +83,6 @@ def backward_in_fp16():
 
 
 def test_fp16_needs_the_loss_scale():
-    """S23."""
     launch(1, backward_in_fp16)
 
 
@@ -99,7 +96,6 @@ def train(layer, inputs, end_step):
 
 
 def test_the_expert_bias_needs_end_step():
-    """S24."""
     model_parallel_cuda_manual_seed(1)
     train(layer_of(**BIAS), torch.randn(8, 1, 16), end_step=True)
     with pytest.raises(UserError, match="end_step"):
@@ -108,7 +104,6 @@ def test_the_expert_bias_needs_end_step():
 
 @pytest.mark.parametrize("end_step", [True, False])
 def test_sinkhorn_evaluates_as_it_trained(end_step):
-    """S27."""
     model_parallel_cuda_manual_seed(1)
     layer = layer_of(moe_router_load_balancing_type="sinkhorn", moe_router_topk=1, init_method_std=0.5)
     with torch.no_grad():
@@ -125,7 +120,6 @@ def test_sinkhorn_evaluates_as_it_trained(end_step):
 
 
 def test_loading_verifies_the_checksums(run, tmp_path):
-    """S25."""
     pretrain(run, "--save", tmp_path)
     dist_checkpointing.load({}, tmp_path / "iter_0000004")
     flip_a_bit(tmp_path, 4)
@@ -141,7 +135,6 @@ def table(rows):
 
 
 def test_only_padding_may_differ_in_a_vocabulary(tmp_path):
-    """S26."""
     for rows in 250, 256:
         dist_checkpointing.save(table(rows), tmp_path / str(rows))
     assert not dist_checkpointing.load(table(256), tmp_path / "250")["table.weight"][250:].any()

@@ -20,7 +20,6 @@ EVALUATE = "--skip-train --eval-iters 2"
 
 
 def test_a_typed_flag_wins_over_the_checkpoint_or_is_refused(run, tmp_path):
-    """F2, F3, R18."""
     base, load = ("pretrain", run, LLAMA), ("--use-checkpoint-args --load", tmp_path)
     without_positions = run.replace("--max-position-embeddings 16", "")
     _, refused, tuned, longer, longer_too = jobs(
@@ -36,7 +35,6 @@ def test_a_typed_flag_wins_over_the_checkpoint_or_is_refused(run, tmp_path):
 
 
 def test_what_was_not_typed_comes_from_the_checkpoint_and_changes_are_printed(run, tmp_path):
-    """R6, F9."""
     typed = "--hidden-dropout 0.3 --moe-z-loss-coeff 0.1 --adam-beta2 0.9 --seed 5"
     bare = run.replace("--global-batch-size 4", "").replace("--moe-aux-loss-coeff 0.01", "")
     whole, _ = pretrain_each([(run, typed), (run, typed, "--exit-interval 2 --save", tmp_path)])
@@ -54,7 +52,6 @@ def test_what_was_not_typed_comes_from_the_checkpoint_and_changes_are_printed(ru
 
 
 def test_a_new_run_balances_unless_it_says_otherwise(run, tmp_path):
-    """S4."""
     bare = run.replace(MOE, "--num-experts 4")
     default, typed, off, _, resumed, none = pretrain_each(
         [
@@ -72,7 +69,6 @@ def test_a_new_run_balances_unless_it_says_otherwise(run, tmp_path):
 
 
 def test_data_is_known_by_content_and_not_by_path(run, tmp_path):
-    """F8, R21, S5."""
     first, second = write_tokens(tmp_path / "first"), write_tokens(tmp_path / "second", seed=1)
     listed, save = tmp_path / "blend.txt", ("--save", tmp_path / "run")
     listed.write_text(f"1 {first} 1 {second}")
@@ -172,7 +168,6 @@ def test_a_typed_tokenizer_flag_keeps_the_checkpoints_type(run, tmp_path):
 
 
 def test_one_switch_starts_a_long_context_phase(run, tmp_path):
-    """F12."""
     base, change = (run, LLAMA, "--load", tmp_path), "--rotary-base 500000"
     _, refused, allowed, same = pretrain_each(
         [
@@ -187,13 +182,11 @@ def test_one_switch_starts_a_long_context_phase(run, tmp_path):
     assert (
         allowed.column("consumed samples") == [12, 16] and "(rotary_base) is 500000.0 now" in allowed.output
     )
-    assert allowed.column("lm loss") == pytest.approx(
-        same.column("lm loss"), abs=1e-3
-    )  # The moments are kept.
+    # The moments are kept.
+    assert allowed.column("lm loss") == pytest.approx(same.column("lm loss"), abs=1e-3)
 
 
 def test_fine_tuning_adds_tokens_near_the_mean(run, tmp_path):
-    """F10."""
     flags = run, "--untie-embeddings-and-output-weights --make-vocab-size-divisible-by 8"
     pretrain(*flags, "--save", tmp_path / "old")
     grown = *flags, "--vocab-size 103 --tensor-model-parallel-size 2 --load", tmp_path / "old"
@@ -207,7 +200,6 @@ def test_fine_tuning_adds_tokens_near_the_mean(run, tmp_path):
 
 
 def test_fine_tuning_drops_or_adds_a_prediction_head(run, tmp_path):
-    """F11."""
     head, tune = "--mtp-num-layers 1", "--finetune --load"
     _, _, kept, dropped, without, added = pretrain_each(
         [
@@ -224,7 +216,6 @@ def test_fine_tuning_drops_or_adds_a_prediction_head(run, tmp_path):
 
 
 def test_upcycling_takes_the_published_flags(run, tmp_path):
-    """F13."""
     dense = run.partition("--data-path")[0].replace(MOE, ""), QUIET, LLAMA, "--mock-data --train-iters 150"
     tune = *dense, "--train-iters 1 --finetune --load", tmp_path
     routers = [
@@ -241,7 +232,6 @@ def test_upcycling_takes_the_published_flags(run, tmp_path):
 
 
 def test_only_evaluating_never_takes_random_or_stand_in_weights(run, tmp_path):
-    """S3, S9."""
     base, root = ("pretrain", run), tmp_path / "run"
     _, named, own, nothing, _, *refused, resumed = jobs(
         (*base, "--save-interval 2 --save", root),
@@ -264,7 +254,6 @@ def test_only_evaluating_never_takes_random_or_stand_in_weights(run, tmp_path):
 
 
 def test_going_back_moves_the_later_checkpoints_aside(run, tmp_path):
-    """S6, R12, R25."""
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     root, board = tmp_path / "run", tmp_path / "board"
     base = run, "--train-iters 8 --save-interval 2 --tensorboard-dir", board, "--load", root, "--save", root
@@ -282,7 +271,6 @@ def test_going_back_moves_the_later_checkpoints_aside(run, tmp_path):
 
 
 def test_the_multiples_of_the_retain_interval_stay(run, tmp_path):
-    """F19."""
     pretrain(run, "--train-iters 11 --save-interval 2 --save-retain-interval 4 --save", tmp_path)
     assert iterations(tmp_path) == [4, 8, 11]
 
@@ -293,7 +281,6 @@ def damage_line_two(path):
 
 
 def test_no_metrics_are_lost(run, tmp_path):
-    """R11, R24, S17."""
     notes, shared, root = tmp_path / "notes.txt", tmp_path / "all.jsonl", tmp_path / "run"
     notes.write_text("mine")
     *_, foreign = jobs(
@@ -328,7 +315,6 @@ def hide_the_libraries_from_rank_0():
 
 
 def test_tensorboard_never_ends_a_run(run, tmp_path):
-    """R8, R14."""
     pytest.importorskip("tensorboard")
     full = pretrain(run, "--train-iters 9 --tensorboard-dir", tmp_path, prepare=fill_the_boards_disk)
     assert len(full.steps) == 9 and "cannot write to tensorboard" in full.output
@@ -336,7 +322,6 @@ def test_tensorboard_never_ends_a_run(run, tmp_path):
 
 
 def test_a_sinkhorn_model_evaluates_with_its_offsets(run, tmp_path):
-    """S27, R18."""
     sinkhorn = "--moe-router-load-balancing-type sinkhorn"
     base, root = ("pretrain", run.replace(MOE, "--num-experts 4"), LLAMA), tmp_path / "run"
     _, refused, adopted, typed, exported = jobs(
@@ -357,6 +342,8 @@ def other_values(field, declared, value, folder):
     flag = declared.flags[0]
     if flag == "--fp16":  # From the usual scale, these few steps would all overflow.
         return [flag, "--initial-loss-scale", "1024"]
+    if flag == "--hang-timeout-seconds":  # A short one would end a job on a busy machine.
+        return [flag, "600"]
     if isinstance(field.default, bool):
         return [flag]
     if others := [choice for choice in declared.choices if choice != value]:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import math
 import re
 import subprocess
 import sys
@@ -64,6 +65,13 @@ def run_here(argv):
             status = 1 if isinstance(stop.code, str) else stop.code or 0
             print(stop.code if isinstance(stop.code, str) else "")
     return Run(output.getvalue(), status)
+
+
+def call_no_link_slow():
+    """A `prepare` that keeps out of a run's first lines the warning that a busy machine's links earn."""
+    from megatron.training._monitor import links
+
+    links._NEGLIGIBLE = math.inf
 
 
 def _jobs(commands, prepare):

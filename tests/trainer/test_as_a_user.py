@@ -1,15 +1,18 @@
 """Real interpreters, torchrun and the examples."""
 
+import contextlib
+import io
 import json
 import os
 import re
 import runpy
-import socket
 import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
+from support.ports import reserved_port
 from support.ranks import launch
 from support.reference import ROOT, outside_text
 from support.trainer import MOCK, MOE, NULL_TOKENIZER, TINY, Run, pretrain, torchrun, words
@@ -109,11 +112,14 @@ def test_torchruns_summary_ends_with_the_users_mistake():
     assert "--hidden-size is required" in cause and "Traceback" not in cause
 
 
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
+
+
 @pytest.mark.more
-def test_two_machines_with_their_own_caches_train_as_one(corpus, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def test_two_machines_with_their_own_caches_train_as_one(corpus, port, tmp_path):
     (tmp_path / "tiny.flags").write_text(
         f"# A comment.\r\n{TINY} {MOE} --moe-layer-freq [1]*2 # Another.\r\n"
     )
@@ -137,11 +143,6 @@ def test_two_machines_with_their_own_caches_train_as_one(corpus, tmp_path):
 
 def run_example(name, argv):
     """On ranks that are already joined, which spares the start of torchrun."""
-    import contextlib
-    import io
-
-    import torch.distributed as dist
-
     dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None
     sys.argv = [name, *argv]
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -170,10 +171,8 @@ def test_the_character_example_learns_any_text_and_plots(tmp_path):
     flags = "text --steps 16 --models dense sinkhorn"
     done = python(ROOT / "examples/characters.py", *flags.split(), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert [float(loss) < 2.4 for loss in re.findall(r"validation loss ([\d.]+)", done.stdout)] == [
-        True,
-        True,
-    ]
+    dense, sinkhorn = map(float, re.findall(r"validation loss ([\d.]+)", done.stdout))
+    assert dense < 2.4 and sinkhorn < 2.4
     assert "vocabulary 16," in (tmp_path / "runs/characters/dense.log").read_text()
     assert (tmp_path / "runs/characters/comparison.png").stat().st_size
 

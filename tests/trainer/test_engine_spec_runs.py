@@ -5,18 +5,13 @@ import json
 import pytest
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from support.ranks import launch
-from support.trainer import MOCK, MOE, TINY, run_here, words
+from support.trainer import MOCK, MOE, TINY, jobs
 
 ENGINE = f"--spec {__name__} engine_layers"
 
 
 def engine_layers(config):
     return get_gpt_decoder_block_spec(config, use_transformer_engine=True)
-
-
-def in_turn(commands):
-    return [run_here(words(*command)) for command in commands]
 
 
 @pytest.mark.more
@@ -30,7 +25,7 @@ def test_it_trains_resumes_plans_and_samples_alike(tmp_path):
         ("plan", *model, ENGINE, "--world-size 1 --json"),
         ("generate", ENGINE, "--max-new-tokens 3 --ignore-eod --load", tmp_path),
     ]
-    usual, first, rest, usual_plan, plan, sampled = launch(1, in_turn, commands)[0]
+    usual, first, rest, usual_plan, plan, sampled = jobs(*commands)
     assert first.column("lm loss") + rest.column("lm loss") == usual.column("lm loss")
     assert json.loads(plan.output) == json.loads(usual_plan.output)
     assert "3 tokens in" in sampled.output

@@ -9,7 +9,7 @@ from megatron._tools import report
 from megatron._tools._jobs import JOBS
 from megatron.core._base.options import options
 from megatron.training._flags import command_line
-from support.trainer import MOCK, MOE, TINY, pretrain_each, run_here
+from support.trainer import MOCK, MOE, TINY, call_no_link_slow, pretrain_each, run_here
 
 USUAL = """
     --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --bf16
@@ -72,7 +72,7 @@ def test_the_start_of_a_usual_run_fits_a_screen_and_its_details_are_kept(tmp_pat
     flags = TINY, MOE, MOCK, USUAL, "--train-iters 2 --exit-interval 1"
     saving = *flags, "--save", tmp_path, "--load", tmp_path
     unsaved, asked, saved, _ = pretrain_each(
-        [flags, (*flags, "--log-startup-details"), saving, saving], ranks=2
+        [flags, (*flags, "--log-startup-details"), saving, saving], ranks=2, prepare=call_no_link_slow
     )
     screen = start_of(unsaved).splitlines()
     assert len(screen) <= 24 and max(map(len, screen)) <= 110, start_of(unsaved)

@@ -120,9 +120,8 @@ def draw(seed):
         "--mtp-num-layers 1" * (lottery.random() < 0.2),
     )
     if lottery.random() < 0.4 and not {"sinkhorn", "quantile_balancing"} & set(argv):
-        argv += words(
-            own_routers.flag(lottery.choice(["Everything", "Lopsided"]))
-        )  # The second starves experts.
+        router = lottery.choice(["Everything", "Lopsided"])  # The second starves experts.
+        argv += words(own_routers.flag(router))
     if lottery.random() < 0.25:
         needs_our_attention = {"--softmax-type", "--qk-clip", GATE, "gdn"} & set(argv)
         specs = ["all_own"] if needs_our_attention else ["all_own", "plain_core", "toy_attention"]

@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.training._monitor import bad_steps
-from support import rehearsal
+from support import checkpoints, rehearsal
 from support.layouts import assert_same_as_one_process, miniature
 from support.ranks import launch
 from support.trainer import MOCK, TINY, pretrain_each, run_here, words
@@ -76,10 +74,8 @@ MODEL = words(TINY, MOCK, "--num-experts 4", GPT_OSS, LATENT)
 BETA = "decoder.layers.1.mlp.router.qb_beta"
 
 
-def saved_beta(folder, pattern="iter_*"):
-    (latest,) = sorted(folder.glob(pattern))[-1:]
-    request = {"beta": ShardedTensor.from_rank_offsets(BETA, torch.empty(4))}
-    return dist_checkpointing.load(request, latest)["beta"]
+def saved_beta(folder, iteration=None):
+    return checkpoints.tensors(folder, iteration or checkpoints.iterations(folder)[-1])[BETA]
 
 
 def make_every_judged_step_a_spike():
@@ -130,7 +126,7 @@ def test_skipped_steps_leave_beta_alone(jobs):
     assert runs["skipped"].column("number of skipped iterations") == [1, 1], runs["skipped"].output
     assert not saved_beta(folder / "skipped").any()
     assert runs["spikes"].column("number of skipped iterations") == [0] * 5 + [1, 1], runs["spikes"].output
-    before, after = (saved_beta(folder / "spikes", f"iter_*{step}") for step in (5, 7))
+    before, after = (saved_beta(folder / "spikes", step) for step in (5, 7))
     assert before.any() and torch.equal(after, before)
 
 

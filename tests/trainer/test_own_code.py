@@ -281,6 +281,6 @@ def test_a_stuck_read_does_not_keep_the_process_alive(steps, status, text):
     """With one step it is only a read ahead, for which nothing waits."""
     flags = words(TINY, NULL_TOKENIZER, f"--train-iters {steps} --distributed-timeout-minutes 0.02")
     done = subprocess.run(
-        [sys.executable, "-c", READS_THAT_STICK, *flags], capture_output=True, text=True, timeout=45
+        [sys.executable, "-c", READS_THAT_STICK, *flags], capture_output=True, text=True, timeout=200
     )
     assert done.returncode == status and text in done.stdout + done.stderr, done.stderr

@@ -84,8 +84,8 @@ def test_the_log_checkpoints_and_the_line_that_says_why_not(tmp_path):
     assert figures(steps_in(resumed), exact) == figures(expected[2:], exact)
     assert figures(steps_in(without) + steps_in(back)) == pytest.approx(figures(expected[2:]), rel=1e-4)
     assert exact not in runs[3].output and "no effect" not in runs[0].output
-    assert runs[4].evaluations == pytest.approx(
-        {k: runs[0].evaluations[k] for k in runs[4].evaluations}, 1e-4
-    )
+    evaluated = runs[4].evaluations
+    assert evaluated == pytest.approx({when: runs[0].evaluations[when] for when in evaluated}, rel=1e-4)
+    assert "iteration 4" in evaluated
     for run, reason in zip(runs[5:], ("every rank has all experts", "experts of your own"), strict=True):
         assert run.output.count(f"--moe-num-replica-experts has no effect here: {reason}") == 1, run.output

@@ -57,7 +57,8 @@ def with_and_without_the_loss(flags):
     inputs, gating, records = [], Everything.gating, []
     Everything.gating = lambda router, x: inputs.append(x.detach()) or gating(router, x)
     _replay.TRIALS = (_replay.Trial(torch.float64, 1, 1e-9, False),)
-    for Everything.coefficient in (0.7, 0.0):
+    for coefficient in (0.7, 0.0):
+        Everything.coefficient = coefficient
         inputs.clear()
         records += _replay.record(flags)
     return records, inputs

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from megatron.training._data import gpt_datasets
+from support import checkpoints
 from support.ranks import launch
 from support.reference import cases, load_case, relative_error
-from support.trainer import MOCK, MOE, TINY, pretrain, pretrain_each, run_here, words
+from support.trainer import MOCK, MOE, TINY, call_no_link_slow, pretrain, pretrain_each, run_here, words
 
 
 def train_from_reference(flags, weights, text):
@@ -82,8 +83,6 @@ def disturb():
 
 
 def train_and_sample(flags, folder, disturbed):
-    from megatron.core import dist_checkpointing
-
     if disturbed:
         disturb()
     state = torch.get_rng_state()
@@ -91,13 +90,7 @@ def train_and_sample(flags, folder, disturbed):
     sample = run_here(["generate", "--load", str(folder), "--prompt", "3 4 5", "--ignore-eod"])
     assert run.status == sample.status == 0, run.output + sample.output
     assert disturbed or torch.equal(state, torch.get_rng_state())
-    saved = folder / "iter_0000004"
-    tensors = dist_checkpointing.load_tensors_metadata(saved)
-    whole = dist_checkpointing.ShardedTensor.from_rank_offsets
-    weights = dist_checkpointing.load(
-        {key: whole(key, torch.zeros(t.shape)) for key, t in tensors.items()}, saved
-    )
-    return run.column("lm loss"), sample.output.split("\n\n")[1], {key: weights[key] for key in tensors}
+    return run.column("lm loss"), sample.output.split("\n\n")[1], checkpoints.tensors(folder, 4)
 
 
 def test_unrelated_draws_and_dirty_memory_change_nothing(corpus, tmp_path):
@@ -126,7 +119,7 @@ def test_the_log_has_megatrons_fields_and_a_short_start(corpus):
         --timing-log-level 1 --moe-grouped-gemm --use-flash-attn
         --rampup-batch-size 4 4 40 --global-batch-size 8
         --expert-model-parallel-size 2 --moe-router-load-balancing-type sinkhorn --moe-aux-loss-coeff 0"""
-    run = pretrain(TINY, MOE, corpus, flags, ranks=2)
+    run = pretrain(TINY, MOE, corpus, flags, ranks=2, prepare=call_no_link_slow)
     assert run.column("iteration") == [1, 20, 40]
     assert run.column("consumed samples") == [4, 10 * 4 + 10 * 8, 10 * 4 + 30 * 8]
     assert run.column("lm loss")[-1] < 0.75 * run.column("lm loss")[0]
