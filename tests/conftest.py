@@ -27,6 +27,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings list all their objects as leaks, below the tests' results.
+
+
 def pytest_collection_finish():
     if "triton" in sys.modules:
         skip_idle_work()

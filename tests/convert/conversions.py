@@ -146,10 +146,11 @@ def tiny(case, **changes):
 
 
 def their_model(folder, dtype=torch.float32):
-    """Loaded as the converter says."""
+    """Loaded as the converter says. `folder` may be a name on the hub."""
     import transformers
 
-    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    config, _ = transformers.PretrainedConfig.get_config_dict(folder)
+    kind = config["model_type"]
     loader, more = transformers.AutoModelForCausalLM, {"trust_remote_code": kind == "megatron_moe"}
     if kind == "kimi_k2":
         loader, more = transformers.DeepseekV3ForCausalLM, {"model_type": "deepseek_v3"}

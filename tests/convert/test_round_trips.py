@@ -74,8 +74,8 @@ def test_so_is_a_published_model_and_its_export_has_the_same_ids(tmp_path):
         for text in CODE.split("\n\n"):
             builder.add_document(ids := [*theirs.encode(text), theirs.eos_token_id], [len(ids)])
         builder.finalize(str(tmp_path / "text.idx"))
-    flags = TUNE.replace("--mock-data", "--split 1 --data-path"), "--seq-length 128 --no-save-optim"
-    flags = flags[0].partition("--data-path")[2], flags[1], "--split 1 --data-path", tmp_path / "text"
+    data = "--split 1 --data-path", tmp_path / "text"
+    flags = TUNE.removeprefix("--mock-data"), "--seq-length 128 --no-save-optim", *data
     run, loss = first_losses(name, tmp_path / "imported", *flags, "--save", tmp_path / "tuned")
     print(f"first loss {run.steps[0]['lm loss']}, in transformers {loss}")
     assert run.steps[0]["lm loss"] == pytest.approx(loss, abs=1e-4)
