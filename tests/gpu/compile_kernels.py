@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from megatron.core._base import rng
 from megatron.core._kernels._experts_types import ExpertWeights, Layer
 from megatron.core._kernels._proof.experts import ExpertInputs
+from megatron.core._kernels._triton.norm import widest
 from megatron.core._kernels._triton.softmax import softmax_
 from megatron.core._kernels.activation import FUNCTIONS, Activation, activate, quick_gelu
 from megatron.core._kernels.dispatch import ExpertRanks, Message, new_route
@@ -105,9 +106,11 @@ def launch_everything(thorough):
         dispatcher(4096, 2, ExpertRanks(1, 8))
         dispatcher(7168, 1, ExpertRanks(4, 64, 2, False))
         dispatcher(2880, 6, ExpertRanks(5, 3, 2))
-        for width in (128, 4096, 7168, 16384):
+        for width in (128, 4096, 7168):
             norm(width, branch=width > 128)
             norm(width, torch.float32, bias=True)
+        norm(widest(has_bias=False))
+        norm(widest(has_bias=True), torch.float32, bias=True)
         experts(4096, 14336, 8, 2)
         experts(2880, 1440, 3, 1, dtype=torch.float16, bias=True)
         experts(2880, 2880, 32, 4, GPT_OSS, bias=True)

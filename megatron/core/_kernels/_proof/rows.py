@@ -52,8 +52,8 @@ class NormCase(Case):
     def unsuitable(self, kernel: str, device: torch.device) -> str | None:
         if kernel == "apex":
             apex.load_norms(device)
-        if kernel == "triton" and self.width > triton_kernels("norm").WIDEST:
-            return f"it takes rows of up to {triton_kernels('norm').WIDEST} values, not {self.width}"
+        if kernel == "triton" and self.width > (widest := triton_kernels("norm").widest(self.has_bias)):
+            return f"it takes rows of up to {widest} values, not {self.width}"
         return super().unsuitable(kernel, device)
 
     def trials(self, device: torch.device, workload: Workload) -> Iterator[Trial]:

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from megatron.core._kernels._triton.common import between, read, rounded, write
 
-WIDEST = 16384
-"""A row has to fit in one program's registers."""
 _TILE = 2048
 _MOST_PARTS = 512
+
+
+def widest(has_bias: bool) -> int:
+    """A row has to fit in one program's registers, beside the gradients of the gain and of any bias."""
+    return 8192 if has_bias else 16384
 
 
 def _sizes(width: int) -> dict[str, int]:
