@@ -96,9 +96,18 @@ def alone():
     return {name: combine([step(**job)]) for name, job in JOBS.items()}
 
 
+def weights_and_offsets(result):
+    """The weights are those from before the step. Sinkhorn's offsets are one of its results."""
+    weights = dict(result["weights"])
+    offsets = {key: weights.pop(key) for key in result["weights"] if key.endswith("sinkhorn_offsets")}
+    return weights, offsets
+
+
 def assert_same_step(got, expected):
     assert got["loss"] == pytest.approx(expected["loss"], rel=1e-9)
-    assert_same(got["weights"], expected["weights"], 0)
+    (weights, offsets), (expected_weights, expected_offsets) = map(weights_and_offsets, (got, expected))
+    assert_same(weights, expected_weights, 0)
+    assert_same(offsets, expected_offsets, 1e-9)
     assert_same(got["metrics"], expected["metrics"], 1e-9)
     # A shift of all keys changes nothing, so some gradients are pure rounding: compare on the model's scale.
     largest = max(grad.abs().max().item() for grad in expected["grads"].values())

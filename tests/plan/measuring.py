@@ -10,13 +10,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves
 
 from megatron._tools import plan as tool
 from megatron.core import parallel_state
 from megatron.core._kernels import _cpp
-from megatron.core._parallel import comm
+from megatron.core._parallel import baton, comm
 from megatron.training import _gpt, initialize, training
 from megatron.training._data.splitting import Split
 from megatron.training._flags import validation
@@ -103,13 +103,36 @@ class _OnCopies:
 
 
 @contextmanager
+def on_both_threads(mode):
+    """Torch keeps a mode for one thread, but a backward pass that is paired with a forward has its own."""
+    capture = baton._settings_of_this_thread
+
+    def capture_with_the_mode():
+        settings = capture()
+
+        @contextmanager
+        def applied():
+            _push_mode(mode)
+            try:
+                with settings():
+                    yield
+            finally:
+                _pop_mode()
+
+        return applied
+
+    with mock.patch.object(baton, "_settings_of_this_thread", capture_with_the_mode), mode:
+        yield mode
+
+
+@contextmanager
 def metered():
     start = comm._start
 
     def start_on_copies(name, group, result, collective, *arguments):
         return start(name, group, result, partial(_OnCopies, collective), *arguments)
 
-    with mock.patch.object(comm, "_start", start_on_copies), Meter() as meter:
+    with mock.patch.object(comm, "_start", start_on_copies), on_both_threads(Meter()) as meter:
         yield meter
 
 

@@ -98,6 +98,8 @@ def shrunk(name, steps):
     argv = one["argv"]
     values = {flag: argv[at + 1] for at, flag in enumerate(argv[:-1]) if flag.startswith("--")}
     new = {flag: min(int(values[flag]), most) for flag, most in SMALL.items() if flag in values}
+    if "--num-query-groups" in new and "--group-query-attention" not in argv:  # It must equal the heads.
+        new["--num-query-groups"] = new["--num-attention-heads"]
     tp, pp, cp, ep = (new.get(flag, 1) for flag in SMALL if flag.endswith("-parallel-size"))
     etp = int(values.get("--expert-tensor-parallel-size", tp))
     ranks = pp * lcm(tp * cp * min(one["derived"]["data_parallel_size"], 2), ep * etp)

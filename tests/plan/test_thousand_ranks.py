@@ -6,7 +6,7 @@ from math import prod
 import pytest
 import torch
 import torch.distributed as dist
-from measuring import Wire, build, by_members, random_data, start
+from measuring import Wire, build, by_members, on_both_threads, random_data, start
 from real_launches import launch_named, without
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -46,7 +46,7 @@ def _step(argv, rank):
     FakeTensor.tolist, FakeTensor.data_ptr = _read_back, lambda tensor: id(tensor)
     with FakeTensorMode(allow_non_fake_inputs=True):
         trainer = build(args)
-        with Wire() as wire:
+        with on_both_threads(Wire()) as wire:
             step = trainer.train_step(random_data(args, len(trainer.model), META))
     weights = [weight for chunk in trainer.model for weight in chunk.parameters()]
     assert step.applied and all(isinstance(weight, FakeTensor) for weight in weights)
