@@ -25,6 +25,13 @@ _SCATTERS = {"index_put_", "index_add_", "index_copy_", "scatter_", "scatter_add
 _ALIGNMENT = 16
 
 
+def call(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator. On meta tensors, torch 2.11 takes the `out_dtype` of `addmm` for a factor."""
+    if operator is torch.ops.aten.addmm.dtype_out and kwargs["out"].is_meta:
+        return kwargs["out"]
+    return operator(*args, **kwargs)
+
+
 @dataclass(frozen=True)
 class Operation:
     name: str
@@ -84,7 +91,7 @@ class Recorder(TorchDispatchMode):
             self.add(name, HOST_READ, "torch", _bytes(args[0]))
             values = self._answer(args[0])
             return values if to_host else values.item()
-        result = operator(*args, **kwargs)
+        result = call(operator, args, kwargs)
         is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
         if not is_view and name not in _FREE and _tensors((args, result)):
             self._add_torch(name, operator.namespace, args, kwargs, result)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks._operations import call
 from megatron.core._kernels.cross_entropy import linear_cross_entropy
 from megatron.training._loop import Trainer
 from support import rehearsal
@@ -40,7 +41,7 @@ class Products(TorchDispatchMode):
         self.matrices = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
+        result = call(operation, args, kwargs or {})
         if operation.overloadpacket.__name__ in ("mm", "addmm"):
             self.matrices += [value for value in (*args, result) if isinstance(value, torch.Tensor)]
         return result

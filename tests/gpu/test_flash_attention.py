@@ -154,12 +154,12 @@ def test_cudnn_never_sees_lengths_that_vary():
 
 @pytest.mark.parametrize("kernel", GPU_KERNELS)
 def test_deterministic_mode_reaches_the_backward_kernel(kernel):
-    both_ways(make_heads(16), Settings(0.25), kernel)
-    both_ways(make_heads(16), Settings(0.25, deterministic=True), kernel)
+    both_ways(make_heads(16), Settings(0.25, Visibility()), kernel)
+    both_ways(make_heads(16), Settings(0.25, Visibility(), deterministic=True), kernel)
     assert not torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        both_ways(make_heads(16), Settings(0.25), kernel)
+        both_ways(make_heads(16), Settings(0.25, Visibility()), kernel)
     finally:
         torch.use_deterministic_algorithms(False)
     assert [call.deterministic for call in flash.calls[1::2]] == [False, True, True]
@@ -169,7 +169,7 @@ def test_deterministic_mode_reaches_the_backward_kernel(kernel):
 def test_dropout_follows_its_coordinates_and_leaves_torchs_generator_alone(kernel):
     def output(**changed):
         dropout = ScoreDropout(0.3, -(2**63), 0, 0, 0, torch.arange(16), torch.arange(16))
-        settings = Settings(0.25, dropout=dataclasses.replace(dropout, **changed))
+        settings = Settings(0.25, Visibility(), dropout=dataclasses.replace(dropout, **changed))
         return attention(*make_heads(16).values(), settings, kernel)
 
     state = torch.get_rng_state()

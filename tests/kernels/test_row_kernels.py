@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from megatron.core._base import rng
 from megatron.core._kernels import _cpp
-from megatron.core._kernels._attention_types import Settings
+from megatron.core._kernels._attention_types import Settings, Visibility
 from megatron.core._kernels.activation import Activation, activate
 from megatron.core._kernels.attention import attention
 from megatron.core._kernels.dropout import Dropout
@@ -63,7 +63,8 @@ def test_frugal_swiglu_is_swiglu_and_keeps_only_its_input(dtype):
     swiglu, x = Activation(F.silu, True), randn(5, 3, 67, dtype=dtype)[..., 1:]
     results = both_ways(lambda x: activate(x, swiglu, "torch"), [x])
     assert_close(results, both_ways(swiglu, [x]))
-    (kept,) = activate(x.requires_grad_(), swiglu, "torch").grad_fn.saved_tensors
+    result = activate(x.requires_grad_(), swiglu, "torch")
+    (kept,) = result.grad_fn.saved_tensors
     assert kept.shape == x.shape
 
 
@@ -233,6 +234,9 @@ def test_tensors_without_memory_never_reach_native_code(kind, monkeypatch):
         x = torch.ones(4, 2 * (kind != "empty"), 2, 8, requires_grad=True)
         y = rotate(rms_norm(x, torch.ones(8), 1e-5), torch.ones(4, 1, 1, 8), False)
         y = Dropout(0.1, 1, rng.grid((0,) * 4, y.shape, y.device))(y)
-        assert torch.autograd.grad(attention(y, y, y, Settings(1.0), "cpp").sum(), x)[0].shape == x.shape
+        assert (
+            torch.autograd.grad(attention(y, y, y, Settings(1.0, Visibility()), "cpp").sum(), x)[0].shape
+            == x.shape
+        )
         assert top_k(x.flatten(0, 2), 3).shape == (x.numel() // 8, 3)
         assert normal(1, (0,) * 4, x.shape, x.device).shape == x.shape

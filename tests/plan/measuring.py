@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks._operations import call
 from megatron._tools import plan as tool
 from megatron.core import parallel_state
 from megatron.core._kernels import _cpp
@@ -36,7 +37,7 @@ class Wire(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.namespace == "c10d":
             self._count(operation._opname, args)
-        return operation(*args, **(kwargs or {}))
+        return call(operation, args, kwargs or {})
 
     def _count(self, name, args):
         group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))

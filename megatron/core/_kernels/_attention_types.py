@@ -96,7 +96,8 @@ def seeded_for(dropout: ScoreDropout | None, device: torch.device) -> AbstractCo
 @dataclass(frozen=True)
 class Settings:
     scale: float
-    visibility: Visibility = Visibility()
+    visibility: Visibility
+    """It has no default, since torch 2.11 cannot compile one that is an object."""
     dropout: ScoreDropout | None = None
     deterministic: bool = False
     """Add up the queries' gradient in a fixed order, even if torch has not been told to."""
