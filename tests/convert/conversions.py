@@ -1,6 +1,7 @@
 """Tiny `transformers` models, and the converter and a converted model as a user would call them."""
 
 import json
+import sys
 import tempfile
 from unittest import mock
 
@@ -154,7 +155,8 @@ def their_model(folder, dtype=torch.float32):
     loader, more = transformers.AutoModelForCausalLM, {"trust_remote_code": kind == "megatron_moe"}
     if kind == "kimi_k2":
         loader, more = transformers.DeepseekV3ForCausalLM, {"model_type": "deepseek_v3"}
-    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", _MODULES.name):
+    own_path = mock.patch("sys.path", [*sys.path])  # It adds that folder, which later ranks would inherit.
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", _MODULES.name), own_path:
         model, report = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **more)
     assert not report["missing_keys"] and not report["mismatched_keys"]
     assert not (kind == "megatron_moe" and report["unexpected_keys"])

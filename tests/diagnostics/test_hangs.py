@@ -160,5 +160,5 @@ def test_a_large_job_is_summed_up_in_a_few_lines():
     assert verdict(states, set()).splitlines() == [
         "rank 700 is stuck in data loading.",
         "  rank 700: in data loading",
-        "  rank 0, rank 1, rank 2, rank 3 and 1019 more: waiting",
+        "  rank 0, rank 1, rank 2, rank 3 and 1,019 more: waiting",
     ]
