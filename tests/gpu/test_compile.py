@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from megatron.core._base.errors import UserError
 from megatron.core._kernels._proof import choice
 from megatron.core._kernels._proof.case import Workload
+from megatron.core._parallel.weight_pass import Backlog
 from megatron.core._step.microbatches import Microbatch
 from megatron.core.activations import quick_gelu
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
@@ -104,12 +105,20 @@ def test_a_layer_is_one_graph_with_the_same_results(name):
 
 
 @pytest.mark.more
-def test_inductor_adds_to_main_grad_too():
-    (plain,), (layer,) = make_layers(LAYERS["Qwen3"]), make_layers(LAYERS["Qwen3"])
+@pytest.mark.parametrize(
+    "settings",
+    [LAYERS["Qwen3"], QUIET | MOE | {"norm_kernel": "triton", "moe_kernel": "torch"}],
+    ids=["Qwen3", "biases, and products that can be postponed"],
+)
+def test_inductor_adds_to_main_grad_too(settings):
+    (plain,), (layer,) = make_layers(settings), make_layers(settings)
     give_main_grads(plain)
     give_main_grads(layer)
-    compiled = torch.compile(layer, fullgraph=True)
-    assert_close(passes(layer, compiled), passes(plain, plain), rtol=1e-4, atol=1e-4)
+    backlog = Backlog()
+    with backlog.collecting("all", fills_waits=False):
+        results = passes(layer, torch.compile(layer, fullgraph=True))
+    backlog.work_off("all")
+    assert_close(results, passes(plain, plain), rtol=1e-4, atol=1e-4)
 
 
 def test_all_layers_share_the_graph_and_report_under_their_own_numbers():

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,7 +17,8 @@ def operator(
     """Register a function as the operator `megatron::<its name>`.
 
     `fake` takes the same arguments and returns empty tensors of the results' shapes and strides. `mutates`
-    names the arguments that are written to. No result may share memory with an argument or another result.
+    names the arguments that are written to; all but one must come from `stand_in`.
+    No result may share memory with an argument or another result.
     Outside of tracing a call goes straight to the function, which spares it the dispatcher's time.
     """
 
@@ -38,6 +40,25 @@ def operator(
 
 def no_result(*_: Any) -> None:
     """Serve as the `fake` of an operator that only writes to its arguments."""
+
+
+def stand_in(total: Tensor | None) -> Tensor | None:
+    """Return where an operator adds to `total`, beside its first such argument. Call `add_back` afterwards.
+
+    Gradients are views of one buffer. Given two to write to, Inductor copies the buffer up to the second,
+    and with torch 2.11 from the wrong place. So compiled code adds to fresh zeros.
+    """
+    return torch.zeros_like(total) if total is not None and torch.compiler.is_compiling() else total
+
+
+def add_back(total: Tensor | None, its_stand_in: Tensor | None) -> None:
+    if total is not None and its_stand_in is not None and torch.compiler.is_compiling():
+        _add(total, its_stand_in)
+
+
+@operator(no_result, mutates=("total",))
+def _add(total: Tensor, addend: Tensor) -> None:
+    total += addend
 
 
 def constant(function: Callable[P, R]) -> Callable[P, R]:

@@ -14,7 +14,7 @@ from megatron.core._kernels._operator import operator
 from megatron.core._kernels._optional import triton_kernels
 
 
-@dataclass(frozen=True)
+@dataclass  # Torch 2.11 cannot compile the call of a frozen one.
 class Dropout:
     probability: float
     key: int | Tensor

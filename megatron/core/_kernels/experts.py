@@ -9,9 +9,10 @@ from torch.autograd.function import once_differentiable
 
 from megatron.core._kernels._autograd import autocast_input, for_autograd, gradient_buffer, no_autocast
 from megatron.core._kernels._experts_types import ExpertGradients, ExpertWeights, Layer
-from megatron.core._kernels._operator import operator
+from megatron.core._kernels._operator import add_back, operator, stand_in
 from megatron.core._kernels.activation import Activation, input_width
 from megatron.core._kernels.backends import load_backend
+from megatron.core._parallel import weight_pass
 
 __all__ = ["ExpertWeights", "routed_experts"]
 
@@ -138,9 +139,12 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     if _is_traced(call):
         tensors, activation = _flattened(layer), call.activation.flattened()
-        return _experts_backward(
-            call.backend, tensors, saved, grad, into.w1, into.w2, into.b1, into.b2, *activation
-        )
+        others = into.w2, into.b1, into.b2
+        stand_ins = stand_in(into.w2), stand_in(into.b1), stand_in(into.b2)
+        gradients = _experts_backward(call.backend, tensors, saved, grad, into.w1, *stand_ins, *activation)
+        for total, its_stand_in in zip(others, stand_ins, strict=True):
+            add_back(total, its_stand_in)
+        return gradients
     return load_backend(call.backend).backward(layer, saved, grad, into)
 
 
@@ -202,4 +206,5 @@ def _experts_backward(
 ) -> tuple[Tensor, Tensor]:
     layer = _unflattened(tensors, function, gated, offset, limit)
     into = ExpertGradients(d_w1, d_w2, d_b1, d_b2)
-    return load_backend(backend).backward(layer, saved, grad.contiguous(), into)
+    with weight_pass.at_once():  # Compiled code reuses the operands' memory as soon as this returns.
+        return load_backend(backend).backward(layer, saved, grad.contiguous(), into)

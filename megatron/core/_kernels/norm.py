@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from megatron.core._kernels import _cpp
 from megatron.core._kernels._adapters import apex
 from megatron.core._kernels._autograd import for_autograd, gradient_buffer
-from megatron.core._kernels._operator import operator
+from megatron.core._kernels._operator import add_back, operator, stand_in
 from megatron.core._kernels._optional import triton_kernels
 
 _MOST_PARTS = 64
@@ -85,7 +85,9 @@ class _TritonNorm(torch.autograd.Function):
         if grad is not None:
             d_gain = gradient_buffer(ctx.gain)
             d_bias = None if ctx.bias is None else gradient_buffer(ctx.bias)
-            d_x = _triton_norm_backward(x, scales, gain, grad, passing, d_gain, d_bias, ctx.zero_centered)
+            for_bias = stand_in(d_bias)
+            d_x = _triton_norm_backward(x, scales, gain, grad, passing, d_gain, for_bias, ctx.zero_centered)
+            add_back(d_bias, for_bias)
         d_branch = d_x if ctx.has_branch else None
         return d_x, d_branch, for_autograd(ctx.gain, d_gain), for_autograd(ctx.bias, d_bias), None, None
 

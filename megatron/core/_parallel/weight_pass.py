@@ -97,6 +97,16 @@ def add_later(add: Callable[..., None], total: Tensor, *operands: Any) -> None:
     collector.backlog.by_buffer[id(total)].append(product)
 
 
+@contextmanager
+def at_once() -> Iterator[None]:
+    """Postpone nothing inside."""
+    collector, _thread.collector = _thread.collector, None
+    try:
+        yield
+    finally:
+        _thread.collector = collector
+
+
 def settle(total: Tensor) -> None:
     """Make the additions to `total` that any pass has postponed, before it is read or added to directly."""
     if collector := _collector():
