@@ -27,7 +27,7 @@ test-more: $(TESTING)
 	"$(PYTHON)" -m pytest -m more $(WORKERS)
 
 test-long: $(TESTING)
-	"$(PYTHON)" -m pytest -m slow --timeout 7200
+	"$(PYTHON)" -m pytest -m slow --timeout 7200 $(WORKERS)
 
 # Other people's programs, unchanged. Those of Megatron-LM come from MEGATRON_LM_REPOSITORY, or from GitHub.
 clients: $(TESTING)
