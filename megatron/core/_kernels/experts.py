@@ -139,11 +139,13 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     if _is_traced(call):
         tensors, activation = _flattened(layer), call.activation.flattened()
-        others = into.w2, into.b1, into.b2
-        stand_ins = stand_in(into.w2), stand_in(into.b1), stand_in(into.b2)
-        gradients = _experts_backward(call.backend, tensors, saved, grad, into.w1, *stand_ins, *activation)
-        for total, its_stand_in in zip(others, stand_ins, strict=True):
-            add_back(total, its_stand_in)
+        d_w2, d_b1, d_b2 = stand_in(into.w2), stand_in(into.b1), stand_in(into.b2)
+        gradients = _experts_backward(
+            call.backend, tensors, saved, grad, into.w1, d_w2, d_b1, d_b2, *activation
+        )
+        add_back(into.w2, d_w2)
+        add_back(into.b1, d_b1)
+        add_back(into.b2, d_b2)
         return gradients
     return load_backend(call.backend).backward(layer, saved, grad, into)
 
